@@ -1,0 +1,128 @@
+// Every built-in and every line of assembly that kernels use. host.h implements the same list for the emulator.
+// Kernels use nothing else of CUDA but the standard float functions (fmaf, sqrtf, sinf, ...).
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+// A kernel takes one struct of 64-bit fields, by value, as `args`.
+#define KERNEL(name, threads, min_blocks, Args) \
+  extern "C" __global__ void __launch_bounds__(threads, min_blocks) name(const __grid_constant__ Args args)
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE int block_x() { return blockIdx.x; }
+DEVICE int block_y() { return blockIdx.y; }
+DEVICE int blocks_x() { return gridDim.x; }
+DEVICE int blocks_y() { return gridDim.y; }
+
+// The block's dynamic shared memory. Kernels declare none statically.
+DEVICE u8* shared_memory() {
+  extern __shared__ __align__(128) u8 bytes[];
+  return bytes;
+}
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE void fence_device() { __threadfence(); }
+
+// All 32 lanes take part in these.
+DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
+DEVICE u32 warp_min(u32 value) { return __reduce_min_sync(~0u, value); }
+
+// On shared or global memory; they return the old value.
+DEVICE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
+DEVICE u64 atomic_add(u64* address, u64 value) { return atomicAdd(address, value); }
+DEVICE u32 atomic_max(u32* address, u32 value) { return atomicMax(address, value); }
+
+DEVICE int count_ones(u32 bits) { return __popc(bits); }
+DEVICE int leading_zeros(u32 bits) { return __clz(bits); }
+DEVICE u32 float_bits(float value) { return __float_as_uint(value); }
+DEVICE float bits_float(u32 bits) { return __uint_as_float(bits); }
+// Byte i of the result is byte (selector >> 4i & 7) of high:low.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) { return __byte_perm(low, high, selector); }
+
+DEVICE float approx_exp(float x) { return __expf(x); }
+DEVICE float approx_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+DEVICE float approx_rsqrt(float x) { return rsqrtf(x); }
+DEVICE float approx_divide(float a, float b) { return __fdividef(a, b); }
+
+// Rounds to nearest even.
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Keeps subnormals. `mul.bf16x2` would need sm_90.
+DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  u32 d;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  return d;
+}
+
+// c[16x8] += a[16x16] b[16x8] in bf16. With g = lane / 4 and t = lane % 4, a lane holds
+//   a: (g, 2t..), (g + 8, 2t..), (g, 2t + 8..), (g + 8, 2t + 8..)   b: (2t.., g), (2t + 8.., g)
+//   c: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
+DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Four 8x8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8, and gets (g, 2t..) of each.
+DEVICE void load_matrices(u32 (&m)[4], const void* shared_row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(shared_row)) : "memory");
+}
+
+// The same, but a lane gets (2t.., g).
+DEVICE void load_matrices_transposed(u32 (&m)[4], const void* shared_row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(shared_address(shared_row)) : "memory");
+}
+
+// Copies 16 aligned bytes, or writes zeros without reading if `valid` is false.
+DEVICE void copy_async(void* shared, const void* global, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits until at most PENDING of this thread's committed groups are in flight.
+template <int PENDING>
+DEVICE void wait_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+
+// For data that is read once: it bypasses L1, which the activations need.
+DEVICE Words4 load_streaming(const void* global) {
+  Words4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.w[0]), "=r"(v.w[1]), "=r"(v.w[2]), "=r"(v.w[3]) : "l"(global));
+  return v;
+}
+
+// Reads through L2, and so sees what other blocks of this launch wrote before their fence.
+DEVICE u32 load_coherent(const u32* global) { return __ldcg(global); }
+
+DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
+
+// Dependent launch, from sm_90 on. A kernel may start while earlier ones still run. Until it has called
+// await_inputs(), which every block must, it may read only weights and the step's description, and write nothing
+// global. release_next() lets the next kernel start.
+DEVICE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+DEVICE void release_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}

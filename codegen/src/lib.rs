@@ -1,0 +1,1 @@
+//! Emits CUDA source for a Sinter plan.

@@ -1,0 +1,213 @@
+//! The elaborated graph: an arena of nodes in dependency order.
+//!
+//! Every value is per token: the token axis is implicit and all other sizes are constants. Only `Past`, `Attention`,
+//! `SelectBlocks` and `DeltaRule` see earlier tokens, so one graph serves prefill and decode, and the state that a
+//! sequence needs follows from the ops.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ValueId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct MatrixId(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ParamId(pub u32);
+
+/// Comparisons give `I64` 0 or 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum DType {
+    F32,
+    I64,
+}
+
+/// Row-major elements; the shape is kept by whatever refers to them.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Data {
+    F32(Vec<f32>),
+    I64(Vec<i64>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Unary {
+    /// Keeps the dtype, as does `Abs`. All others up to `Softplus` map floats to floats.
+    Neg,
+    Abs,
+    Exp,
+    Log,
+    Sqrt,
+    Rsqrt,
+    Sin,
+    Cos,
+    Tanh,
+    Floor,
+    Sigmoid,
+    Softplus,
+    ToFloat,
+    /// Truncates towards zero.
+    ToInt,
+}
+
+/// Both operands have one dtype. Integer arithmetic wraps; integer `Div` and `Rem` truncate, and give 0 for a divisor
+/// of 0; shift counts are taken modulo 64. `Pow` is for floats only, and `Rem` and the bit operations for integers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Rem,
+    Pow,
+    Min,
+    Max,
+    And,
+    Or,
+    Xor,
+    Shl,
+    Shr,
+    Less,
+    LessEqual,
+    Equal,
+    NotEqual,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    Sum,
+    Max,
+    /// Integers only.
+    Xor,
+}
+
+/// A scalar float function of numbered inputs: a scheme's value, or a block's score.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Formula {
+    Input(usize),
+    Const(f32),
+    Unary(Unary, Box<Formula>),
+    Binary(Binary, Box<Formula>, Box<Formula>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Op {
+    /// The token's id: `i64[]`.
+    Token,
+    /// The token's index in its sequence: `i64[]`.
+    Position,
+    Const(Data),
+    Param(ParamId),
+    /// `0, 1, ..` as `i64[n]`.
+    Iota,
+    Unary(Unary, ValueId),
+    /// Operands broadcast against each other from the last axis, here and in `Where`.
+    Binary(Binary, ValueId, ValueId),
+    Where { condition: ValueId, then: ValueId, otherwise: ValueId },
+    /// The reduced axis stays, with size 1.
+    Reduce { kind: Reduction, x: ValueId, axis: usize },
+    Reshape(ValueId),
+    /// The length is that of the node's own shape along `axis`.
+    Slice { x: ValueId, axis: usize, start: usize },
+    Concat { parts: Vec<ValueId>, axis: usize },
+    /// `x[n]` at each `index`, clamped to `0..n`. It has the shape of `index`.
+    Take { x: ValueId, index: ValueId },
+    /// Without a route, `[cols]` to `[rows]`. With a route `i64[k]` of distinct expert ids, `[cols]` (shared) or
+    /// `[k, cols]` (one input per expert) to `[k, rows]`.
+    Linear { x: ValueId, matrix: MatrixId, route: Option<ValueId> },
+    /// Rows of `table`, with `index` clamped to its rows. The shape is that of `index`, then `cols`.
+    Gather { index: ValueId, table: MatrixId },
+    /// Indices of the `k` largest of `x[n]`, largest first, ties to the lower index: `i64[k]`.
+    TopK { x: ValueId },
+    /// `[taps, ..x]`: entry `j` is `x` as it was `(taps - 1 - j) * stride` tokens ago, or `fill` before the sequence.
+    Past { x: ValueId, stride: usize, fill: f64 },
+    /// Each complete run of `block_tokens` tokens keeps the `key[d]` of its last token. A block's score is the sum over
+    /// the heads of `query[heads, d]` of `score(query[h] . key)`. The result `i64[count]` lists the best blocks (ties
+    /// to the lower index) in ascending order, padded with -1.
+    SelectBlocks { query: ValueId, key: ValueId, block_tokens: usize, score: Formula },
+    /// Causal softmax attention of `query[heads, d]` over `key[kv_heads, d]` and `value[kv_heads, d]`. With `blocks`,
+    /// a `SelectBlocks` node, it sees only those blocks and the tokens after the last complete one.
+    Attention { query: ValueId, key: ValueId, value: ValueId, scale: f32, blocks: Option<ValueId> },
+    /// The gated delta rule on `query, key: [key_heads, dk]`, `value: [heads, dv]` and `beta, log_decay: [heads]`,
+    /// giving `[heads, dv]`. Head `h` uses key head `h / (heads / key_heads)`.
+    DeltaRule { query: ValueId, key: ValueId, value: ValueId, beta: ValueId, log_decay: ValueId },
+}
+
+impl Op {
+    pub fn inputs(&self) -> Vec<ValueId> {
+        match *self {
+            Op::Token | Op::Position | Op::Const(_) | Op::Param(_) | Op::Iota => vec![],
+            Op::Unary(_, x) | Op::Reshape(x) | Op::TopK { x } | Op::Gather { index: x, .. } => vec![x],
+            Op::Reduce { x, .. } | Op::Slice { x, .. } | Op::Past { x, .. } => vec![x],
+            Op::Binary(_, a, b) | Op::Take { x: a, index: b } | Op::SelectBlocks { query: a, key: b, .. } => vec![a, b],
+            Op::Where { condition, then, otherwise } => vec![condition, then, otherwise],
+            Op::Concat { ref parts, .. } => parts.clone(),
+            Op::Linear { x, route, .. } => [x].into_iter().chain(route).collect(),
+            Op::Attention { query, key, value, blocks, .. } => [query, key, value].into_iter().chain(blocks).collect(),
+            Op::DeltaRule { query, key, value, beta, log_decay } => vec![query, key, value, beta, log_decay],
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub op: Op,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    /// The RON node that it came from, such as `layers.3.mlp.scores`.
+    pub path: String,
+}
+
+impl Node {
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+/// The weight of a `Linear` or the table of a `Gather`, in whatever scheme the checkpoint holds it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Matrix {
+    /// The module's name, with no export prefix and no suffix. In a bank of experts, `{e}` stands for the expert.
+    pub name: String,
+    pub experts: Option<usize>,
+    pub rows: usize,
+    pub cols: usize,
+    /// A table too large for the device, whose rows are fetched as tokens need them.
+    pub streamed: bool,
+}
+
+/// A small tensor that is used element by element.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Param {
+    /// The tensor's whole name, with no export prefix.
+    pub name: String,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    /// The range that dummy weights draw a float tensor from.
+    pub dummy_range: (f32, f32),
+}
+
+/// Nodes refer only to earlier nodes, and every node contributes to `output`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    pub matrices: Vec<Matrix>,
+    pub params: Vec<Param>,
+    /// The logits: `f32[vocabulary]`.
+    pub output: ValueId,
+}
+
+impl Graph {
+    pub fn node(&self, value: ValueId) -> &Node {
+        &self.nodes[value.0 as usize]
+    }
+
+    pub fn matrix(&self, matrix: MatrixId) -> &Matrix {
+        &self.matrices[matrix.0 as usize]
+    }
+
+    pub fn param(&self, param: ParamId) -> &Param {
+        &self.params[param.0 as usize]
+    }
+
+    pub fn values(&self) -> impl DoubleEndedIterator<Item = ValueId> + use<> {
+        (0..self.nodes.len() as u32).map(ValueId)
+    }
+}

@@ -1,0 +1,1 @@
+//! Lowers a Sinter graph to a plan of fused launches.

@@ -1,0 +1,1 @@
+//! Sinter's built-in model, scheme and dialect definitions.

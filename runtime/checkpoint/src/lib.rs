@@ -1,0 +1,1 @@
+//! Checkpoint files, headers and downloads.

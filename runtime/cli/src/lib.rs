@@ -1,0 +1,1 @@
+//! The sinter and ir-check commands.

@@ -1,0 +1,1 @@
+//! Runs a Sinter graph on CPU cores.

@@ -1,0 +1,1 @@
+//! Compiles and runs CUDA text on a GPU or on the host.

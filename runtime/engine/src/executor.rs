@@ -1,0 +1,84 @@
+//! What the scheduler asks of whatever runs the graph.
+
+use sinter_ir::{Data, ValueId};
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct EngineError(pub String);
+
+/// What an executor has memory for.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub vocabulary: usize,
+    /// Sequences that hold state at once, and so the most spans in a step: at most 8.
+    pub sequences: usize,
+    /// The most tokens in one span.
+    pub chunk_tokens: usize,
+    /// The longest sequence.
+    pub context_tokens: usize,
+    pub page_tokens: usize,
+    pub pages: usize,
+}
+
+/// How to choose a token: temperature, then top-k, top-p and min-p. A temperature of 0 takes the largest logit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Draw {
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// With the position, this fixes the random choice.
+    pub seed: u64,
+}
+
+impl Draw {
+    pub const GREEDY: Draw = Draw { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0 };
+}
+
+/// The next tokens of one sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    /// Whose fixed-size state to use, below `Limits::sequences`. A `start` of 0 clears it.
+    pub sequence: usize,
+    /// The sequence from its beginning; this step runs `tokens[start..]`.
+    pub tokens: &'a [u32],
+    pub start: usize,
+    /// The pages that hold the sequence's growing state, enough for all of `tokens`.
+    pub pages: &'a [u32],
+    pub draw: Draw,
+}
+
+/// A value that a launch wrote, for every row of the step.
+#[derive(Clone, Debug)]
+pub struct Captured {
+    pub launch: String,
+    pub value: ValueId,
+    pub data: Data,
+}
+
+pub trait Executor: Send {
+    fn limits(&self) -> Limits;
+
+    /// Runs either one span of any length or several spans of one token, and draws the token that follows each.
+    fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError>;
+
+    /// The logits of a row of the last step. Rows count the tokens of its spans in order.
+    fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError>;
+
+    /// As `step`, one launch at a time, handing over what each launch wrote.
+    fn trace(&mut self, spans: &[Span], sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError>;
+
+    /// A copy of a sequence's fixed-size state. With the pages written so far, it resumes the sequence.
+    fn snapshot(&mut self, sequence: usize) -> Result<Vec<u8>, EngineError>;
+
+    fn restore(&mut self, sequence: usize, snapshot: &[u8]) -> Result<(), EngineError>;
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), EngineError>;
+
+    /// Bytes of weights and state that decoding one token at `position` moves.
+    fn bytes_per_token(&self, position: usize) -> u64;
+
+    /// Measures how fast the memory that holds the weights reads, in bytes per second.
+    fn measure_bandwidth(&mut self) -> Result<f64, EngineError>;
+}

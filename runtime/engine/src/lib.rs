@@ -1,0 +1,5 @@
+//! Executors, the scheduler and sampling.
+
+mod executor;
+
+pub use executor::*;

@@ -1,0 +1,1 @@
+//! Sinter's chat templates and HTTP APIs.

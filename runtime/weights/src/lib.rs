@@ -1,0 +1,1 @@
+//! Binds a checkpoint's tensors to a graph's weights.

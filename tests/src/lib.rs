@@ -1,0 +1,1 @@
+//! Tests that span Sinter's crates.
