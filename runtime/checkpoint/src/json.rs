@@ -1,0 +1,101 @@
+//! Opening files, and reading the JSON ones within a size limit.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read};
+use std::marker::PhantomData;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+
+const MAX_CONFIG_BYTES: u64 = 64 << 20;
+pub(crate) const LFS_MAGIC: &[u8] = b"version https://git-lfs";
+pub(crate) const LFS_ADVICE: &str = "this is a Git LFS pointer, not the file itself; run `git lfs pull`";
+
+/// Reads a JSON object such as `config.json`, or gives `None` if there is no such file. A byte-order mark is allowed.
+pub fn read_json(path: &Path) -> Result<Option<Value>> {
+    if !is_present(path) {
+        return Ok(None);
+    }
+    match serde_json::from_slice(&read_text(path, MAX_CONFIG_BYTES)?) {
+        Ok(object @ Value::Object(_)) => Ok(Some(object)),
+        Ok(_) => Err(Error::at(path, "expected a JSON object")),
+        Err(cause) => Err(Error::at(path, format!("invalid JSON: {cause}"))),
+    }
+}
+
+/// A broken link counts as present, so that opening it is what reports it.
+pub(crate) fn is_present(path: &Path) -> bool {
+    !fs::symlink_metadata(path).is_err_and(|error| error.kind() == ErrorKind::NotFound)
+}
+
+/// The file and its length. Pipes and devices are refused, because opening one can block for ever.
+pub(crate) fn open_regular(path: &Path) -> Result<(File, u64)> {
+    let metadata = fs::metadata(path).map_err(|cause| match cause.kind() {
+        ErrorKind::NotFound => Error::at(path, "the file is missing"),
+        _ => Error::at(path, cause),
+    })?;
+    if !metadata.is_file() {
+        return Err(Error::at(path, "not a regular file"));
+    }
+    Ok((File::open(path).map_err(|cause| Error::at(path, cause))?, metadata.len()))
+}
+
+pub(crate) fn read_text(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
+    let (file, length) = open_regular(path)?;
+    if length > max_bytes {
+        return Err(Error::at(path, format!("{length} bytes is over the limit of {} MiB", max_bytes >> 20)));
+    }
+    let mut text = Vec::with_capacity(length as usize);
+    file.take(length).read_to_end(&mut text).map_err(|cause| Error::at(path, cause))?;
+    if text.starts_with(LFS_MAGIC) {
+        return Err(Error::at(path, LFS_ADVICE));
+    }
+    if text.starts_with("\u{feff}".as_bytes()) {
+        text.drain(..3);
+    }
+    Ok(text)
+}
+
+/// A JSON string, borrowed from the file unless it has escapes.
+#[derive(Deserialize)]
+pub(crate) struct Str<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+/// The entries of a JSON object in order, repeated keys included, without `__metadata__`.
+pub(crate) struct Entries<'a, V>(pub Vec<(Cow<'a, str>, V)>);
+
+impl<'de: 'a, 'a, V: Deserialize<'de>> Deserialize<'de> for Entries<'a, V> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        struct Collect<'a, V>(PhantomData<(&'a (), V)>);
+
+        impl<'de: 'a, 'a, V: Deserialize<'de>> Visitor<'de> for Collect<'a, V> {
+            type Value = Entries<'a, V>;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.write_str("an object keyed by tensor name")
+            }
+
+            fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> std::result::Result<Self::Value, M::Error> {
+                let mut entries = Vec::new();
+                while let Some(Str(key)) = map.next_key()? {
+                    if key == "__metadata__" {
+                        map.next_value::<serde::de::IgnoredAny>()?;
+                        continue;
+                    }
+                    let value = map
+                        .next_value()
+                        .map_err(|cause| serde::de::Error::custom(format!("tensor {key:?}: {cause}")))?;
+                    entries.push((key, value));
+                }
+                Ok(Entries(entries))
+            }
+        }
+
+        deserializer.deserialize_map(Collect(PhantomData))
+    }
+}
