@@ -1,0 +1,122 @@
+//! What a device offers: memory, a compiler and one stream of commands.
+
+use std::any::Any;
+
+use crate::mapping::Mapping;
+use crate::{Headers, KernelSource};
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DeviceError(pub String);
+
+pub(crate) type Result<T> = std::result::Result<T, DeviceError>;
+
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    pub name: String,
+    /// The compute capability, as in 86 or 120.
+    pub sm: u32,
+    pub multiprocessors: u32,
+    /// The most dynamic shared memory that one block may have.
+    pub shared_bytes: u32,
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct KernelId(pub(crate) usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GraphId(pub(crate) usize);
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub kernel: KernelId,
+    pub grid: [u32; 2],
+    pub threads: u32,
+    pub shared_bytes: u32,
+    /// The fields of the kernel's one argument.
+    pub args: Vec<u64>,
+    /// Whether it may start before the previous launch ends. Every block must then call `await_inputs()`.
+    pub dependent: bool,
+}
+
+/// Addresses are those of `Device::alloc` or of `HostMemory`.
+#[derive(Clone, Debug)]
+pub enum Command {
+    Launch(Launch),
+    Copy { to: u64, from: u64, bytes: u64 },
+    Zero { to: u64, bytes: u64 },
+}
+
+/// Zeroed host memory that kernels and copies can reach. It is freed when dropped.
+///
+/// Commands use it while they run: synchronize before touching bytes that a queued command names.
+pub struct HostMemory {
+    /// Withdraws the device's access when dropped, and so comes before the mapping.
+    pub(crate) _registration: Box<dyn Any + Send + Sync>,
+    pub(crate) mapping: Mapping,
+    pub(crate) address: u64,
+}
+
+impl HostMemory {
+    /// Where the device sees the first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.mapping.bytes()
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.mapping.bytes_mut()
+    }
+}
+
+/// Commands run in the order given and may still be running when a call returns, so a kernel's fault may be reported
+/// by a later call. Kernel texts are trusted as code is. Dropping the device frees its memory, kernels and graphs.
+pub trait Device: Send + Sync {
+    fn info(&self) -> Result<DeviceInfo>;
+
+    /// Memory with arbitrary contents, aligned to at least 16 bytes.
+    fn alloc(&self, bytes: u64) -> Result<u64>;
+
+    fn free(&self, address: u64) -> Result<()>;
+
+    fn alloc_host(&self, bytes: u64) -> Result<HostMemory>;
+
+    /// `from` has been read when this returns.
+    fn upload(&self, to: u64, from: &[u8]) -> Result<()>;
+
+    /// Waits for earlier commands and for the bytes.
+    fn download(&self, to: &mut [u8], from: u64) -> Result<()>;
+
+    /// Between ranges of device or host memory that do not overlap.
+    fn copy(&self, to: u64, from: u64, bytes: u64) -> Result<()>;
+
+    fn zero(&self, to: u64, bytes: u64) -> Result<()>;
+
+    /// Compiles in parallel whatever the disk cache lacks. Names are unique within a call.
+    fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>>;
+
+    fn launch(&self, launch: &Launch) -> Result<()>;
+
+    /// Records commands, without running them, for `replay`.
+    fn capture(&self, commands: &[Command]) -> Result<GraphId>;
+
+    fn replay(&self, graph: GraphId) -> Result<()>;
+
+    fn synchronize(&self) -> Result<()>;
+
+    /// Runs the commands one after another and waits. Returns the seconds that each took on the device.
+    fn time(&self, commands: &[Command]) -> Result<Vec<f64>>;
+
+    fn run(&self, command: &Command) -> Result<()> {
+        match *command {
+            Command::Launch(ref launch) => self.launch(launch),
+            Command::Copy { to, from, bytes } => self.copy(to, from, bytes),
+            Command::Zero { to, bytes } => self.zero(to, bytes),
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! Runs kernel texts on the host, and reports as errors what a GPU would get wrong silently or now and then.
+//!
+//! It cannot show memory ordering, overlap between launches or speed. Read `block.rs` first.
+
+mod abi;
+mod block;
+mod compiler;
+mod context;
+mod signals;
+mod warp;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Instant;
+
+use self::block::{Block, Failure, Fault, MAX_THREADS};
+use crate::device::Result;
+use crate::mapping::Mapping;
+use crate::{Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource, Launch};
+
+/// What the smallest supported card gives a block.
+const SHARED_BYTES: u32 = 99 << 10;
+const MAX_GRID: [u32; 2] = [i32::MAX as u32, 65535];
+const DEFAULT_MEMORY_BYTES: u64 = 8 << 30;
+const ALIGN: usize = 16;
+
+/// A device that runs each command before the call returns.
+pub struct Emulator {
+    memory_bytes: u64,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    regions: BTreeMap<u64, Region>,
+    used_bytes: u64,
+    kernels: Vec<compiler::Loaded>,
+    graphs: Vec<Arc<[Command]>>,
+    block: Option<Box<Block>>,
+}
+
+enum Region {
+    Device(Mapping),
+    Host { bytes: u64, alive: Weak<()> },
+}
+
+impl Region {
+    fn bytes(&self) -> u64 {
+        match self {
+            Region::Device(mapping) => mapping.bytes().len() as u64,
+            Region::Host { bytes, .. } => *bytes,
+        }
+    }
+}
+
+impl Default for Emulator {
+    fn default() -> Emulator {
+        Emulator::new()
+    }
+}
+
+impl Emulator {
+    pub fn new() -> Emulator {
+        Emulator::with_memory(DEFAULT_MEMORY_BYTES)
+    }
+
+    /// An emulator that refuses to allocate more than this in all.
+    pub fn with_memory(memory_bytes: u64) -> Emulator {
+        Emulator { memory_bytes, state: Mutex::default() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        state.regions.retain(|_, region| !matches!(region, Region::Host { alive, .. } if alive.strong_count() == 0));
+        state
+    }
+}
+
+impl State {
+    /// The start of a range that lies within one allocation.
+    fn pointer(&self, address: u64, bytes: u64) -> Result<*mut u8> {
+        let region = self.regions.range(..=address).next_back();
+        if region.is_some_and(|(start, region)| (address - start).saturating_add(bytes) <= region.bytes()) {
+            return Ok(address as *mut u8);
+        }
+        Err(DeviceError(format!("{bytes} bytes at {} are not within one allocation", self.locate(address))))
+    }
+
+    /// Describes an address by the nearest allocation.
+    fn locate(&self, address: u64) -> String {
+        let shared = self.block.iter().map(|block| block.shared());
+        let shared = shared.map(|range| ("shared memory", range.start as u64, range.len() as u64));
+        let regions = self.regions.iter().map(|(&start, region)| ("an allocation", start, region.bytes()));
+        let distance = |start: u64, bytes: u64| start.saturating_sub(address).max(address.saturating_sub(start + bytes));
+        match regions.chain(shared).min_by_key(|&(_, start, bytes)| distance(start, bytes)) {
+            Some((what, start, bytes)) if distance(start, bytes) < 1 << 32 => {
+                format!("{address:#x} (offset {} from {what} of {bytes} bytes)", address.wrapping_sub(start) as i64)
+            }
+            _ => format!("{address:#x}"),
+        }
+    }
+
+    fn explain(&self, Failure { block: [x, y], thread, fault }: Failure) -> String {
+        let cause = match fault {
+            Fault::Message(message) => message,
+            Fault::Signal { number: libc::SIGILL | libc::SIGTRAP, .. } => "misaligned access".into(),
+            Fault::Signal { number: libc::SIGFPE, .. } => "integer division by zero".into(),
+            Fault::Signal { address, .. } => format!("access out of bounds at {}", self.locate(address as u64)),
+        };
+        format!("block ({x}, {y}), thread {thread}: {cause}")
+    }
+}
+
+impl Device for Emulator {
+    fn info(&self) -> Result<DeviceInfo> {
+        Ok(DeviceInfo {
+            name: "emulator".into(),
+            sm: 90,
+            multiprocessors: 4,
+            shared_bytes: SHARED_BYTES,
+            free_bytes: self.memory_bytes - self.state().used_bytes,
+            total_bytes: self.memory_bytes,
+        })
+    }
+
+    fn alloc(&self, bytes: u64) -> Result<u64> {
+        let mut state = self.state();
+        let free_bytes = self.memory_bytes - state.used_bytes;
+        if bytes > free_bytes {
+            return Err(DeviceError(format!("cannot allocate {bytes} bytes: the emulator has {free_bytes} free")));
+        }
+        let mut mapping = Mapping::new(bytes, ALIGN)?;
+        mapping.bytes_mut().fill(abi::POISON);
+        let address = mapping.address();
+        state.used_bytes += bytes;
+        state.regions.insert(address, Region::Device(mapping));
+        Ok(address)
+    }
+
+    fn free(&self, address: u64) -> Result<()> {
+        let mut state = self.state();
+        let Some(region @ Region::Device(_)) = state.regions.get(&address) else {
+            return Err(DeviceError(format!("cannot free {address:#x}: it was not allocated")));
+        };
+        state.used_bytes -= region.bytes();
+        state.regions.remove(&address);
+        Ok(())
+    }
+
+    fn alloc_host(&self, bytes: u64) -> Result<HostMemory> {
+        let (mapping, alive) = (Mapping::new(bytes, ALIGN)?, Arc::new(()));
+        self.state().regions.insert(mapping.address(), Region::Host { bytes, alive: Arc::downgrade(&alive) });
+        Ok(HostMemory { _registration: Box::new(alive), address: mapping.address(), mapping })
+    }
+
+    fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
+        let state = self.state();
+        // SAFETY: the range is allocated, and the lock keeps it so.
+        unsafe { state.pointer(to, from.len() as u64)?.copy_from(from.as_ptr(), from.len()) };
+        Ok(())
+    }
+
+    fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
+        let state = self.state();
+        // SAFETY: the range is allocated, and the lock keeps it so.
+        unsafe { state.pointer(from, to.len() as u64)?.copy_to(to.as_mut_ptr(), to.len()) };
+        Ok(())
+    }
+
+    fn copy(&self, to: u64, from: u64, bytes: u64) -> Result<()> {
+        let state = self.state();
+        if to.abs_diff(from) < bytes {
+            return Err(DeviceError(format!("a copy of {bytes} bytes to {} overlaps its source", state.locate(to))));
+        }
+        // SAFETY: both ranges are allocated, and the lock keeps them so.
+        unsafe { state.pointer(to, bytes)?.copy_from(state.pointer(from, bytes)?, bytes as usize) };
+        Ok(())
+    }
+
+    fn zero(&self, to: u64, bytes: u64) -> Result<()> {
+        let state = self.state();
+        // SAFETY: the range is allocated, and the lock keeps it so.
+        unsafe { state.pointer(to, bytes)?.write_bytes(0, bytes as usize) };
+        Ok(())
+    }
+
+    fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>> {
+        let loaded = compiler::compile(headers, kernels)?;
+        let mut state = self.state();
+        let first = state.kernels.len();
+        state.kernels.extend(loaded);
+        Ok((first..state.kernels.len()).map(KernelId).collect())
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        let state = &mut *self.state();
+        let loaded = state.kernels.get(launch.kernel.0).ok_or_else(|| DeviceError("the kernel is another device's".into()))?;
+        let refuse = |why: String| DeviceError(format!("kernel {}: {why}", loaded.name));
+        check_sizes(&loaded.kernel, launch).map_err(refuse)?;
+        signals::install();
+        let block = match &mut state.block {
+            Some(block) => block,
+            none => none.insert(Box::new(Block::new(SHARED_BYTES)?)),
+        };
+        block.run_grid(loaded.kernel, launch).map_err(|failure| refuse(state.explain(failure)))
+    }
+
+    fn capture(&self, commands: &[Command]) -> Result<GraphId> {
+        let mut state = self.state();
+        state.graphs.push(commands.into());
+        Ok(GraphId(state.graphs.len() - 1))
+    }
+
+    fn replay(&self, graph: GraphId) -> Result<()> {
+        let commands = self.state().graphs.get(graph.0).cloned();
+        commands.ok_or_else(|| DeviceError("the graph is another device's".into()))?.iter().try_for_each(|command| self.run(command))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn time(&self, commands: &[Command]) -> Result<Vec<f64>> {
+        let time = |command| {
+            let start = Instant::now();
+            self.run(command).map(|()| start.elapsed().as_secs_f64())
+        };
+        commands.iter().map(time).collect()
+    }
+}
+
+fn check_sizes(kernel: &abi::Kernel, launch: &Launch) -> std::result::Result<(), String> {
+    let Launch { grid, threads, shared_bytes, .. } = *launch;
+    let max_threads = kernel.threads.min(MAX_THREADS as u64);
+    if grid.iter().zip(MAX_GRID).any(|(&blocks, most)| blocks == 0 || blocks > most) {
+        Err(format!("the grid {grid:?} is empty or exceeds {MAX_GRID:?}"))
+    } else if threads == 0 || u64::from(threads) > max_threads {
+        Err(format!("it takes 1 to {max_threads} threads, not {threads}"))
+    } else if shared_bytes > SHARED_BYTES {
+        Err(format!("{shared_bytes} bytes of shared memory exceed the limit of {SHARED_BYTES}"))
+    } else if kernel.args_bytes / 8 != launch.args.len() as u64 {
+        Err(format!("it takes {} arguments, not {}", kernel.args_bytes / 8, launch.args.len()))
+    } else {
+        Ok(())
+    }
+}
