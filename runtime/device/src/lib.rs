@@ -1,15 +1,19 @@
 //! Compiles and runs CUDA text on a GPU or on the host.
 //!
 //! In go kernel texts, bytes and launches; out come bytes and timings. The crate knows nothing of graphs or models.
-//! Read [`Device`] first. `Cuda` implements it with the driver and NVRTC, both loaded at run time, and [`Emulator`]
+//! Read [`Device`] first. [`Cuda`] implements it with the driver and NVRTC, both loaded at run time, and [`Emulator`]
 //! with the host's C++ compiler and one fibre per thread.
 
 mod cache;
+mod cuda;
 mod device;
 mod emulator;
 mod mapping;
+mod nvrtc;
 mod source;
 
+pub use cuda::Cuda;
 pub use device::{Command, Device, DeviceError, DeviceInfo, GraphId, HostMemory, KernelId, Launch};
 pub use emulator::Emulator;
+pub use nvrtc::{Cubin, Nvrtc};
 pub use source::{Headers, KernelSource};

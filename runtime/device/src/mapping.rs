@@ -15,8 +15,10 @@ pub(crate) struct Mapping {
 impl Mapping {
     /// Zeroed bytes that end as close to the upper guard as `align`, a power of two, allows.
     pub fn new(bytes: u64, align: usize) -> Result<Mapping> {
-        let refuse = |why: &dyn std::fmt::Display| DeviceError(format!("cannot map {bytes} bytes of host memory: {why}"));
-        let length = usize::try_from(bytes).ok().filter(|&length| length < 1 << 46).ok_or_else(|| refuse(&"too large"))?;
+        let refuse =
+            |why: &dyn std::fmt::Display| DeviceError(format!("cannot map {bytes} bytes of host memory: {why}"));
+        let length =
+            usize::try_from(bytes).ok().filter(|&length| length < 1 << 46).ok_or_else(|| refuse(&"too large"))?;
         let granule = align.max(GUARD_BYTES);
         let open_bytes = length.next_multiple_of(granule);
         let reserved_bytes = open_bytes + granule + 2 * GUARD_BYTES;
@@ -28,7 +30,8 @@ impl Mapping {
         }
         let base = base as usize;
         let open = (base + GUARD_BYTES).next_multiple_of(granule);
-        let mapping = Mapping { base, reserved_bytes, start: open + open_bytes - length.next_multiple_of(align), length };
+        let mapping =
+            Mapping { base, reserved_bytes, start: open + open_bytes - length.next_multiple_of(align), length };
         // SAFETY: the range lies inside the new mapping.
         if unsafe { libc::mprotect(open as *mut _, open_bytes, libc::PROT_READ | libc::PROT_WRITE) } != 0 {
             return Err(refuse(&std::io::Error::last_os_error()));

@@ -22,7 +22,8 @@ impl KernelSource {
         let mut seen = HashSet::new();
         let mut scanned = 0;
         while let Some(&text) = texts.get(scanned) {
-            let included = text.lines().filter(|line| line.contains("include")).filter_map(|line| line.split('"').nth(1));
+            let included =
+                text.lines().filter(|line| line.contains("include")).filter_map(|line| line.split('"').nth(1));
             for name in included.filter(|name| seen.insert(*name)) {
                 texts.extend(headers.iter().find(|header| header.0 == name).map(|header| header.1));
             }
@@ -39,7 +40,8 @@ impl KernelSource {
 
 /// Names become symbols and file names.
 pub(crate) fn check_names(headers: &Headers, kernels: &[KernelSource]) -> Result<()> {
-    let is_word = |name: &str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    let is_word =
+        |name: &str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     if let Some((name, _)) = headers.iter().find(|(name, _)| !name.split('.').all(is_word)) {
         return Err(DeviceError(format!("the header name {name:?} is not a plain file name")));
     }

@@ -79,6 +79,7 @@ pub struct Failure {
 
 pub struct Block {
     stacks: Mapping,
+    guarded_stacks: usize,
     shared_memory: Mapping,
     shared: Range<usize>,
     entry: Option<unsafe extern "C" fn(*const u64)>,
@@ -100,14 +101,9 @@ pub struct Block {
 
 impl Block {
     pub fn new(shared_bytes: u32) -> Result<Block, DeviceError> {
-        let stacks = Mapping::new((MAX_THREADS * STACK_BYTES) as u64, STACK_BYTES)?;
-        for thread in 0..MAX_THREADS {
-            let base = stacks.address() as usize + thread * STACK_BYTES;
-            // SAFETY: the range is the bottom of a stack that nothing uses yet.
-            unsafe { libc::mprotect(base as *mut _, GUARD_BYTES, libc::PROT_NONE) };
-        }
         Ok(Block {
-            stacks,
+            stacks: Mapping::new((MAX_THREADS * STACK_BYTES) as u64, STACK_BYTES)?,
+            guarded_stacks: 0,
             shared_memory: Mapping::new((shared_bytes as usize).next_multiple_of(SHARED_ALIGN) as u64, SHARED_ALIGN)?,
             shared: 0..0,
             entry: None,
@@ -128,6 +124,13 @@ impl Block {
 
     /// Runs every block of a launch whose sizes have been checked.
     pub fn run_grid(&mut self, kernel: Kernel, launch: &Launch) -> Result<(), Failure> {
+        // Guards are made on demand, because a process may have only so many mappings.
+        while self.guarded_stacks < launch.threads as usize {
+            let base = self.stacks.address() as usize + self.guarded_stacks * STACK_BYTES;
+            // SAFETY: the range is the bottom of a stack that nothing uses yet.
+            unsafe { libc::mprotect(base as *mut _, GUARD_BYTES, libc::PROT_NONE) };
+            self.guarded_stacks += 1;
+        }
         self.entry = Some(kernel.entry);
         self.args = launch.args.as_ptr() as usize;
         let [width, height] = launch.grid.map(u64::from);
@@ -151,7 +154,8 @@ impl Block {
         let shared = self.shared_memory.address() as usize + offset;
         self.shared = shared..shared + launch.shared_bytes as usize;
         self.live_lanes.clear();
-        self.live_lanes.extend((0..threads).step_by(WARP).map(|first| u32::MAX >> (first + WARP).saturating_sub(threads)));
+        self.live_lanes
+            .extend((0..threads).step_by(WARP).map(|first| u32::MAX >> (first + WARP).saturating_sub(threads)));
         self.live_threads = launch.threads;
         self.warp_meetings.clear();
         self.warp_meetings.resize(self.live_lanes.len(), Meeting::default());
@@ -168,7 +172,8 @@ impl Block {
         unsafe {
             for index in 0..launch.threads {
                 let fibre = (*this).fibre(index as usize);
-                let thread = Thread { call, shared, pointers: [0; 2], words: [0; 10], index, block, blocks: launch.grid };
+                let thread =
+                    Thread { call, shared, pointers: [0; 2], words: [0; 10], index, block, blocks: launch.grid };
                 fibre.write(Fibre { thread, context: context::prepare(fibre as usize, start), block: this });
             }
             RUNNING.set(this);
@@ -235,7 +240,8 @@ impl Block {
                 (live >> lane & 1 == 1).then(|| unsafe { &mut (*self.fibre(warp * WARP + lane)).thread })
             };
             // SAFETY: `serve` checked each lane's pointer as it arrived.
-            unsafe { warp::complete(call, &mut std::array::from_fn(thread)) }.map_err(|why| format!("{why} (line {line})"))?;
+            unsafe { warp::complete(call, &mut std::array::from_fn(thread)) }
+                .map_err(|why| format!("{why} (line {line})"))?;
             self.warp_meetings[warp] = Meeting::default();
             self.wake_warp(warp);
         }
@@ -251,7 +257,9 @@ impl Block {
             return Ok(());
         }
         let (offset, bytes) = (address.wrapping_sub(self.shared.start) as isize, self.shared.len());
-        Err(format!("{call:?} on line {line}: offset {offset} is misaligned or outside the {bytes} bytes of shared memory"))
+        Err(format!(
+            "{call:?} on line {line}: offset {offset} is misaligned or outside the {bytes} bytes of shared memory"
+        ))
     }
 
     /// Returns whether the current thread must give way.

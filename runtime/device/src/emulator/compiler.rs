@@ -53,9 +53,11 @@ pub fn compile(headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<Loaded
     let toolchain = Toolchain::from_environment();
     let identity = format!("{} {:?} {:?}", std::env::consts::ARCH, toolchain.program, toolchain.flags);
     let folder = cache_folder("emulator")?;
-    let paths: Vec<_> = kernels.iter().map(|kernel| folder.join(kernel.cache_key(headers, &identity) + ".so")).collect();
+    let paths: Vec<_> =
+        kernels.iter().map(|kernel| folder.join(kernel.cache_key(headers, &identity) + ".so")).collect();
     let missing: Vec<_> = kernels.iter().zip(&paths).filter(|(_, path)| !path.exists()).collect();
-    let batches = missing.len().div_ceil(MAX_BATCH_KERNELS).next_multiple_of(rayon::current_num_threads()).min(missing.len());
+    let batches =
+        missing.len().div_ceil(MAX_BATCH_KERNELS).next_multiple_of(rayon::current_num_threads()).min(missing.len());
     (0..batches).into_par_iter().try_for_each(|first| {
         let batch: Vec<_> = missing.iter().copied().skip(first).step_by(batches).collect();
         toolchain.build(&folder, headers, &batch)
@@ -76,14 +78,18 @@ impl Toolchain {
     fn build(&self, folder: &Path, headers: &Headers, batch: &[(&KernelSource, &PathBuf)]) -> Result<()> {
         let unwritable = |error| DeviceError(format!("cannot write to the kernel cache {}: {error}", folder.display()));
         let scratch = tempfile::tempdir_in(folder).map_err(unwritable)?;
-        let unit: String = batch.iter().map(|(kernel, _)| format!("#line 1 \"{}.cu\"\n{}\n", kernel.name, kernel.text)).collect();
+        let unit: String =
+            batch.iter().map(|(kernel, _)| format!("#line 1 \"{}.cu\"\n{}\n", kernel.name, kernel.text)).collect();
         for (name, text) in headers.iter().chain(&[("batch.cpp", unit.as_str())]) {
             fs::write(scratch.path().join(name), text).map_err(unwritable)?;
         }
         let mut command = Command::new(&self.program);
         command.current_dir(scratch.path()).args(&self.flags).args(["batch.cpp", "-o", "batch.so"]);
         let output = command.output().map_err(|error| {
-            DeviceError(format!("the emulator cannot run the C++ compiler {:?}: {error}; install g++ or set CXX", self.program))
+            DeviceError(format!(
+                "the emulator cannot run the C++ compiler {:?}: {error}; install g++ or set CXX",
+                self.program
+            ))
         })?;
         if !output.status.success() {
             let log = first_lines(&String::from_utf8_lossy(&output.stderr));

@@ -91,7 +91,8 @@ impl State {
         let shared = self.block.iter().map(|block| block.shared());
         let shared = shared.map(|range| ("shared memory", range.start as u64, range.len() as u64));
         let regions = self.regions.iter().map(|(&start, region)| ("an allocation", start, region.bytes()));
-        let distance = |start: u64, bytes: u64| start.saturating_sub(address).max(address.saturating_sub(start + bytes));
+        let distance =
+            |start: u64, bytes: u64| start.saturating_sub(address).max(address.saturating_sub(start + bytes));
         match regions.chain(shared).min_by_key(|&(_, start, bytes)| distance(start, bytes)) {
             Some((what, start, bytes)) if distance(start, bytes) < 1 << 32 => {
                 format!("{address:#x} (offset {} from {what} of {bytes} bytes)", address.wrapping_sub(start) as i64)
@@ -194,7 +195,8 @@ impl Device for Emulator {
 
     fn launch(&self, launch: &Launch) -> Result<()> {
         let state = &mut *self.state();
-        let loaded = state.kernels.get(launch.kernel.0).ok_or_else(|| DeviceError("the kernel is another device's".into()))?;
+        let loaded =
+            state.kernels.get(launch.kernel.0).ok_or_else(|| DeviceError("the kernel is another device's".into()))?;
         let refuse = |why: String| DeviceError(format!("kernel {}: {why}", loaded.name));
         check_sizes(&loaded.kernel, launch).map_err(refuse)?;
         signals::install();
@@ -213,7 +215,10 @@ impl Device for Emulator {
 
     fn replay(&self, graph: GraphId) -> Result<()> {
         let commands = self.state().graphs.get(graph.0).cloned();
-        commands.ok_or_else(|| DeviceError("the graph is another device's".into()))?.iter().try_for_each(|command| self.run(command))
+        commands
+            .ok_or_else(|| DeviceError("the graph is another device's".into()))?
+            .iter()
+            .try_for_each(|command| self.run(command))
     }
 
     fn synchronize(&self) -> Result<()> {

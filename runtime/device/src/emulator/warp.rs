@@ -7,7 +7,9 @@ use super::abi::{Call, Thread, WARP};
 /// # Safety
 /// For the matrix loads, each lane's first pointer names 16 readable bytes.
 pub unsafe fn complete(call: Call, lanes: &mut [Option<&mut Thread>; WARP]) -> Result<(), String> {
-    if matches!(call, Call::Mma | Call::LoadMatrices | Call::LoadMatricesTransposed) && lanes.iter().any(Option::is_none) {
+    if matches!(call, Call::Mma | Call::LoadMatrices | Call::LoadMatricesTransposed)
+        && lanes.iter().any(Option::is_none)
+    {
         return Err(format!("{call:?} needs all {WARP} lanes, but some have exited"));
     }
     match call {
@@ -18,6 +20,9 @@ pub unsafe fn complete(call: Call, lanes: &mut [Option<&mut Thread>; WARP]) -> R
         Call::Ballot => reduce(lanes, 0, |bits, lane| bits | lane.words[0] << (lane.index as usize % WARP)),
         Call::WarpMax => reduce(lanes, 0, |most, lane| most.max(lane.words[0])),
         Call::WarpMin => reduce(lanes, u32::MAX, |least, lane| least.min(lane.words[0])),
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the processor has the feature.
+        Call::Mma if is_x86_feature_detected!("avx2") => unsafe { multiply_with_avx2(lanes) },
         Call::Mma => multiply(lanes),
         Call::LoadMatrices | Call::LoadMatricesTransposed => {
             let mut rows = [[0u16; 8]; WARP];
@@ -43,11 +48,18 @@ fn reduce(lanes: &mut [Option<&mut Thread>; WARP], start: u32, combine: impl Fn(
     lanes.iter_mut().flatten().for_each(|lane| lane.words[0] = result);
 }
 
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn multiply_with_avx2(lanes: &mut [Option<&mut Thread>; WARP]) {
+    multiply(lanes);
+}
+
 /// A lane's words are four of c, four of a and two of b, laid out as `device.cuh` describes.
+#[inline(always)]
 fn multiply(lanes: &mut [Option<&mut Thread>; WARP]) {
-    let widen = |pair: u32| [f32::from_bits(pair << 16), f32::from_bits(pair & 0xFFFF_0000)];
-    let mut a = [[0f32; 16]; 16];
-    let mut b = [[0f32; 8]; 16];
+    let widen = |pair: u32| [f64::from(f32::from_bits(pair << 16)), f64::from(f32::from_bits(pair & 0xFFFF_0000))];
+    let mut a = [[0f64; 16]; 16];
+    let mut b = [[0f64; 8]; 16];
     for (index, lane) in lanes.iter().enumerate() {
         let Some(lane) = lane else { continue };
         let (g, t) = (index / 4, index % 4);
@@ -63,20 +75,21 @@ fn multiply(lanes: &mut [Option<&mut Thread>; WARP]) {
         let Some(lane) = lane else { continue };
         let (g, t) = (index / 4, index % 4);
         for (i, word) in lane.words[..4].iter_mut().enumerate() {
-            *word = (f32::from_bits(*word) + product[g + 8 * (i / 2)][2 * t + i % 2]).to_bits();
+            *word = ((f64::from(f32::from_bits(*word)) + product[g + 8 * (i / 2)][2 * t + i % 2]) as f32).to_bits();
         }
     }
 }
 
-/// Sums in f64: kernels feed subnormals to the tensor cores, which are exact on them, and on which f32 arithmetic is
-/// both inexact and a hundred times slower.
-fn product(a: &[[f32; 16]; 16], b: &[[f32; 8]; 16]) -> [[f32; 8]; 16] {
-    let b = b.map(|row| row.map(f64::from));
-    a.map(|a_row| {
-        let mut sums = [0f64; 8];
-        for (&a, b_row) in a_row.iter().zip(&b) {
-            sums.iter_mut().zip(b_row).for_each(|(sum, b)| *sum += f64::from(a) * b);
+/// Sums in f64, because kernels feed the tensor cores subnormals, on which f32 arithmetic is inexact and slow.
+#[inline(always)]
+fn product(a: &[[f64; 16]; 16], b: &[[f64; 8]; 16]) -> [[f64; 8]; 16] {
+    let mut product = [[0f64; 8]; 16];
+    for (sums, a_row) in product.iter_mut().zip(a) {
+        for (a, b_row) in a_row.iter().zip(b) {
+            for (sum, b) in sums.iter_mut().zip(b_row) {
+                *sum += a * b;
+            }
         }
-        sums.map(|sum| sum as f32)
-    })
+    }
+    product
 }

@@ -1,0 +1,121 @@
+//! The driver's context and handles, each released when dropped.
+
+use std::ffi::{CStr, c_char};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+
+use crate::device::{DeviceError, Result};
+
+/// The first driver whose graphs keep dependent launches, as 1000 major + 10 minor.
+const OLDEST_DRIVER: i32 = 12030;
+
+pub fn check(status: CUresult, doing: impl std::fmt::Display) -> Result<()> {
+    status.result().map_err(|error: DriverError| {
+        let cause = error.error_string().map_or("unknown error".into(), CStr::to_string_lossy);
+        DeviceError(format!("CUDA failed while {doing}: {cause} ({status:?})"))
+    })
+}
+
+/// The primary context of the first visible GPU.
+pub struct Context {
+    device: sys::CUdevice,
+    handle: sys::CUcontext,
+    pub driver_major: u32,
+}
+
+// SAFETY: the driver's calls are thread-safe, and every user calls `enter` first.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn open() -> Result<Context> {
+        let (mut version, mut device, mut handle) = (0, 0, null_mut());
+        // SAFETY: the library and its version are checked before anything else is called, on valid pointers.
+        unsafe {
+            if !sys::is_culib_present() {
+                return Err(DeviceError("there is no NVIDIA driver: libcuda.so.1 was not found".into()));
+            }
+            check(sys::cuInit(0), "starting the driver")?;
+            check(sys::cuDriverGetVersion(&mut version), "asking for the driver's version")?;
+            if version < OLDEST_DRIVER {
+                let name = |version: i32| format!("{}.{}", version / 1000, version % 1000 / 10);
+                let (found, needed) = (name(version), name(OLDEST_DRIVER));
+                return Err(DeviceError(format!(
+                    "the NVIDIA driver offers CUDA {found}; update it to {needed} or later"
+                )));
+            }
+            check(sys::cuDeviceGet(&mut device, 0), "opening the GPU")?;
+            check(sys::cuDevicePrimaryCtxRetain(&mut handle, device), "creating a context")?;
+        }
+        Ok(Context { device, handle, driver_major: version as u32 / 1000 })
+    }
+
+    /// Makes the context current on the calling thread.
+    pub fn enter(&self) -> Result<()> {
+        // SAFETY: the context is retained until `self` is dropped.
+        check(unsafe { sys::cuCtxSetCurrent(self.handle) }, "entering the context")
+    }
+
+    pub fn attribute(&self, attribute: CUdevice_attribute) -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: the pointer is valid.
+        check(unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, self.device) }, "describing the GPU")?;
+        Ok(value as u32)
+    }
+
+    pub fn name(&self) -> Result<String> {
+        let mut name = [0u8; 256];
+        // SAFETY: the buffer is longer than the length given.
+        check(unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast::<c_char>(), 255, self.device) }, "naming the GPU")?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this undoes the retain in `open`.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}
+
+/// A handle, with the call that releases it.
+pub struct Owned<T: Copy> {
+    pub handle: T,
+    release: unsafe fn(T) -> CUresult,
+    context: Arc<Context>,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl<T: Copy> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T: Copy> Sync for Owned<T> {}
+
+impl<T: Copy> Owned<T> {
+    /// # Safety
+    /// When `create` succeeds it has written a handle of this context that `release` takes.
+    pub unsafe fn create(
+        context: &Arc<Context>,
+        doing: impl std::fmt::Display,
+        create: impl FnOnce(*mut T) -> CUresult,
+        release: unsafe fn(T) -> CUresult,
+    ) -> Result<Owned<T>> {
+        let mut handle = std::mem::MaybeUninit::uninit();
+        context.enter()?;
+        check(create(handle.as_mut_ptr()), doing)?;
+        // SAFETY: `create` succeeded.
+        Ok(Owned { handle: unsafe { handle.assume_init() }, release, context: context.clone() })
+    }
+}
+
+impl<T: Copy> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if self.context.enter().is_ok() {
+            // SAFETY: the handle is live, and this is its only owner.
+            unsafe { (self.release)(self.handle) };
+        }
+    }
+}

@@ -1,0 +1,379 @@
+//! The GPU, through the driver's own calls: cudarc's safe layer lacks dependent launch and host registration.
+
+mod driver;
+
+use std::collections::HashMap;
+use std::ffi::{CString, c_void};
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
+use rayon::prelude::*;
+
+use self::driver::{Context, Owned, check};
+use crate::device::Result;
+use crate::mapping::Mapping;
+use crate::nvrtc::{Nvrtc, Target};
+use crate::{Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource, Launch};
+
+/// The first with bf16 tensor cores and asynchronous copies.
+const OLDEST_SM: u32 = 80;
+const DEPENDENT_LAUNCH_SM: u32 = 90;
+const PAGE_BYTES: usize = 4 << 10;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
+/// The first GPU that `CUDA_VISIBLE_DEVICES` leaves visible.
+pub struct Cuda {
+    context: Arc<Context>,
+    card_sm: u32,
+    target_sm: u32,
+    shared_bytes: u32,
+    nvrtc: OnceLock<Result<Nvrtc>>,
+    state: Mutex<State>,
+}
+
+/// Behind one lock, so that no other thread's command falls into a capture.
+struct State {
+    graphs: Vec<Owned<sys::CUgraphExec>>,
+    kernels: Vec<Kernel>,
+    allocations: HashMap<u64, Owned<u64>>,
+    stream: Owned<sys::CUstream>,
+}
+
+struct Kernel {
+    name: String,
+    function: Owned<sys::CUfunction>,
+    _module: Owned<sys::CUmodule>,
+}
+
+impl Cuda {
+    /// Fails, saying why, if there is no driver or no GPU that can run the kernels. NVRTC is looked for later.
+    pub fn open() -> Result<Cuda> {
+        let context = Arc::new(Context::open()?);
+        let sm = 10 * context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        if sm < OLDEST_SM {
+            return Err(DeviceError(format!(
+                "{} is sm_{sm}, and the kernels need sm_{OLDEST_SM} or later",
+                context.name()?
+            )));
+        }
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the calls create and destroy a stream.
+        let stream = unsafe {
+            Owned::create(
+                &context,
+                "creating a stream",
+                |stream| sys::cuStreamCreate(stream, flags),
+                sys::cuStreamDestroy_v2,
+            )?
+        };
+        Ok(Cuda {
+            card_sm: sm,
+            target_sm: sm,
+            shared_bytes: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            context,
+            nvrtc: OnceLock::new(),
+            state: Mutex::new(State { graphs: Vec::new(), kernels: Vec::new(), allocations: HashMap::new(), stream }),
+        })
+    }
+
+    /// Runs the kernels of an older card on this one, from their PTX.
+    pub fn posing_as(mut self, sm: u32) -> Result<Cuda> {
+        if !(OLDEST_SM..=self.card_sm).contains(&sm) {
+            return Err(DeviceError(format!("an sm_{} card cannot run kernels for sm_{sm}", self.card_sm)));
+        }
+        self.target_sm = sm;
+        Ok(self)
+    }
+
+    /// Also makes the context current, since callers move between threads.
+    fn state(&self) -> Result<MutexGuard<'_, State>> {
+        self.context.enter()?;
+        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn load(&self, name: &str, image: &[u8]) -> Result<Kernel> {
+        let doing = format!("loading the kernel {name}");
+        let symbol = CString::new(name).map_err(|error| DeviceError(error.to_string()))?;
+        // SAFETY: the image is NVRTC's output, and the function lives as long as its module.
+        unsafe {
+            let load = |module| sys::cuModuleLoadData(module, image.as_ptr().cast());
+            let module = Owned::create(&self.context, &doing, load, sys::cuModuleUnload)?;
+            let find = |function| sys::cuModuleGetFunction(function, module.handle, symbol.as_ptr());
+            let function = Owned::create(&self.context, &doing, find, |_| sys::CUresult::CUDA_SUCCESS)?;
+            let mut static_bytes = 0;
+            check(
+                sys::cuFuncGetAttribute(
+                    &mut static_bytes,
+                    Setting::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                    function.handle,
+                ),
+                &doing,
+            )?;
+            let set = |setting, value| check(sys::cuFuncSetAttribute(function.handle, setting, value), &doing);
+            set(Setting::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes as i32 - static_bytes)?;
+            // Kernels can share a multiprocessor only if they split its L1 and shared memory alike.
+            set(Setting::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+            Ok(Kernel { name: name.into(), function, _module: module })
+        }
+    }
+
+    /// `may_overlap` says whether what precedes the command in the stream can be a launch.
+    fn enqueue(&self, state: &State, command: &Command, may_overlap: bool) -> Result<()> {
+        let stream = state.stream.handle;
+        match *command {
+            Command::Launch(ref launch) => self.enqueue_launch(state, launch, may_overlap),
+            Command::Copy { bytes: 0, .. } | Command::Zero { bytes: 0, .. } => Ok(()),
+            Command::Copy { to, from, bytes } => {
+                // SAFETY: the addresses are the device's, and the driver checks their ranges.
+                check(unsafe { sys::cuMemcpyAsync(to, from, bytes as usize, stream) }, "copying")
+            }
+            // SAFETY: as above.
+            Command::Zero { to, bytes } => {
+                check(unsafe { sys::cuMemsetD8Async(to, 0, bytes as usize, stream) }, "zeroing")
+            }
+        }
+    }
+
+    fn enqueue_launch(&self, state: &State, launch: &Launch, may_overlap: bool) -> Result<()> {
+        let kernel =
+            state.kernels.get(launch.kernel.0).ok_or_else(|| DeviceError("the kernel is another device's".into()))?;
+        // SAFETY: all zeros are a valid attribute.
+        let mut attribute: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.grid[0],
+            gridDimY: launch.grid[1],
+            gridDimZ: 1,
+            blockDimX: launch.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes,
+            hStream: state.stream.handle,
+            attrs: &raw mut attribute,
+            numAttrs: (launch.dependent && may_overlap && self.target_sm >= DEPENDENT_LAUNCH_SM).into(),
+        };
+        // An empty struct still has a byte for the driver to read.
+        let fields: &[u64] = if launch.args.is_empty() { &[0] } else { &launch.args };
+        let mut parameters = [fields.as_ptr() as *mut c_void];
+        // SAFETY: the kernel's one parameter is a struct of these fields, which the driver copies during the call.
+        let status =
+            unsafe { sys::cuLaunchKernelEx(&config, kernel.function.handle, parameters.as_mut_ptr(), null_mut()) };
+        check(status, format_args!("launching {}", kernel.name))
+    }
+
+    /// Captures what `enqueue` puts on the stream.
+    fn record(&self, state: &State, enqueue: impl FnOnce() -> Result<()>) -> Result<Owned<sys::CUgraphExec>> {
+        let (stream, doing) = (state.stream.handle, "capturing a graph");
+        // SAFETY: the stream is live, and the capture is ended whether or not its commands were accepted.
+        unsafe {
+            check(
+                sys::cuStreamBeginCapture_v2(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
+                doing,
+            )?;
+            let enqueued = enqueue();
+            let graph = Owned::create(
+                &self.context,
+                doing,
+                |graph| sys::cuStreamEndCapture(stream, graph),
+                sys::cuGraphDestroy,
+            );
+            let graph = enqueued.and(graph)?;
+            let instantiate = |instance| sys::cuGraphInstantiateWithFlags(instance, graph.handle, 0);
+            let instance = Owned::create(&self.context, doing, instantiate, sys::cuGraphExecDestroy)?;
+            check(sys::cuGraphUpload(instance.handle, stream), doing)?;
+            Ok(instance)
+        }
+    }
+}
+
+impl State {
+    fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        check(unsafe { sys::cuStreamSynchronize(self.stream.handle) }, "running kernels")
+    }
+
+    fn replay(&self, graph: &Owned<sys::CUgraphExec>) -> Result<()> {
+        // SAFETY: the graph and the stream are live.
+        check(unsafe { sys::cuGraphLaunch(graph.handle, self.stream.handle) }, "replaying a graph")
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        _ = self.synchronize();
+    }
+}
+
+/// Pinning faults pages in on one thread, which takes many times longer than doing so here.
+fn populate(mapping: &mut Mapping) {
+    let bytes = mapping.bytes_mut();
+    // SAFETY: the range is the mapping's, and the advice does not change its contents.
+    unsafe { libc::madvise(bytes.as_mut_ptr().cast(), bytes.len(), libc::MADV_HUGEPAGE) };
+    bytes.par_chunks_mut(HUGE_PAGE_BYTES).for_each(|chunk| {
+        // SAFETY: the pointer comes from an exclusive reference.
+        chunk.iter_mut().step_by(PAGE_BYTES).for_each(|byte| unsafe { std::ptr::write_volatile(byte, 0) });
+    });
+}
+
+impl Device for Cuda {
+    fn info(&self) -> Result<DeviceInfo> {
+        let (mut free, mut total) = (0, 0);
+        self.context.enter()?;
+        // SAFETY: the pointers are valid.
+        check(unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) }, "measuring free memory")?;
+        Ok(DeviceInfo {
+            name: self.context.name()?,
+            sm: self.target_sm,
+            multiprocessors: self.context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: self.shared_bytes,
+            free_bytes: free as u64,
+            total_bytes: total as u64,
+        })
+    }
+
+    fn alloc(&self, bytes: u64) -> Result<u64> {
+        let mut state = self.state()?;
+        // SAFETY: the calls allocate and free device memory.
+        let allocation = unsafe {
+            let allocate = |address| sys::cuMemAlloc_v2(address, bytes.max(1) as usize);
+            Owned::create(&self.context, format_args!("allocating {bytes} bytes"), allocate, sys::cuMemFree_v2)?
+        };
+        let address = allocation.handle;
+        state.allocations.insert(address, allocation);
+        Ok(address)
+    }
+
+    fn free(&self, address: u64) -> Result<()> {
+        let mut state = self.state()?;
+        state.wait()?;
+        let allocation = state.allocations.remove(&address);
+        allocation.map(drop).ok_or_else(|| DeviceError(format!("cannot free {address:#x}: it was not allocated")))
+    }
+
+    fn alloc_host(&self, bytes: u64) -> Result<HostMemory> {
+        // The driver pins whole pages.
+        let granule = if bytes < HUGE_PAGE_BYTES as u64 { crate::mapping::GUARD_BYTES } else { HUGE_PAGE_BYTES };
+        let mut mapping = Mapping::new(bytes.max(1), granule)?;
+        populate(&mut mapping);
+        let (pointer, pinned_bytes) =
+            (mapping.address() as *mut c_void, mapping.bytes().len().next_multiple_of(granule));
+        let (doing, mut address) = (format!("pinning {bytes} bytes of host memory"), 0);
+        // SAFETY: the range is mapped, and `HostMemory` drops the registration before the mapping.
+        let registration = unsafe {
+            let register = |handle: *mut *mut c_void| {
+                handle.write(pointer);
+                sys::cuMemHostRegister_v2(pointer, pinned_bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP)
+            };
+            let unregister = |pointer| {
+                sys::cuCtxSynchronize();
+                sys::cuMemHostUnregister(pointer)
+            };
+            let registration = Owned::create(&self.context, &doing, register, unregister)?;
+            check(sys::cuMemHostGetDevicePointer_v2(&mut address, pointer, 0), &doing)?;
+            registration
+        };
+        Ok(HostMemory { _registration: Box::new(registration), mapping, address })
+    }
+
+    fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
+        let state = self.state()?;
+        if !from.is_empty() {
+            // SAFETY: `from` stays borrowed until the wait.
+            check(
+                unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), state.stream.handle) },
+                "uploading",
+            )?;
+        }
+        state.wait()
+    }
+
+    fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
+        let state = self.state()?;
+        if !to.is_empty() {
+            // SAFETY: `to` stays borrowed until the wait.
+            check(
+                unsafe { sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), state.stream.handle) },
+                "downloading",
+            )?;
+        }
+        state.wait()
+    }
+
+    fn copy(&self, to: u64, from: u64, bytes: u64) -> Result<()> {
+        self.enqueue(&*self.state()?, &Command::Copy { to, from, bytes }, false)
+    }
+
+    fn zero(&self, to: u64, bytes: u64) -> Result<()> {
+        self.enqueue(&*self.state()?, &Command::Zero { to, bytes }, false)
+    }
+
+    fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>> {
+        let nvrtc = self.nvrtc.get_or_init(|| Nvrtc::for_driver(self.context.driver_major, self.card_sm));
+        let target =
+            if self.target_sm == self.card_sm { Target::Cubin(self.card_sm) } else { Target::Ptx(self.target_sm) };
+        let cubins = nvrtc.as_ref().map_err(Clone::clone)?.compile_for(headers, kernels, target)?;
+        let mut state = self.state()?;
+        let first = state.kernels.len();
+        for (kernel, cubin) in kernels.iter().zip(&cubins) {
+            state.kernels.push(self.load(&kernel.name, &cubin.image)?);
+        }
+        Ok((first..state.kernels.len()).map(KernelId).collect())
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        self.enqueue_launch(&*self.state()?, launch, true)
+    }
+
+    fn capture(&self, commands: &[Command]) -> Result<GraphId> {
+        let mut state = self.state()?;
+        let graph = self.record(&state, || {
+            let mut follows_launch = false;
+            for command in commands {
+                self.enqueue(&state, command, follows_launch)?;
+                follows_launch = matches!(command, Command::Launch(_));
+            }
+            Ok(())
+        })?;
+        state.graphs.push(graph);
+        Ok(GraphId(state.graphs.len() - 1))
+    }
+
+    fn replay(&self, graph: GraphId) -> Result<()> {
+        let state = self.state()?;
+        state.replay(state.graphs.get(graph.0).ok_or_else(|| DeviceError("the graph is another device's".into()))?)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.state()?.wait()
+    }
+
+    /// The commands and the events between them run as one graph, so that the host's pace does not count.
+    fn time(&self, commands: &[Command]) -> Result<Vec<f64>> {
+        let (state, doing) = (self.state()?, "timing");
+        // SAFETY: the calls create and destroy an event.
+        let event = |_| unsafe {
+            Owned::create(&self.context, doing, |event| sys::cuEventCreate(event, 0), sys::cuEventDestroy_v2)
+        };
+        let events = (0..=commands.len()).map(event).collect::<Result<Vec<_>>>()?;
+        let as_node = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
+        let graph = self.record(&state, || {
+            events.iter().enumerate().try_for_each(|(index, event)| {
+                // SAFETY: the event and the stream are live.
+                check(unsafe { sys::cuEventRecordWithFlags(event.handle, state.stream.handle, as_node) }, doing)?;
+                commands.get(index).map_or(Ok(()), |command| self.enqueue(&state, command, false))
+            })
+        })?;
+        state.replay(&graph)?;
+        state.wait()?;
+        let seconds = |pair: &[Owned<sys::CUevent>]| {
+            let mut milliseconds = 0.0;
+            // SAFETY: both events have been reached.
+            check(unsafe { sys::cuEventElapsedTime(&mut milliseconds, pair[0].handle, pair[1].handle) }, doing)?;
+            Ok(f64::from(milliseconds) / 1e3)
+        };
+        events.windows(2).map(seconds).collect()
+    }
+}

@@ -1,0 +1,63 @@
+use sinter_device::{Command, Launch};
+
+use crate::{HEADERS, devices, download, launch, source, upload};
+
+#[test]
+fn graph_of_copies_and_dependent_launches_replays_on_another_thread() {
+    for device in devices() {
+        let body = "release_next(); await_inputs(); const int i = block_x() * 128 + t; out[i] = in[511 - i] + 1;";
+        let kernel = device.compile(HEADERS, &[source("reverse", body)]).unwrap()[0];
+        let (mut input, output) = (device.alloc_host(2048).unwrap(), device.alloc_host(2048).unwrap());
+        let buffers = [device.alloc(2048).unwrap(), device.alloc(2048).unwrap()];
+        let mut commands = vec![Command::Copy { to: buffers[0], from: input.address(), bytes: 2048 }];
+        commands.extend((0..20).map(|i| {
+            Command::Launch(Launch { dependent: true, ..launch(kernel, 4, 128, buffers[i % 2], buffers[1 - i % 2]) })
+        }));
+        commands.push(Command::Copy { to: output.address(), from: buffers[0], bytes: 2048 });
+        let graph = device.capture(&commands).unwrap();
+        for round in 0..3 {
+            let words = |added: u32| (0..512).flat_map(|i: u32| (i * round + added).to_le_bytes()).collect::<Vec<_>>();
+            input.bytes_mut().copy_from_slice(&words(0));
+            std::thread::scope(|scope| {
+                _ = scope.spawn(|| device.replay(graph).and_then(|()| device.synchronize()).unwrap())
+            });
+            assert_eq!(output.bytes(), words(20));
+        }
+        let seconds = device.time(&commands).unwrap();
+        assert_eq!(seconds.len(), commands.len());
+        assert!(seconds.iter().sum::<f64>() > 0.0);
+    }
+}
+
+#[test]
+fn kernels_read_host_memory_and_use_all_shared_memory() {
+    for device in devices() {
+        let body =
+            "shared[25343 - t] = in[t]; sync_block(); atomic_add(out + block_y() * 3 + block_x(), shared[25216 + t]);";
+        let kernel = device.compile(HEADERS, &[source("sum", body)]).unwrap()[0];
+        let mut host = device.alloc_host(3 << 20).unwrap();
+        host.bytes_mut()[..512].iter_mut().step_by(4).for_each(|byte| *byte = 2);
+        let output = upload(&*device, &[7; 8]);
+        device.zero(output, 24).unwrap();
+        let sizes = Launch { grid: [3, 2], shared_bytes: 99 << 10, ..launch(kernel, 1, 128, host.address(), output) };
+        device.launch(&sizes).unwrap();
+        device.copy(output + 28, output, 4).unwrap();
+        assert_eq!(download(&*device, output, 8), [256, 256, 256, 256, 256, 256, 7, 256]);
+        device.free(output).unwrap();
+        assert!(device.free(output).is_err());
+    }
+}
+
+#[test]
+fn bad_sources_and_sizes_are_errors() {
+    for device in devices() {
+        let error = device.compile(HEADERS, &[source("wrong", "undeclared_name;")]).unwrap_err().0;
+        assert!(error.contains("wrong.cu") && error.contains("undeclared_name"), "{error}");
+        assert!(device.compile(HEADERS, &[source("twice", ""), source("twice", "")]).is_err());
+        assert!(device.compile(&[("../escape.h", "")], &[]).is_err());
+        assert!(device.alloc(1 << 50).is_err() && device.alloc_host(1 << 50).is_err());
+        let kernel = device.compile(HEADERS, &[source("idle", "")]).unwrap()[0];
+        assert!(device.launch(&launch(kernel, 0, 32, 0, 0)).unwrap_err().0.contains("idle"));
+        assert!(device.launch(&launch(kernel, 1, 256, 0, 0)).is_err());
+    }
+}
