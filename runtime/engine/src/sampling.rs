@@ -1,0 +1,180 @@
+//! Choosing a token from logits on the host.
+
+use std::cmp::Ordering;
+use std::collections::HashMap;
+
+use crate::{Draw, Logprobs, Penalties};
+
+pub(crate) const NOT_NUMBERS: &str = "the model's logits are not finite numbers";
+
+/// Minus infinity is a number here: it rules a token out.
+pub(crate) fn are_numbers(logits: &[f32]) -> bool {
+    logits.iter().fold(true, |all, &logit| all & (logit < f32::INFINITY))
+        && logits.iter().any(|logit| logit.is_finite())
+}
+
+pub(crate) fn bias(logits: &mut [f32], biases: &[(u32, f32)]) {
+    for &(token, bias) in biases {
+        logits[token as usize] += bias;
+    }
+}
+
+pub(crate) fn penalise(logits: &mut [f32], penalties: Penalties, tokens: &[u32], prompt_tokens: usize) {
+    if penalties.repetition != 1.0 {
+        let mut seen = vec![false; logits.len()];
+        for &token in tokens {
+            if !std::mem::replace(&mut seen[token as usize], true) {
+                let logit = &mut logits[token as usize];
+                *logit = if *logit > 0.0 { *logit / penalties.repetition } else { *logit * penalties.repetition };
+            }
+        }
+    }
+    let mut counts = HashMap::<u32, f32>::new();
+    for &token in &tokens[prompt_tokens..] {
+        *counts.entry(token).or_default() += 1.0;
+    }
+    for (token, count) in counts {
+        logits[token as usize] -= penalties.presence + penalties.frequency * count;
+    }
+}
+
+pub(crate) fn mask(logits: &mut [f32], allowed: &[u32]) {
+    for (token, logit) in logits.iter_mut().enumerate() {
+        if allowed.get(token / 32).is_none_or(|word| word >> (token % 32) & 1 == 0) {
+            *logit = f32::NEG_INFINITY;
+        }
+    }
+}
+
+fn likelier_first(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
+    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+}
+
+fn keep_likeliest(candidates: &mut Vec<(u32, f32)>, count: usize) {
+    if count < candidates.len() {
+        candidates.select_nth_unstable_by(count, likelier_first);
+        candidates.truncate(count);
+    }
+    candidates.sort_unstable_by(likelier_first);
+}
+
+fn largest(logits: &[f32]) -> f32 {
+    logits.iter().copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
+pub(crate) fn logprobs(logits: &[f32], token: u32, alternatives: usize) -> Logprobs {
+    let largest = largest(logits);
+    let log_total = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum::<f64>().ln() as f32;
+    let mut top = Vec::new();
+    if alternatives > 0 {
+        top.extend((0..).zip(logits.iter().copied()));
+        keep_likeliest(&mut top, alternatives);
+    }
+    let top = top.iter().map(|&(token, logit)| (token, logit - largest - log_total)).collect();
+    Logprobs { chosen: logits[token as usize] - largest - log_total, top }
+}
+
+/// SplitMix64's output for the `index`-th state after `seed`.
+pub(crate) fn random_bits(seed: u64, index: u64) -> u64 {
+    let mut bits = seed.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
+    bits = (bits ^ bits >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    bits = (bits ^ bits >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
+    bits ^ bits >> 31
+}
+
+/// `None` if the logits are not numbers, or rule every token out.
+pub(crate) fn draw(logits: &[f32], draw: Draw, position: usize) -> Option<u32> {
+    if !are_numbers(logits) {
+        return None;
+    }
+    let largest = largest(logits);
+    if draw.temperature == 0.0 {
+        return logits.iter().position(|&logit| logit == largest).map(|token| token as u32);
+    }
+    let mut candidates: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
+    if draw.top_k > 0 {
+        keep_likeliest(&mut candidates, draw.top_k as usize);
+    }
+    for (_, logit) in &mut candidates {
+        *logit = ((*logit - largest) / draw.temperature).exp();
+    }
+    let mass = |candidates: &[(u32, f32)]| candidates.iter().map(|&(_, weight)| f64::from(weight)).sum::<f64>();
+    if draw.top_p < 1.0 {
+        let total = mass(&candidates);
+        // Together, weights below this cannot fill what top-p leaves out, so they need no sorting.
+        let negligible = (total * f64::from(1.0 - draw.top_p) / candidates.len() as f64).min(1.0) as f32;
+        candidates.retain(|&(_, weight)| weight >= negligible);
+        candidates.sort_unstable_by(likelier_first);
+        let last = reach(&candidates, total * f64::from(draw.top_p));
+        candidates.truncate(last + 1);
+    }
+    candidates.retain(|&(_, weight)| weight > 0.0 && weight >= draw.min_p);
+    let uniform = (random_bits(random_bits(draw.seed, 0), position as u64) >> 11) as f64 / (1u64 << 53) as f64;
+    Some(candidates[reach(&candidates, uniform * mass(&candidates))].0)
+}
+
+/// The first candidate at which the weights add up to `target`.
+fn reach(candidates: &[(u32, f32)], target: f64) -> usize {
+    let mut sum = 0.0;
+    let reaches = |&(_, weight): &(u32, f32)| {
+        sum += f64::from(weight);
+        sum >= target
+    };
+    candidates.iter().position(reaches).unwrap_or(candidates.len() - 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shares(draw_from: Draw) -> Vec<f32> {
+        let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
+        let mut shares = vec![0.0; 4];
+        for position in 0..20_000 {
+            shares[draw(&logits, draw_from, position).unwrap() as usize] += 1.0 / 20_000.0;
+        }
+        shares
+    }
+
+    #[test]
+    fn draws_follow_the_filtered_distribution() {
+        let plain = Draw { temperature: 1.0, seed: 7, ..Draw::GREEDY };
+        let cases = [
+            (plain, [0.1, 0.4, 0.2, 0.3]),
+            (Draw { temperature: 0.5, ..plain }, [1.0 / 30.0, 16.0 / 30.0, 4.0 / 30.0, 0.3]),
+            (Draw { top_k: 2, ..plain }, [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
+            (Draw { top_p: 0.75, ..plain }, [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
+            (Draw { top_k: 2, top_p: 0.5, ..plain }, [0.0, 1.0, 0.0, 0.0]),
+            (Draw { top_p: 0.0, ..plain }, [0.0, 1.0, 0.0, 0.0]),
+            (Draw { min_p: 0.6, ..plain }, [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
+            (Draw { temperature: 1e-40, ..plain }, [0.0, 1.0, 0.0, 0.0]),
+        ];
+        for (draw, expected) in cases {
+            for (share, expected) in shares(draw).into_iter().zip(expected) {
+                // Four standard deviations of a share of 20,000 draws.
+                assert!((share - expected).abs() < 0.015 && (share == 0.0) == (expected == 0.0), "{draw:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn only_repetition_counts_the_prompt() {
+        let mut logits = [2.0, -2.0, 4.0, 1.0];
+        penalise(&mut logits, Penalties { presence: 0.5, frequency: 0.25, repetition: 2.0 }, &[0, 0, 1, 2, 2], 3);
+        assert_eq!(logits, [1.0, -4.0, 1.0, 1.0]);
+    }
+
+    #[test]
+    fn logprobs_are_normalised_and_ordered() {
+        let found = logprobs(&[0.25f32, 0.5, 0.25].map(|p| p.ln() + 80.0), 2, 2);
+        assert!((found.chosen - 0.25f32.ln()).abs() < 1e-4 && (found.top[0].1 - 0.5f32.ln()).abs() < 1e-4);
+        assert_eq!(found.top.iter().map(|top| top.0).collect::<Vec<_>>(), [1, 0]);
+    }
+
+    #[test]
+    fn nothing_is_drawn_from_broken_or_empty_distributions() {
+        for logits in [[0.0, f32::NAN], [f32::INFINITY, 0.0], [f32::NEG_INFINITY; 2]] {
+            assert_eq!(draw(&logits, Draw::GREEDY, 0), None);
+        }
+    }
+}

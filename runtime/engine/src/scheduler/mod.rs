@@ -1,0 +1,176 @@
+//! Turns requests into steps of an executor, on a thread of its own.
+//!
+//! This file is the handle that callers hold. `worker` decides what each step runs, `job` follows one request, and
+//! `pages` and `prefix_cache` keep account of state.
+
+mod job;
+mod pages;
+mod prefix_cache;
+mod worker;
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+
+use crate::{Executor, Limits, Request, Sink, SubmitError};
+use job::Job;
+
+#[derive(Clone, Copy, Debug)]
+pub struct SchedulerOptions {
+    /// Requests that may wait for their turn.
+    pub queue_requests: usize,
+    /// Host memory for the prefix cache's snapshots. 0 switches the cache off.
+    pub prefix_cache_bytes: usize,
+}
+
+impl Default for SchedulerOptions {
+    fn default() -> SchedulerOptions {
+        SchedulerOptions { queue_requests: 256, prefix_cache_bytes: 2 << 30 }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
+    Ready,
+    Stopped,
+    /// The executor failed, and the engine will not generate again.
+    Failed(String),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    pub running: usize,
+    pub waiting: usize,
+    pub pages: usize,
+    /// Held by running requests.
+    pub pages_used: usize,
+    /// Held only by the prefix cache, which gives them up on demand.
+    pub pages_cached: usize,
+    pub snapshot_bytes: usize,
+    /// This and the rest are totals since the start. It includes `cached_tokens`.
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub generated_tokens: u64,
+    pub steps: u64,
+    /// Times that a request gave up its pages, to be computed again later.
+    pub preemptions: u64,
+}
+
+struct State {
+    arrivals: VecDeque<Job>,
+    stats: Stats,
+    health: Health,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    wake: Condvar,
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Stops the thread when the last handle goes.
+struct Owner {
+    shared: Arc<Shared>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Owner {
+    fn stop(&self) {
+        let mut state = self.shared.lock();
+        if state.health == Health::Ready {
+            state.health = Health::Stopped;
+        }
+        drop(state);
+        self.shared.wake.notify_all();
+        let thread = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take();
+        // A sink may hold the last handle, and a thread cannot wait for itself.
+        if let Some(thread) = thread.filter(|thread| thread.thread().id() != std::thread::current().id()) {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+#[derive(Clone)]
+pub struct Engine {
+    owner: Arc<Owner>,
+    limits: Limits,
+    queue_requests: usize,
+}
+
+/// Cancels its request when dropped.
+#[must_use = "dropping a ticket cancels its request"]
+#[derive(Debug)]
+pub struct Ticket(Arc<AtomicBool>);
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Engine {
+    pub fn start(executor: Box<dyn Executor>, options: SchedulerOptions) -> Engine {
+        let mut limits = executor.limits();
+        limits.context_tokens = limits.context_tokens.min(limits.pages.saturating_mul(limits.page_tokens));
+        let stats = Stats { pages: limits.pages, ..Stats::default() };
+        let state = Mutex::new(State { arrivals: VecDeque::new(), stats, health: Health::Ready });
+        let shared = Arc::new(Shared { state, wake: Condvar::new() });
+        let for_thread = shared.clone();
+        let thread = std::thread::Builder::new()
+            .name("engine".into())
+            .spawn(move || worker::run(executor, limits, options, &for_thread))
+            .map_err(|error| shared.lock().health = Health::Failed(format!("cannot start a thread: {error}")));
+        let owner = Arc::new(Owner { shared, thread: Mutex::new(thread.ok()) });
+        Engine { owner, limits, queue_requests: options.queue_requests }
+    }
+
+    pub fn submit(&self, request: Request, sink: Sink) -> Result<Ticket, SubmitError> {
+        request.validate(self.limits.vocabulary, self.limits.context_tokens)?;
+        let cancelled = Arc::new(AtomicBool::new(false));
+        let job = Job::new(request, sink, cancelled.clone());
+        let mut state = self.owner.shared.lock();
+        match &state.health {
+            Health::Ready => {}
+            Health::Stopped => return Err(SubmitError::Unavailable("it was shut down".into())),
+            Health::Failed(cause) => return Err(SubmitError::Unavailable(cause.clone())),
+        }
+        let waiting = state.stats.waiting + state.arrivals.len();
+        if waiting >= self.queue_requests + (self.limits.sequences - state.stats.running) {
+            return Err(SubmitError::QueueFull(waiting));
+        }
+        state.arrivals.push_back(job);
+        self.owner.shared.wake.notify_all();
+        Ok(Ticket(cancelled))
+    }
+
+    /// `context_tokens` is what one request can really reach.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    pub fn stats(&self) -> Stats {
+        let state = self.owner.shared.lock();
+        Stats { waiting: state.stats.waiting + state.arrivals.len(), ..state.stats }
+    }
+
+    pub fn health(&self) -> Health {
+        self.owner.shared.lock().health.clone()
+    }
+
+    /// Fails the requests that remain after the current step, and waits for the executor to be released.
+    pub fn shutdown(&self) {
+        self.owner.stop();
+    }
+}

@@ -1,0 +1,270 @@
+//! The engine's loop: admit, run one step, retire.
+//!
+//! A request is admitted with pages for its prompt, and takes more as it grows. When none is left, the prefix cache
+//! gives way first, then the youngest request, which goes back to the head of the queue. Any one request fits the pool,
+//! so the oldest always advances.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+
+use super::job::Job;
+use super::pages::Pages;
+use super::prefix_cache::{Hit, PrefixCache};
+use super::{Health, SchedulerOptions, Shared, Stats};
+use crate::{EngineError, Executor, Limits, Span};
+
+/// After a chunk of prefill, decoding runs for the chunk's time divided by this, and at least one step.
+const PREFILL_TO_DECODE_TIME: u32 = 4;
+
+struct Worker {
+    executor: Box<dyn Executor>,
+    limits: Limits,
+    waiting: VecDeque<Job>,
+    /// Oldest first.
+    running: Vec<Job>,
+    /// Those that are owed their last event.
+    retired: Vec<Job>,
+    pages: Pages,
+    cache: PrefixCache,
+    caches: bool,
+    has_fixed_state: bool,
+    decode_credit: Duration,
+    stats: Stats,
+}
+
+pub(super) fn run(executor: Box<dyn Executor>, limits: Limits, options: SchedulerOptions, shared: &Shared) {
+    let mut worker = Worker {
+        executor,
+        limits,
+        waiting: VecDeque::new(),
+        running: Vec::new(),
+        retired: Vec::new(),
+        pages: Pages::new(limits.pages),
+        cache: PrefixCache::new(options.prefix_cache_bytes, limits.page_tokens),
+        caches: options.prefix_cache_bytes > 0,
+        has_fixed_state: false,
+        decode_credit: Duration::ZERO,
+        stats: shared.lock().stats,
+    };
+    let failure = match catch_unwind(AssertUnwindSafe(|| worker.serve(shared))) {
+        Ok(result) => result.err().map(|error| error.0),
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Some(format!("the engine panicked: {}", text.unwrap_or("no message")))
+        }
+    };
+    let mut state = shared.lock();
+    if let Some(cause) = &failure {
+        tracing::error!("the engine has stopped: {cause}");
+        state.health = Health::Failed(cause.clone());
+    }
+    state.stats = Stats { running: 0, waiting: 0, pages_used: 0, pages_cached: 0, snapshot_bytes: 0, ..state.stats };
+    let arrivals = std::mem::take(&mut state.arrivals);
+    drop(state);
+    for job in worker.retired.into_iter().chain(worker.running).chain(worker.waiting).chain(arrivals) {
+        job.abort(failure.as_deref().unwrap_or("the engine was shut down"));
+    }
+}
+
+impl Worker {
+    fn serve(&mut self, shared: &Shared) -> Result<(), EngineError> {
+        self.has_fixed_state = self.caches && !self.executor.snapshot(0)?.is_empty();
+        while self.collect_arrivals(shared) {
+            self.retire(shared)?;
+            while self.admit()? {}
+            self.publish(shared);
+            self.step()?;
+            self.retire(shared)?;
+        }
+        Ok(())
+    }
+
+    /// Sleeps while there is no work. False once the engine is to stop.
+    fn collect_arrivals(&mut self, shared: &Shared) -> bool {
+        let idle = self.running.is_empty() && self.waiting.is_empty();
+        let mut state = shared.lock();
+        while idle && state.arrivals.is_empty() && state.health == Health::Ready {
+            state = shared.wake.wait(state).unwrap_or_else(std::sync::PoisonError::into_inner);
+        }
+        self.waiting.append(&mut state.arrivals);
+        state.stats.waiting = self.waiting.len();
+        state.health == Health::Ready
+    }
+
+    fn publish(&mut self, shared: &Shared) {
+        let pages_used = self.pages_used();
+        shared.lock().stats = Stats {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            pages_used,
+            pages_cached: self.limits.pages - self.pages.free() - pages_used,
+            snapshot_bytes: self.cache.snapshot_bytes(),
+            ..self.stats
+        };
+    }
+
+    /// Sequences share only leading pages, so each adds what follows its longest overlap with an older one.
+    fn pages_used(&self) -> usize {
+        let overlap = |a: &Job, b: &Job| a.pages.iter().zip(&b.pages).take_while(|(a, b)| a == b).count();
+        let own = |(index, job): (usize, &Job)| {
+            job.pages.len() - self.running[..index].iter().map(|older| overlap(older, job)).max().unwrap_or(0)
+        };
+        self.running.iter().enumerate().map(own).sum()
+    }
+
+    /// The statistics are up to date by the time a request hears that it is over.
+    fn retire(&mut self, shared: &Shared) -> Result<(), EngineError> {
+        while let Some(index) = self.running.iter().position(Job::is_over) {
+            self.remember(index)?;
+            let mut job = self.running.remove(index);
+            self.pages.release(std::mem::take(&mut job.pages));
+            self.retired.push(job);
+        }
+        while let Some(index) = self.waiting.iter().position(Job::is_over) {
+            self.retired.extend(self.waiting.remove(index));
+        }
+        if !self.retired.is_empty() {
+            self.publish(shared);
+        }
+        while let Some(job) = self.retired.pop() {
+            job.finish();
+        }
+        Ok(())
+    }
+
+    /// Adds what a running job has computed to the prefix cache.
+    fn remember(&mut self, index: usize) -> Result<(), EngineError> {
+        let job = &self.running[index];
+        let tokens = &job.tokens[..job.computed];
+        if self.caches && job.writes_cache() && !tokens.is_empty() && !self.cache.holds(tokens) {
+            let snapshot = if self.has_fixed_state { self.executor.snapshot(job.sequence)? } else { Vec::new() };
+            self.cache.insert(tokens, &job.pages, snapshot, &mut self.pages);
+        }
+        Ok(())
+    }
+
+    fn allocate(&mut self) -> Option<u32> {
+        while self.pages.free() == 0 && self.cache.shrink(&mut self.pages) {}
+        self.pages.allocate()
+    }
+
+    /// Starts the request at the head of the queue, if there is room for it.
+    fn admit(&mut self) -> Result<bool, EngineError> {
+        let is_free = |sequence: &usize| self.running.iter().all(|job| job.sequence != *sequence);
+        let (Some(sequence), Some(job)) = ((0..self.limits.sequences).find(is_free), self.waiting.front()) else {
+            return Ok(false);
+        };
+        let needed = job.tokens.len().div_ceil(self.limits.page_tokens);
+        // A spare page for each running request keeps a newcomer from being preempted at once.
+        let available = (self.limits.pages - self.pages_used()).saturating_sub(self.running.len());
+        if needed > available {
+            return Ok(false);
+        }
+        // The last token always runs, for its logits.
+        let resumable = &job.tokens[..job.tokens.len() - 1];
+        let hit = if job.reads_cache() { self.cache.find(resumable, &mut self.pages) } else { None };
+        let (computed, mut pages) = match hit {
+            Some(hit) => self.resume(sequence, hit)?,
+            None => (0, Vec::new()),
+        };
+        while pages.len() < needed {
+            pages.push(self.allocate().ok_or_else(|| EngineError("the scheduler lost count of its pages".into()))?);
+        }
+        let Some(mut job) = self.waiting.pop_front() else { return Ok(false) };
+        job.pages = pages;
+        if job.admit(sequence, computed) {
+            self.stats.prompt_tokens += job.prompt_tokens as u64;
+            self.stats.cached_tokens += computed as u64;
+        }
+        self.running.push(job);
+        Ok(true)
+    }
+
+    /// Returns the tokens that the sequence now holds, and their pages. Its last page is its own if partly filled.
+    fn resume(&mut self, sequence: usize, mut hit: Hit) -> Result<(usize, Vec<u32>), EngineError> {
+        let whole = hit.tokens / self.limits.page_tokens;
+        if let Some(&partial) = hit.pages.get(whole) {
+            // With no page left, the cache is empty and nothing is running, so the partial page has no other holder.
+            if let Some(copy) = self.allocate() {
+                self.executor.copy_page(partial, copy)?;
+                self.pages.release(vec![std::mem::replace(&mut hit.pages[whole], copy)]);
+            }
+        }
+        self.executor.restore(sequence, &hit.snapshot)?;
+        Ok((hit.tokens, hit.pages))
+    }
+
+    fn step(&mut self) -> Result<(), EngineError> {
+        let started = Instant::now();
+        let any_decoding = self.running.iter().any(Job::is_decoding);
+        match self.running.iter().position(|job| !job.is_decoding()) {
+            Some(index) if !any_decoding || self.decode_credit.is_zero() => {
+                self.prefill(index)?;
+                let credit = (started.elapsed() / PREFILL_TO_DECODE_TIME).max(Duration::from_nanos(1));
+                self.decode_credit = credit;
+            }
+            _ if any_decoding => {
+                self.decode()?;
+                self.decode_credit = self.decode_credit.saturating_sub(started.elapsed());
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn prefill(&mut self, index: usize) -> Result<(), EngineError> {
+        let job = &self.running[index];
+        let mut end = job.tokens.len().min(job.computed + self.limits.chunk_tokens);
+        let points = if self.has_fixed_state && job.writes_cache() { job.snapshot_points() } else { &[] };
+        let point = points.iter().copied().find(|&point| job.computed < point && point <= end);
+        end = point.unwrap_or(end);
+        self.run(&[(index, end)])?;
+        if point.is_some() { self.remember(index) } else { Ok(()) }
+    }
+
+    fn decode(&mut self) -> Result<(), EngineError> {
+        let mut index = 0;
+        while let Some(job) = self.running.get(index) {
+            if job.tokens.len() <= job.pages.len() * self.limits.page_tokens {
+                index += 1;
+            } else if let Some(page) = self.allocate() {
+                self.running[index].pages.push(page);
+            } else {
+                self.preempt_youngest()?;
+            }
+        }
+        let decoding = self.running.iter().enumerate().filter(|(_, job)| job.is_decoding());
+        let work: Vec<_> = decoding.map(|(index, job)| (index, job.tokens.len())).collect();
+        if work.is_empty() { Ok(()) } else { self.run(&work) }
+    }
+
+    fn preempt_youngest(&mut self) -> Result<(), EngineError> {
+        if !self.has_fixed_state {
+            self.remember(self.running.len() - 1)?;
+        }
+        if let Some(mut job) = self.running.pop() {
+            self.pages.release(std::mem::take(&mut job.pages));
+            self.stats.preemptions += 1;
+            self.waiting.push_front(job);
+        }
+        Ok(())
+    }
+
+    /// Runs each listed job up to the given length.
+    fn run(&mut self, work: &[(usize, usize)]) -> Result<(), EngineError> {
+        let spans: Vec<Span> = work.iter().map(|&(index, end)| self.running[index].span(end)).collect();
+        let drawn = self.executor.step(&spans)?;
+        if drawn.len() != work.len() {
+            return Err(EngineError(format!("a step of {} spans drew {} tokens", work.len(), drawn.len())));
+        }
+        self.stats.steps += 1;
+        for (row, (&(index, end), token)) in work.iter().zip(drawn).enumerate() {
+            let job = &mut self.running[index];
+            let before = job.tokens.len();
+            job.advance(self.executor.as_mut(), row, end, token, self.limits.context_tokens)?;
+            self.stats.generated_tokens += (job.tokens.len() - before) as u64;
+        }
+        Ok(())
+    }
+}
