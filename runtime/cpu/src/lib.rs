@@ -1,1 +1,28 @@
-//! Runs a Sinter graph on CPU cores.
+//! Runs a `Graph` on CPU cores: tokens go in, logits come out.
+//!
+//! Read `machine` first: it walks the nodes in the order that `schedule` fixes. Weights stay packed (`matrix`), and
+//! `matmul` decodes them in registers. Activations are f32. No arithmetic is shared with the reference interpreter.
+
+mod attention;
+mod bandwidth;
+mod dispatch;
+mod elementwise;
+mod footprint;
+mod formula;
+mod linear;
+mod machine;
+mod matmul;
+mod matrix;
+mod pool;
+mod rearrange;
+mod recurrent;
+mod schedule;
+mod simd;
+mod state;
+mod tensor;
+mod vector;
+
+pub use footprint::Footprint;
+pub use machine::{Error, Machine, Observer, Options};
+pub use simd::Isa;
+pub use state::Run;

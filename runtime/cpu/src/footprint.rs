@@ -1,0 +1,55 @@
+//! The memory that a graph needs and moves, known before any weight is read.
+
+use sinter_ir::{Graph, MatrixId, Op, Weights};
+
+use crate::Options;
+use crate::matrix::expert_bytes;
+use crate::state::{fixed_bytes, page_floats};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub weight_bytes: u64,
+    /// The fixed-size state of one sequence.
+    pub sequence_bytes: u64,
+    pub page_bytes: u64,
+}
+
+const FLOAT_BYTES: u64 = size_of::<f32>() as u64;
+
+impl Footprint {
+    pub fn of(graph: &Graph, weights: &dyn Weights, options: &Options) -> Footprint {
+        let held = (0..).zip(&graph.matrices).filter(|(_, matrix)| options.holds_tables || !matrix.streamed);
+        let bytes = held.map(|(id, matrix)| {
+            expert_bytes(matrix, weights.format(MatrixId(id))).saturating_mul(matrix.experts.unwrap_or(1) as u64)
+        });
+        let nodes = || graph.nodes.iter();
+        Footprint {
+            weight_bytes: bytes.fold(0, u64::saturating_add),
+            sequence_bytes: nodes().map(|node| fixed_bytes(graph, node) as u64).sum(),
+            page_bytes: nodes().map(|node| page_floats(graph, node, options.page_tokens) as u64 * FLOAT_BYTES).sum(),
+        }
+    }
+}
+
+pub(crate) fn bytes_per_token(graph: &Graph, weights: &dyn Weights, position: usize) -> u64 {
+    let elements = |value| graph.node(value).elements() as u64;
+    let matrix_bytes = |id| expert_bytes(graph.matrix(id), weights.format(id));
+    let tokens = position as u64 + 1;
+    let bytes = graph.nodes.iter().map(|node| match node.op {
+        Op::Param(_) => node.elements() as u64 * FLOAT_BYTES,
+        Op::Linear { matrix, route, .. } => matrix_bytes(matrix) * route.map_or(1, elements),
+        Op::Gather { index, table } => matrix_bytes(table) / graph.matrix(table).rows as u64 * elements(index),
+        Op::Past { .. } => node.elements() as u64 * FLOAT_BYTES,
+        Op::DeltaRule { .. } => 2 * fixed_bytes(graph, node) as u64,
+        Op::SelectBlocks { key, block_tokens, .. } => tokens / block_tokens as u64 * elements(key) * FLOAT_BYTES,
+        Op::Attention { key, value, blocks, .. } => {
+            let budget = blocks.and_then(|blocks| match graph.node(blocks).op {
+                Op::SelectBlocks { block_tokens, .. } => Some(elements(blocks) * block_tokens as u64),
+                _ => None,
+            });
+            tokens.min(budget.unwrap_or(tokens)) * (elements(key) + elements(value)) * FLOAT_BYTES
+        }
+        _ => 0,
+    });
+    bytes.sum()
+}

@@ -1,0 +1,230 @@
+//! A loaded graph, with the state of its sequences.
+
+use std::sync::{Arc, OnceLock};
+
+use sinter_ir::{Data, Graph, MatrixId, ValueId, WeightError, Weights};
+
+use crate::dispatch::Dispatch;
+use crate::matrix::PackedMatrix;
+use crate::pool::Pool;
+use crate::schedule::{Phase, Schedule};
+use crate::state::{Row, Run, State, Step, fixed_bytes};
+use crate::tensor::{Element, Spares, pick_rows};
+use crate::{Isa, bandwidth, footprint};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Weights(#[from] WeightError),
+    #[error("{0}")]
+    Usage(String),
+}
+
+fn require(holds: bool, message: &str) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::Usage(message.into())) }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub sequences: usize,
+    pub page_tokens: usize,
+    /// A page takes memory only once it is written.
+    pub pages: usize,
+    /// Whether streamed tables are read into memory as well.
+    pub holds_tables: bool,
+    pub threads: usize,
+    pub isa: Isa,
+}
+
+/// Receives a value for every row of a step.
+pub type Observer<'a> = &'a mut dyn FnMut(ValueId, &Data);
+
+pub struct Machine {
+    graph: Graph,
+    weights: Arc<dyn Weights>,
+    options: Options,
+    pool: Pool,
+    schedule: Schedule,
+    matrices: Vec<PackedMatrix>,
+    /// One for each node, as are `values`.
+    states: Vec<State>,
+    values: Vec<Option<Data>>,
+    spares: Spares,
+    /// The rows of the last step, and what the head needs of them.
+    rows: Vec<Row>,
+    carried: Vec<Data>,
+}
+
+fn load_matrices(
+    graph: &Graph,
+    weights: &dyn Weights,
+    options: &Options,
+    pool: &Pool,
+) -> Result<Vec<PackedMatrix>, Error> {
+    let describe = |(id, matrix)| PackedMatrix::describe(MatrixId(id), matrix, weights.format(MatrixId(id)));
+    let mut matrices: Vec<PackedMatrix> = (0..).zip(&graph.matrices).map(describe).collect();
+    let held = graph.matrices.iter().enumerate().filter(|(_, matrix)| options.holds_tables || !matrix.streamed);
+    let mut parts: Vec<_> = held
+        .flat_map(|(index, matrix)| (0..matrix.experts.unwrap_or(1)).map(move |expert| (index, expert, Vec::new())))
+        .collect();
+    let failure = OnceLock::new();
+    pool.fill(&mut parts, 1, usize::MAX, |_, part| {
+        let (index, expert, planes) = &mut part[0];
+        if failure.get().is_none() {
+            match matrices[*index].read(weights, *expert, 0, matrices[*index].rows) {
+                Ok(read) => *planes = read,
+                Err(error) => drop(failure.set(error)),
+            }
+        }
+    });
+    parts.into_iter().for_each(|(index, _, planes)| matrices[index].experts.push(planes));
+    failure.into_inner().map_or(Ok(matrices), |error| Err(error.into()))
+}
+
+impl Machine {
+    /// Reads the weights of a verified graph. `Footprint` says beforehand how much memory that takes.
+    pub fn load(graph: &Graph, weights: Arc<dyn Weights>, options: Options) -> Result<Machine, Error> {
+        require(options.sequences > 0 && options.page_tokens > 0, "sequences and page_tokens must be above 0")?;
+        let pool = Pool::new(options.threads);
+        let mut machine = Machine {
+            matrices: load_matrices(graph, weights.as_ref(), &options, &pool)?,
+            states: graph
+                .nodes
+                .iter()
+                .map(|node| State::new(graph, node, options.sequences, options.page_tokens))
+                .collect(),
+            values: vec![None; graph.nodes.len()],
+            schedule: Schedule::of(graph),
+            graph: graph.clone(),
+            weights,
+            options,
+            pool,
+            spares: Spares::default(),
+            rows: Vec::new(),
+            carried: Vec::new(),
+        };
+        machine.run(Phase::Constant, &[], &[Row { run: 0, token: 0, position: 0 }], None)?;
+        Ok(machine)
+    }
+
+    /// The matrices that have no vector kernel for their scheme or shape, and so multiply several times more slowly.
+    pub fn slow_matrices(&self) -> Vec<&str> {
+        let slow = self.graph.nodes.iter().filter_map(|node| match node.op {
+            sinter_ir::Op::Linear { matrix, .. } if self.matrices[matrix.0 as usize].vector_form.is_none() => {
+                Some(matrix)
+            }
+            _ => None,
+        });
+        slow.map(|matrix| self.graph.matrix(matrix).name.as_str()).collect()
+    }
+
+    fn run(&mut self, phase: Phase, runs: &[Run], rows: &[Row], mut observer: Option<Observer>) -> Result<(), Error> {
+        let tasks = match phase {
+            Phase::Constant => &self.schedule.constants,
+            Phase::Body => &self.schedule.body,
+            Phase::Head => &self.schedule.head,
+        };
+        for task in tasks {
+            let (index, node) = (task.value.0 as usize, self.graph.node(task.value));
+            let mut out = self.spares.take(node.dtype, rows.len() * node.elements());
+            let dispatch = Dispatch {
+                isa: self.options.isa,
+                pool: &self.pool,
+                graph: &self.graph,
+                schedule: &self.schedule,
+                weights: self.weights.as_ref(),
+                matrices: &self.matrices,
+                values: &self.values,
+                step: Step { runs, rows, page_tokens: self.options.page_tokens },
+            };
+            dispatch.run(task, &mut self.states[index], &mut out)?;
+            if let Some(observer) = &mut observer {
+                observer(task.value, &out);
+            }
+            self.values[index] = Some(out);
+            task.frees.iter().filter_map(|&dead| self.values[dead].take()).for_each(|data| self.spares.give(data));
+        }
+        Ok(())
+    }
+
+    fn check_sequence(&self, sequence: usize) -> Result<(), Error> {
+        require(sequence < self.options.sequences, "there is no such sequence")
+    }
+
+    fn check_pages(&self, pages: &[u32]) -> Result<(), Error> {
+        require(pages.iter().all(|&page| (page as usize) < self.options.pages), "there is no such page")
+    }
+
+    /// Advances each sequence by its tokens. Their logits are left for `logits` to compute.
+    pub fn step(&mut self, runs: &[Run], observer: Option<Observer>) -> Result<(), Error> {
+        require(!runs.is_empty() && runs.iter().all(|run| !run.tokens.is_empty()), "a step needs tokens")?;
+        let mut rows = Vec::new();
+        for (index, run) in runs.iter().enumerate() {
+            self.check_sequence(run.sequence)?;
+            self.check_pages(run.pages)?;
+            require(runs[..index].iter().all(|other| other.sequence != run.sequence), "a step names a sequence twice")?;
+            let room = run.pages.len() * self.options.page_tokens;
+            require(run.start + run.tokens.len() <= room, "a sequence has too few pages for its tokens")?;
+            rows.extend((run.start..).zip(run.tokens).map(|(position, &token)| Row { run: index, token, position }));
+        }
+        if rows.len() != std::mem::take(&mut self.rows).len() {
+            self.spares = Spares::default();
+        }
+        self.run(Phase::Body, runs, &rows, observer)?;
+        self.carried = self.schedule.carried.iter().filter_map(|&value| self.values[value].take()).collect();
+        self.rows = rows;
+        Ok(())
+    }
+
+    /// The rows of the last step, which count the tokens of its runs in order.
+    pub fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// The logits of these rows of the last step, one row after another.
+    pub fn logits(&mut self, rows: &[usize], observer: Option<Observer>) -> Result<Vec<f32>, Error> {
+        require(!rows.is_empty() && rows.iter().all(|&row| row < self.rows.len()), "the last step had no such row")?;
+        for (&value, data) in self.schedule.carried.iter().zip(&self.carried) {
+            self.values[value] = Some(pick_rows(data, self.graph.nodes[value].elements(), rows));
+        }
+        let picked: Vec<Row> = rows.iter().map(|&row| self.rows[row]).collect();
+        self.run(Phase::Head, &[], &picked, observer)?;
+        let output = self.schedule.homes[self.graph.output.0 as usize];
+        let logits = self.values[output].as_ref().map(f32::of).unwrap_or_default();
+        Ok(logits.repeat(if self.schedule.phases[output] == Phase::Constant { rows.len() } else { 1 }))
+    }
+
+    pub fn snapshot(&self, sequence: usize) -> Result<Vec<u8>, Error> {
+        self.check_sequence(sequence)?;
+        let mut bytes = Vec::with_capacity(self.snapshot_bytes());
+        self.states.iter().for_each(|state| state.save(sequence, &mut bytes));
+        Ok(bytes)
+    }
+
+    fn snapshot_bytes(&self) -> usize {
+        self.graph.nodes.iter().map(|node| fixed_bytes(&self.graph, node)).sum()
+    }
+
+    pub fn restore(&mut self, sequence: usize, snapshot: &[u8]) -> Result<(), Error> {
+        self.check_sequence(sequence)?;
+        require(snapshot.len() == self.snapshot_bytes(), "the snapshot is not of this graph")?;
+        self.states.iter_mut().fold(snapshot, |bytes, state| state.load(sequence, bytes));
+        Ok(())
+    }
+
+    pub fn copy_page(&mut self, from: u32, to: u32) -> Result<(), Error> {
+        self.check_pages(&[from, to])?;
+        self.states.iter_mut().for_each(|state| state.paged.copy(from as usize, to as usize));
+        Ok(())
+    }
+
+    /// Bytes of weights and state that decoding one token at `position` moves.
+    pub fn bytes_per_token(&self, position: usize) -> u64 {
+        footprint::bytes_per_token(&self.graph, self.weights.as_ref(), position)
+    }
+
+    /// How fast this machine's threads read main memory, in bytes per second.
+    pub fn measure_bandwidth(&self) -> f64 {
+        bandwidth::measure(self.options.isa, &self.pool)
+    }
+}

@@ -1,0 +1,97 @@
+//! When each node runs, where its value lives, and when that value dies.
+
+use sinter_ir::{Graph, Op, ValueId};
+
+use crate::rearrange::Walk;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Phase {
+    /// The same for every token: once, at load.
+    Constant,
+    /// State depends on it: for every row of a step.
+    Body,
+    /// Only the logits depend on it: for the rows whose logits are asked for.
+    Head,
+}
+
+pub(crate) struct Task {
+    pub value: ValueId,
+    pub walk: Walk,
+    /// Values of the same phase that nothing later reads.
+    pub frees: Vec<usize>,
+}
+
+pub(crate) struct Schedule {
+    pub phases: Vec<Phase>,
+    /// The node whose buffer holds each value: a reshape has none of its own.
+    pub homes: Vec<usize>,
+    pub constants: Vec<Task>,
+    pub body: Vec<Task>,
+    pub head: Vec<Task>,
+    /// Values of the body that the head reads.
+    pub carried: Vec<usize>,
+}
+
+fn is_stateful(op: &Op) -> bool {
+    matches!(op, Op::Past { .. } | Op::Attention { .. } | Op::SelectBlocks { .. } | Op::DeltaRule { .. })
+}
+
+fn walk(graph: &Graph, value: ValueId) -> Walk {
+    let node = graph.node(value);
+    let shape = |value| graph.node(value).shape.as_slice();
+    match node.op {
+        Op::Binary(..) | Op::Where { .. } => {
+            Walk::broadcast(&node.shape, &node.op.inputs().into_iter().map(shape).collect::<Vec<_>>())
+        }
+        Op::Slice { x, axis, start } => Walk::slice(&node.shape, shape(x), axis, start),
+        Op::Transpose { x, axes } => Walk::transpose(&node.shape, shape(x), axes),
+        _ => Walk::default(),
+    }
+}
+
+impl Schedule {
+    pub fn of(graph: &Graph) -> Schedule {
+        let (mut phases, mut homes) = (Vec::<Phase>::new(), Vec::<usize>::new());
+        for (index, node) in graph.nodes.iter().enumerate() {
+            let varies = node.op.inputs().iter().any(|input| phases[input.0 as usize] != Phase::Constant);
+            phases.push(match node.op {
+                _ if is_stateful(&node.op) => Phase::Body,
+                Op::Token | Op::Position => Phase::Head,
+                _ if varies => Phase::Head,
+                _ => Phase::Constant,
+            });
+            homes.push(if let Op::Reshape(x) = node.op { homes[x.0 as usize] } else { index });
+        }
+        for (index, node) in graph.nodes.iter().enumerate().rev() {
+            if phases[index] == Phase::Body {
+                node.op.inputs().iter().for_each(|x| phases[x.0 as usize] = phases[x.0 as usize].min(Phase::Body));
+            }
+        }
+        // Walking backwards through the order of execution, a value dies at the first reader met.
+        let mut is_read = vec![false; phases.len()];
+        let output = homes[graph.output.0 as usize];
+        is_read[output] = true;
+        let mut carried = Vec::from_iter((phases[output] == Phase::Body).then_some(output));
+        let [head, body, constants] = [Phase::Head, Phase::Body, Phase::Constant].map(|phase| {
+            let mut tasks = Vec::new();
+            for value in graph.values().rev() {
+                let index = value.0 as usize;
+                if phases[index] != phase || homes[index] != index {
+                    continue;
+                }
+                let mut frees = Vec::new();
+                for input in graph.node(value).op.inputs().iter().map(|input| homes[input.0 as usize]) {
+                    match (std::mem::replace(&mut is_read[input], true), phases[input]) {
+                        (false, own) if own == phase => frees.push(input),
+                        (false, Phase::Body) => carried.push(input),
+                        _ => {}
+                    }
+                }
+                tasks.push(Task { value, walk: walk(graph, value), frees });
+            }
+            tasks.reverse();
+            tasks
+        });
+        Schedule { phases, homes, constants, body, head, carried }
+    }
+}

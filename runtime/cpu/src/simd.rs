@@ -1,0 +1,248 @@
+//! One vector of floats on each instruction set, and the ways to load one from packed codes.
+
+/// An instruction set that this processor is known to have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(pub(crate) Level);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Level {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl Isa {
+    /// Narrowest first.
+    pub fn available() -> Vec<Isa> {
+        #[allow(unused_mut)]
+        let mut found = vec![Isa(Level::Portable)];
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
+            found.push(Isa(Level::Avx2));
+            if is_x86_feature_detected!("avx512f") {
+                found.push(Isa(Level::Avx512));
+            }
+        }
+        found
+    }
+
+    pub fn widest() -> Isa {
+        Isa::available().pop().unwrap_or(Isa(Level::Portable))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Level::Portable => "portable code",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => "AVX-512",
+        }
+    }
+}
+
+/// Defines a function that takes an `Isa` first and is compiled once for each, with `S` as its `Simd` type.
+macro_rules! vectorised {
+    ($(#[$doc:meta])* fn $name:ident<$s:ident>($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block) => {
+        $(#[$doc])*
+        pub(crate) fn $name(isa: $crate::Isa, $($arg: $type),*) $(-> $result)? {
+            #[inline(always)]
+            #[allow(clippy::extra_unused_type_parameters)]
+            fn generic<$s: $crate::simd::Simd>($($arg: $type),*) $(-> $result)? $body
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx2,fma,f16c")]
+            fn avx2($($arg: $type),*) $(-> $result)? { generic::<$crate::simd::x86::Avx2>($($arg),*) }
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx2,fma,f16c,avx512f")]
+            fn avx512($($arg: $type),*) $(-> $result)? { generic::<$crate::simd::x86::Avx512>($($arg),*) }
+            match isa.0 {
+                $crate::simd::Level::Portable => generic::<$crate::simd::Portable>($($arg),*),
+                // SAFETY: an `Isa` exists only for what the processor reported.
+                #[cfg(target_arch = "x86_64")]
+                $crate::simd::Level::Avx2 => unsafe { avx2($($arg),*) },
+                // SAFETY: as above.
+                #[cfg(target_arch = "x86_64")]
+                $crate::simd::Level::Avx512 => unsafe { avx512($($arg),*) },
+            }
+        }
+    };
+}
+pub(crate) use vectorised;
+
+/// The most lanes of any `Simd`.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// Only `vectorised!` names the types that implement this, after checking the processor; so arithmetic is safe. Loads
+/// and stores need `LANES` elements at their address, which may be unaligned.
+pub(crate) trait Simd: Copy {
+    const LANES: usize;
+    const REGISTERS: usize;
+
+    fn splat(value: f32) -> Self;
+    fn mul_add(self, factor: Self, term: Self) -> Self;
+    fn sum(self) -> f32;
+    fn prefetch(_at: *const u8) {}
+    unsafe fn store(self, at: *mut f32);
+    unsafe fn load(at: *const f32) -> Self;
+    unsafe fn load_bf16(at: *const u8) -> Self;
+    unsafe fn load_f16(at: *const u8) -> Self;
+    unsafe fn load_u8(at: *const u8) -> Self;
+    /// Moves each byte's sign to bit 15 and the rest up by `shift`, and reads that as an f16.
+    unsafe fn load_widened_f16(at: *const u8, shift: u32) -> Self;
+    unsafe fn load_nibbles(at: *const u8, table: &[f32; 16]) -> Self;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Portable([f32; 8]);
+
+impl Simd for Portable {
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        Portable([value; 8])
+    }
+    #[inline(always)]
+    fn mul_add(self, factor: Self, term: Self) -> Self {
+        Portable(std::array::from_fn(|lane| self.0[lane] * factor.0[lane] + term.0[lane]))
+    }
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        self.0.iter().sum()
+    }
+    #[inline(always)]
+    unsafe fn store(self, at: *mut f32) {
+        // SAFETY: the caller provides 8 elements.
+        unsafe { at.cast::<[f32; 8]>().write_unaligned(self.0) }
+    }
+    #[inline(always)]
+    unsafe fn load(at: *const f32) -> Self {
+        // SAFETY: the caller provides 8 elements.
+        Portable(unsafe { at.cast::<[f32; 8]>().read_unaligned() })
+    }
+    #[inline(always)]
+    unsafe fn load_bf16(at: *const u8) -> Self {
+        // SAFETY: the caller provides 8 elements.
+        let codes = unsafe { at.cast::<[u16; 8]>().read_unaligned() };
+        Portable(codes.map(|code| f32::from_bits(u32::from(code) << 16)))
+    }
+    #[inline(always)]
+    unsafe fn load_f16(at: *const u8) -> Self {
+        // SAFETY: the caller provides 8 elements.
+        let codes = unsafe { at.cast::<[u16; 8]>().read_unaligned() };
+        Portable(codes.map(|code| half::f16::from_bits(code).to_f32()))
+    }
+    #[inline(always)]
+    unsafe fn load_u8(at: *const u8) -> Self {
+        // SAFETY: the caller provides 8 elements.
+        Portable(unsafe { at.cast::<[u8; 8]>().read() }.map(f32::from))
+    }
+    #[inline(always)]
+    unsafe fn load_widened_f16(at: *const u8, shift: u32) -> Self {
+        // SAFETY: the caller provides 8 elements.
+        let codes = unsafe { at.cast::<[u8; 8]>().read() }.map(u16::from);
+        Portable(codes.map(|code| half::f16::from_bits((code & 0x80) << 8 | (code & 0x7F) << shift).to_f32()))
+    }
+    #[inline(always)]
+    unsafe fn load_nibbles(at: *const u8, table: &[f32; 16]) -> Self {
+        // SAFETY: the caller provides 8 elements.
+        let codes = u32::from_le_bytes(unsafe { at.cast::<[u8; 4]>().read() });
+        Portable(std::array::from_fn(|lane| table[(codes >> (4 * lane) & 15) as usize]))
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::Simd;
+
+    /// Implements methods whose bodies are intrinsics of the type's own instruction set.
+    macro_rules! intrinsics {
+        ($($($qualifier:ident)+ ($($args:tt)*) $(-> $result:ty)? $body:block)*) => {$(
+            #[inline(always)]
+            $($qualifier)+ ($($args)*) $(-> $result)? {
+                // SAFETY: see `Simd`: the processor has the instructions, and the caller provides the elements.
+                unsafe { $body }
+            }
+        )*};
+    }
+
+    #[derive(Clone, Copy)]
+    pub(crate) struct Avx2(__m256);
+
+    impl Simd for Avx2 {
+        const LANES: usize = 8;
+        const REGISTERS: usize = 16;
+
+        intrinsics! {
+            fn splat(value: f32) -> Self { Avx2(_mm256_set1_ps(value)) }
+            fn mul_add(self, factor: Self, term: Self) -> Self { Avx2(_mm256_fmadd_ps(self.0, factor.0, term.0)) }
+            fn sum(self) -> f32 {
+                let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+                let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+                _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+            }
+            fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
+            unsafe fn store(self, at: *mut f32) { _mm256_storeu_ps(at, self.0) }
+            unsafe fn load(at: *const f32) -> Self { Avx2(_mm256_loadu_ps(at)) }
+            unsafe fn load_bf16(at: *const u8) -> Self {
+                Avx2(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(at.cast())))))
+            }
+            unsafe fn load_f16(at: *const u8) -> Self { Avx2(_mm256_cvtph_ps(_mm_loadu_si128(at.cast()))) }
+            unsafe fn load_u8(at: *const u8) -> Self {
+                Avx2(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(at))))
+            }
+            unsafe fn load_widened_f16(at: *const u8, shift: u32) -> Self {
+                let moved = _mm_mullo_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(at)), _mm_set1_epi16(1 << shift));
+                Avx2(_mm256_cvtph_ps(_mm_and_si128(moved, _mm_set1_epi16(i16::MIN | 0x7F << shift))))
+            }
+            unsafe fn load_nibbles(at: *const u8, table: &[f32; 16]) -> Self {
+                let word = _mm256_set1_epi32(at.cast::<i32>().read_unaligned());
+                let codes = _mm256_srlv_epi32(word, _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+                let low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr()), codes);
+                let high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr().add(8)), codes);
+                Avx2(_mm256_blendv_ps(low, high, _mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes))))
+            }
+        }
+    }
+
+    #[derive(Clone, Copy)]
+    pub(crate) struct Avx512(__m512);
+
+    impl Simd for Avx512 {
+        const LANES: usize = 16;
+        const REGISTERS: usize = 32;
+
+        intrinsics! {
+            fn splat(value: f32) -> Self { Avx512(_mm512_set1_ps(value)) }
+            fn mul_add(self, factor: Self, term: Self) -> Self { Avx512(_mm512_fmadd_ps(self.0, factor.0, term.0)) }
+            fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
+            fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
+            unsafe fn store(self, at: *mut f32) { _mm512_storeu_ps(at, self.0) }
+            unsafe fn load(at: *const f32) -> Self { Avx512(_mm512_loadu_ps(at)) }
+            unsafe fn load_bf16(at: *const u8) -> Self {
+                let codes = _mm512_cvtepu16_epi32(_mm256_loadu_si256(at.cast()));
+                Avx512(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(codes)))
+            }
+            unsafe fn load_f16(at: *const u8) -> Self { Avx512(_mm512_cvtph_ps(_mm256_loadu_si256(at.cast()))) }
+            unsafe fn load_u8(at: *const u8) -> Self {
+                Avx512(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(at.cast()))))
+            }
+            unsafe fn load_widened_f16(at: *const u8, shift: u32) -> Self {
+                let codes = _mm256_cvtepi8_epi16(_mm_loadu_si128(at.cast()));
+                let moved = _mm256_mullo_epi16(codes, _mm256_set1_epi16(1 << shift));
+                Avx512(_mm512_cvtph_ps(_mm256_and_si256(moved, _mm256_set1_epi16(i16::MIN | 0x7F << shift))))
+            }
+            unsafe fn load_nibbles(at: *const u8, table: &[f32; 16]) -> Self {
+                // A byte's high nibble moves to the next 32-bit lane; the permute reads only 4 bits of each lane.
+                let bytes = _mm512_cvtepu8_epi64(_mm_loadu_si64(at));
+                let codes = _mm512_or_si512(bytes, _mm512_slli_epi64::<28>(bytes));
+                Avx512(_mm512_permutexvar_ps(codes, _mm512_loadu_ps(table.as_ptr())))
+            }
+        }
+    }
+}

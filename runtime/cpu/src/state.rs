@@ -1,0 +1,129 @@
+//! What sequences remember between steps: pages that grow with them, and rings and matrices that do not.
+
+use sinter_ir::{DType, Data, Graph, Node, Op};
+
+use crate::tensor::{kind, zeros};
+
+/// The next tokens of one sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct Run<'a> {
+    /// Whose fixed-size state to use. A `start` of 0 clears it.
+    pub sequence: usize,
+    /// The position of the first of `tokens`.
+    pub start: usize,
+    pub tokens: &'a [u32],
+    /// The sequence's pages from its beginning, enough for `tokens` as well.
+    pub pages: &'a [u32],
+}
+
+/// One token of a step.
+#[derive(Clone, Copy)]
+pub(crate) struct Row {
+    pub run: usize,
+    pub token: u32,
+    pub position: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Step<'a> {
+    pub runs: &'a [Run<'a>],
+    pub rows: &'a [Row],
+    pub page_tokens: usize,
+}
+
+impl Step<'_> {
+    /// The page that holds a position of a row's sequence, and the place within it.
+    pub fn locate(&self, row: Row, position: usize) -> (usize, usize) {
+        (self.runs[row.run].pages[position / self.page_tokens] as usize, position % self.page_tokens)
+    }
+
+    pub fn first_row(&self, run: usize) -> usize {
+        self.runs[..run].iter().map(|run| run.tokens.len()).sum()
+    }
+}
+
+/// Floats that a node keeps in each page.
+pub(crate) fn page_floats(graph: &Graph, node: &Node, page_tokens: usize) -> usize {
+    match node.op {
+        Op::Attention { key, value, .. } => page_tokens * (graph.node(key).elements() + graph.node(value).elements()),
+        Op::SelectBlocks { key, block_tokens, .. } => page_tokens.div_ceil(block_tokens) * graph.node(key).elements(),
+        _ => 0,
+    }
+}
+
+/// Elements that a node keeps for each sequence.
+fn fixed_elements(graph: &Graph, node: &Node) -> usize {
+    match node.op {
+        Op::Past { x, stride, .. } => (node.shape[0] - 1) * stride * graph.node(x).elements(),
+        Op::DeltaRule { key, .. } => node.elements() * graph.node(key).shape[1],
+        _ => 0,
+    }
+}
+
+pub(crate) fn fixed_bytes(graph: &Graph, node: &Node) -> usize {
+    fixed_elements(graph, node) * if node.dtype == DType::F32 { size_of::<f32>() } else { size_of::<i64>() }
+}
+
+/// One node's part of every page. A page takes memory once it is written.
+#[derive(Default)]
+pub(crate) struct Paged {
+    floats: usize,
+    pub pages: Vec<Vec<f32>>,
+}
+
+impl Paged {
+    pub fn page_mut(&mut self, page: usize) -> &mut [f32] {
+        if self.pages.len() <= page {
+            self.pages.resize(page + 1, Vec::new());
+        }
+        self.pages[page].resize(self.floats, 0.0);
+        &mut self.pages[page]
+    }
+
+    pub fn copy(&mut self, from: usize, to: usize) {
+        if self.floats > 0 {
+            let contents = self.page_mut(from).to_vec();
+            self.page_mut(to).copy_from_slice(&contents);
+        }
+    }
+}
+
+/// The state of one node.
+pub(crate) struct State {
+    pub paged: Paged,
+    /// `[sequence, ..]`.
+    pub fixed: Data,
+    sequences: usize,
+}
+
+impl State {
+    pub fn new(graph: &Graph, node: &Node, sequences: usize, page_tokens: usize) -> State {
+        let paged = Paged { floats: page_floats(graph, node, page_tokens), pages: Vec::new() };
+        State { paged, fixed: zeros(node.dtype, sequences * fixed_elements(graph, node)), sequences }
+    }
+
+    fn range(&self, sequence: usize) -> std::ops::Range<usize> {
+        let len = kind(&self.fixed).1 / self.sequences;
+        sequence * len..(sequence + 1) * len
+    }
+
+    pub fn save(&self, sequence: usize, out: &mut Vec<u8>) {
+        match &self.fixed {
+            Data::F32(values) => out.extend(values[self.range(sequence)].iter().flat_map(|value| value.to_le_bytes())),
+            Data::I64(values) => out.extend(values[self.range(sequence)].iter().flat_map(|value| value.to_le_bytes())),
+        }
+    }
+
+    /// Returns the bytes that follow its own.
+    pub fn load<'a>(&mut self, sequence: usize, bytes: &'a [u8]) -> &'a [u8] {
+        fn read<'a, T, const N: usize>(values: &mut [T], bytes: &'a [u8], parse: fn([u8; N]) -> T) -> &'a [u8] {
+            values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, &bytes)| *value = parse(bytes));
+            &bytes[values.len() * N..]
+        }
+        let range = self.range(sequence);
+        match &mut self.fixed {
+            Data::F32(values) => read(&mut values[range], bytes, f32::from_le_bytes),
+            Data::I64(values) => read(&mut values[range], bytes, i64::from_le_bytes),
+        }
+    }
+}
