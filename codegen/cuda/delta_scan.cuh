@@ -1,0 +1,138 @@
+// The part of delta_chunk.cuh that carries the state from chunk to chunk.
+//
+// Columns of the state are independent. A block owns COLUMNS of one head, and a warp keeps 16 of them in f32 registers
+// for the whole span. Everything is transposed, so that each product's result is the next one's left operand and never
+// leaves the warp. Warps share only the ring of DEPTH chunks of inputs.
+#pragma once
+#include "delta_chunk.cuh"
+
+namespace delta_scan {
+using namespace delta_chunk;
+
+template <class S>
+struct Inputs {
+  Tile<CHUNK, S::KEY_SIZE> query, key;
+  Tile<CHUNK, S::COLUMNS> value;
+  Tile<CHUNK, CHUNK> solve, mix;
+  Decays decays;
+
+  DEVICE void fetch(const Args& args, int chunk, int head, int first_column) {
+    const int row = chunk * CHUNK, rows = (int)args.rows - row;
+    const Factors& factors = args.factors[(i64)chunk * S::HEADS + head];
+    const bf16* values = args.value + ((i64)row * S::HEADS + head) * S::VALUE_SIZE + first_column;
+    copy_tile<S::THREADS, S::KEY_SIZE>(query, args.query + key_offset<S>(row, head), S::KEY_HEADS * S::KEY_SIZE, rows);
+    copy_tile<S::THREADS, S::KEY_SIZE>(key, args.key + key_offset<S>(row, head), S::KEY_HEADS * S::KEY_SIZE, rows);
+    copy_tile<S::THREADS, S::COLUMNS>(value, values, S::HEADS * S::VALUE_SIZE, rows);
+    copy_tile<S::THREADS, CHUNK>(solve, factors.solve[0], CHUNK, CHUNK);
+    copy_tile<S::THREADS, CHUNK>(mix, factors.mix[0], CHUNK, CHUNK);
+    const int piece = thread_index();
+    if (piece < (int)sizeof(Decays) / 16) copy_async((Words4*)&decays + piece, (const Words4*)&factors.decays + piece);
+  }
+};
+
+// Sixteen columns by a chunk's rows.
+typedef float Panel[CHUNK / 8][4];
+
+DEVICE void scale_rows(Panel& panel, const float (&factors)[CHUNK]) {
+  UNROLL for (int n = 0; n < CHUNK / 8; n++) {
+    const Words2 pair = *(const Words2*)&factors[8 * n + fragment_column()];
+    UNROLL for (int i = 0; i < 4; i++) panel[n][i] *= bits_float(pair.w[i % 2]);
+  }
+}
+
+// sum += lower times panel, for a lower triangular matrix.
+DEVICE void add_triangular(Panel& sum, const Tile<CHUNK, CHUNK>& lower, const Panel& panel) {
+  UNROLL for (int k = 0; k < CHUNK / 8; k += 2) {
+    u32 a[4];
+    to_operand(a, panel[k], panel[k + 1]);
+    UNROLL for (int n = k; n < CHUNK / 8; n += 2) multiply_transposed(sum[n], sum[n + 1], a, lower, 8 * n, 8 * k);
+  }
+}
+
+// Advances the warp's columns by a chunk, and leaves their outputs in place of their values.
+template <class S>
+DEVICE void advance(float (&state)[S::KEY_SIZE / 8][4], Inputs<S>& in) {
+  const int lane = lane_index(), column = 16 * warp_index();
+  Panel error = {}, output = {}, delta = {};
+  UNROLL for (int k = 0; k < S::KEY_SIZE / 8; k += 2) {
+    u32 a[4];
+    to_operand(a, state[k], state[k + 1]);
+    UNROLL for (int n = 0; n < CHUNK / 8; n += 2) {
+      multiply_transposed(error[n], error[n + 1], a, in.key, 8 * n, 8 * k);
+      multiply_transposed(output[n], output[n + 1], a, in.query, 8 * n, 8 * k);
+    }
+  }
+  scale_rows(error, in.decays.from_start);
+  scale_rows(output, in.decays.from_start);
+  UNROLL for (int n = 0; n < CHUNK / 8; n += 2) {
+    u32 values[4];
+    load_matrices_transposed(values, &in.value.at[8 * n + lane / 16 * 8 + lane % 8][column + lane / 8 % 2 * 8]);
+    UNROLL for (int i = 0; i < 4; i++) {
+      float* pair = &error[n + i / 2][i % 2 * 2];
+      pair[0] = low_bf16(values[i]) - pair[0];
+      pair[1] = high_bf16(values[i]) - pair[1];
+    }
+  }
+  add_triangular(delta, in.solve, error);
+  add_triangular(output, in.mix, delta);
+
+  scale_rows(delta, in.decays.to_end);
+  const float decay = in.decays.from_start[CHUNK - 1];
+  UNROLL for (int n = 0; n < S::KEY_SIZE / 8; n++) {
+    UNROLL for (int i = 0; i < 4; i++) state[n][i] *= decay;
+  }
+  UNROLL for (int k = 0; k < CHUNK / 8; k += 2) {
+    u32 a[4];
+    to_operand(a, delta[k], delta[k + 1]);
+    UNROLL for (int n = 0; n < S::KEY_SIZE / 8; n += 2) multiply(state[n], state[n + 1], a, in.key, 8 * k, 8 * n);
+  }
+  UNROLL for (int n = 0; n < CHUNK / 8; n++) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      store(&in.value.at[8 * n + fragment_column() + i % 2][column + fragment_row() + i / 2 * 8], output[n][i]);
+    }
+  }
+  sync_warp();
+}
+
+template <class S>
+DEVICE void run(const Args& args) {
+  static_assert(S::DEPTH * sizeof(Inputs<S>) <= S::SHARED_BYTES && S::DEPTH >= 2, "");
+  Inputs<S>* ring = (Inputs<S>*)shared_memory();
+  release_next();
+  const Row span = step_row(args.step, 0);
+  const int head = block_y(), first_column = block_x() * S::COLUMNS, chunks = ceil_div((int)args.rows, CHUNK);
+  await_inputs();
+
+  const auto fetch = [&](int chunk) {
+    if (chunk < chunks) ring[chunk % S::DEPTH].fetch(args, chunk, head, first_column);
+    commit_copies();
+  };
+  NO_UNROLL for (int chunk = 0; chunk < S::DEPTH - 1; chunk++) fetch(chunk);
+
+  float* saved = args.state + ((i64)span.sequence * S::HEADS + head) * S::KEY_SIZE * S::VALUE_SIZE;
+  saved += fragment_column() * S::VALUE_SIZE + first_column + 16 * warp_index() + fragment_row();
+  const auto element = [&](int n, int i) { return saved + (8 * n + i % 2) * S::VALUE_SIZE + i / 2 * 8; };
+  float state[S::KEY_SIZE / 8][4];
+  UNROLL for (int n = 0; n < S::KEY_SIZE / 8; n++) {
+    UNROLL for (int i = 0; i < 4; i++) state[n][i] = span.position > 0 ? *element(n, i) : 0.0f;
+  }
+
+  NO_UNROLL for (int chunk = 0; chunk < chunks; chunk++) {
+    // After the barrier this chunk has arrived, and no warp still reads the one before it.
+    wait_copies<S::DEPTH - 2>();
+    sync_block();
+    fetch(chunk + S::DEPTH - 1);
+    Inputs<S>& inputs = ring[chunk % S::DEPTH];
+    advance(state, inputs);
+    UNROLL for (int first = 0; first < CHUNK; first += 16) {
+      const int row = first + lane_index() / 2, column = 16 * warp_index() + lane_index() % 2 * 8;
+      bf16* output = args.output + ((i64)(chunk * CHUNK + row) * S::HEADS + head) * S::VALUE_SIZE + first_column;
+      if (chunk * CHUNK + row < args.rows) *(Words4*)(output + column) = *(const Words4*)&inputs.value.at[row][column];
+    }
+  }
+  UNROLL for (int n = 0; n < S::KEY_SIZE / 8; n++) {
+    UNROLL for (int i = 0; i < 4; i++) *element(n, i) = state[n][i];
+  }
+}
+
+}  // namespace delta_scan
