@@ -1,1 +1,19 @@
 //! Binds a checkpoint's tensors to a graph's weights.
+//!
+//! In: a checkpoint folder, and the RON definitions of models, schemes and dialects. Out: a [`Model`], which is a
+//! graph with weights that are read on demand. Read `model.rs` first, then `bind.rs`.
+
+mod bind;
+mod definitions;
+mod elem;
+mod error;
+mod fit;
+mod library;
+mod model;
+mod names;
+mod noise;
+mod random;
+mod stored;
+
+pub use error::Error;
+pub use model::{Model, ModelOptions};

@@ -1,0 +1,276 @@
+//! Attaches tensors to each matrix and parameter of a graph, from headers alone.
+//!
+//! A matrix must be in exactly one of the layouts that the dialect allows, and fit exactly one scheme. Afterwards
+//! every tensor must have been claimed or be one that the dialect skips.
+
+use rayon::prelude::*;
+use sinter_checkpoint::{Checkpoint, Dtype};
+use sinter_ir::{DType, Format, Formula, Graph, Layout, Matrix, Param, Scheme, ValidValues};
+
+use crate::definitions::Definitions;
+use crate::elem::wide_float;
+use crate::error::{Error, Result};
+use crate::fit::{Fitter, Grid, Misfit, Piece};
+use crate::names::{Names, TensorId, describe};
+
+/// How many tensors an error lists.
+const LISTED_TENSORS: usize = 8;
+
+pub(crate) struct Binding {
+    pub matrices: Vec<BoundMatrix>,
+    pub params: Vec<BoundParam>,
+}
+
+pub(crate) struct BoundMatrix {
+    pub format: Format,
+    pub planes: Vec<BoundPlane>,
+}
+
+pub(crate) struct BoundPlane {
+    pub values: ValidValues,
+    pub row_bytes: usize,
+    /// One per expert, or one per shard.
+    pub pieces: Vec<Piece>,
+    /// The row after the last of each shard. A plane that is not sharded is one shard.
+    pub shard_ends: Vec<usize>,
+}
+
+pub(crate) struct BoundParam {
+    pub tensor: TensorId,
+    pub fixes: Vec<Formula>,
+}
+
+/// A matrix in one scheme, with the distinct tensors that this explains.
+struct Candidate {
+    matrix: BoundMatrix,
+    claims: Vec<TensorId>,
+}
+
+/// Why a scheme does not fit. The one that got furthest is reported.
+struct Rejection {
+    progress: usize,
+    reason: String,
+}
+
+/// With `kept_layers`, tensors of later layers need no claim.
+pub(crate) fn bind(
+    graph: &Graph,
+    checkpoint: &Checkpoint,
+    definitions: &Definitions,
+    kept_layers: Option<usize>,
+) -> Result<Binding> {
+    let dialect = &definitions.dialect;
+    let names = Names::new(checkpoint, dialect)?;
+    let fitter = Fitter { names: &names, definitions };
+    let candidates: Vec<_> = graph.matrices.par_iter().map(|matrix| bind_matrix(&fitter, matrix)).collect();
+
+    let mut claimed = vec![false; checkpoint.tensors().len()];
+    let mut binding = Binding { matrices: Vec::new(), params: Vec::new() };
+    for (matrix, candidate) in graph.matrices.iter().zip(candidates) {
+        let candidate = candidate.map_err(|reason| explain(&fitter, matrix, reason))?;
+        candidate.claims.iter().for_each(|id| claimed[id.0] = true);
+        binding.matrices.push(candidate.matrix);
+    }
+    for param in &graph.params {
+        let tensor = bind_param(&names, param)?;
+        claimed[tensor.0] = true;
+        binding.params.push(BoundParam { tensor, fixes: dialect.fixes(&param.name) });
+    }
+
+    let unclaimed = checkpoint.tensors().iter().zip(claimed).filter(|(tensor, claimed)| {
+        let name = dialect.strip_prefixes(&tensor.name);
+        let is_cut = || kept_layers.zip(dialect.layer_of(name)).is_some_and(|(kept, layer)| layer >= kept);
+        !claimed && !is_cut() && !dialect.skips(name)
+    });
+    let unclaimed: Vec<&str> = unclaimed.map(|(tensor, _)| &*tensor.name).collect();
+    if unclaimed.is_empty() {
+        return Ok(binding);
+    }
+    let listed = &unclaimed[..unclaimed.len().min(LISTED_TENSORS)];
+    Err(Error(format!(
+        "nothing in the model or its schemes claims {} of the checkpoint's tensors: {listed:?}; \
+         if they are not needed, add them to `skip` in a dialect",
+        unclaimed.len()
+    )))
+}
+
+fn bind_param(names: &Names, param: &Param) -> Result<TensorId> {
+    let id = names.find(&param.name).ok_or_else(|| Error(format!("tensor {:?} is missing", param.name)))?;
+    let tensor = names.tensor(id);
+    let (dtype_fits, dtypes) = match param.dtype {
+        DType::F32 => (wide_float(tensor.dtype).is_some(), "BF16, F16 or F32"),
+        DType::I64 => (tensor.dtype == Dtype::I64, "I64"),
+    };
+    // Moving an axis of size 1 leaves the bytes as they are.
+    let squeezed = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
+    if !dtype_fits || squeezed(&tensor.shape) != squeezed(&param.shape) {
+        return Err(Error(format!("tensor {}, but the model needs {dtypes} {:?}", describe(tensor), param.shape)));
+    }
+    Ok(id)
+}
+
+/// The module that shows whether a layout is in use.
+fn first_module(layout: &Layout) -> String {
+    let (Layout::Separate(module) | Layout::Stacked { module, .. } | Layout::Sharded(module)) = layout;
+    module.replace("{e}", "0").replace("{s}", "0")
+}
+
+fn bind_matrix(fitter: &Fitter, matrix: &Matrix) -> std::result::Result<Candidate, String> {
+    let (mut fitting, mut closest) = (Vec::new(), None::<Rejection>);
+    for layout in fitter.definitions.dialect.layouts(&matrix.name) {
+        let module = first_module(&layout);
+        let schemes = fitter.definitions.schemes.iter();
+        for scheme in schemes.filter(|scheme| fitter.find_codes(&module, &scheme.planes[0]).is_some()) {
+            match fit_scheme(fitter, matrix, &layout, scheme) {
+                Ok(candidate) => fitting.push(candidate),
+                Err(Rejection { progress, reason }) if closest.as_ref().is_none_or(|best| progress > best.progress) => {
+                    let reason = format!("it fits no scheme; as `{}`, {reason}", scheme.name);
+                    closest = Some(Rejection { progress, reason });
+                }
+                Err(_) => {}
+            }
+        }
+    }
+    fitting.sort_by_key(|candidate| std::cmp::Reverse(candidate.claims.len()));
+    let mut fitting = fitting.into_iter();
+    let best = fitting.next().ok_or_else(|| closest.map_or("its tensors are missing".into(), |r| r.reason))?;
+    // Schemes can coincide on a small matrix, such as one scale per block and one per tensor.
+    let (format, claims) = (&best.matrix.format, &best.claims);
+    let differs = |other: &Candidate| {
+        let tiles =
+            |format: &Format| format.planes.iter().map(|p| (p.elem, p.tile_rows, p.tile_cols)).collect::<Vec<_>>();
+        (&other.claims, tiles(&other.matrix.format), &other.matrix.format.value)
+            != (claims, tiles(format), &format.value)
+    };
+    match fitting.find(|other| other.claims.len() == claims.len() && differs(other)) {
+        Some(other) => Err(format!(
+            "it is ambiguous: both {:?} as `{}` and {:?} as `{}` fit",
+            fitter.names.tensor(claims[0]).name,
+            format.scheme,
+            fitter.names.tensor(other.claims[0]).name,
+            other.matrix.format.scheme
+        )),
+        None => Ok(best),
+    }
+}
+
+fn explain(fitter: &Fitter, matrix: &Matrix, reason: String) -> Error {
+    let modules: Vec<String> = fitter.definitions.dialect.layouts(&matrix.name).iter().map(first_module).collect();
+    let found = modules.iter().flat_map(|module| fitter.names.below(module)).take(LISTED_TENSORS);
+    let found: String = found.map(|(_, tensor)| format!("\n  {}", describe(tensor))).collect();
+    let found = if found.is_empty() { format!("; looked for the modules {modules:?}") } else { found };
+    let shape: Vec<usize> = matrix.experts.into_iter().chain([matrix.rows, matrix.cols]).collect();
+    Error(format!("cannot bind matrix {:?} {shape:?}: {reason}{found}", matrix.name))
+}
+
+type Fitted<T> = std::result::Result<T, Rejection>;
+
+/// The state of fitting one matrix to one scheme.
+struct Attempt<'a> {
+    fitter: &'a Fitter<'a>,
+    scheme: &'a Scheme,
+    matrix: &'a Matrix,
+    planes: Vec<BoundPlane>,
+    claims: Vec<TensorId>,
+    progress: usize,
+}
+
+fn fit_scheme(fitter: &Fitter, matrix: &Matrix, layout: &Layout, scheme: &Scheme) -> Fitted<Candidate> {
+    let format = scheme.format(matrix.rows, matrix.cols).map_err(|reason| Rejection { progress: 0, reason })?;
+    let planes = format.planes.iter().zip(&scheme.planes).map(|(plane, stored)| BoundPlane {
+        values: stored.values,
+        row_bytes: plane.row_bytes(matrix.cols),
+        pieces: Vec::new(),
+        shard_ends: vec![plane.rows(matrix.rows)],
+    });
+    let mut attempt = Attempt { fitter, scheme, matrix, planes: planes.collect(), claims: Vec::new(), progress: 1 };
+    match (layout, matrix.experts) {
+        (Layout::Separate(module), experts) => attempt.separate(module, experts.unwrap_or(1))?,
+        (Layout::Stacked { module, part, parts }, Some(experts)) => attempt.stacked(module, experts, *part, *parts)?,
+        (Layout::Sharded(module), None) => attempt.sharded(module, &format)?,
+        _ => return Err(attempt.reject("only banks are stacked, and only single matrices are sharded".into())),
+    }
+    Ok(Candidate { matrix: BoundMatrix { format, planes: attempt.planes }, claims: attempt.claims })
+}
+
+impl Attempt<'_> {
+    fn separate(&mut self, module: &str, experts: usize) -> Fitted<()> {
+        for expert in 0..experts {
+            let module = module.replace("{e}", &expert.to_string());
+            for plane in 0..self.planes.len() {
+                let piece = self.claim(&module, plane, None, self.planes[plane].shard_ends[0])?;
+                self.planes[plane].pieces.push(piece);
+            }
+            self.claim_unused(&module);
+        }
+        Ok(())
+    }
+
+    fn stacked(&mut self, module: &str, experts: usize, part: usize, parts: usize) -> Fitted<()> {
+        let stack_rows = self.matrix.rows.saturating_mul(parts);
+        let stack = self.scheme.format(stack_rows, self.matrix.cols).map_err(|reason| self.reject(reason))?;
+        for (number, plane) in stack.planes.iter().enumerate() {
+            let rows = plane.rows(stack_rows);
+            let piece = self.claim(module, number, Some(experts), rows)?;
+            if rows > 1 && parts > 1 && !self.matrix.rows.is_multiple_of(plane.tile_rows) {
+                return Err(self.reject(format!("a tile of plane `{}` straddles two fused matrices", plane.name)));
+            }
+            let first_row = if rows > 1 { part * self.matrix.rows / plane.tile_rows } else { 0 };
+            let (bound, tensor) = (&mut self.planes[number], piece.tensors()[0]);
+            let start_byte = |expert: usize| ((expert * rows + first_row) * bound.row_bytes) as u64;
+            bound.pieces =
+                (0..experts).map(|expert| Piece::Stored { tensor, start_byte: start_byte(expert) }).collect();
+        }
+        self.claim_unused(module);
+        Ok(())
+    }
+
+    /// Planes that vary from row to row lie in the shards, and the others under the matrix's own name.
+    fn sharded(&mut self, pattern: &str, format: &Format) -> Fitted<()> {
+        let matrix = self.matrix;
+        let (in_shards, shared): (Vec<usize>, Vec<usize>) =
+            (0..format.planes.len()).partition(|&plane| format.planes[plane].tile_rows == 1);
+        let mut shard_ends: Vec<usize> = Vec::new();
+        while let end = shard_ends.last().copied().unwrap_or(0)
+            && end < matrix.rows
+        {
+            let module = pattern.replace("{s}", &shard_ends.len().to_string());
+            let Some(codes) = self.fitter.find_codes(&module, &self.scheme.planes[0]) else {
+                return Err(self.reject(format!("shard {module:?} is missing, and those before it hold {end} rows")));
+            };
+            let rows = self.fitter.names.tensor(codes).shape.first().copied().unwrap_or(1);
+            for &plane in &in_shards {
+                let piece = self.claim(&module, plane, None, rows)?;
+                self.planes[plane].pieces.push(piece);
+            }
+            shard_ends.push(end + rows);
+        }
+        in_shards.iter().for_each(|&plane| self.planes[plane].shard_ends.clone_from(&shard_ends));
+        for plane in shared {
+            let piece = self.claim(&matrix.name, plane, None, self.planes[plane].shard_ends[0])?;
+            self.planes[plane].pieces.push(piece);
+        }
+        self.claim_unused(&matrix.name);
+        Ok(())
+    }
+
+    fn claim(&mut self, module: &str, plane: usize, experts: Option<usize>, rows: usize) -> Fitted<Piece> {
+        let grid = Grid { experts, rows, row_bytes: self.planes[plane].row_bytes };
+        match self.fitter.plane(module, &self.scheme.planes[plane], plane == 0, grid) {
+            Ok(piece) => {
+                self.progress += 4;
+                self.claims.extend(piece.tensors());
+                Ok(piece)
+            }
+            Err(Misfit { closeness, reason }) => Err(Rejection { progress: self.progress + closeness, reason }),
+        }
+    }
+
+    fn claim_unused(&mut self, module: &str) {
+        self.claims.extend(self.scheme.unused.iter().filter_map(|suffix| self.fitter.find(module, suffix, false)));
+    }
+
+    fn reject(&self, reason: String) -> Rejection {
+        Rejection { progress: self.progress, reason }
+    }
+}

@@ -1,0 +1,48 @@
+//! The schemes, codecs and dialects of a library, parsed.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde_json::Value;
+use sinter_ir::{Codec, Dialect, Library, Origin, Scheme};
+
+use crate::error::{Error, Result};
+
+const SCHEMES: &str = "schemes/";
+const CODECS: &str = "schemes/codecs/";
+const DIALECTS: &str = "dialects/";
+
+pub(crate) struct Definitions {
+    /// Unquantised schemes come first.
+    pub schemes: Vec<Scheme>,
+    pub codecs: HashMap<String, Arc<Codec>>,
+    pub dialect: Dialect,
+}
+
+impl Definitions {
+    /// `config` decides which dialects apply.
+    pub fn parse(library: &Library, config: &Value) -> Result<Definitions> {
+        let mut all = Definitions { schemes: Vec::new(), codecs: HashMap::new(), dialect: Dialect::default() };
+        for (path, source) in library.files() {
+            let stem = path.trim_end_matches(".ron");
+            if let Some(name) = stem.strip_prefix(CODECS) {
+                all.codecs.insert(name.to_owned(), Arc::new(Codec::parse(source)?));
+            } else if let Some(name) = stem.strip_prefix(SCHEMES) {
+                all.schemes.extend(Scheme::parse(name, source)?);
+            } else if stem.starts_with(DIALECTS) {
+                all.dialect.add(source, config)?;
+            }
+        }
+        all.schemes.sort_by_key(|scheme| scheme.planes.len() > 1);
+        for scheme in &all.schemes {
+            for origin in scheme.planes.iter().flat_map(|plane| &plane.from) {
+                if let Origin::Codec(_, codec) = origin
+                    && !all.codecs.contains_key(codec)
+                {
+                    return Err(Error(format!("{SCHEMES}{}.ron: there is no {CODECS}{codec}.ron", scheme.name)));
+                }
+            }
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,141 @@
+//! Opens a model: its config, its graph and its weights.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde_json::Value;
+use sinter_checkpoint::{Checkpoint, read_json};
+use sinter_ir::{ElaborateOptions, Format, Graph, Library, Matrix, Weights};
+
+use crate::bind::bind;
+use crate::definitions::Definitions;
+use crate::error::{Error, Result};
+use crate::library;
+use crate::random::RandomWeights;
+use crate::stored::StoredWeights;
+
+#[derive(Clone, Debug, Default)]
+pub struct ModelOptions {
+    /// A model file to use, whatever the config's `model_type`.
+    pub graph: Option<PathBuf>,
+    /// A folder of definitions that add to or replace the built-in ones.
+    pub models_dir: Option<PathBuf>,
+    /// Keeps only the first layers.
+    pub layers: Option<usize>,
+    /// Random weights in the checkpoint's formats. Integer parameters and streamed tables still come from its files.
+    pub dummy_weight: bool,
+}
+
+#[derive(Clone)]
+pub struct Model {
+    pub graph: Arc<Graph>,
+    pub weights: Arc<dyn Weights>,
+    /// `config.json`, or null for a model with no checkpoint.
+    pub config: Value,
+    /// The longest sequence that the model was made for.
+    pub context_tokens: Option<usize>,
+    /// The end-of-sequence ids of both config files.
+    pub eos_tokens: Vec<u32>,
+    /// `generation_config.json`, or null.
+    pub generation_config: Value,
+}
+
+impl Model {
+    /// Reads headers only. Tensor data is read, and its values checked, when the weights are asked for it.
+    pub fn open(dir: &Path, options: &ModelOptions) -> Result<Model> {
+        let config_path = dir.join("config.json");
+        let missing = || Error(format!("{}: the file is missing", config_path.display()));
+        let config = read_json(&config_path)?.ok_or_else(missing)?;
+        let generation_config = read_json(&dir.join("generation_config.json"))?.unwrap_or_default();
+
+        let mut library = library::load(options.models_dir.as_deref())?;
+        let graph = options.graph.as_deref().map(|file| library::add_graph(&mut library, file)).transpose()?;
+        let graph = Arc::new(library.elaborate(&config, &ElaborateOptions { layers: options.layers, graph })?);
+        let definitions = Definitions::parse(&library, &config)?;
+        let checkpoint = Checkpoint::open(dir)?;
+        let binding = bind(&graph, &checkpoint, &definitions, options.layers)
+            .map_err(|error| Error(format!("{}: {error}", dir.display())))?;
+        let stored = StoredWeights::new(graph.clone(), checkpoint, binding);
+        let weights: Arc<dyn Weights> =
+            if options.dummy_weight { Arc::new(RandomWeights::dummy(graph.clone(), stored)) } else { Arc::new(stored) };
+
+        let text_config = &config["text_config"];
+        let context_tokens = [text_config, &config].iter().find_map(|c| c["max_position_embeddings"].as_u64());
+        let context_tokens = context_tokens.map(|tokens| tokens as usize).filter(|&tokens| tokens > 0);
+        let eos_tokens = eos_tokens([&generation_config, text_config, &config]);
+        Ok(Model { graph, weights, config, context_tokens, eos_tokens, generation_config })
+    }
+
+    /// A self-contained graph file, with weights as in [`Model::with_random_weights`].
+    pub fn standalone(
+        file: &Path,
+        models_dir: Option<&Path>,
+        seed: u64,
+        choose: impl FnMut(&Matrix, &[Format]) -> usize,
+    ) -> Result<Model> {
+        let mut library = library::load(models_dir)?;
+        let graph = Some(library::add_graph(&mut library, file)?);
+        Model::random(
+            library.elaborate(&Value::Null, &ElaborateOptions { layers: None, graph })?,
+            &library,
+            seed,
+            choose,
+        )
+    }
+
+    /// Like [`Model::standalone`], from the file's text.
+    pub fn standalone_text(ron: &str, seed: u64, choose: impl FnMut(&Matrix, &[Format]) -> usize) -> Result<Model> {
+        let (mut library, path) = (library::load(None)?, "<text>");
+        library.add(path, ron);
+        let options = ElaborateOptions { layers: None, graph: Some(path.into()) };
+        Model::random(library.elaborate(&Value::Null, &options)?, &library, seed, choose)
+    }
+
+    /// `choose` is given each matrix with every format that fits it, bf16 first. It returns an index into them, which
+    /// is taken modulo their number.
+    pub fn with_random_weights(
+        graph: Graph,
+        seed: u64,
+        choose: impl FnMut(&Matrix, &[Format]) -> usize,
+    ) -> Result<Model> {
+        Model::random(graph, &library::load(None)?, seed, choose)
+    }
+
+    fn random(
+        graph: Graph,
+        library: &Library,
+        seed: u64,
+        mut choose: impl FnMut(&Matrix, &[Format]) -> usize,
+    ) -> Result<Model> {
+        let schemes = Definitions::parse(library, &Value::Null)?.schemes;
+        let chosen = graph.matrices.iter().map(|matrix| {
+            let fitting =
+                schemes.iter().filter_map(|scheme| Some((scheme, scheme.format(matrix.rows, matrix.cols).ok()?)));
+            let (fitting, mut formats): (Vec<_>, Vec<_>) = fitting.unzip();
+            if formats.is_empty() {
+                return Err(Error(format!("no scheme fits matrix {:?}", matrix.name)));
+            }
+            let choice = choose(matrix, &formats) % formats.len();
+            Ok((formats.swap_remove(choice), fitting[choice].planes.iter().map(|plane| plane.values).collect()))
+        });
+        let formats = chosen.collect::<Result<_>>()?;
+        let graph = Arc::new(graph);
+        Ok(Model {
+            weights: Arc::new(RandomWeights::new(graph.clone(), seed, formats)),
+            graph,
+            config: Value::Null,
+            context_tokens: None,
+            eos_tokens: Vec::new(),
+            generation_config: Value::Null,
+        })
+    }
+}
+
+fn eos_tokens(configs: [&Value; 3]) -> Vec<u32> {
+    let mut seen = std::collections::HashSet::new();
+    let listed = configs.into_iter().flat_map(|config| match &config["eos_token_id"] {
+        Value::Array(ids) => &ids[..],
+        id => std::slice::from_ref(id),
+    });
+    listed.filter_map(|id| u32::try_from(id.as_u64()?).ok()).filter(|&id| seen.insert(id)).collect()
+}

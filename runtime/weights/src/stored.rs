@@ -1,0 +1,149 @@
+//! Weights read from a checkpoint's files, decoded and checked as they are read.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use sinter_checkpoint::{Checkpoint, Tensor};
+use sinter_ir::{Codec, Data, Format, Graph, Matrix, MatrixId, ParamId, ValidValues, WeightError, Weights};
+
+use crate::bind::Binding;
+use crate::elem::{check_values, decode, evaluate, wide_float};
+use crate::fit::Piece;
+use crate::names::TensorId;
+
+/// Decoded planes kept for readers that take one a few rows at a time.
+const KEPT_PLANES: usize = 64;
+const KEPT_BYTES: usize = 64 << 20;
+
+type Result<T> = std::result::Result<T, WeightError>;
+
+pub(crate) struct StoredWeights {
+    graph: Arc<Graph>,
+    checkpoint: Checkpoint,
+    pub binding: Binding,
+    /// By first part, oldest first.
+    decoded: Mutex<Vec<(TensorId, Arc<Vec<u8>>)>>,
+}
+
+/// Refuses a request that does not describe rows of a plane.
+pub(crate) fn check_request(
+    matrix: &Matrix,
+    format: &Format,
+    expert: usize,
+    plane: usize,
+    rows: &Range<usize>,
+    out: &[u8],
+) -> Result<()> {
+    let fits = format.planes.get(plane).is_some_and(|plane| {
+        rows.start <= rows.end
+            && rows.end <= plane.rows(matrix.rows)
+            && rows.len().checked_mul(plane.row_bytes(matrix.cols)) == Some(out.len())
+    });
+    if fits && expert < matrix.experts.unwrap_or(1) {
+        return Ok(());
+    }
+    let (name, bytes) = (&matrix.name, out.len());
+    Err(WeightError(format!("{name}: plane {plane} of expert {expert} has no rows {rows:?} of {bytes} bytes")))
+}
+
+impl StoredWeights {
+    pub fn new(graph: Arc<Graph>, checkpoint: Checkpoint, binding: Binding) -> StoredWeights {
+        StoredWeights { graph, checkpoint, binding, decoded: Mutex::default() }
+    }
+
+    fn tensor(&self, id: TensorId) -> &Tensor {
+        &self.checkpoint.tensors()[id.0]
+    }
+
+    fn damaged(&self, id: TensorId, complaint: &str) -> WeightError {
+        let tensor = self.tensor(id);
+        WeightError(format!("{}: tensor {:?} {complaint}", self.checkpoint.path(tensor).display(), tensor.name))
+    }
+
+    fn read_whole(&self, id: TensorId) -> Result<Vec<u8>> {
+        self.checkpoint.read_whole(self.tensor(id)).map_err(|error| WeightError(error.0))
+    }
+
+    /// Fills `out` from row `first_row` of a piece of `[rows, row_bytes]`.
+    fn read_piece(&self, piece: &Piece, [rows, row_bytes]: [usize; 2], first_row: usize, out: &mut [u8]) -> Result<()> {
+        let offset = first_row * row_bytes;
+        match piece {
+            Piece::Stored { tensor, start_byte } => {
+                let read = self.checkpoint.read(self.tensor(*tensor), start_byte + offset as u64, out);
+                read.map_err(|error| WeightError(error.0))
+            }
+            Piece::Coded { codec, parts } if out.len() == rows * row_bytes => self.decode(codec, parts, rows, out),
+            Piece::Coded { codec, parts } => {
+                out.copy_from_slice(&self.decode_and_keep(codec, parts, rows, row_bytes)?[offset..][..out.len()]);
+                Ok(())
+            }
+        }
+    }
+
+    fn decode(&self, codec: &Codec, parts: &[TensorId], rows: usize, out: &mut [u8]) -> Result<()> {
+        let bytes = parts.iter().map(|&part| self.read_whole(part)).collect::<Result<Vec<_>>>()?;
+        let decoded = codec.decode(rows, out.len() / rows, &bytes, out);
+        decoded.map_err(|complaint| self.damaged(parts[0], &format!("or one beside it is damaged: {complaint}")))
+    }
+
+    fn decode_and_keep(&self, codec: &Codec, parts: &[TensorId], rows: usize, cols: usize) -> Result<Arc<Vec<u8>>> {
+        let kept = || self.decoded.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        if let Some((_, plane)) = kept().iter().find(|(first, _)| *first == parts[0]) {
+            return Ok(plane.clone());
+        }
+        let mut plane = vec![0; rows * cols];
+        self.decode(codec, parts, rows, &mut plane)?;
+        let (plane, mut kept) = (Arc::new(plane), kept());
+        while kept.len() >= KEPT_PLANES || kept.iter().map(|(_, plane)| plane.len()).sum::<usize>() > KEPT_BYTES {
+            kept.remove(0);
+        }
+        kept.push((parts[0], plane.clone()));
+        Ok(plane)
+    }
+}
+
+impl Weights for StoredWeights {
+    fn format(&self, matrix: MatrixId) -> &Format {
+        &self.binding.matrices[matrix.0 as usize].format
+    }
+
+    fn read_plane(
+        &self,
+        matrix: MatrixId,
+        expert: usize,
+        plane: usize,
+        rows: Range<usize>,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let bound = &self.binding.matrices[matrix.0 as usize];
+        check_request(self.graph.matrix(matrix), &bound.format, expert, plane, &rows, out)?;
+        let (elem, plane) = (bound.format.planes[plane].elem, &bound.planes[plane]);
+        let mut row = rows.start;
+        while row < rows.end {
+            let shard = plane.shard_ends.partition_point(|&end| end <= row);
+            let (start, end) = (shard.checked_sub(1).map_or(0, |s| plane.shard_ends[s]), plane.shard_ends[shard]);
+            let out =
+                &mut out[(row - rows.start) * plane.row_bytes..(end.min(rows.end) - rows.start) * plane.row_bytes];
+            // A matrix has experts or shards, never both.
+            let piece = &plane.pieces[expert + shard];
+            self.read_piece(piece, [end - start, plane.row_bytes], row - start, out)?;
+            check_values(elem, plane.values, out).map_err(|complaint| self.damaged(piece.tensors()[0], complaint))?;
+            row = end;
+        }
+        Ok(())
+    }
+
+    fn read_param(&self, param: ParamId) -> Result<Data> {
+        let bound = &self.binding.params[param.0 as usize];
+        let bytes = self.read_whole(bound.tensor)?;
+        let Some(elem) = wide_float(self.tensor(bound.tensor).dtype) else {
+            return Ok(Data::I64(bytes.as_chunks().0.iter().map(|&word| i64::from_le_bytes(word)).collect()));
+        };
+        check_values(elem, ValidValues::Finite, &bytes).map_err(|complaint| self.damaged(bound.tensor, complaint))?;
+        let values = bytes.chunks_exact(elem.bits() / 8).map(|word| {
+            let stored = decode(elem, word.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte)));
+            bound.fixes.iter().fold(stored, |value, fix| evaluate(fix, &[value]))
+        });
+        Ok(Data::F32(values.collect()))
+    }
+}
