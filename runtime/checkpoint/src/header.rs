@@ -19,7 +19,8 @@ pub(crate) fn read_header(path: &Path, file_number: usize) -> Result<(File, Vec<
     let fail = |cause: String| Error::at(path, cause);
     let (mut file, file_bytes) = open_regular(path)?;
     let mut prefix = [0; 8];
-    file.read_exact(&mut prefix).map_err(|_| fail(format!("{file_bytes} bytes is too short for a safetensors file")))?;
+    file.read_exact(&mut prefix)
+        .map_err(|_| fail(format!("{file_bytes} bytes is too short for a safetensors file")))?;
     if LFS_MAGIC.starts_with(&prefix) {
         return Err(Error::at(path, LFS_ADVICE));
     }
@@ -44,7 +45,8 @@ pub(crate) fn read_header(path: &Path, file_number: usize) -> Result<(File, Vec<
     let data_start = 8 + header_bytes;
     let mut tensors = Vec::with_capacity(entries.len());
     for (name, info) in entries {
-        let bytes = check_range(&info, file_bytes - data_start).map_err(|why| fail(format!("tensor {name:?} {why}")))?;
+        let bytes =
+            check_range(&info, file_bytes - data_start).map_err(|why| fail(format!("tensor {name:?} {why}")))?;
         let offset = data_start + info.data_offsets.0 as u64;
         let (name, dtype, shape) = (name.into_owned(), info.dtype, info.shape);
         tensors.push(Tensor { name, dtype, shape, bytes, file: file_number, offset });

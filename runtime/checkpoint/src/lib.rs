@@ -5,16 +5,13 @@
 
 mod error;
 mod header;
+mod hub;
 mod index;
 mod json;
 mod tensors;
 
 pub use error::Error;
+pub use hub::resolve;
 pub use json::read_json;
 pub use safetensors::Dtype;
 pub use tensors::{Checkpoint, Tensor};
-
-/// The folder of `model`: a directory, or a hub id, which is downloaded. `show_progress` draws a bar on a terminal.
-pub fn resolve(model: &str, _show_progress: bool) -> Result<std::path::PathBuf, Error> {
-    Ok(model.into())
-}

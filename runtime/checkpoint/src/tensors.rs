@@ -56,7 +56,9 @@ impl Checkpoint {
                 && wanted.remove(&*tensor.name).is_some()
         });
         match wanted.into_iter().min() {
-            Some((name, file)) => Err(Error::at(&dir.join(file), format!("lacks tensor {name:?}, which the index lists"))),
+            Some((name, file)) => {
+                Err(Error::at(&dir.join(file), format!("lacks tensor {name:?}, which the index lists")))
+            }
             None => Ok(checkpoint),
         }
     }
