@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
@@ -17,6 +17,12 @@ pub fn check(status: CUresult, doing: impl std::fmt::Display) -> Result<()> {
         let cause = error.error_string().map_or("unknown error".into(), CStr::to_string_lossy);
         DeviceError(format!("CUDA failed while {doing}: {cause} ({status:?})"))
     })
+}
+
+/// Creating or releasing a handle may synchronize the context, which would void a capture on any other thread.
+pub fn exclude_captures() -> MutexGuard<'static, ()> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The primary context of the first visible GPU.
@@ -104,6 +110,7 @@ impl<T: Copy> Owned<T> {
         release: unsafe fn(T) -> CUresult,
     ) -> Result<Owned<T>> {
         let mut handle = std::mem::MaybeUninit::uninit();
+        let _exclusive = exclude_captures();
         context.enter()?;
         check(create(handle.as_mut_ptr()), doing)?;
         // SAFETY: `create` succeeded.
@@ -113,6 +120,7 @@ impl<T: Copy> Owned<T> {
 
 impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
+        let _exclusive = exclude_captures();
         if self.context.enter().is_ok() {
             // SAFETY: the handle is live, and this is its only owner.
             unsafe { (self.release)(self.handle) };

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
 use rayon::prelude::*;
 
-use self::driver::{Context, Owned, check};
+use self::driver::{Context, Owned, check, exclude_captures};
 use crate::device::Result;
 use crate::mapping::Mapping;
 use crate::nvrtc::{Nvrtc, Target};
@@ -129,8 +129,8 @@ impl Cuda {
                 // SAFETY: the addresses are the device's, and the driver checks their ranges.
                 check(unsafe { sys::cuMemcpyAsync(to, from, bytes as usize, stream) }, "copying")
             }
-            // SAFETY: as above.
             Command::Zero { to, bytes } => {
+                // SAFETY: as above.
                 check(unsafe { sys::cuMemsetD8Async(to, 0, bytes as usize, stream) }, "zeroing")
             }
         }
@@ -169,17 +169,19 @@ impl Cuda {
         let (stream, doing) = (state.stream.handle, "capturing a graph");
         // SAFETY: the stream is live, and the capture is ended whether or not its commands were accepted.
         unsafe {
+            let exclusive = exclude_captures();
             check(
                 sys::cuStreamBeginCapture_v2(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
                 doing,
             )?;
-            let enqueued = enqueue();
-            let graph = Owned::create(
-                &self.context,
-                doing,
-                |graph| sys::cuStreamEndCapture(stream, graph),
-                sys::cuGraphDestroy,
-            );
+            let (enqueued, mut captured) = (enqueue(), null_mut());
+            let status = sys::cuStreamEndCapture(stream, &mut captured);
+            drop(exclusive);
+            let adopt = |graph: *mut sys::CUgraph| {
+                graph.write(captured);
+                status
+            };
+            let graph = Owned::create(&self.context, doing, adopt, sys::cuGraphDestroy);
             let graph = enqueued.and(graph)?;
             let instantiate = |instance| sys::cuGraphInstantiateWithFlags(instance, graph.handle, 0);
             let instance = Owned::create(&self.context, doing, instantiate, sys::cuGraphExecDestroy)?;
@@ -282,10 +284,9 @@ impl Device for Cuda {
         let state = self.state()?;
         if !from.is_empty() {
             // SAFETY: `from` stays borrowed until the wait.
-            check(
-                unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), state.stream.handle) },
-                "uploading",
-            )?;
+            let status =
+                unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), state.stream.handle) };
+            check(status, "uploading")?;
         }
         state.wait()
     }
@@ -294,10 +295,9 @@ impl Device for Cuda {
         let state = self.state()?;
         if !to.is_empty() {
             // SAFETY: `to` stays borrowed until the wait.
-            check(
-                unsafe { sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), state.stream.handle) },
-                "downloading",
-            )?;
+            let status =
+                unsafe { sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), state.stream.handle) };
+            check(status, "downloading")?;
         }
         state.wait()
     }
