@@ -104,6 +104,8 @@ pub enum Op {
     /// The reduced axis stays, with size 1.
     Reduce { kind: Reduction, x: ValueId, axis: usize },
     Reshape(ValueId),
+    /// Swaps two axes.
+    Transpose { x: ValueId, axes: (usize, usize) },
     /// The length is that of the node's own shape along `axis`.
     Slice { x: ValueId, axis: usize, start: usize },
     Concat { parts: Vec<ValueId>, axis: usize },
@@ -135,7 +137,7 @@ impl Op {
         match *self {
             Op::Token | Op::Position | Op::Const(_) | Op::Param(_) | Op::Iota => vec![],
             Op::Unary(_, x) | Op::Reshape(x) | Op::TopK { x } | Op::Gather { index: x, .. } => vec![x],
-            Op::Reduce { x, .. } | Op::Slice { x, .. } | Op::Past { x, .. } => vec![x],
+            Op::Reduce { x, .. } | Op::Slice { x, .. } | Op::Transpose { x, .. } | Op::Past { x, .. } => vec![x],
             Op::Binary(_, a, b) | Op::Take { x: a, index: b } | Op::SelectBlocks { query: a, key: b, .. } => vec![a, b],
             Op::Where { condition, then, otherwise } => vec![condition, then, otherwise],
             Op::Concat { ref parts, .. } => parts.clone(),

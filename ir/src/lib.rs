@@ -1,7 +1,27 @@
 //! Sinter's typed graph IR, its RON syntax and its reference interpreter.
+//!
+//! RON files and a `config.json` go into a `Library`, and a `Graph` comes out. With `Weights`, an `Interpreter` runs
+//! it. Read `graph.rs` first, then `docs/ron.md` and `elaborate/`.
 
+mod dialect;
+mod elaborate;
+mod expr;
+mod interpreter;
+mod library;
+mod primitive;
+mod print;
+mod syntax;
+mod verify;
 mod graph;
+mod scheme;
+mod source;
 mod weights;
 
+pub use dialect::{Dialect, Layout};
 pub use graph::*;
+pub use interpreter::{Candidate, InterpretError, Interpreter, Pin, Roundoff, Row};
+pub use library::{ElaborateOptions, Library};
+pub use verify::verify;
+pub use scheme::{Codec, CodecPart, Origin, Scheme, StoredPlane, ValidValues};
+pub use source::{Diagnostic, Source};
 pub use weights::*;

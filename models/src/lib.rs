@@ -1,1 +1,6 @@
-//! Sinter's built-in model, scheme and dialect definitions.
+//! Sinter's built-in definitions: the RON files beside this crate's manifest go in, and `FILES` comes out.
+//!
+//! Read `docs/ron.md` first, then a model file and the blocks that it imports.
+
+/// Each file's path below `models/`, with its text, in order of path.
+pub const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/files.rs"));

@@ -1,0 +1,139 @@
+//! Turns a model's definitions and its config into a graph, by inlining blocks and unrolling layers.
+//!
+//! Numbers are nodes too: `builder` folds whatever is constant, and drops what ends up unused. `steps` runs the
+//! entries of a block, `evaluate` the expressions in them, `builtins` their calls, and `value` converts the results.
+
+mod builder;
+mod builtins;
+mod evaluate;
+mod steps;
+mod value;
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value as Json};
+
+use crate::expr::{Expr, ExprKind};
+use crate::source::{Fault, Text};
+use crate::syntax::{Block, File, Step};
+use crate::verify::type_of;
+use crate::{DType, Graph};
+use builder::Builder;
+use value::Value;
+
+/// How deep blocks, functions, params and expressions may nest in one another.
+const MAX_DEPTH: usize = 128;
+
+type Outcome<'a, T> = Result<T, Fault<'a>>;
+
+struct Function<'a> {
+    inputs: Vec<&'a str>,
+    body: Expr<'a>,
+}
+
+/// Everything that a model and its imports define.
+#[derive(Default)]
+pub(crate) struct Definitions<'a> {
+    params: HashMap<&'a str, Expr<'a>>,
+    /// Conditions, each with what to say if it fails.
+    requires: Vec<(&'a str, Text<'a>)>,
+    functions: HashMap<&'a str, Function<'a>>,
+    blocks: HashMap<&'a str, Block<'a>>,
+    pub main: Vec<(&'a str, Step<'a>)>,
+}
+
+impl<'a> Definitions<'a> {
+    /// Later definitions replace earlier ones of the same name.
+    pub fn add(&mut self, file: File<'a>) -> Outcome<'a, ()> {
+        let (params, requires, functions, blocks, main) = match file {
+            File::Model { params, requires, functions, blocks, main, .. } => {
+                (params, requires, functions, blocks, main.0)
+            }
+            File::Blocks { params, requires, functions, blocks, .. } => (params, requires, functions, blocks, vec![]),
+        };
+        for (name, text) in params.0 {
+            self.params.insert(plain_name(name)?, Expr::parse(text.0)?);
+        }
+        for (signature, body) in functions.0 {
+            let ExprKind::Call(name, inputs) = Expr::parse(signature)?.kind else {
+                return Err(Fault::new(signature, "expected a signature such as `name(x, y)`"));
+            };
+            let inputs = inputs.iter().map(|input| plain_name(input.text)).collect::<Outcome<_>>()?;
+            self.functions.insert(name, Function { inputs, body: Expr::parse(body.0)? });
+        }
+        self.requires.extend(requires.0);
+        self.blocks.extend(blocks.0);
+        self.main = main;
+        Ok(())
+    }
+}
+
+fn plain_name(text: &str) -> Outcome<'_, &str> {
+    match Expr::parse(text) {
+        Ok(Expr { kind: ExprKind::Name(name), .. }) if !name.contains('.') => Ok(name),
+        _ => Err(Fault::new(text, "expected a name made of letters, digits and `_`")),
+    }
+}
+
+/// Attaches a position to an error of the builder.
+trait At<T> {
+    fn at(self, text: &str) -> Outcome<'_, T>;
+}
+
+impl<T> At<T> for Result<T, String> {
+    fn at(self, text: &str) -> Outcome<'_, T> {
+        self.map_err(|message| Fault::new(text, message))
+    }
+}
+
+/// The names that one run of a block or function has bound.
+type Locals<'a> = HashMap<&'a str, Value<'a>>;
+
+struct Elaborator<'a> {
+    definitions: &'a Definitions<'a>,
+    config: &'a Map<String, Json>,
+    layers: Option<usize>,
+    builder: Builder,
+    /// Params are evaluated when first used; `None` marks one under way.
+    params: HashMap<&'a str, Option<Value<'a>>>,
+    depth: usize,
+}
+
+impl<'a> Elaborator<'a> {
+    fn nested<T>(&mut self, at: &'a str, body: impl FnOnce(&mut Self) -> Outcome<'a, T>) -> Outcome<'a, T> {
+        if self.depth >= MAX_DEPTH {
+            return Err(Fault::new(at, format!("definitions may nest at most {MAX_DEPTH} deep, and cannot recurse")));
+        }
+        self.builder.charge(at.len() + 1).at(at)?;
+        self.depth += 1;
+        let result = body(self);
+        self.depth -= 1;
+        result
+    }
+}
+
+pub(crate) fn elaborate<'a>(
+    definitions: &'a Definitions<'a>,
+    config: &'a Map<String, Json>,
+    layers: Option<usize>,
+) -> Outcome<'a, Graph> {
+    let mut elaborator =
+        Elaborator { definitions, config, layers, builder: Builder::new(), params: HashMap::new(), depth: 0 };
+    for &(condition, message) in &definitions.requires {
+        let holds = elaborator.text(Text(condition), &Locals::new())?;
+        if !elaborator.truth(&holds)? {
+            return Err(Fault::new(condition, format!("this config is not supported: {}", message.0)));
+        }
+    }
+    let result =
+        elaborator.run(&definitions.main, Locals::new(), &steps::Place::default(), "").map_err(|mut fault| {
+            fault.message = format!("{} (in {})", fault.message, elaborator.builder.path);
+            fault
+        })?;
+    let output = elaborator.tensor(&result)?;
+    let node = elaborator.builder.node(output);
+    if node.dtype != DType::F32 || node.shape.len() != 1 {
+        return Err(Fault::new(result.at, format!("expected main to end in f32[n] logits, found {}", type_of(node))));
+    }
+    Ok(elaborator.builder.finish(output))
+}

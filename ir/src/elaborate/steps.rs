@@ -1,0 +1,304 @@
+//! Runs the entries of a block: the structured ops, and the calls, loops and choices that arrange them.
+
+use super::value::{Kind, Value};
+use super::{At, Elaborator, Locals, Outcome, plain_name};
+use crate::source::{Fault, Text};
+use crate::syntax::Step;
+use crate::verify::type_of;
+use crate::{Binary, DType, Formula, Matrix, Op, Param, ValueId};
+
+const MAX_REPEATS: usize = 4096;
+const MAX_NAME_BYTES: usize = 512;
+const MAX_SCORE_NODES: usize = 64;
+const DEFAULT_DUMMY_RANGE: (f32, f32) = (-1.0, 1.0);
+const BIAS_DUMMY_RANGE: (f32, f32) = (-0.1, 0.1);
+
+/// Where a block runs.
+#[derive(Clone, Default)]
+pub(super) struct Place {
+    /// The prefix of its weights' names.
+    module: String,
+    /// The prefix of its nodes' paths. Unlike `module`, it also grows in a call without `at`.
+    path: String,
+}
+
+/// One entry of a block, as it runs.
+#[derive(Clone, Copy)]
+struct Site<'s, 'a> {
+    key: &'a str,
+    locals: &'s Locals<'a>,
+    place: &'s Place,
+}
+
+fn join<'a>(prefix: &str, name: &str, at: &'a str) -> Outcome<'a, String> {
+    let joined = if prefix.is_empty() || name.is_empty() { [prefix, name].concat() } else { [prefix, name].join(".") };
+    if joined.len() > MAX_NAME_BYTES || !name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-{}".contains(c)) {
+        let message = format!("expected a path of letters, digits, `_`, `-` and `.`, at most {MAX_NAME_BYTES} in all");
+        return Err(Fault::new(at, message));
+    }
+    Ok(joined)
+}
+
+impl Place {
+    fn name<'a>(&self, at: Text<'a>) -> Outcome<'a, String> {
+        join(&self.module, at.0, at.0)
+    }
+
+    fn enter<'a>(&self, name: &str, at: &'a str) -> Outcome<'a, Place> {
+        Ok(Place { module: join(&self.module, name, at)?, path: join(&self.path, name, at)? })
+    }
+}
+
+impl<'a> Elaborator<'a> {
+    /// Gives the value of the last entry.
+    pub fn run(
+        &mut self,
+        steps: &'a [(&'a str, Step<'a>)],
+        mut locals: Locals<'a>,
+        place: &Place,
+        at: &'a str,
+    ) -> Outcome<'a, Value<'a>> {
+        let mut last = None;
+        for (key, step) in steps {
+            let names: Vec<&str> = key.split(',').map(plain_name).collect::<Outcome<_>>()?;
+            self.builder.path = join(&place.path, &names.join("_"), key)?;
+            let value = self.step(step, Site { key, locals: &locals, place })?;
+            let value = Value { at: key, ..value };
+            match &value.kind {
+                _ if names.len() == 1 => locals.extend([(names[0], value.clone())]),
+                Kind::List(items) if items.len() == names.len() => locals.extend(names.into_iter().zip(items.to_vec())),
+                _ => return Err(self.mismatch(&value, &format!("a list of {} to name", names.len()))),
+            }
+            last = Some(value);
+        }
+        last.ok_or_else(|| Fault::new(at, "expected a block with at least one node"))
+    }
+
+    fn step(&mut self, step: &'a Step<'a>, site: Site<'_, 'a>) -> Outcome<'a, Value<'a>> {
+        let Site { key, locals, place } = site;
+        self.nested(key, |this| match step {
+            Step::Let(text) => this.text(*text, locals),
+            Step::Call { block, at, args } => {
+                let args = args.iter().map(|arg| this.text(*arg, locals)).collect::<Outcome<_>>()?;
+                let inner = match at {
+                    Some(at) => place.enter(at.0, at.0)?,
+                    None => Place { module: place.module.clone(), path: this.builder.path.clone() },
+                };
+                this.call_block(*block, args, &inner)
+            }
+            Step::Repeat { block, times, at, carry } => {
+                let count = this.text(*times, locals)?;
+                let count = this.at_least(0, &count)?.min(this.layers.unwrap_or(usize::MAX));
+                if count > MAX_REPEATS {
+                    return Err(Fault::new(times.0, format!("expected at most {MAX_REPEATS} repeats, found {count}")));
+                }
+                let mut carry = this.text(*carry, locals)?;
+                for index in 0..count {
+                    let inner = place.enter(&at.0.replace("{i}", &index.to_string()), at.0)?;
+                    let args = vec![carry, this.int_value(index as i64, times.0)?];
+                    carry = this.call_block(*block, args, &inner)?;
+                }
+                Ok(carry)
+            }
+            Step::If { condition, then, otherwise } => {
+                let condition = this.text(*condition, locals)?;
+                this.step(if this.truth(&condition)? { then } else { otherwise }, site)
+            }
+            Step::Match { on, cases } => {
+                let on = this.text(*on, locals)?;
+                let labels = |case: &'a str| case.split('|').map(str::trim);
+                this.builder.charge(cases.0.iter().map(|case| case.0.len()).sum()).at(key)?;
+                let chosen = |case: &'a str| matches!(on.kind, Kind::Str(text) if labels(case).any(|l| l == text));
+                let Some((_, step)) = cases.0.iter().find(|case| chosen(case.0)) else {
+                    let known: Vec<&str> = cases.0.iter().flat_map(|case| labels(case.0)).collect();
+                    return Err(this.mismatch(&on, &format!("one of {}", known.join(", "))));
+                };
+                this.step(step, site)
+            }
+            _ => this.op(step, site),
+        })
+    }
+
+    fn call_block(&mut self, name: Text<'a>, args: Vec<Value<'a>>, place: &Place) -> Outcome<'a, Value<'a>> {
+        let Some(block) = self.definitions.blocks.get(name.0) else {
+            return Err(Fault::new(name.0, format!("expected a defined or imported block, found `{}`", name.0)));
+        };
+        if args.len() != block.inputs.0.len() {
+            let inputs: Vec<&str> = block.inputs.0.iter().map(|input| input.0).collect();
+            let message = format!("expected `{}({})`, found {} arguments", name.0, inputs.join(", "), args.len());
+            return Err(Fault::new(name.0, message));
+        }
+        let mut locals = Locals::new();
+        for (&(input, shape), arg) in block.inputs.0.iter().zip(args) {
+            if shape.0 != "any" {
+                let (shape, node) = (self.shape_of(shape, &locals)?, self.tensor(&arg)?);
+                if self.builder.node(node).shape != shape {
+                    return Err(self.mismatch(&arg, &format!("the shape {shape:?} for `{input}`")));
+                }
+            }
+            locals.insert(plain_name(input)?, arg);
+        }
+        let outer = self.builder.path.clone();
+        let result = self.run(&block.nodes.0, locals, place, name.0)?;
+        self.builder.path = outer;
+        Ok(result)
+    }
+
+    fn tensor_of(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, ValueId> {
+        let value = self.text(text, locals)?;
+        self.tensor(&value)
+    }
+
+    fn size_of(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, usize> {
+        let value = self.text(text, locals)?;
+        self.at_least(1, &value)
+    }
+
+    fn number_of(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, f64> {
+        let value = self.text(text, locals)?;
+        self.number(&value)
+    }
+
+    fn shape_of(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, Vec<usize>> {
+        let value = self.text(text, locals)?;
+        self.shape(&value)
+    }
+
+    fn op(&mut self, step: &'a Step<'a>, site: Site<'_, 'a>) -> Outcome<'a, Value<'a>> {
+        let Site { key, locals, place } = site;
+        let (op, declared) = match *step {
+            Step::Weight { at, shape, integer, dummy } => {
+                let dummy_range @ (low, high) = dummy.unwrap_or(DEFAULT_DUMMY_RANGE);
+                if !(low <= high && (high - low).is_finite()) {
+                    return Err(Fault::new(key, "expected `dummy` to be a finite (low, high) range"));
+                }
+                let dtype = if integer { DType::I64 } else { DType::F32 };
+                let param = Param { name: place.name(at)?, dtype, shape: self.shape_of(shape, locals)?, dummy_range };
+                return Ok(Value { kind: Kind::Node(self.builder.param(param).at(at.0)?), at: key });
+            }
+            Step::Linear { x, at, out, bias } => {
+                let shape = self.shape_of(out, locals)?;
+                let mut y = self.linear(x, at, &shape, None, site)?;
+                if let Some(bias) = bias.map(|bias| self.text(bias, locals)).transpose()?
+                    && self.truth(&bias)?
+                {
+                    let (name, shape) = (join(&place.name(at)?, "bias", at.0)?, vec![shape.iter().product()]);
+                    let param = Param { name, dtype: DType::F32, shape, dummy_range: BIAS_DUMMY_RANGE };
+                    let bias = self.builder.param(param).at(at.0)?;
+                    y = self.builder.add(Op::Binary(Binary::Add, y, bias), &[]).at(key)?;
+                }
+                (Op::Reshape(y), shape)
+            }
+            Step::Experts { x, at, out, experts, route } => {
+                let shape = self.shape_of(out, locals)?;
+                let bank = (self.size_of(experts, locals)?, self.tensor_of(route, locals)?);
+                let y = self.linear(x, at, &shape, Some(bank), site)?;
+                (Op::Reshape(y), [&self.builder.node(y).shape[..1], &shape].concat())
+            }
+            Step::Gather { index, at, table, streamed } => {
+                let (index, table) = (self.tensor_of(index, locals)?, self.text(table, locals)?);
+                let [rows, cols] = self.sizes(&table)?[..] else {
+                    return Err(self.mismatch(&table, "[rows, columns]"));
+                };
+                let matrix = Matrix { name: place.name(at)?, experts: None, rows, cols, streamed };
+                (Op::Gather { index, table: self.builder.matrix(matrix).at(at.0)? }, vec![])
+            }
+            Step::Split { x, ref into } => return self.split(x, into, site),
+            Step::TopK { x, k } => (Op::TopK { x: self.tensor_of(x, locals)? }, vec![self.size_of(k, locals)?]),
+            Step::Past { x, taps, stride, fill } => {
+                let stride = stride.map_or(Ok(1), |stride| self.size_of(stride, locals))?;
+                let fill = fill.map_or(Ok(0.0), |fill| self.number_of(fill, locals))?;
+                (Op::Past { x: self.tensor_of(x, locals)?, stride, fill }, vec![self.size_of(taps, locals)?])
+            }
+            Step::SelectBlocks { query, key, block_tokens, count, score } => {
+                let (query, key) = (self.tensor_of(query, locals)?, self.tensor_of(key, locals)?);
+                let (block_tokens, score) = (self.size_of(block_tokens, locals)?, self.score(score, locals)?);
+                (Op::SelectBlocks { query, key, block_tokens, score }, vec![self.size_of(count, locals)?])
+            }
+            Step::Attention { query, key, value, scale, blocks } => {
+                let [query, key, value] = [query, key, value].map(|text| self.tensor_of(text, locals));
+                let blocks = match blocks.map(|blocks| self.text(blocks, locals)).transpose()? {
+                    None | Some(Value { kind: Kind::Absent(_), .. }) => None,
+                    Some(blocks) => Some(self.tensor(&blocks)?),
+                };
+                let scale = self.number_of(scale, locals)? as f32;
+                (Op::Attention { query: query?, key: key?, value: value?, scale, blocks }, vec![])
+            }
+            Step::DeltaRule { query, key, value, beta, log_decay } => {
+                let [query, key, value, beta, decay] =
+                    [query, key, value, beta, log_decay].map(|text| self.tensor_of(text, locals));
+                (Op::DeltaRule { query: query?, key: key?, value: value?, beta: beta?, log_decay: decay? }, vec![])
+            }
+            Step::Let(_) | Step::Call { .. } | Step::Repeat { .. } | Step::If { .. } | Step::Match { .. } => {
+                return self.step(step, site);
+            }
+        };
+        self.emit(op, &declared, key)
+    }
+
+    /// `bank` is the number of experts and the route.
+    fn linear(
+        &mut self,
+        input: Text<'a>,
+        at: Text<'a>,
+        out: &[usize],
+        bank: Option<(usize, ValueId)>,
+        site: Site<'_, 'a>,
+    ) -> Outcome<'a, ValueId> {
+        let x = self.tensor_of(input, site.locals)?;
+        let (experts, route) = bank.unzip();
+        let (rows, cols) = (out.iter().product(), self.builder.node(x).shape.last().copied().unwrap_or(1));
+        let matrix = Matrix { name: site.place.name(at)?, experts, rows, cols, streamed: false };
+        let matrix = self.builder.matrix(matrix).at(at.0)?;
+        self.builder.add(Op::Linear { x, matrix, route }, &[]).at(site.key)
+    }
+
+    /// Cuts the last axis into consecutive parts, and gives each its shape.
+    fn split(&mut self, input: Text<'a>, into: &[Text<'a>], site: Site<'_, 'a>) -> Outcome<'a, Value<'a>> {
+        let x = self.tensor_of(input, site.locals)?;
+        let axis = self.axis(x, None, input.0)?;
+        let whole = self.builder.node(x).shape.clone();
+        let (mut parts, mut start) = (Vec::new(), 0);
+        for &text in into {
+            let shape = self.shape_of(text, site.locals)?;
+            let length: usize = shape.iter().product();
+            let part = self.builder.add(Op::Slice { x, axis, start }, &[&whole[..axis], &[length]].concat());
+            parts.push(self.emit(Op::Reshape(part.at(text.0)?), &[&whole[..axis], &shape].concat(), text.0)?);
+            start += length;
+        }
+        if start != whole[axis] {
+            return Err(Fault::new(input.0, format!("expected a last axis of {start}, found {whole:?}")));
+        }
+        self.list_value(parts, site.key)
+    }
+
+    /// Evaluates an expression of `dot`, which stands in the graph as a param that nothing keeps alive.
+    fn score(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, Formula> {
+        let param = Param { name: "(dot)".to_owned(), dtype: DType::F32, shape: vec![], dummy_range: (0.0, 0.0) };
+        let dot = self.builder.param(param).at(text.0)?;
+        self.builder.charge(locals.len()).at(text.0)?;
+        let mut locals = locals.clone();
+        locals.insert("dot", Value { kind: Kind::Node(dot), at: text.0 });
+        let score = self.text(text, &locals)?;
+        let score = self.float_tensor(&score)?;
+        self.formula(score, dot, &mut 0).at(text.0)
+    }
+
+    fn formula(&self, value: ValueId, input: ValueId, nodes: &mut usize) -> Result<Formula, String> {
+        *nodes += 1;
+        if *nodes > MAX_SCORE_NODES {
+            return Err(format!("a score has at most {MAX_SCORE_NODES} terms"));
+        }
+        if let Some(number) = self.scalar(value) {
+            return Ok(Formula::Const(number.float(0) as f32));
+        }
+        let node = self.builder.node(value);
+        let mut operand = |x| self.formula(x, input, nodes).map(Box::new);
+        match node.op {
+            _ if value == input => Ok(Formula::Input(0)),
+            Op::Unary(kind, x) if node.dtype == DType::F32 => Ok(Formula::Unary(kind, operand(x)?)),
+            Op::Binary(kind, a, b) if node.dtype == DType::F32 => Ok(Formula::Binary(kind, operand(a)?, operand(b)?)),
+            _ => Err(format!("expected float arithmetic on `dot` and constants, found {}", type_of(node))),
+        }
+    }
+}

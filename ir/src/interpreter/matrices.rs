@@ -1,0 +1,112 @@
+//! `Linear` and `Gather`. A few rows of a matrix are decoded at a time, and serve every token that uses them.
+
+use std::collections::BTreeMap;
+
+use rayon::prelude::*;
+
+use super::decode::Reader;
+use super::{Inputs, InterpretError, Roundoff, Row};
+use crate::ValueId;
+
+const TILE_ROWS: usize = 16;
+/// Independent partial sums, so that an addition need not wait for the one before.
+const LANES: usize = 8;
+
+/// One input vector of one expert.
+struct Product {
+    /// The index of the result that it belongs to, and which of that row's experts it is.
+    result: usize,
+    slot: usize,
+    x: Vec<f64>,
+    /// Empty if no slack is wanted.
+    variance: Vec<f64>,
+}
+
+pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut sums = [0.0; LANES];
+    for (a, b) in a.iter().zip(b) {
+        for lane in 0..LANES {
+            sums[lane] += a[lane] * b[lane];
+        }
+    }
+    sums.iter().sum::<f64>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f64>()
+}
+
+pub(super) fn linear(
+    reader: &Reader,
+    x: ValueId,
+    route: Option<ValueId>,
+    rows: &[usize],
+    inputs: &Inputs,
+) -> Result<Vec<Row>, InterpretError> {
+    let (matrix, roundoff) = (reader.matrix, inputs.roundoff);
+    let mut by_expert: BTreeMap<usize, Vec<Product>> = BTreeMap::new();
+    let mut results = Vec::new();
+    for (result, &row) in rows.iter().enumerate() {
+        let (x, route) = (inputs.row(x, row), route.map(|route| inputs.row(route, row)));
+        let experts = route.map_or(&[0][..], |route| route.integers());
+        for (slot, &expert) in experts.iter().enumerate() {
+            let start = if x.floats().len() == matrix.cols { 0 } else { slot * matrix.cols };
+            let values: Vec<f64> = x.floats()[start..start + matrix.cols].iter().map(|&x| x.into()).collect();
+            let variance = if roundoff == Roundoff::NONE {
+                Vec::new()
+            } else if route.is_some_and(|route| route.slack_at(slot) > 0.0) {
+                vec![f64::INFINITY; matrix.cols]
+            } else {
+                // The second term is for the rounding of the weight.
+                let variance = |(i, &value)| roundoff.variance(x, start + i, value) + (roundoff.narrow * value).powi(2);
+                values.iter().enumerate().map(variance).collect()
+            };
+            let expert = expert.clamp(0, matrix.experts.unwrap_or(1) as i64 - 1) as usize;
+            by_expert.entry(expert).or_default().push(Product { result, slot, x: values, variance });
+        }
+        results.push(vec![(0.0, 0.0); experts.len() * matrix.rows]);
+    }
+    for (&expert, products) in &by_expert {
+        let tiles = (0..matrix.rows.div_ceil(TILE_ROWS)).into_par_iter().map(|tile| {
+            let weights = reader.rows(expert, tile * TILE_ROWS..matrix.rows.min((tile + 1) * TILE_ROWS))?;
+            Ok(multiply(&weights, matrix.cols, products, roundoff))
+        });
+        for (tile, sums) in tiles.collect::<Result<Vec<_>, InterpretError>>()?.iter().enumerate() {
+            for (product, sums) in products.iter().zip(sums.chunks(sums.len() / products.len())) {
+                let start = product.slot * matrix.rows + tile * TILE_ROWS;
+                results[product.result][start..start + sums.len()].copy_from_slice(sums);
+            }
+        }
+    }
+    Ok(results.into_iter().map(|elements| Row::from_floats(&elements)).collect())
+}
+
+/// Each product with each row of `weights`, with its slack.
+fn multiply(weights: &[f64], cols: usize, products: &[Product], roundoff: Roundoff) -> Vec<(f64, f64)> {
+    let squares: Vec<f64> = weights.iter().map(|w| w * w).collect();
+    let mut sums = Vec::new();
+    for product in products {
+        for (row, squares) in weights.chunks(cols).zip(squares.chunks(cols)) {
+            let y = dot(row, &product.x);
+            let carried = if product.variance.is_empty() { 0.0 } else { dot(squares, &product.variance).sqrt() };
+            sums.push((y, carried + roundoff.narrow * y.abs()));
+        }
+    }
+    sums
+}
+
+pub(super) fn gather(
+    reader: &Reader,
+    index: ValueId,
+    rows: &[usize],
+    inputs: &Inputs,
+) -> Result<Vec<Row>, InterpretError> {
+    let gather_row = |&row: &usize| {
+        let (index, mut elements) = (inputs.row(index, row), Vec::new());
+        for (slot, &wanted) in index.integers().iter().enumerate() {
+            let wanted = wanted.clamp(0, reader.matrix.rows as i64 - 1) as usize;
+            let slack =
+                |w: f64| if index.slack_at(slot) > 0.0 { f64::INFINITY } else { inputs.roundoff.wide * w.abs() };
+            elements.extend(reader.rows(0, wanted..wanted + 1)?.into_iter().map(|w| (w, slack(w))));
+        }
+        Ok(Row::from_floats(&elements))
+    };
+    rows.par_iter().map(gather_row).collect()
+}

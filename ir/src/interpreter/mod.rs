@@ -1,0 +1,297 @@
+//! The reference interpreter: plain scalar code with f64 sums, sharing no arithmetic with any executor.
+//!
+//! It runs one sequence, a step of tokens at a time. A step goes backwards over the graph to find which rows of each
+//! value are needed, then forwards to compute each of them once. A pinned row is taken from the caller instead, which
+//! cuts off whatever lies behind it.
+
+mod decode;
+mod matrices;
+mod mixing;
+mod recurrence;
+mod slack;
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use crate::primitive::{self, Operand, Wide};
+use crate::{DType, Data, Graph, Node, Op, ValueId, WeightError, Weights};
+use mixing::History;
+pub use slack::Roundoff;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum InterpretError {
+    #[error(transparent)]
+    Weights(#[from] WeightError),
+    #[error("{0}")]
+    Invalid(String),
+}
+
+/// One value at one token.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Row {
+    pub data: Data,
+    /// How far rounding could move each element; empty if it could move none. It is infinite where the element
+    /// depends on a choice that rounding could change.
+    pub slack: Vec<f32>,
+    /// For `TopK` and `SelectBlocks`, every candidate.
+    pub candidates: Vec<Candidate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Candidate {
+    pub score: f64,
+    pub slack: f64,
+}
+
+/// Rows of a value that a step uses in place of its own, from `first_row` of the step on.
+#[derive(Clone, Copy, Debug)]
+pub struct Pin<'a> {
+    pub value: ValueId,
+    pub first_row: usize,
+    pub data: &'a Data,
+}
+
+impl Row {
+    fn new(data: Data, slack: impl IntoIterator<Item = f64>) -> Row {
+        // A NaN here is an unbounded slack times zero.
+        let mut slack: Vec<f32> =
+            slack.into_iter().map(|s| if s.is_nan() { f32::INFINITY } else { s as f32 }).collect();
+        if slack.iter().all(|&s| s == 0.0) {
+            slack = Vec::new();
+        }
+        Row { data, slack, candidates: Vec::new() }
+    }
+
+    fn exact(data: Data) -> Row {
+        Row::new(data, [])
+    }
+
+    /// Takes each element with its slack.
+    fn from_floats(elements: &[(f64, f64)]) -> Row {
+        Row::new(Data::F32(elements.iter().map(|pair| pair.0 as f32).collect()), elements.iter().map(|pair| pair.1))
+    }
+
+    /// Empty for integers.
+    pub fn floats(&self) -> &[f32] {
+        if let Data::F32(values) = &self.data { values } else { &[] }
+    }
+
+    /// Empty for floats.
+    pub fn integers(&self) -> &[i64] {
+        if let Data::I64(values) = &self.data { values } else { &[] }
+    }
+
+    pub fn slack_at(&self, index: usize) -> f64 {
+        self.slack.get(index).map_or(0.0, |&slack| slack.into())
+    }
+}
+
+/// A value's rows in one step; those that nothing needs are `None`.
+type Column = Vec<Option<Arc<Row>>>;
+
+/// What a node is computed from in one step.
+struct Inputs<'a> {
+    columns: &'a [Column],
+    /// The position of the step's first token.
+    start: usize,
+    length: usize,
+    roundoff: Roundoff,
+}
+
+impl Inputs<'_> {
+    fn row(&self, value: ValueId, row: usize) -> &Arc<Row> {
+        self.columns[value.0 as usize][row].as_ref().expect("the backward pass marks every row that is read")
+    }
+}
+
+pub struct Interpreter<'a> {
+    graph: &'a Graph,
+    weights: &'a dyn Weights,
+    roundoff: Roundoff,
+    position: usize,
+    histories: Vec<History>,
+    /// Whether a value differs from token to token. The others are computed once, into `fixed`.
+    varies: Vec<bool>,
+    fixed: Vec<Option<Arc<Row>>>,
+}
+
+impl<'a> Interpreter<'a> {
+    /// Starts an empty sequence. Rows get their slack from `roundoff`, which never affects their data.
+    pub fn new(graph: &'a Graph, weights: &'a dyn Weights, roundoff: Roundoff) -> Result<Self, InterpretError> {
+        crate::verify(graph).map_err(|error| InterpretError::Invalid(error.to_string()))?;
+        let histories: Vec<History> = graph.nodes.iter().map(|node| History::new(&node.op)).collect();
+        let mut varies: Vec<bool> = Vec::new();
+        for (node, history) in graph.nodes.iter().zip(&histories) {
+            let source = matches!(node.op, Op::Token | Op::Position) || !matches!(history, History::None);
+            varies.push(source || node.op.inputs().iter().any(|input| varies[input.0 as usize]));
+        }
+        Ok(Interpreter {
+            graph,
+            weights,
+            roundoff,
+            position: 0,
+            histories,
+            varies,
+            fixed: vec![None; graph.nodes.len()],
+        })
+    }
+
+    /// Appends `tokens` to the sequence, and gives the logits at each.
+    pub fn logits(&mut self, tokens: &[u32]) -> Result<Vec<Vec<f32>>, InterpretError> {
+        let wanted: Vec<_> = (0..tokens.len()).map(|row| (self.graph.output, row)).collect();
+        Ok(self.step(tokens, &[], &wanted)?.iter().map(|row| row.floats().to_vec()).collect())
+    }
+
+    /// Appends `tokens` to the sequence, and gives each wanted value at its row of this step. A wanted row is
+    /// recomputed from its inputs even if it is pinned. Of two pins of one row, the later counts. After an error in
+    /// reading weights, the sequence cannot be continued.
+    pub fn step(
+        &mut self,
+        tokens: &[u32],
+        pins: &[Pin],
+        wanted: &[(ValueId, usize)],
+    ) -> Result<Vec<Arc<Row>>, InterpretError> {
+        let (graph, length) = (self.graph, tokens.len());
+        let pinned = self.index_pins(pins, length)?;
+        let mut asked = vec![Vec::new(); graph.nodes.len()];
+        for (index, &(value, row)) in wanted.iter().enumerate() {
+            let outside = || InterpretError::Invalid(format!("this step has no row {row} of %{}", value.0));
+            asked.get_mut(value.0 as usize).filter(|_| row < length).ok_or_else(outside)?.push((row, index));
+        }
+
+        let mut read = vec![vec![false; length]; graph.nodes.len()];
+        let mut computed = vec![Vec::new(); graph.nodes.len()];
+        let mut last_reader = vec![None; graph.nodes.len()];
+        for (index, node) in graph.nodes.iter().enumerate().rev() {
+            let mut needed: Vec<bool> =
+                (0..length).map(|row| read[index][row] && pinned[index][row].is_none()).collect();
+            asked[index].iter().for_each(|&(row, _)| needed[row] = true);
+            computed[index] = (0..length).filter(|&row| needed[row]).collect();
+            for (input, rows) in mixing::rows_read(node, &computed[index], self.position, length) {
+                rows.iter().for_each(|&row| read[input.0 as usize][row] = true);
+                last_reader[input.0 as usize].get_or_insert(index);
+            }
+        }
+
+        let mut columns: Vec<Column> = Vec::with_capacity(graph.nodes.len());
+        let mut results = vec![None; wanted.len()];
+        for (index, node) in graph.nodes.iter().enumerate() {
+            let inputs = Inputs { columns: &columns, start: self.position, length, roundoff: self.roundoff };
+            let mut column: Column = vec![None; length];
+            for (row, result) in computed[index].iter().zip(self.rows(index, &computed[index], tokens, &inputs)?) {
+                column[*row] = Some(result);
+            }
+            asked[index].iter().for_each(|&(row, slot)| results[slot] = column[row].clone());
+            for row in (0..length).filter(|&row| read[index][row]) {
+                if let Some(pin) = pinned[index][row] {
+                    column[row] = Some(Arc::new(pinned_row(pin, row, node, self.roundoff)));
+                }
+            }
+            columns.push(if last_reader[index].is_some() { column } else { Vec::new() });
+            for input in node.op.inputs().iter().filter(|input| last_reader[input.0 as usize] == Some(index)) {
+                columns[input.0 as usize] = Vec::new();
+            }
+        }
+        self.position += length;
+        Ok(results.into_iter().flatten().collect())
+    }
+
+    fn index_pins<'p>(&self, pins: &'p [Pin], length: usize) -> Result<Vec<Vec<Option<&'p Pin<'p>>>>, InterpretError> {
+        let mut pinned = vec![vec![None; length]; self.graph.nodes.len()];
+        for pin in pins {
+            let index = pin.value.0 as usize;
+            let rows = self.graph.nodes.get(index).and_then(|node| count_rows(pin.data, node));
+            let slots = rows.and_then(|rows| pinned[index].get_mut(pin.first_row..)?.get_mut(..rows));
+            let misfit =
+                || InterpretError::Invalid(format!("the pin of %{index} does not hold whole rows of this step"));
+            slots.ok_or_else(misfit)?.fill(Some(pin));
+        }
+        Ok(pinned)
+    }
+
+    fn rows(
+        &mut self,
+        index: usize,
+        rows: &[usize],
+        tokens: &[u32],
+        inputs: &Inputs,
+    ) -> Result<Vec<Arc<Row>>, InterpretError> {
+        if rows.is_empty() && matches!(self.histories[index], History::None) {
+            return Ok(Vec::new());
+        }
+        if self.varies[index] {
+            return Ok(self.compute(index, rows, tokens, inputs)?.into_iter().map(Arc::new).collect());
+        }
+        if self.fixed[index].is_none() {
+            self.fixed[index] = self.compute(index, &rows[..1], tokens, inputs)?.pop().map(Arc::new);
+        }
+        Ok(rows.iter().filter_map(|_| self.fixed[index].clone()).collect())
+    }
+
+    fn compute(
+        &mut self,
+        index: usize,
+        rows: &[usize],
+        tokens: &[u32],
+        inputs: &Inputs,
+    ) -> Result<Vec<Row>, InterpretError> {
+        let (graph, weights) = (self.graph, self.weights);
+        let node = &graph.nodes[index];
+        let integer = |number: usize| Row::exact(Data::I64(vec![number as i64]));
+        Ok(match node.op {
+            Op::Token => rows.iter().map(|&row| integer(tokens[row] as usize)).collect(),
+            Op::Position => rows.iter().map(|&row| integer(inputs.start + row)).collect(),
+            Op::Param(param) => {
+                let data = weights.read_param(param)?;
+                if count_rows(&data, node) != Some(1) {
+                    let (name, expected) = (&graph.param(param).name, crate::verify::type_of(node));
+                    return Err(InterpretError::Invalid(format!("expected `{name}` to be {expected}")));
+                }
+                vec![Row::exact(data)]
+            }
+            Op::Linear { x, matrix, route } => {
+                matrices::linear(&decode::Reader::new(graph, weights, matrix)?, x, route, rows, inputs)?
+            }
+            Op::Gather { index, table } => {
+                matrices::gather(&decode::Reader::new(graph, weights, table)?, index, rows, inputs)?
+            }
+            Op::TopK { x } => rows.iter().map(|&row| mixing::top_k(inputs.row(x, row), node.elements())).collect(),
+            Op::Past { .. } | Op::SelectBlocks { .. } | Op::Attention { .. } | Op::DeltaRule { .. } => {
+                self.histories[index].advance(graph, node, rows, inputs)
+            }
+            _ => rows.par_iter().map(|&row| primitive_row(graph, node, row, inputs)).collect(),
+        })
+    }
+}
+
+/// How many rows of `node` the data holds, if it has the right dtype and a whole number of them.
+fn count_rows(data: &Data, node: &Node) -> Option<usize> {
+    let length = match (data, node.dtype) {
+        (Data::F32(values), DType::F32) => values.len(),
+        (Data::I64(values), DType::I64) => values.len(),
+        _ => return None,
+    };
+    length.is_multiple_of(node.elements()).then(|| length / node.elements())
+}
+
+fn pinned_row(pin: &Pin, row: usize, node: &Node, roundoff: Roundoff) -> Row {
+    let range = (row - pin.first_row) * node.elements()..(row - pin.first_row + 1) * node.elements();
+    match pin.data {
+        Data::I64(values) => Row::exact(Data::I64(values[range].to_vec())),
+        Data::F32(values) => {
+            let (values, stored) = (&values[range.clone()], roundoff.of_store(&values[range]));
+            Row::new(Data::F32(values.to_vec()), values.iter().map(|&x| stored * f64::from(x.abs())))
+        }
+    }
+}
+
+fn primitive_row(graph: &Graph, node: &Node, row: usize, inputs: &Inputs) -> Row {
+    let ids = node.op.inputs();
+    let rows: Vec<&Row> = ids.iter().map(|&id| &**inputs.row(id, row)).collect();
+    let wide: Vec<Wide> = rows.iter().map(|row| Wide::from_data(&row.data)).collect();
+    let operands: Vec<Operand> =
+        ids.iter().zip(&wide).map(|(&id, data)| Operand { data, shape: &graph.node(id).shape }).collect();
+    let result = primitive::evaluate(&node.op, &node.shape, &operands).expect("the other ops are handled apart");
+    Row::new(result.to_data(), slack::of_primitive(node, &operands, &rows, &result, inputs.roundoff))
+}

@@ -1,0 +1,100 @@
+//! The gated delta rule, one token at a time.
+
+use rayon::prelude::*;
+
+use super::matrices::dot;
+use super::{Inputs, Row};
+use crate::ValueId;
+
+#[derive(Default)]
+pub(super) struct Recurrence {
+    heads: Vec<Vec<StateColumn>>,
+}
+
+/// The part of a head's state that serves one element of its value. Columns never affect one another.
+#[derive(Clone)]
+struct StateColumn {
+    state: Vec<f64>,
+    /// The mean square of the slack of the elements of `state`.
+    variance: f64,
+}
+
+/// One head of a query or key.
+struct Vector {
+    elements: Vec<f64>,
+    norm_squared: f64,
+    /// Its slack as a share of its length.
+    relative_slack: f64,
+}
+
+impl Vector {
+    fn new(row: &Row, head: usize, size: usize, inputs: &Inputs) -> Vector {
+        let elements: Vec<f64> = row.floats()[head * size..][..size].iter().map(|&x| x.into()).collect();
+        let variance: f64 = (0..size).map(|i| inputs.roundoff.variance(row, head * size + i, elements[i])).sum();
+        let norm_squared = dot(&elements, &elements);
+        Vector { elements, norm_squared, relative_slack: (variance / norm_squared.max(f64::MIN_POSITIVE)).sqrt() }
+    }
+}
+
+impl Recurrence {
+    /// `ids` are the query, key, value, beta and log decay. `rows` ascend.
+    pub fn advance(
+        &mut self,
+        key_shape: &[usize],
+        value_shape: &[usize],
+        ids: [ValueId; 5],
+        rows: &[usize],
+        inputs: &Inputs,
+    ) -> Vec<Row> {
+        let (key_size, heads, value_size) = (key_shape[1], value_shape[0], value_shape[1]);
+        let empty = StateColumn { state: vec![0.0; key_size], variance: 0.0 };
+        self.heads.resize_with(heads, || vec![empty.clone(); value_size]);
+        let scan_head = |(head, columns): (usize, &mut Vec<StateColumn>)| {
+            let vector = |id, row| Vector::new(inputs.row(id, row), head / (heads / key_shape[0]), key_size, inputs);
+            let mut outputs = Vec::new();
+            for row in 0..inputs.length {
+                let key = vector(ids[1], row);
+                write(columns, head, &key, [ids[2], ids[3], ids[4]].map(|id| &**inputs.row(id, row)), inputs);
+                if rows.binary_search(&row).is_ok() {
+                    outputs.push(read(columns, &vector(ids[0], row), key.relative_slack));
+                }
+            }
+            outputs
+        };
+        let outputs: Vec<Vec<Vec<(f64, f64)>>> = self.heads.par_iter_mut().enumerate().map(scan_head).collect();
+        let join = |index: usize| outputs.iter().flat_map(|head| &head[index]).copied().collect::<Vec<_>>();
+        (0..rows.len()).map(|index| Row::from_floats(&join(index))).collect()
+    }
+}
+
+fn write(columns: &mut [StateColumn], head: usize, key: &Vector, [value, beta, log_decay]: [&Row; 3], inputs: &Inputs) {
+    let (strength, decay) = (f64::from(beta.floats()[head]), f64::from(log_decay.floats()[head]).exp());
+    let (offset, key_size) = (head * columns.len(), key.elements.len() as f64);
+    // A write replaces part of what the state held along the key, and of its error with it.
+    let kept = 1.0 - (1.0 - (1.0 - strength * key.norm_squared).powi(2)) / key_size;
+    for (index, StateColumn { state, variance }) in columns.iter_mut().enumerate() {
+        state.iter_mut().for_each(|s| *s *= decay);
+        let (v, predicted) = (f64::from(value.floats()[offset + index]), dot(state, &key.elements));
+        let delta = strength * (v - predicted);
+        state.iter_mut().zip(&key.elements).for_each(|(s, k)| *s += k * delta);
+
+        let of_difference =
+            inputs.roundoff.variance(value, offset + index, v) + (key.relative_slack * predicted).powi(2);
+        let of_delta = strength.powi(2) * of_difference
+            + (beta.slack_at(head) * (v - predicted)).powi(2)
+            + (key.relative_slack.powi(2) + log_decay.slack_at(head).powi(2)) * delta.powi(2);
+        *variance = *variance * decay.powi(2) * kept + of_delta * key.norm_squared / key_size;
+    }
+}
+
+fn read(columns: &[StateColumn], query: &Vector, key_slack: f64) -> Vec<(f64, f64)> {
+    let outputs: Vec<f64> = columns.iter().map(|column| dot(&column.state, &query.elements)).collect();
+    let typical = (dot(&outputs, &outputs) / outputs.len() as f64).sqrt();
+    // The state's error lies along the keys, as the state does, so it grows with the head's output too.
+    let with_slack = |(&output, column): (&f64, &StateColumn)| {
+        let rounding = query.relative_slack.powi(2) * dot(&column.state, &column.state) / column.state.len() as f64;
+        let spread = ((column.variance + rounding) * query.norm_squared).sqrt();
+        (output, spread + query.relative_slack.max(key_slack) * (typical + output.abs()))
+    };
+    outputs.iter().zip(columns).map(with_slack).collect()
+}

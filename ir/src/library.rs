@@ -1,0 +1,119 @@
+//! A set of RON files, and the choice of a model among them.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Map, Value};
+
+use crate::elaborate::{Definitions, elaborate};
+use crate::source::Fault;
+use crate::syntax::File;
+use crate::{Diagnostic, Graph, Source};
+
+const MAX_IMPORT_DEPTH: usize = 32;
+/// Folders whose files describe checkpoints rather than graphs.
+const STORAGE_FOLDERS: [&str; 2] = ["schemes/", "dialects/"];
+
+#[derive(Clone, Debug, Default)]
+pub struct ElaborateOptions {
+    /// The most times that a `Repeat` runs.
+    pub layers: Option<usize>,
+    /// The library path of the model to use, whatever the config's `model_type`.
+    pub graph: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Library {
+    files: Vec<Source>,
+}
+
+impl Library {
+    pub fn new() -> Library {
+        Library::default()
+    }
+
+    /// Replaces any file at the same path. Of the models that match a `model_type`, the last one added wins.
+    pub fn add(&mut self, path: &str, text: &str) {
+        self.files.retain(|file| file.name() != path);
+        self.files.push(Source::new(path, text));
+    }
+
+    /// The files with their paths, in the order in which they were added.
+    pub fn files(&self) -> impl DoubleEndedIterator<Item = (&str, &Source)> {
+        self.files.iter().map(|file| (file.name(), file))
+    }
+
+    /// Builds the graph for the contents of a `config.json`. A self-contained graph can be given `null`.
+    pub fn elaborate(&self, config: &Value, options: &ElaborateOptions) -> Result<Graph, Diagnostic> {
+        let mut merged = Map::new();
+        for layer in [config, &config["text_config"]] {
+            let entries = layer.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+            merged.extend(entries.map(|(key, value)| (key.clone(), value.clone())));
+        }
+        let source = match &options.graph {
+            Some(path) => self.file(path).ok_or_else(|| Diagnostic::new(format!("there is no graph file `{path}`")))?,
+            None => self.matching(config)?,
+        };
+        let mut definitions = Definitions::default();
+        self.import(source, 0, &mut BTreeSet::new(), &mut definitions)?;
+        if definitions.main.is_empty() {
+            return Err(source.error("", "expected a `Model` with at least one node in `main`"));
+        }
+        elaborate(&definitions, &merged, options.layers).map_err(|fault| self.locate(fault))
+    }
+
+    fn file(&self, path: &str) -> Option<&Source> {
+        self.files.iter().find(|file| file.name() == path)
+    }
+
+    fn locate(&self, fault: Fault<'_>) -> Diagnostic {
+        match self.files.iter().find(|file| file.holds(fault.at)) {
+            Some(file) => file.locate(fault),
+            None => Diagnostic::new(fault.message),
+        }
+    }
+
+    fn matching(&self, config: &Value) -> Result<&Source, Diagnostic> {
+        let wanted: Vec<&str> =
+            [config, &config["text_config"]].iter().filter_map(|layer| layer["model_type"].as_str()).collect();
+        let mut known = BTreeSet::new();
+        for (path, source) in self.files().rev() {
+            if STORAGE_FOLDERS.iter().any(|folder| path.starts_with(folder)) {
+                continue;
+            }
+            if let File::Model { matches, .. } = source.parse()? {
+                if matches.iter().any(|name| wanted.contains(&name.0)) {
+                    return Ok(source);
+                }
+                known.extend(matches.iter().map(|name| name.0));
+            }
+        }
+        let problem = match wanted.first() {
+            Some(name) => format!("unknown model_type {name:?}"),
+            None => "config.json has no model_type".to_owned(),
+        };
+        Err(Diagnostic::new(format!("{problem}; the known ones are {}", Vec::from_iter(known).join(", "))))
+    }
+
+    /// Adds a file's imports and then its own definitions, so that the importer's names win.
+    fn import<'a>(
+        &'a self,
+        source: &'a Source,
+        depth: usize,
+        seen: &mut BTreeSet<&'a str>,
+        definitions: &mut Definitions<'a>,
+    ) -> Result<(), Diagnostic> {
+        if !seen.insert(source.name()) {
+            return Ok(());
+        }
+        let file: File<'a> = source.parse()?;
+        let (File::Model { imports, .. } | File::Blocks { imports, .. }) = &file;
+        for path in imports {
+            if depth >= MAX_IMPORT_DEPTH {
+                return Err(source.error(path.0, format!("imports may nest at most {MAX_IMPORT_DEPTH} deep")));
+            }
+            let missing = || source.error(path.0, format!("there is no file `{}` to import", path.0));
+            self.import(self.file(path.0).ok_or_else(missing)?, depth + 1, seen, definitions)?;
+        }
+        definitions.add(file).map_err(|fault| source.locate(fault))
+    }
+}
