@@ -1,5 +1,7 @@
 //! Where and how a model runs.
 
+use crate::EngineError;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
     /// The GPU if there is one, and otherwise the CPU. A GPU that cannot be used is an error.
@@ -42,6 +44,7 @@ pub struct EngineOptions {
     pub moe_cache_slots: Option<usize>,
     pub table_backend: TableBackend,
     pub disabled_passes: Vec<String>,
+    pub cpu_threads: Option<usize>,
 }
 
 impl Default for EngineOptions {
@@ -55,6 +58,25 @@ impl Default for EngineOptions {
             moe_cache_slots: None,
             table_backend: TableBackend::Disk,
             disabled_passes: Vec::new(),
+            cpu_threads: None,
         }
+    }
+}
+
+impl EngineOptions {
+    pub(crate) fn validate(&self) -> Result<(), EngineError> {
+        let ranges = [
+            ("--max-running-requests", Some(self.sequences), 8),
+            ("--prefill-chunk", self.chunk_tokens, 8192),
+            ("--max-context", self.context_tokens, 1 << 24),
+            ("--moe-cache-size", self.moe_cache_slots, 1 << 24),
+            ("--cpu-threads", self.cpu_threads, 1024),
+        ];
+        for (flag, value, most) in ranges {
+            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
+                return Err(EngineError(format!("{flag} must be between 1 and {most}, not {value}")));
+            }
+        }
+        Ok(())
     }
 }

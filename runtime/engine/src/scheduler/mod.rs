@@ -4,8 +4,12 @@
 //! `pages` and `prefix_cache` keep account of state.
 
 mod job;
+#[cfg(test)]
+mod mock;
 mod pages;
 mod prefix_cache;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::collections::VecDeque;

@@ -1,0 +1,166 @@
+//! `sinter_cpu::Machine` as an `Executor`, sized to the host's memory.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use sinter_cpu::{Footprint, Isa, Machine, Options, Run};
+use sinter_ir::{Data, Graph, ValueId};
+use sinter_weights::Model;
+
+use crate::host_memory::available_bytes;
+use crate::{Captured, EngineError, EngineOptions, Executor, Limits, MoeStrategy, Span, TableBackend, sampling};
+
+const PAGE_TOKENS: usize = 64;
+/// Enough tokens to reuse each decoded weight, and few enough that their activations stay in cache.
+const DEFAULT_CHUNK_TOKENS: usize = 256;
+const DEFAULT_CONTEXT_TOKENS: usize = 32768;
+/// Someone who reads the logits of one row of a prompt reads them all, so the head runs on this many at once.
+const HEAD_ROWS: usize = 32;
+
+impl From<sinter_cpu::Error> for EngineError {
+    fn from(error: sinter_cpu::Error) -> EngineError {
+        EngineError(error.to_string())
+    }
+}
+
+pub(crate) struct CpuExecutor {
+    machine: Machine,
+    graph: Arc<Graph>,
+    limits: Limits,
+    /// The rows whose logits were computed last, and those logits.
+    computed: (Range<usize>, Vec<f32>),
+}
+
+/// Returns the context's length and the number of pages. The pages take at most half of what the weights leave.
+fn plan_pages(model: &Model, options: &EngineOptions, footprint: Footprint) -> Result<(usize, usize), EngineError> {
+    let gigabytes = |bytes: u64| bytes as f64 / 1e9;
+    let fixed = footprint.weight_bytes.saturating_add(footprint.sequence_bytes * options.sequences as u64);
+    let available = available_bytes().unwrap_or(u64::MAX);
+    let affordable = (available.saturating_sub(fixed) / footprint.page_bytes.max(1)).min(u32::MAX.into()) as usize;
+    let preferred = model.context_tokens.unwrap_or(DEFAULT_CONTEXT_TOKENS).min(DEFAULT_CONTEXT_TOKENS);
+    let context_tokens = options.context_tokens.unwrap_or(preferred.min((affordable / 2).max(1) * PAGE_TOKENS));
+    let context_pages = context_tokens.div_ceil(PAGE_TOKENS);
+    if context_pages > affordable {
+        return Err(EngineError(format!(
+            "the CPU needs {:.1} GB for the weights and {:.1} GB for a context of {context_tokens} tokens, but {:.1} GB \
+             of memory is available; lower --max-context, or use a smaller model",
+            gigabytes(fixed),
+            gigabytes(footprint.page_bytes.saturating_mul(context_pages as u64)),
+            gigabytes(available),
+        )));
+    }
+    let shared_pages =
+        (context_pages * options.sequences).min(DEFAULT_CONTEXT_TOKENS / PAGE_TOKENS).min(affordable / 2);
+    Ok((context_tokens, context_pages.max(shared_pages)))
+}
+
+impl CpuExecutor {
+    pub fn load(model: &Model, options: &EngineOptions) -> Result<CpuExecutor, EngineError> {
+        if options.moe_strategy == MoeStrategy::Offload || options.moe_cache_slots.is_some() {
+            tracing::warn!("the CPU reads every expert from host memory, so there is no expert cache to set up");
+        }
+        let mut machine_options = Options {
+            sequences: options.sequences,
+            page_tokens: PAGE_TOKENS,
+            pages: 0,
+            holds_tables: options.table_backend == TableBackend::Pinned,
+            threads: options.cpu_threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
+            isa: Isa::widest(),
+        };
+        let footprint = Footprint::of(&model.graph, model.weights.as_ref(), &machine_options);
+        let (context_tokens, pages) = plan_pages(model, options, footprint)?;
+        machine_options.pages = pages;
+        tracing::info!(
+            "CPU: {} threads with {}, {:.2} GB of weights, a context of {context_tokens} tokens",
+            machine_options.threads,
+            machine_options.isa.name(),
+            footprint.weight_bytes as f64 / 1e9,
+        );
+        let machine = Machine::load(&model.graph, model.weights.clone(), machine_options)?;
+        if let slow @ [first, ..] = machine.slow_matrices().as_slice() {
+            tracing::warn!("{} matrices, such as {first}, need the CPU's slow general decoder", slow.len());
+        }
+        let limits = Limits {
+            vocabulary: model.graph.node(model.graph.output).elements(),
+            sequences: options.sequences,
+            chunk_tokens: options.chunk_tokens.unwrap_or(DEFAULT_CHUNK_TOKENS),
+            context_tokens,
+            page_tokens: PAGE_TOKENS,
+            pages,
+        };
+        Ok(CpuExecutor { machine, graph: model.graph.clone(), limits, computed: (0..0, Vec::new()) })
+    }
+
+    fn begin<'a>(&mut self, spans: &[Span<'a>]) -> Result<Vec<Run<'a>>, EngineError> {
+        self.computed.0 = 0..0;
+        let most_tokens = if spans.len() == 1 { self.limits.chunk_tokens } else { 1 };
+        let run = |span: &Span<'a>| match span.tokens.get(span.start..) {
+            Some(tokens) if tokens.len() <= most_tokens && span.tokens.len() <= self.limits.context_tokens => {
+                Ok(Run { sequence: span.sequence, start: span.start, tokens, pages: span.pages })
+            }
+            _ => Err(EngineError(format!("tokens {}..{} do not fit a step", span.start, span.tokens.len()))),
+        };
+        spans.iter().map(run).collect()
+    }
+
+    fn compute_logits(&mut self, rows: Range<usize>) -> Result<(), EngineError> {
+        let logits = self.machine.logits(&Vec::from_iter(rows.clone()), None)?;
+        self.computed = (rows, logits);
+        Ok(())
+    }
+}
+
+impl Executor for CpuExecutor {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError> {
+        let runs = self.begin(spans)?;
+        self.machine.step(&runs, None)?;
+        self.compute_logits(self.machine.rows() - spans.len()..self.machine.rows())?;
+        let draw =
+            |(span, logits): (&Span, _)| sampling::draw(logits, span.draw, span.tokens.len() - 1).unwrap_or(u32::MAX);
+        Ok(spans.iter().zip(self.computed.1.chunks_exact(self.limits.vocabulary)).map(draw).collect())
+    }
+
+    fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {
+        if !self.computed.0.contains(&row) {
+            self.compute_logits(row..self.machine.rows().min(row.saturating_add(HEAD_ROWS)))?;
+        }
+        let (rows, logits) = &self.computed;
+        Ok(logits[(row - rows.start) * self.limits.vocabulary..][..self.limits.vocabulary].to_vec())
+    }
+
+    fn trace(&mut self, spans: &[Span], sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
+        let runs = self.begin(spans)?;
+        let graph = &self.graph;
+        let mut observe = |value: ValueId, data: &Data| {
+            sink(Captured { launch: graph.node(value).path.clone(), value, data: data.clone() });
+        };
+        self.machine.step(&runs, Some(&mut observe))?;
+        let rows = 0..self.machine.rows();
+        self.computed = (rows.clone(), self.machine.logits(&Vec::from_iter(rows), Some(&mut observe))?);
+        Ok(())
+    }
+
+    fn snapshot(&mut self, sequence: usize) -> Result<Vec<u8>, EngineError> {
+        Ok(self.machine.snapshot(sequence)?)
+    }
+
+    fn restore(&mut self, sequence: usize, snapshot: &[u8]) -> Result<(), EngineError> {
+        Ok(self.machine.restore(sequence, snapshot)?)
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), EngineError> {
+        Ok(self.machine.copy_page(from, to)?)
+    }
+
+    fn bytes_per_token(&self, position: usize) -> u64 {
+        self.machine.bytes_per_token(position)
+    }
+
+    fn measure_bandwidth(&mut self) -> Result<f64, EngineError> {
+        Ok(self.machine.measure_bandwidth())
+    }
+}

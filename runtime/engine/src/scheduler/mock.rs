@@ -1,0 +1,116 @@
+//! An executor whose logits are a hash of whatever its pages and state hold, so any slip in their accounting shows.
+
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex};
+
+use crate::sampling::{draw, random_bits};
+use crate::{Captured, EngineError, Executor, Limits, Span};
+
+pub const VOCABULARY: usize = 40;
+/// Tokens that make a step fail, panic, or give logits that are not numbers. The mock never generates them.
+pub const FAILS: u32 = 37;
+pub const PANICS: u32 = 38;
+pub const POISONS: u32 = 39;
+
+/// The sequence, start and end of each span of each step.
+pub type Steps = Arc<Mutex<Vec<Vec<(usize, usize, usize)>>>>;
+
+pub struct Mock {
+    pub limits: Limits,
+    pages: Vec<u32>,
+    /// A running hash for each sequence, if the mock has fixed-size state.
+    hashes: Option<Vec<u64>>,
+    rows: Vec<Vec<f32>>,
+    pub steps: Steps,
+    /// Each step waits for a message, or for the sender to go.
+    pub gate: Option<Receiver<()>>,
+}
+
+fn hash(tokens: impl IntoIterator<Item = u32>) -> u64 {
+    tokens.into_iter().fold(0, |hash, token| random_bits(hash, token.into()))
+}
+
+pub fn logits_after(tokens: &[u32]) -> Vec<f32> {
+    let hash = hash(tokens.iter().copied());
+    let logit = |token: u32| if token < FAILS { (random_bits(hash, token.into()) >> 44) as f32 / 262_144.0 } else { -1e3 };
+    (0..VOCABULARY as u32).map(|token| if tokens.contains(&POISONS) { f32::NAN } else { logit(token) }).collect()
+}
+
+impl Mock {
+    pub fn new(sequences: usize, chunk_tokens: usize, pages: usize, has_fixed_state: bool) -> Mock {
+        let limits =
+            Limits { vocabulary: VOCABULARY, sequences, chunk_tokens, context_tokens: 4096, page_tokens: 4, pages };
+        let hashes = has_fixed_state.then(|| vec![1; sequences]);
+        Mock { limits, pages: vec![0; 4 * pages], hashes, rows: Vec::new(), steps: Steps::default(), gate: None }
+    }
+}
+
+impl Executor for Mock {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError> {
+        self.steps
+            .lock()
+            .unwrap()
+            .push(spans.iter().map(|span| (span.sequence, span.start, span.tokens.len())).collect());
+        let _ = self.gate.as_ref().map(Receiver::recv);
+        self.rows.clear();
+        let mut drawn = Vec::new();
+        for span in spans {
+            let most_tokens = if spans.len() == 1 { self.limits.chunk_tokens } else { 1 };
+            assert!((1..=most_tokens).contains(&(span.tokens.len() - span.start)));
+            assert_eq!(spans.iter().filter(|other| other.sequence == span.sequence).count(), 1);
+            assert!(!span.tokens.contains(&PANICS), "a bug in the executor");
+            if span.tokens.contains(&FAILS) {
+                return Err(EngineError("the device is lost".into()));
+            }
+            let place = |position: usize| span.pages[position / 4] as usize * 4 + position % 4;
+            for position in span.start..span.tokens.len() {
+                self.pages[place(position)] = span.tokens[position];
+                let held: Vec<u32> = (0..=position).map(|position| self.pages[place(position)]).collect();
+                if let Some(hashes) = &mut self.hashes {
+                    let before = if position == 0 { 0 } else { hashes[span.sequence] };
+                    hashes[span.sequence] = random_bits(before, span.tokens[position].into());
+                    assert_eq!(hashes[span.sequence], hash(held.iter().copied()), "the state is another sequence's");
+                }
+                self.rows.push(logits_after(&held));
+            }
+            drawn.push(draw(self.rows.last().unwrap(), span.draw, span.tokens.len() - 1).unwrap_or(u32::MAX));
+        }
+        Ok(drawn)
+    }
+
+    fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {
+        Ok(self.rows[row].clone())
+    }
+
+    fn trace(&mut self, spans: &[Span], _: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
+        self.step(spans).map(drop)
+    }
+
+    fn snapshot(&mut self, sequence: usize) -> Result<Vec<u8>, EngineError> {
+        Ok(self.hashes.iter().flat_map(|hashes| hashes[sequence].to_le_bytes()).collect())
+    }
+
+    fn restore(&mut self, sequence: usize, snapshot: &[u8]) -> Result<(), EngineError> {
+        if let Some(hashes) = &mut self.hashes {
+            hashes[sequence] = u64::from_le_bytes(snapshot.try_into().unwrap());
+        }
+        Ok(())
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), EngineError> {
+        self.pages.copy_within(4 * from as usize..4 * from as usize + 4, 4 * to as usize);
+        Ok(())
+    }
+
+    fn bytes_per_token(&self, position: usize) -> u64 {
+        4 * position as u64
+    }
+
+    fn measure_bandwidth(&mut self) -> Result<f64, EngineError> {
+        Ok(1e9)
+    }
+}
