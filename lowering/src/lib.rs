@@ -1,1 +1,106 @@
-//! Lowers a Sinter graph to a plan of fused launches.
+//! Lowers a graph, with the formats of its weights, to plans of fused launches. Read `plan.rs` first.
+//!
+//! The graph itself is never rewritten. The passes decide which of its values get a buffer and which launch computes
+//! them, so every buffer can be compared with the interpreter. `planner.rs` walks the graph and consults the passes;
+//! `inline.rs` turns primitives into the scalar expressions that fill a skeleton's holes.
+
+mod commit_rings;
+mod dataflow;
+mod fuse_epilogues;
+mod fuse_primitives;
+mod fuse_prologues;
+mod host_index;
+mod index;
+mod inline;
+mod merge_projections;
+mod normal_form;
+mod plan;
+mod plan_memory;
+mod planner;
+mod print;
+mod scalar;
+mod split_k;
+mod stored;
+mod verify;
+
+use sinter_ir::{Graph, Op, ValueId, Weights};
+
+pub use host_index::HostIndex;
+pub use index::{Atom, Index, Var};
+pub use normal_form::{Inner, NormalForm};
+pub use plan::*;
+pub use plan_memory::{Arena, plan_memory};
+pub use scalar::*;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct LoweringError(pub String);
+
+/// The names of the passes that can be switched off.
+pub const OPTIONAL_PASSES: &[&str] = &["merge_projections", "split_k", "fuse_epilogues", "fuse_prologues"];
+
+/// In the order of `OPTIONAL_PASSES`.
+#[derive(Clone, Copy)]
+enum Pass {
+    MergeProjections,
+    SplitK,
+    FuseEpilogues,
+    FusePrologues,
+}
+
+#[derive(Clone, Debug)]
+pub struct LowerOptions {
+    pub multiprocessors: usize,
+    /// The host fetches the rows of streamed tables.
+    pub stage_tables: bool,
+    pub disabled_passes: Vec<String>,
+}
+
+impl LowerOptions {
+    fn runs(&self, pass: Pass) -> bool {
+        self.disabled_passes.iter().all(|name| name != OPTIONAL_PASSES[pass as usize])
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Plans {
+    pub single: Plan,
+    pub batch: Plan,
+    /// Stops at the head's input, since few of a prompt's rows need logits.
+    pub prefill: Plan,
+    pub head: Plan,
+}
+
+pub fn lower(graph: &Graph, weights: &dyn Weights, options: &LowerOptions) -> Result<Plans, LoweringError> {
+    if let Some(name) = options.disabled_passes.iter().find(|name| !OPTIONAL_PASSES.contains(&name.as_str())) {
+        return Err(LoweringError(format!("no optional pass is called {name:?}; there are {}", OPTIONAL_PASSES.join(", "))));
+    }
+    let logits = (graph.output, Storage::F32);
+    let cut = head_input(graph).map_or(logits, |value| (value, Storage::Bf16));
+    let plan = |phase, given, root| {
+        let plan = planner::plan(graph, weights, options, phase, given, root);
+        verify::verify(graph, &plan).map(|()| plan)
+    };
+    Ok(Plans {
+        single: plan(Phase::Single, None, logits)?,
+        batch: plan(Phase::Batch, None, logits)?,
+        prefill: plan(Phase::Prefill, None, cut)?,
+        head: plan(Phase::Batch, Some(cut), logits)?,
+    })
+}
+
+/// The input of the last dense linear, if the logits depend on the sequence through nothing else.
+fn head_input(graph: &Graph) -> Option<ValueId> {
+    let mut needed = vec![false; graph.nodes.len()];
+    needed[graph.output.0 as usize] = true;
+    let mut input = None;
+    for value in graph.values().rev() {
+        match &graph.node(value).op {
+            _ if !needed[value.0 as usize] => {}
+            Op::Linear { x, route: None, .. } if input.is_none() => input = Some(*x),
+            op if dataflow::is_structured(op) || matches!(op, Op::Token | Op::Position | Op::Past { .. }) => return None,
+            op => op.inputs().into_iter().for_each(|operand| needed[operand.0 as usize] = true),
+        }
+    }
+    input
+}

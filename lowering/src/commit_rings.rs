@@ -1,0 +1,53 @@
+//! Saves each `Past` operand into its ring, once the step has finished reading the ring.
+//!
+//! A ring has one more entry than its readers reach back. So a decode row writes the one entry that nothing reads, and
+//! can do it beside the readers. A prefill chunk overwrites entries that its first rows read, so it commits afterwards.
+
+use std::collections::BTreeMap;
+
+use sinter_ir::{Op, ValueId};
+
+use crate::inline::{Enclosing, Inliner};
+use crate::planner::Planner;
+use crate::{Expr, Launch, Phase, Section, Source, Store, Target, Work};
+
+const MOST_LANES: usize = 1024;
+
+impl Planner<'_> {
+    pub fn commit_rings(&mut self) {
+        let mut last_reader: BTreeMap<ValueId, usize> = BTreeMap::new();
+        for (at, launch) in self.launches.iter().enumerate() {
+            for expr in launch.exprs() {
+                if let Expr::Past { history, .. } = expr {
+                    last_reader.insert(history.ring, at);
+                }
+            }
+        }
+        let mut commits: Vec<(usize, ValueId)> = last_reader.into_iter().map(|(ring, at)| (at, ring)).collect();
+        commits.sort_unstable();
+        for (at, ring) in commits.into_iter().rev() {
+            let section = self.commit(ring);
+            match self.phase {
+                Phase::Prefill => {
+                    let launch = Launch { value: ring, work: Work::Matmul(Vec::new()), sections: vec![section] };
+                    self.launches.insert(at + 1, launch);
+                }
+                Phase::Single | Phase::Batch => self.launches[at].sections.push(section),
+            }
+        }
+    }
+
+    fn commit(&self, ring: ValueId) -> Section {
+        let Op::Past { x, .. } = self.graph.node(ring).op else { unreachable!("rings are named by `Past` nodes") };
+        let node = self.graph.node(x);
+        let lanes = (1..=MOST_LANES).rev().find(|&lanes| node.elements().is_multiple_of(lanes)).unwrap_or(1);
+        let mut inliner = Inliner::new(self.graph, &self.stored, Enclosing::Nothing, node.elements() / lanes, lanes);
+        let index = inliner.position();
+        let expr = match self.stored.rows_of(self.graph, x, &index).expect("its readers found it") {
+            Some((buffer, at)) => Expr::Load(Source::Buffer(buffer), at),
+            None => Expr::Token,
+        };
+        let value = inliner.push(expr, node.dtype);
+        Section { exprs: inliner.exprs, stores: vec![Store { target: Target::Ring(ring), index, value, top_k: false }] }
+    }
+}

@@ -1,0 +1,91 @@
+//! What the passes need to know of the graph's shape: users, waves and post-dominators.
+
+use std::collections::BTreeSet;
+
+use petgraph::algo::dominators::{Dominators, simple_fast};
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::{Direction, visit::Dfs};
+use sinter_ir::{Graph, Op, ValueId};
+
+/// Whether an op needs a skeleton of its own, instead of fusing into one.
+pub(crate) fn is_structured(op: &Op) -> bool {
+    matches!(op, Op::Linear { .. } | Op::TopK { .. } | Op::SelectBlocks { .. } | Op::Attention { .. } | Op::DeltaRule { .. })
+}
+
+/// The part of a graph between an optional given value and a root.
+pub(crate) struct Dataflow {
+    /// Edges point from a user to its operand.
+    edges: DiGraph<(), ()>,
+    dominators: Dominators<NodeIndex>,
+    wave: Vec<usize>,
+    varies: Vec<bool>,
+    /// The values of each wave. A structured op is one wave after its operands; a primitive is in that of its latest.
+    pub waves: Vec<Vec<ValueId>>,
+}
+
+fn vertex(value: ValueId) -> NodeIndex {
+    NodeIndex::new(value.0 as usize)
+}
+
+fn value(vertex: NodeIndex) -> ValueId {
+    ValueId(vertex.index() as u32)
+}
+
+impl Dataflow {
+    pub fn new(graph: &Graph, given: Option<ValueId>, root: ValueId) -> Dataflow {
+        let count = graph.nodes.len();
+        let mut edges = DiGraph::new();
+        for _ in 0..count {
+            edges.add_node(());
+        }
+        let mut live = vec![false; count];
+        live[root.0 as usize] = true;
+        for user in graph.values().rev().filter(|&user| Some(user) != given) {
+            if live[user.0 as usize] {
+                for operand in graph.node(user).op.inputs() {
+                    live[operand.0 as usize] = true;
+                    edges.update_edge(vertex(user), vertex(operand), ());
+                }
+            }
+        }
+        let (mut wave, mut varies, mut waves) = (vec![0; count], vec![true; count], vec![Vec::new()]);
+        for user in graph.values().filter(|&user| live[user.0 as usize] && Some(user) != given) {
+            let (op, at) = (&graph.node(user).op, user.0 as usize);
+            let operands = || op.inputs().into_iter().map(|operand| operand.0 as usize);
+            wave[at] = operands().map(|operand| wave[operand]).max().unwrap_or(0) + usize::from(is_structured(op));
+            varies[at] = is_structured(op)
+                || matches!(op, Op::Token | Op::Position | Op::Past { .. })
+                || operands().any(|operand| varies[operand]);
+            waves.resize(waves.len().max(wave[at] + 1), Vec::new());
+            waves[wave[at]].push(user);
+        }
+        Dataflow { dominators: simple_fast(&edges, vertex(root)), edges, wave, varies, waves }
+    }
+
+    pub fn wave(&self, value: ValueId) -> usize {
+        self.wave[value.0 as usize]
+    }
+
+    /// Whether it differs from token to token.
+    pub fn varies(&self, value: ValueId) -> bool {
+        self.varies[value.0 as usize]
+    }
+
+    pub fn users(&self, of: ValueId) -> impl Iterator<Item = ValueId> {
+        self.edges.neighbors_directed(vertex(of), Direction::Incoming).map(value)
+    }
+
+    /// The primitives of the same wave through which every use of `of` passes, nearest first.
+    pub fn funnels(&self, of: ValueId) -> Vec<ValueId> {
+        let chain = self.dominators.strict_dominators(vertex(of)).into_iter().flatten().map(value);
+        chain.take_while(|&later| self.wave(later) == self.wave(of)).collect()
+    }
+
+    /// The roots and all that they are computed from, short of the values for which `stop` holds.
+    pub fn cone(&self, roots: &[ValueId], stop: impl Fn(ValueId) -> bool) -> BTreeSet<ValueId> {
+        let open = petgraph::visit::NodeFiltered::from_fn(&self.edges, |at| !stop(value(at)));
+        let mut search = Dfs::empty(&open);
+        search.stack.extend(roots.iter().filter(|&&root| !stop(root)).map(|&root| vertex(root)));
+        std::iter::from_fn(|| search.next(&open)).map(value).collect()
+    }
+}

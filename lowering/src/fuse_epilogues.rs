@@ -1,0 +1,117 @@
+//! Moves the primitives after a skeleton into it, as far as every use of its result passes through one value.
+//!
+//! A matmul block takes one tile of each *strand*: each distinct place at which the epilogue reads the linears. That
+//! one rule pairs gate with up, brings a token's experts together, and averages residual streams. No tile is ever
+//! computed twice. Before: `g = Linear; u = Linear; h = silu(g) * u`. After: a segment of two strands that stores `h`.
+
+use sinter_ir::{DType, ValueId};
+
+use crate::inline::{Enclosing, Inliner};
+use crate::planner::Planner;
+use crate::{BufferId, Expr, Index, Pass, Phase, Section, Storage, Store, Strand, TILE_ROWS, Target, Var};
+
+/// In decode a warp takes one strand. In prefill it holds the sums of all of them in registers.
+const MOST_DECODE_STRANDS: usize = 16;
+const MOST_PREFILL_STRANDS: usize = 4;
+/// How many elements of the result one sum may feed, as when it is added to each of several streams.
+const MOST_FAN_OUT: usize = 8;
+
+/// A segment's strands, epilogue, and the bound on the epilogue's lanes.
+type Fused = (Vec<Strand>, Section, (Index, usize));
+
+impl Planner<'_> {
+    /// For a linear, with any of its `siblings` on the same input that the epilogue reads too.
+    pub fn epilogue(&mut self, node: ValueId, siblings: &[ValueId], splits: usize) -> Fused {
+        let fused = self.epilogue_candidates(node).filter(|_| splits == 1).find_map(|value| {
+            let joins = |&other: &ValueId| self.same_kind(node, other) && self.flow.funnels(other).contains(&value);
+            let linears: Vec<ValueId> = siblings.iter().copied().filter(joins).collect();
+            (1..=MOST_FAN_OUT).find_map(|fan_out| self.try_epilogue(value, &linears, fan_out)).map(|fused| (value, fused))
+        });
+        let (value, mut fused) = fused.unwrap_or_else(|| (node, self.plain_epilogue(node)));
+        let storage = match self.storage_for(value) {
+            _ if splits > 1 => Storage::F32,
+            // Each expert's output is as large as the whole residual, so its traffic matters in prefill.
+            Storage::F32 if self.phase == Phase::Prefill && self.linear(node).route.is_some() => Storage::Bf16,
+            storage => storage,
+        };
+        aim(&mut fused.1, self.stored.allocate(self.graph, value, storage, splits));
+        fused
+    }
+
+    /// For a skeleton whose block ends with one head of `node` in shared memory.
+    pub fn head_epilogue(&mut self, node: ValueId) -> Section {
+        let (elements, lanes) = (self.graph.node(node).elements(), self.graph.node(node).shape[1]);
+        let candidates = self.epilogue_candidates(node).filter(|&value| self.graph.node(value).elements() == elements);
+        let attempt = |value| Some((value, self.local_section(&[value], lanes, Enclosing::Local(node)).ok()?));
+        let (value, mut section) = candidates.chain([node]).find_map(attempt).expect("a head can always be copied");
+        aim(&mut section, self.stored.allocate(self.graph, value, self.storage_for(value), 1));
+        section
+    }
+
+    /// Furthest first.
+    fn epilogue_candidates(&self, node: ValueId) -> impl Iterator<Item = ValueId> + use<> {
+        let funnels = if self.options.runs(Pass::FuseEpilogues) { self.flow.funnels(node) } else { Vec::new() };
+        funnels.into_iter().rev()
+    }
+
+    fn same_kind(&self, a: ValueId, b: ValueId) -> bool {
+        let kind = |node| {
+            let linear = self.linear(node);
+            (linear.route, self.graph.matrix(linear.matrix).rows, self.weights.format(linear.matrix))
+        };
+        kind(a) == kind(b)
+    }
+
+    fn try_epilogue(&self, value: ValueId, linears: &[ValueId], fan_out: usize) -> Option<Fused> {
+        let elements = self.graph.node(value).elements();
+        if fan_out > 1 && !elements.is_multiple_of(fan_out * TILE_ROWS) {
+            return None;
+        }
+        let (outputs, tiles) = (elements / fan_out, (elements / fan_out).div_ceil(TILE_ROWS));
+        let mut inliner = Inliner::new(self.graph, &self.stored, Enclosing::Matmul(linears), tiles, TILE_ROWS);
+        let position = inliner.position();
+        let store = |copy: usize| {
+            let index = position.shifted((copy * outputs) as i64);
+            Some(Store { target: Target::Local, value: inliner.element(value, &index).ok()?, index, top_k: false })
+        };
+        let stores = (0..fan_out).map(store).collect::<Option<_>>()?;
+        let strands = inliner.strands;
+        let fits = match self.phase {
+            Phase::Single | Phase::Batch => strands.len() <= MOST_DECODE_STRANDS,
+            Phase::Prefill if self.linear(linears[0]).route.is_none() => strands.len() <= MOST_PREFILL_STRANDS,
+            // A prefill block serves one expert, so all its strands must be the same tile of the same pick.
+            Phase::Prefill => {
+                let own = self.own_strand(linears[0]);
+                let aligned = |strand: &Strand| strand.tile == own.tile && strand.pick == own.pick;
+                strands.len() <= MOST_PREFILL_STRANDS && strands.iter().all(aligned) && tiles == self.tiles(&linears[..1])
+            }
+        };
+        let once = strands.len() * tiles == self.tiles(linears);
+        let covered = linears.iter().all(|&node| strands.iter().any(|strand| strand.linear == node));
+        (fits && once && covered).then_some((strands, Section { exprs: inliner.exprs, stores }, (position, outputs)))
+    }
+
+    fn own_strand(&self, node: ValueId) -> Strand {
+        let matrix = self.linear(node).matrix;
+        let tiles_each = self.graph.matrix(matrix).rows.div_ceil(TILE_ROWS);
+        let (pick, tile) = Index::var(Var::GROUP, self.tiles(&[node])).div_rem(tiles_each);
+        Strand { linear: node, matrix, tile, pick }
+    }
+
+    /// Stores the sums as they are.
+    fn plain_epilogue(&self, node: ValueId) -> Fused {
+        let strand = self.own_strand(node);
+        let rows = self.graph.matrix(strand.matrix).rows;
+        let mut inliner = Inliner::new(self.graph, &self.stored, Enclosing::Nothing, self.tiles(&[node]), TILE_ROWS);
+        let row = strand.tile.times(TILE_ROWS).plus(&Index::var(Var::LANE, TILE_ROWS));
+        let (index, value) = (strand.pick.times(rows).plus(&row), inliner.push(Expr::Strand(0), DType::F32));
+        let stores = vec![Store { target: Target::Local, index, value, top_k: false }];
+        (vec![strand], Section { exprs: inliner.exprs, stores }, (row, rows))
+    }
+}
+
+fn aim(section: &mut Section, buffer: BufferId) {
+    for store in &mut section.stores {
+        store.target = Target::Buffer(buffer);
+    }
+}

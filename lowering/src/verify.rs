@@ -1,0 +1,74 @@
+//! The invariants of a plan. A failure here is a fault of the compiler, caught before any kernel runs.
+
+use std::collections::HashSet;
+
+use sinter_ir::Graph;
+
+use crate::{Expr, Launch, LoweringError, Phase, Plan, Pool, Section, Source, Target, Var, Work};
+
+pub(crate) fn verify(graph: &Graph, plan: &Plan) -> Result<(), LoweringError> {
+    let mut written: HashSet<_> = plan.input.into_iter().collect();
+    let (mut filled, mut rings) = (HashSet::new(), HashSet::new());
+    let fault = |path: &str, what: &str| Err(LoweringError(format!("the plan for {path} is invalid: {what}")));
+    for launch in &plan.launches {
+        let path = &graph.node(launch.value).path;
+        if !launch.reads().iter().all(|buffer| written.contains(buffer)) {
+            return fault(path, "it reads a buffer that no earlier launch wrote");
+        }
+        if !launch.writes().into_iter().all(|buffer| written.insert(buffer)) {
+            return fault(path, "it writes a buffer again");
+        }
+        if !pools_read(launch).into_iter().all(|pool| filled.contains(&Target::Pool(pool))) {
+            return fault(path, "it reads a pool that lacks this step's rows");
+        }
+        for expr in launch.exprs() {
+            if let Expr::Past { history, .. } = expr {
+                rings.insert(Target::Ring(history.ring));
+                if plan.phase == Phase::Prefill && filled.contains(&Target::Ring(history.ring)) {
+                    return fault(path, "it reads a ring that this step has overwritten");
+                }
+            }
+        }
+        for section in launch.all_sections() {
+            check_section(graph, plan, section).or_else(|what| fault(path, what))?;
+            filled.extend(section.stores.iter().map(|store| store.target));
+        }
+    }
+    match (written.contains(&plan.output), rings.is_subset(&filled)) {
+        (false, _) => fault("the output", "nothing writes it"),
+        (_, false) => fault("the state", "a ring is read and never written"),
+        _ => Ok(()),
+    }
+}
+
+fn pools_read(launch: &Launch) -> Vec<Pool> {
+    match launch.work {
+        Work::Attention { node, .. } => vec![Pool::Keys(node), Pool::Values(node)],
+        Work::SelectBlocks { node, .. } => vec![Pool::BlockKeys(node)],
+        _ => Vec::new(),
+    }
+}
+
+fn check_section(graph: &Graph, plan: &Plan, section: &Section) -> Result<(), &'static str> {
+    // An epilogue's last tile may be partial, and the kernel masks the lanes beyond it.
+    let masked = section.exprs.iter().any(|(_, scalar)| matches!(scalar.expr, Expr::Strand(_)));
+    for (id, scalar) in section.exprs.iter() {
+        let lanes = scalar.vars & !Var::GROUP.bit();
+        if scalar.expr.operands().iter().any(|&operand| operand >= id) {
+            return Err("an expression refers to a later one");
+        } else if lanes.count_ones() > 1 || (lanes != 0 && matches!(scalar.expr, Expr::Reduce { .. })) {
+            return Err("an expression needs two loops at once");
+        }
+        let Expr::Load(source, index) = &scalar.expr else { continue };
+        let elements = match *source {
+            Source::Buffer(buffer) => plan.buffer(buffer).elements * plan.buffer(buffer).parts,
+            Source::Param(param) => graph.param(param).shape.iter().product(),
+            Source::Const(value) => graph.node(value).elements(),
+            Source::Local => section.lanes(),
+        };
+        if index.constant < 0 || (!masked && index.constant >= elements as i64) {
+            return Err("a load is out of bounds");
+        }
+    }
+    Ok(())
+}
