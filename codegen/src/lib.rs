@@ -1,1 +1,100 @@
-//! Emits CUDA source for a Sinter plan.
+//! Turns a graph into CUDA source and the launches that run it. Read `program.rs` first: it is what comes out.
+//!
+//! The skeletons in `cuda/` decide how bytes move. The Rust here picks their sizes and writes what fills their holes:
+//! a scheme's decoder (`format.rs`) and fused primitives (`section.rs`). Nothing here needs a GPU or a compiler.
+
+mod arithmetic;
+mod assemble;
+mod delta_step;
+mod emitter;
+mod expert_cache;
+mod format;
+mod layout;
+mod matmul;
+mod matvec;
+mod mixers;
+mod program;
+pub mod recipes;
+mod resources;
+mod section;
+mod traffic;
+mod tune;
+mod writer;
+
+use sinter_ir::{Graph, Weights};
+use sinter_lowering::{LowerOptions, LoweringError, OPTIONAL_PASSES, lower};
+
+pub use layout::Layout;
+pub use program::*;
+pub use recipes::TICKETS;
+
+use assemble::Assembler;
+use resources::Resources;
+
+/// The name and text of every file that a kernel may include.
+pub const HEADERS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));
+
+/// The most dynamic shared memory that every target gives a block.
+pub const MOST_SHARED_BYTES: usize = 99 * 1024;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct CompileError(pub String);
+
+impl From<LoweringError> for CompileError {
+    fn from(error: LoweringError) -> CompileError {
+        CompileError(error.0)
+    }
+}
+
+impl CompileOptions {
+    fn lowering(&self) -> LowerOptions {
+        let CompileOptions { multiprocessors, stage_tables, .. } = *self;
+        LowerOptions { multiprocessors, stage_tables, disabled_passes: self.disabled_passes.clone() }
+    }
+}
+
+/// Of the weights, it reads only their formats and the integers that index streamed tables.
+pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -> Result<Program, CompileError> {
+    let resources = Resources::new(graph, weights, options)?;
+    let plans = lower(graph, weights, &options.lowering())?;
+    let mut assembler =
+        Assembler { graph, weights, options, resources, kernels: Vec::new(), by_text: Default::default() };
+    let (single, batch) = (assembler.routine(&plans.single)?, assembler.routine(&plans.batch)?);
+    let (prefill, head) = (assembler.routine(&plans.prefill)?, assembler.routine(&plans.head)?);
+    let Resources { statics, banks, states, staged, page_tokens, pages_per_sequence, warnings, .. } =
+        assembler.resources;
+    let kernels = assembler.kernels;
+    Ok(Program {
+        kernels,
+        single,
+        batch,
+        prefill,
+        head,
+        statics,
+        banks,
+        states,
+        staged,
+        page_tokens,
+        pages_per_sequence,
+        warnings,
+    })
+}
+
+/// File names and texts: the graph, then the plans with no optional pass, and after each one in turn.
+pub fn dumps(
+    graph: &Graph,
+    weights: &dyn Weights,
+    options: &CompileOptions,
+) -> Result<Vec<(String, String)>, CompileError> {
+    let mut files = vec![("0-elaborate.txt".to_owned(), graph.to_string())];
+    for (number, pass) in ["fuse_primitives"].iter().chain(OPTIONAL_PASSES).enumerate() {
+        let mut options = options.lowering();
+        options.disabled_passes.extend(OPTIONAL_PASSES[number..].iter().map(|&later| later.to_owned()));
+        let plans = lower(graph, weights, &options)?;
+        let texts =
+            [&plans.single, &plans.batch, &plans.prefill, &plans.head].map(|plan| plan.describe(graph, weights));
+        files.push((format!("{}-{pass}.txt", number + 1), texts.join("\n")));
+    }
+    Ok(files)
+}

@@ -9,7 +9,10 @@ use sinter_ir::{Graph, Op, ValueId};
 
 /// Whether an op needs a skeleton of its own, instead of fusing into one.
 pub(crate) fn is_structured(op: &Op) -> bool {
-    matches!(op, Op::Linear { .. } | Op::TopK { .. } | Op::SelectBlocks { .. } | Op::Attention { .. } | Op::DeltaRule { .. })
+    matches!(
+        op,
+        Op::Linear { .. } | Op::TopK { .. } | Op::SelectBlocks { .. } | Op::Attention { .. } | Op::DeltaRule { .. }
+    )
 }
 
 /// The part of a graph between an optional given value and a root.

@@ -25,7 +25,9 @@ impl Planner<'_> {
         let fused = self.epilogue_candidates(node).filter(|_| splits == 1).find_map(|value| {
             let joins = |&other: &ValueId| self.same_kind(node, other) && self.flow.funnels(other).contains(&value);
             let linears: Vec<ValueId> = siblings.iter().copied().filter(joins).collect();
-            (1..=MOST_FAN_OUT).find_map(|fan_out| self.try_epilogue(value, &linears, fan_out)).map(|fused| (value, fused))
+            (1..=MOST_FAN_OUT)
+                .find_map(|fan_out| self.try_epilogue(value, &linears, fan_out))
+                .map(|fused| (value, fused))
         });
         let (value, mut fused) = fused.unwrap_or_else(|| (node, self.plain_epilogue(node)));
         let storage = match self.storage_for(value) {
@@ -83,7 +85,9 @@ impl Planner<'_> {
             Phase::Prefill => {
                 let own = self.own_strand(linears[0]);
                 let aligned = |strand: &Strand| strand.tile == own.tile && strand.pick == own.pick;
-                strands.len() <= MOST_PREFILL_STRANDS && strands.iter().all(aligned) && tiles == self.tiles(&linears[..1])
+                strands.len() <= MOST_PREFILL_STRANDS
+                    && strands.iter().all(aligned)
+                    && tiles == self.tiles(&linears[..1])
             }
         };
         let once = strands.len() * tiles == self.tiles(linears);

@@ -160,7 +160,8 @@ impl Planner<'_> {
         }
         let narrowest = self.inline(&[*request], 1)?;
         let longest_reduction = narrowest.exprs.extents[2..].iter().copied().max();
-        let limit = longest_reduction.unwrap_or(if self.phase == Phase::Prefill { PLAIN_LANES } else { PLAIN_LANES / 2 });
+        let limit =
+            longest_reduction.unwrap_or(if self.phase == Phase::Prefill { PLAIN_LANES } else { PLAIN_LANES / 2 });
         let mut widths = (2..=limit.min(elements)).rev().filter(|&lanes| elements.is_multiple_of(lanes));
         Ok(widths.find(|&lanes| self.inline(&[*request], lanes).is_ok()).unwrap_or(1))
     }
@@ -175,12 +176,22 @@ impl Planner<'_> {
     }
 
     /// A section over values of one size, which stores each to `Target::Local` until its caller says otherwise.
-    pub fn local_section(&self, values: &[ValueId], lanes: usize, enclosing: Enclosing) -> Result<Section, NeedsStored> {
+    pub fn local_section(
+        &self,
+        values: &[ValueId],
+        lanes: usize,
+        enclosing: Enclosing,
+    ) -> Result<Section, NeedsStored> {
         let groups = self.graph.node(values[0]).elements() / lanes;
         let mut inliner = Inliner::new(self.graph, &self.stored, enclosing, groups, lanes);
         let index = inliner.position();
         let store = |&value: &ValueId| {
-            Ok(Store { target: Target::Local, index: index.clone(), value: inliner.element(value, &index)?, top_k: false })
+            Ok(Store {
+                target: Target::Local,
+                index: index.clone(),
+                value: inliner.element(value, &index)?,
+                top_k: false,
+            })
         };
         let stores = values.iter().map(store).collect::<Result<_, _>>()?;
         Ok(Section { exprs: inliner.exprs, stores })

@@ -25,7 +25,8 @@ impl Planner<'_> {
             && self.stored.exact(self.graph, x, Storage::Bf16).is_none()
             && self.graph.node(x).elements() == cols
             && self.tiles(linears) <= MOST_TILES_EACH * self.options.multiprocessors;
-        let section = applies.then(|| self.local_section(&[x], cols / self.splits(linears), Enclosing::Nothing))?.ok()?;
+        let section =
+            applies.then(|| self.local_section(&[x], cols / self.splits(linears), Enclosing::Nothing))?.ok()?;
         let exprs = &section.exprs;
         let loads = exprs.iter().map(|(id, scalar)| match scalar.expr {
             Expr::Load(..) | Expr::Past { .. } => exprs.lane_var(id).map_or(1, |var| exprs.extent(var)),
@@ -33,8 +34,8 @@ impl Planner<'_> {
             Expr::Table { .. } => MOST_LOADS + 1,
             _ => 0,
         });
-        let fits = exprs.extents[1..].iter().all(|&extent| extent <= MOST_LANES);
-        (fits && loads.sum::<usize>() <= MOST_LOADS).then_some(section)
+        let fits = loads.sum::<usize>() <= MOST_LOADS && exprs.extents[1..].iter().all(|&extent| extent <= MOST_LANES);
+        fits.then_some(section)
     }
 
     /// One block for each head works out that head's inputs, steps its state, and finishes its output.

@@ -22,13 +22,20 @@ impl Var {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Atom {
-    Var { var: Var, extent: i64 },
+    Var {
+        var: Var,
+        extent: i64,
+    },
     Div(Index, i64),
     Rem(Index, i64),
     /// Held within `0..extent`.
     Clamp(Index, i64),
     /// An integer expression, held within `0..extent`, and the variables that it depends on.
-    Value { expr: ExprId, extent: i64, vars: u64 },
+    Value {
+        expr: ExprId,
+        extent: i64,
+        vars: u64,
+    },
 }
 
 impl Atom {
@@ -127,7 +134,10 @@ impl Index {
     fn split(&self, divisor: i64) -> (Index, Index) {
         let (high, low): (Vec<_>, Vec<_>) = self.terms.iter().cloned().partition(|(_, factor)| factor % divisor == 0);
         let high = high.into_iter().map(|(atom, coefficient)| (atom, coefficient / divisor)).collect();
-        (Index { constant: self.constant / divisor, terms: high }, Index { constant: self.constant % divisor, terms: low })
+        (
+            Index { constant: self.constant / divisor, terms: high },
+            Index { constant: self.constant % divisor, terms: low },
+        )
     }
 
     pub fn div_rem(&self, divisor: usize) -> (Index, Index) {

@@ -154,9 +154,11 @@ impl<'a> Inliner<'a> {
                 let (reach, fill) = ((node.shape[0] - 1) * stride, self.number(*fill, node.dtype));
                 Expr::Past { history: History { ring: value, rows }, index, tap, stride: *stride, reach, fill }
             }
-            Op::Linear { .. } | Op::TopK { .. } | Op::SelectBlocks { .. } | Op::Attention { .. } | Op::DeltaRule { .. } => {
-                self.provided(value, index).ok_or(NeedsStored(value))?
-            }
+            Op::Linear { .. }
+            | Op::TopK { .. }
+            | Op::SelectBlocks { .. }
+            | Op::Attention { .. }
+            | Op::DeltaRule { .. } => self.provided(value, index).ok_or(NeedsStored(value))?,
         };
         Ok(self.push(expr, node.dtype))
     }
@@ -284,7 +286,13 @@ pub(crate) fn through_view(graph: &Graph, value: ValueId, index: &Index) -> Opti
             let (mut source, mut rest) = (Index::default(), index.clone());
             for axis in (0..shape.len()).rev() {
                 let (outer, along) = rest.div_rem(shape[axis]);
-                let from_axis = if axis == a { b } else if axis == b { a } else { axis };
+                let from_axis = if axis == a {
+                    b
+                } else if axis == b {
+                    a
+                } else {
+                    axis
+                };
                 source = source.plus(&along.times(from[from_axis + 1..].iter().product()));
                 rest = outer;
             }

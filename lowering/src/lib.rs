@@ -73,7 +73,10 @@ pub struct Plans {
 
 pub fn lower(graph: &Graph, weights: &dyn Weights, options: &LowerOptions) -> Result<Plans, LoweringError> {
     if let Some(name) = options.disabled_passes.iter().find(|name| !OPTIONAL_PASSES.contains(&name.as_str())) {
-        return Err(LoweringError(format!("no optional pass is called {name:?}; there are {}", OPTIONAL_PASSES.join(", "))));
+        return Err(LoweringError(format!(
+            "no optional pass is called {name:?}; there are {}",
+            OPTIONAL_PASSES.join(", ")
+        )));
     }
     let logits = (graph.output, Storage::F32);
     let cut = head_input(graph).map_or(logits, |value| (value, Storage::Bf16));
@@ -98,7 +101,9 @@ fn head_input(graph: &Graph) -> Option<ValueId> {
         match &graph.node(value).op {
             _ if !needed[value.0 as usize] => {}
             Op::Linear { x, route: None, .. } if input.is_none() => input = Some(*x),
-            op if dataflow::is_structured(op) || matches!(op, Op::Token | Op::Position | Op::Past { .. }) => return None,
+            op if dataflow::is_structured(op) || matches!(op, Op::Token | Op::Position | Op::Past { .. }) => {
+                return None;
+            }
             op => op.inputs().into_iter().for_each(|operand| needed[operand.0 as usize] = true),
         }
     }

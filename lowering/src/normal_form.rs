@@ -14,7 +14,10 @@ pub struct NormalForm {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Inner {
-    Affine { scale: Option<Formula>, offset: Option<Formula> },
+    Affine {
+        scale: Option<Formula>,
+        offset: Option<Formula>,
+    },
     /// Not linear in the code, so evaluated weight by weight.
     General(Formula),
 }

@@ -131,11 +131,28 @@ pub enum Work {
     /// With no segments, a launch of sections alone.
     Matmul(Vec<Segment>),
     /// One token of the delta rule. The inputs are query, key, value, beta and log-decay.
-    DeltaStep { node: ValueId, inputs: Box<[Section; 5]>, epilogue: Section },
+    DeltaStep {
+        node: ValueId,
+        inputs: Box<[Section; 5]>,
+        epilogue: Section,
+    },
     /// The chunked delta rule, on the same inputs.
-    DeltaChunks { node: ValueId, inputs: [BufferId; 5], output: BufferId },
-    Attention { node: ValueId, query: BufferId, blocks: Option<BufferId>, output: BufferId },
-    SelectBlocks { node: ValueId, query: BufferId, output: BufferId },
+    DeltaChunks {
+        node: ValueId,
+        inputs: [BufferId; 5],
+        output: BufferId,
+    },
+    Attention {
+        node: ValueId,
+        query: BufferId,
+        blocks: Option<BufferId>,
+        output: BufferId,
+    },
+    SelectBlocks {
+        node: ValueId,
+        query: BufferId,
+        output: BufferId,
+    },
 }
 
 #[derive(Clone, Debug)]

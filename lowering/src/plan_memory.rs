@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use crate::Plan;
+use crate::{Launch, Plan};
 
 const ALIGNMENT: usize = 256;
 
@@ -17,7 +17,7 @@ pub struct Arena {
     pub scratch_offsets: Vec<usize>,
 }
 
-/// `scratch_bytes` has an entry for each launch.
+/// `scratch_bytes` has an entry for each launch, and may have more for launches that only read the output.
 pub fn plan_memory(plan: &Plan, rows: usize, scratch_bytes: &[usize]) -> Arena {
     let mut last_use = vec![0; plan.buffers.len()];
     for (at, launch) in plan.launches.iter().enumerate() {
@@ -36,12 +36,12 @@ pub fn plan_memory(plan: &Plan, rows: usize, scratch_bytes: &[usize]) -> Arena {
     if let Some(input) = plan.input {
         place_buffer(&mut live, input.0 as usize);
     }
-    for (at, launch) in plan.launches.iter().enumerate() {
+    for (at, &bytes) in scratch_bytes.iter().enumerate() {
         live.regions.retain(|(_, until)| *until >= at);
-        for buffer in launch.writes() {
+        for buffer in plan.launches.get(at).map(Launch::writes).unwrap_or_default() {
             place_buffer(&mut live, buffer.0 as usize);
         }
-        scratch_offsets.push(live.place(scratch_bytes[at], at));
+        scratch_offsets.push(live.place(bytes, at));
     }
     Arena { bytes: live.peak_bytes, offsets, scratch_offsets }
 }

@@ -19,14 +19,29 @@ pub enum Expr {
     /// The finished sum of one strand of the enclosing matmul.
     Strand(usize),
     /// An element as it was `reach - tap * stride` tokens ago.
-    Past { history: History, index: Index, tap: Index, stride: usize, reach: usize, fill: ExprId },
+    Past {
+        history: History,
+        index: Index,
+        tap: Index,
+        stride: usize,
+        reach: usize,
+        fill: ExprId,
+    },
     /// A weight of a table, decoded from its planes.
-    Table { table: MatrixId, row: TableRow, col: Index },
+    Table {
+        table: MatrixId,
+        row: TableRow,
+        col: Index,
+    },
     Unary(Unary, ExprId),
     Binary(Binary, ExprId, ExprId),
     Where(ExprId, ExprId, ExprId),
     /// Worked out by the whole team, so it depends on no variable but the group.
-    Reduce { kind: Reduction, var: Var, body: ExprId },
+    Reduce {
+        kind: Reduction,
+        var: Var,
+        body: ExprId,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,7 +66,10 @@ pub struct History {
 pub enum TableRow {
     Direct(ExprId),
     /// Which of the rows that the host fetched for this token and `Gather` node.
-    Staged { gather: ValueId, index: Index },
+    Staged {
+        gather: ValueId,
+        index: Index,
+    },
 }
 
 impl Expr {

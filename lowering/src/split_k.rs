@@ -24,7 +24,8 @@ impl Planner<'_> {
             return 1;
         }
         // Powers of two keep a split inside one group of a grouped norm, which its prologue needs.
-        let even = (0..=MOST_SPLITS.ilog2()).map(|log| 1 << log).filter(|&splits| cols.is_multiple_of(splits * RECORD_COLS));
+        let even =
+            (0..=MOST_SPLITS.ilog2()).map(|log| 1 << log).filter(|&splits| cols.is_multiple_of(splits * RECORD_COLS));
         even.clone().find(|splits| tiles * splits >= multiprocessors).or(even.max()).unwrap_or(1)
     }
 

@@ -76,7 +76,7 @@ impl Grid {
         [self.x as u32, ((rows * self.y_per_row).div_ceil(self.y_rows_per_block) + self.y_extra) as u32]
     }
 
-    fn fixed(x: usize, y: usize) -> Grid {
+    pub(crate) fn fixed(x: usize, y: usize) -> Grid {
         Grid { x, y_per_row: 0, y_rows_per_block: 1, y_extra: y }
     }
 

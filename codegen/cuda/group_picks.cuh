@@ -1,0 +1,34 @@
+// Sorts a prefill step's picks (row * CHOSEN + rank) by expert, and cuts each expert's run into batches for matmul.cuh.
+//
+// The order within an expert depends on timing, but no token's result depends on its neighbours in a batch.
+#pragma once
+#include "section.cuh"
+
+struct alignas(16) Batch { int expert, first, tokens; };
+
+// Batches past the last have no tokens. The picks follow the batches in memory.
+template <int MOST_BATCHES> DEVICE int* sorted_picks(Batch* batches) { return (int*)(batches + MOST_BATCHES); }
+
+// One block.
+template <int THREADS, int EXPERTS, int TOKENS, int MOST_BATCHES>
+DEVICE void group_picks(const i64* route, int picks, Batch* batches) {
+  release_next();
+  u32* counts = (u32*)shared_memory();
+  u32* cursors = counts + EXPERTS;
+  for (int expert = thread_index(); expert < EXPERTS; expert += THREADS) counts[expert] = 0;
+  await_inputs();
+  for (int batch = thread_index(); batch < MOST_BATCHES; batch += THREADS) batches[batch].tokens = 0;
+  sync_block();
+  for (int pick = thread_index(); pick < picks; pick += THREADS) atomic_add(&counts[clamp_index(route[pick], EXPERTS)], 1u);
+  sync_block();
+  for (int expert = thread_index(); expert < EXPERTS; expert += THREADS) {
+    int first = 0, batch = 0;
+    for (int earlier = 0; earlier < expert; earlier++) first += counts[earlier], batch += ceil_div(counts[earlier], TOKENS);
+    cursors[expert] = first;
+    for (int done = 0; done < (int)counts[expert]; done += TOKENS)
+      batches[batch++] = {expert, first + done, lesser((int)counts[expert] - done, TOKENS)};
+  }
+  sync_block();
+  for (int pick = thread_index(); pick < picks; pick += THREADS)
+    sorted_picks<MOST_BATCHES>(batches)[atomic_add(&cursors[clamp_index(route[pick], EXPERTS)], 1u)] = pick;
+}

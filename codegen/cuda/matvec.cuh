@@ -1,0 +1,112 @@
+// Matrix times one to eight vectors, on tensor cores, at the speed of memory.
+//
+// Weights are the 16-row operand of the mma and tokens its 8 columns, so each weight is read and decoded once. A warp
+// owns one slice of K of one tile. A block's warps are [group][strand][slice], and their sums meet in shared memory.
+// No weight depends on an earlier launch, so a warp has its first records in flight before it waits for its inputs.
+//
+// Shape: Format, COLS, GROUPS (in the segment), BLOCK_GROUPS, STRANDS, SLICES, SPLITS, ROWS (1 or 8), THREADS,
+// DEPTH (records in registers), PREFETCH (further records asked into L2), SUMS_AT, INPUT_AT (in shared memory).
+#pragma once
+#include "decode.cuh"
+#include "section.cuh"
+
+template <class Shape> struct Matvec {
+  using Format = typename Shape::Format;
+  static constexpr int RECORDS = (Shape::COLS + RECORD_COLS - 1) / RECORD_COLS, SPLIT_RECORDS = RECORDS / Shape::SPLITS;
+  static constexpr int SPLIT_COLS = SPLIT_RECORDS * RECORD_COLS, DEPTH = Shape::DEPTH, ROWS = Shape::ROWS;
+
+  int first_group, split;  // of the block
+  int group, strand;       // of this warp
+  int first, count;        // its records within the split; an idle warp has none
+  const u8* records;
+  float outer[2];
+  Record<Format> ring[DEPTH];
+
+  DEVICE explicit Matvec(int block) : first_group(block / Shape::SPLITS * Shape::BLOCK_GROUPS), split(block % Shape::SPLITS) {
+    const int slice = warp_index() % Shape::SLICES, own_group = warp_index() / Shape::SLICES / Shape::STRANDS;
+    const bool busy = own_group < Shape::BLOCK_GROUPS && first_group + own_group < Shape::GROUPS;
+    group = busy ? first_group + own_group : 0;
+    strand = warp_index() / Shape::SLICES % Shape::STRANDS;
+    first = SPLIT_RECORDS * slice / Shape::SLICES;
+    count = busy ? SPLIT_RECORDS * (slice + 1) / Shape::SLICES - first : 0;
+  }
+
+  DEVICE void start(const u8* matrix, int tile) {
+    constexpr int LINE_BYTES = 128;
+    records = matrix + ((u64)tile * RECORDS + split * SPLIT_RECORDS + first) * Format::RECORD_BYTES;
+    UNROLL for (int d = 0; d < DEPTH; d++)
+      if (d < count) ring[d].template load<true>(records + d * Format::RECORD_BYTES);
+    UNROLL for (int half = 0; half < 2; half++) outer[half] = Format::outer(matrix, tile * TILE_ROWS + half * 8 + lane_index() / 4);
+    const int end = lesser(count, DEPTH + Shape::PREFETCH) * Format::RECORD_BYTES;
+    for (int at = DEPTH * Format::RECORD_BYTES + lane_index() * LINE_BYTES; at < end; at += WARP * LINE_BYTES)
+      prefetch_l2(records + at);
+  }
+
+  // With one row, the block keeps its split of each input vector in shared memory.
+  DEVICE bf16* staged(int vector = 0) const { return (bf16*)(shared_memory() + Shape::INPUT_AT) + vector * SPLIT_COLS; }
+
+  template <int VECTORS> DEVICE void stage(const bf16* x) const {
+    constexpr int PIECES = SPLIT_COLS / 8;
+    UNROLL for (int round = 0; round < ceil_div(VECTORS * PIECES, Shape::THREADS); round++) {
+      const int piece = round * Shape::THREADS + thread_index(), col = split * SPLIT_COLS + piece % PIECES * 8;
+      if (piece >= VECTORS * PIECES) break;
+      const bf16* from = x + piece / PIECES * Shape::COLS;
+      if constexpr (Shape::COLS % 8 == 0) copy_async(staged() + 8 * piece, from + lesser(col, Shape::COLS - 8), col < Shape::COLS);
+      else ((Words4*)staged())[piece] = load_activations<Shape::COLS>(from, col);
+    }
+    commit_copies();
+  }
+
+  // After a prologue, which writes only the columns that exist.
+  DEVICE void pad_staged() const {
+    if (Shape::COLS % RECORD_COLS != 0 && Shape::COLS + thread_index() < SPLIT_COLS) staged()[Shape::COLS + thread_index()].bits = 0;
+  }
+
+  // `x` is a staged vector, or else the first of `rows` rows in global memory.
+  template <bool STAGED> DEVICE void run(const bf16* x, int rows) {
+    if constexpr (STAGED) {
+      wait_copies<0>();
+      sync_block();  // The staged input is whole.
+    } else {
+      x += (u64)lesser(lane_index() / 4, rows - 1) * Shape::COLS;
+    }
+    const int col = ((STAGED ? 0 : split * SPLIT_RECORDS) + first) * RECORD_COLS + lane_index() % 4 * 16;
+    float sums[2][4] = {};  // Two chains hide the latency of the mma.
+    NO_UNROLL for (int done = 0; done < count; done += DEPTH) {
+      Words4 inputs[DEPTH][2];
+      const auto load_inputs = [&](int d) {
+        UNROLL for (int i = 0; i < 2; i++)
+          inputs[d][i] = load_activations<STAGED ? SPLIT_COLS : Shape::COLS>(x, col + (done + d) * RECORD_COLS + 8 * i);
+      };
+      // Reads from L2 go out together; those from shared memory can wait until they are needed.
+      UNROLL for (int d = 0; d < DEPTH; d++)
+        if (!STAGED && done + d < count) load_inputs(d);
+      UNROLL for (int d = 0; d < DEPTH; d++) {
+        if (done + d >= count) break;
+        if (STAGED) load_inputs(d);
+        u32 fragments[4][4];
+        ring[d].decode(fragments);
+        UNROLL for (int s = 0; s < 4; s++)
+          mma(sums[s % 2], fragments[s], inputs[d][s / 2].w[s % 2 * 2], inputs[d][s / 2].w[s % 2 * 2 + 1]);
+        if (done + d + DEPTH < count) ring[d].template load<true>(records + (done + d + DEPTH) * Format::RECORD_BYTES);
+      }
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+      const int token = lane_index() % 4 * 2 + i % 2;
+      if (token < ROWS) sum_of(warp_index(), token, i / 2 * 8 + lane_index() / 4) = (sums[0][i] + sums[1][i]) * outer[i / 2];
+    }
+    sync_block();  // Every warp's sums are there for the epilogue.
+  }
+
+  static DEVICE float& sum_of(int warp, int token, int lane) {
+    return ((float*)(shared_memory() + Shape::SUMS_AT))[(warp * ROWS + token) * TILE_ROWS + lane];
+  }
+
+  // Slices add up in a fixed order.
+  static DEVICE float total(int own_group, int strand, int token, int lane) {
+    float sum = 0.0f;
+    UNROLL for (int slice = 0; slice < Shape::SLICES; slice++)
+      sum += sum_of((own_group * Shape::STRANDS + strand) * Shape::SLICES + slice, token, lane);
+    return sum;
+  }
+};

@@ -1,0 +1,87 @@
+// What generated sections call: scalar ops, team reductions, rings and top-k.
+//
+// A team is one warp or a whole block. Member m owns lanes m, m + TEAM, ... and keeps their values in registers.
+#pragma once
+#include "step.cuh"
+
+template <class T> DEVICE int clamp_index(T index, int extent) { return (int)lesser<T>(greater<T>(index, 0), extent - 1); }
+
+DEVICE float sigmoid(float x) { return approx_divide(1.0f, 1.0f + approx_exp(lesser(-x, 80.0f))); }
+DEVICE float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
+
+// The IR's integers wrap, and no operation on them traps.
+DEVICE i64 int_add(i64 a, i64 b) { return (i64)((u64)a + (u64)b); }
+DEVICE i64 int_sub(i64 a, i64 b) { return (i64)((u64)a - (u64)b); }
+DEVICE i64 int_mul(i64 a, i64 b) { return (i64)((u64)a * (u64)b); }
+DEVICE i64 int_div(i64 a, i64 b) { return b == 0 ? 0 : b == -1 ? int_sub(0, a) : a / b; }
+DEVICE i64 int_rem(i64 a, i64 b) { return b == 0 || b == -1 ? 0 : a % b; }
+DEVICE i64 int_shl(i64 a, i64 b) { return (i64)((u64)a << (b & 63)); }
+DEVICE i64 int_shr(i64 a, i64 b) { return a >> (b & 63); }
+DEVICE i64 int_abs(i64 a) { return a < 0 ? int_sub(0, a) : a; }
+constexpr i64 LARGEST_INT = 0x7FFFFFFFFFFFFFFFll;
+DEVICE i64 to_int(float x) { return x != x ? 0 : x >= 0x1p63f ? LARGEST_INT : (i64)greater(x, -0x1p63f); }
+
+struct Sum {
+  static DEVICE float join(float a, float b) { return a + b; }
+  static DEVICE i64 join(i64 a, i64 b) { return int_add(a, b); }
+  template <class T> static DEVICE T identity() { return 0; }
+};
+struct Max {
+  static DEVICE float join(float a, float b) { return fmaxf(a, b); }
+  static DEVICE i64 join(i64 a, i64 b) { return greater(a, b); }
+  template <class T> static DEVICE T identity() {
+    if constexpr (sizeof(T) == 4) return negative_infinity(); else return -LARGEST_INT - 1;
+  }
+};
+struct Xor {
+  static DEVICE i64 join(i64 a, i64 b) { return a ^ b; }
+  template <class T> static DEVICE T identity() { return 0; }
+};
+
+DEVICE i64 shuffle_xor(i64 value, int mask) {
+  return (i64)((u64)shuffle_xor((u32)((u64)value >> 32), mask) << 32 | shuffle_xor((u32)value, mask));
+}
+
+template <class Op, class T> DEVICE T warp_reduce(T value) {
+  UNROLL for (int mask = WARP / 2; mask > 0; mask /= 2) value = Op::join(value, shuffle_xor(value, mask));
+  return value;
+}
+
+// Each reduction of a block has scratch of its own at the start of shared memory, so one barrier is enough.
+constexpr int REDUCTION_BYTES = WARP * sizeof(i64);
+
+template <class Op, int TEAM, int NUMBER, class T> DEVICE T team_reduce(T value) {
+  value = warp_reduce<Op>(value);
+  if constexpr (TEAM > WARP) {
+    T* of_warp = (T*)(shared_memory() + NUMBER * REDUCTION_BYTES);
+    if (lane_index() == 0) of_warp[warp_index()] = value;
+    sync_block();
+    value = of_warp[0];
+    UNROLL for (int warp = 1; warp < TEAM / WARP; warp++) value = Op::join(value, of_warp[warp]);
+  }
+  return value;
+}
+
+// A ring is [sequence][ENTRIES][ELEMENTS], indexed by position.
+template <int ENTRIES, int ELEMENTS, class T> DEVICE T* ring_entry(T* ring, const Row& at, int distance) {
+  return ring + ((u64)at.sequence * ENTRIES + (u32)(at.position - distance) % ENTRIES) * ELEMENTS;
+}
+
+template <int ENTRIES, int ELEMENTS, class T> DEVICE T from_ring(T* ring, const Row& at, int distance, int index, T fill) {
+  return at.position >= distance ? ring_entry<ENTRIES, ELEMENTS>(ring, at, distance)[index] : fill;
+}
+
+// For a team of one warp: the lanes of the K largest of COUNT values, largest first, ties to the lower lane.
+template <int COUNT, int K, int ITEMS> DEVICE void store_top_k(i64* out, const float (&values)[ITEMS]) {
+  u32 keys[ITEMS];  // 0 marks what is taken or absent.
+  UNROLL for (int i = 0; i < ITEMS; i++) keys[i] = lane_index() + i * WARP < COUNT ? greater(ordered_key(values[i]), 1u) : 0;
+  NO_UNROLL for (int rank = 0; rank < K; rank++) {
+    u32 best = 0, first = ~0u;
+    UNROLL for (int i = 0; i < ITEMS; i++) best = greater(best, keys[i]);
+    best = warp_max(best);
+    UNROLL for (int i = 0; i < ITEMS; i++) first = lesser(first, keys[i] == best ? (u32)(lane_index() + i * WARP) : ~0u);
+    first = warp_min(first);
+    UNROLL for (int i = 0; i < ITEMS; i++) keys[i] = first == (u32)(lane_index() + i * WARP) ? 0 : keys[i];
+    if (lane_index() == 0) out[rank] = first;
+  }
+}

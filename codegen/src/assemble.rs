@@ -1,0 +1,152 @@
+//! Turns a plan into a routine: writes each launch's kernels, shares equal ones, and lays out the arena.
+
+use std::collections::{HashMap, HashSet};
+
+use sinter_ir::{Graph, Weights};
+use sinter_lowering::{Arena, BufferId, Phase, Plan, Work, plan_memory};
+
+use crate::emitter::Emitter;
+use crate::resources::Resources;
+use crate::traffic::traffic;
+use crate::writer::{Emitted, Operand};
+use crate::{Arg, CompileError, CompileOptions, Kernel, Launch, MOST_SHARED_BYTES, Region, Routine, Traffic};
+
+pub(crate) struct Assembler<'a> {
+    pub graph: &'a Graph,
+    pub weights: &'a dyn Weights,
+    pub options: &'a CompileOptions,
+    pub resources: Resources<'a>,
+    pub kernels: Vec<Kernel>,
+    pub by_text: HashMap<String, usize>,
+}
+
+/// The kernels of one launch of the plan. The last of them writes its buffers.
+struct Stages {
+    name: String,
+    kernels: Vec<Emitted>,
+    scratch_bytes: usize,
+    writes: Vec<BufferId>,
+    traffic: Traffic,
+}
+
+impl Assembler<'_> {
+    pub fn routine(&mut self, plan: &Plan) -> Result<Routine, CompileError> {
+        let mut emitter = Emitter::new(self.graph, self.weights, self.options, plan, &mut self.resources);
+        let rows = emitter.max_rows();
+        let mut all = write_kernels(&mut emitter)?;
+        if plan.phase != Phase::Prefill {
+            let (kernels, scratch_bytes) = emitter.sample(plan.output).map_err(CompileError)?;
+            all.push(Stages {
+                name: "sample".into(),
+                kernels,
+                scratch_bytes,
+                writes: vec![],
+                traffic: Traffic::default(),
+            });
+        }
+        let arena = plan_memory(plan, rows, &all.iter().map(|stages| stages.scratch_bytes).collect::<Vec<_>>());
+        let region = |buffer| region(plan, &arena, buffer);
+        let mut launches = Vec::new();
+        for (stages, &scratch) in all.into_iter().zip(&arena.scratch_offsets) {
+            let count = stages.kernels.len();
+            for (number, kernel) in stages.kernels.into_iter().enumerate() {
+                let arg = |operand: &Operand| match *operand {
+                    Operand::Buffer(buffer) => Arg::Arena(region(buffer).offset),
+                    Operand::Scratch => Arg::Arena(scratch),
+                    Operand::Fixed(arg) => arg,
+                };
+                let mut launch = Launch {
+                    name: format!("{} ({})", stages.name, kernel.label),
+                    grid: kernel.grid,
+                    args: kernel.operands.iter().map(arg).collect(),
+                    kernel: self.intern(kernel).map_err(|why| CompileError(format!("{}: {why}", stages.name)))?,
+                    writes: Vec::new(),
+                    traffic: Traffic::default(),
+                };
+                if number + 1 == count {
+                    launch.name.clone_from(&stages.name);
+                    launch.writes =
+                        stages.writes.iter().map(|&buffer| (plan.buffer(buffer).value, region(buffer))).collect();
+                    launch.traffic = stages.traffic;
+                }
+                launches.push(launch);
+            }
+        }
+        Ok(Routine { launches, arena_bytes: arena.bytes, input: plan.input.map(region), output: region(plan.output) })
+    }
+
+    fn intern(&mut self, kernel: Emitted) -> Result<usize, String> {
+        let Emitted { label, mut headers, text, threads, shared_bytes, .. } = kernel;
+        if shared_bytes > MOST_SHARED_BYTES {
+            return Err(format!(
+                "its kernel needs {shared_bytes} bytes of shared memory, and {MOST_SHARED_BYTES} is the limit"
+            ));
+        } else if let Some(&known) = self.by_text.get(&text) {
+            return Ok(known);
+        }
+        // Named after its text, a kernel keeps its cached binary when others change.
+        let name = format!("{label}_{:012x}", fingerprint(&text) >> 16);
+        headers.dedup();
+        let includes: String = headers.iter().map(|header| format!("#include \"{header}\"\n")).collect();
+        let whole = format!("{includes}\nnamespace {name}_ns {{\n{}}}\n", text.replace("KERNEL_NAME", &name));
+        self.kernels.push(Kernel { name, text: whole, threads, shared_bytes });
+        self.by_text.insert(text, self.kernels.len() - 1);
+        Ok(self.kernels.len() - 1)
+    }
+}
+
+/// FNV-1a.
+fn fingerprint(text: &str) -> u64 {
+    text.bytes().fold(0xCBF2_9CE4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01B3))
+}
+
+fn region(plan: &Plan, arena: &Arena, id: BufferId) -> Region {
+    let buffer = plan.buffer(id);
+    Region {
+        offset: arena.offsets[id.0 as usize],
+        storage: buffer.storage,
+        elements: buffer.elements,
+        parts: buffer.parts,
+    }
+}
+
+fn write_kernels(out: &mut Emitter) -> Result<Vec<Stages>, CompileError> {
+    let (plan, mut all) = (out.plan, Vec::new());
+    // The routes that the last launch had waited for before it let the next one start, and the last whose experts
+    // were fetched. Fetching for another route may evict them.
+    let (mut settled, mut fetched): (HashSet<BufferId>, _) = Default::default();
+    for launch in &plan.launches {
+        let mut routes = HashSet::new();
+        let alone = |kernel| (vec![kernel], 0);
+        let written = match &launch.work {
+            Work::Matmul(segments) if segments.is_empty() => Ok(alone(out.section_kernel(&launch.sections))),
+            Work::Matmul(segments) if plan.phase == Phase::Prefill => Ok(out.matmul_kernels(segments)),
+            Work::Matmul(segments) => {
+                let mut stages = (Vec::new(), 0);
+                let route = segments.iter().find_map(|segment| segment.route);
+                if let Some((value, buffer)) = route.filter(|_| out.options.offload_experts && route != fetched) {
+                    (stages, fetched) = (out.fetch_kernels(value, buffer), route);
+                    settled.clear();
+                }
+                routes.extend(segments.iter().filter_map(|segment| segment.route).map(|(_, buffer)| buffer));
+                routes.retain(|route| !settled.contains(route));
+                out.release_late = !routes.is_empty() || crate::tune::tune("LATE", 0) == 1;
+                stages.0.push(out.matvec_kernel(segments, &launch.sections, &|route| settled.contains(&route)));
+                out.release_late = false;
+                Ok(stages)
+            }
+            Work::DeltaStep { node, inputs, epilogue } => {
+                out.delta_step_kernel(*node, inputs, epilogue, &launch.sections).map(alone)
+            }
+            Work::DeltaChunks { node, inputs, output } => out.delta_chunks(*node, *inputs, *output),
+            Work::Attention { node, query, blocks, output } => out.attention(*node, *query, *blocks, *output),
+            Work::SelectBlocks { node, query, output } => out.select_blocks(*node, *query, *output),
+        };
+        settled = routes;
+        let name = out.graph.node(launch.value).path.clone();
+        let (kernels, scratch_bytes) = written.map_err(|why| CompileError(format!("{name}: {why}")))?;
+        let traffic = traffic(out.graph, out.resources, launch);
+        all.push(Stages { name, kernels, scratch_bytes, writes: launch.writes(), traffic });
+    }
+    Ok(all)
+}

@@ -1,0 +1,197 @@
+//! The context in which one kernel is written, and the layout of its grid.
+
+use sinter_ir::{Graph, ValueId, Weights};
+use sinter_lowering::{BufferId, Index, Phase, Plan, Section, Segment, Target, WARP};
+
+use crate::recipes::Grid;
+use crate::resources::Resources;
+use crate::section::{Holes, SectionWriter, longest_loop, team_for};
+use crate::writer::{Emitted, Operand, Writer, c_type};
+use crate::{Arg, CompileOptions, DECODE_ROWS};
+
+pub(crate) struct Emitter<'a, 'graph> {
+    pub graph: &'graph Graph,
+    pub weights: &'graph dyn Weights,
+    pub options: &'a CompileOptions,
+    pub plan: &'a Plan,
+    pub resources: &'a mut Resources<'graph>,
+    pub writer: Writer,
+    /// The next kernel may not start until this one has its inputs, and so may trust what came before this one.
+    pub release_late: bool,
+    /// The blocks along x that earlier parts of the kernel have taken.
+    taken: usize,
+    /// Whether the grid's y counts rows. Otherwise parts that work row by row are repeated along x.
+    rows_along_y: bool,
+}
+
+impl<'a, 'graph> Emitter<'a, 'graph> {
+    pub fn new(
+        graph: &'graph Graph,
+        weights: &'graph dyn Weights,
+        options: &'a CompileOptions,
+        plan: &'a Plan,
+        resources: &'a mut Resources<'graph>,
+    ) -> Self {
+        let writer = Writer::default();
+        Emitter { graph, weights, options, plan, resources, writer, release_late: false, taken: 0, rows_along_y: true }
+    }
+
+    pub fn max_rows(&self) -> usize {
+        match self.plan.phase {
+            Phase::Single => 1,
+            Phase::Batch => DECODE_ROWS,
+            Phase::Prefill => self.options.chunk_tokens,
+        }
+    }
+
+    pub fn line(&mut self, line: impl AsRef<str>) {
+        self.writer.line(line);
+    }
+
+    pub fn fixed(&mut self, arg: Arg, c_type: &str, stem: &str) -> String {
+        self.writer.arg(Operand::Fixed(arg), c_type, stem)
+    }
+
+    pub fn buffer(&mut self, buffer: BufferId) -> String {
+        let pointer = format!("{}*", c_type(self.plan.buffer(buffer).storage));
+        self.writer.arg(Operand::Buffer(buffer), &pointer, "buffer")
+    }
+
+    /// The address of one row of a buffer.
+    pub fn row_of(&mut self, buffer: BufferId, row: &str) -> String {
+        let elements = self.plan.buffer(buffer).elements * self.plan.buffer(buffer).parts;
+        format!("({} + (u64)({row}) * {elements})", self.buffer(buffer))
+    }
+
+    /// A ring, and the template arguments that describe it.
+    pub fn ring(&mut self, past: ValueId) -> (String, String) {
+        let (arg, entries, elements) = self.resources.ring(past);
+        let pointer = format!("{}*", crate::arithmetic::scalar_type(self.graph.node(past).dtype));
+        (self.fixed(arg, &pointer, "ring"), format!("<{entries}, {elements}>"))
+    }
+
+    /// The address of a strand's matrix. A routed one needs `expert` to be defined.
+    pub fn matrix(&mut self, segment: &Segment, strand: usize) -> String {
+        let matrix = segment.strands[strand].matrix;
+        let Some((route, _)) = segment.route else {
+            let arg = self.resources.packed(matrix);
+            return self.fixed(arg, "const u8*", "matrix");
+        };
+        let (bank, offset) = (self.resources.bank(route), self.resources.offset_in_expert(route, matrix));
+        if self.options.offload_experts {
+            return format!("{}[expert] + {offset}", self.fixed(Arg::Bank(bank), "const u8* const*", "experts"));
+        }
+        let bytes = self.resources.banks[bank].expert_bytes;
+        format!("{} + (u64)expert * {bytes} + {offset}", self.fixed(Arg::Bank(bank), "const u8*", "experts"))
+    }
+
+    pub fn begin(&mut self, rows_along_y: bool) {
+        self.rows_along_y = rows_along_y;
+        if !self.release_late {
+            self.line("release_next();");
+        }
+    }
+
+    pub fn await_inputs(&mut self) {
+        self.line(if self.release_late { "await_inputs();\nrelease_next();" } else { "await_inputs();" });
+    }
+
+    /// Opens the code of the next `blocks` blocks, which get `block`, and `row` too if they work `per_row`.
+    pub fn open_part(&mut self, blocks: usize, per_row: bool) {
+        let (first, repeats) = (self.taken, if per_row && !self.rows_along_y { self.max_rows() } else { 1 });
+        self.taken += blocks * repeats;
+        self.line(format!("if (block_x() < {}) {{", self.taken));
+        if repeats > 1 {
+            let rows = self.writer.rows();
+            self.line(format!(
+                "const int block = (block_x() - {first}) % {blocks}, row = (block_x() - {first}) / {blocks};"
+            ));
+            self.line(format!("if (row >= {rows}) return;"));
+            return;
+        }
+        self.line(format!("const int block = block_x() - {first};"));
+        if per_row {
+            self.line(if self.plan.phase == Phase::Single {
+                "const int row = 0;"
+            } else {
+                "const int row = block_y();"
+            });
+        }
+    }
+
+    pub fn close_part(&mut self) {
+        self.line("return;\n}");
+    }
+
+    /// Gives each section blocks of its own.
+    pub fn sections(&mut self, sections: &[Section], threads: usize) {
+        for section in sections {
+            let team = team_for(section, threads);
+            self.open_part(section.groups().div_ceil(threads / team), true);
+            self.section_in_part(section, team, threads);
+            self.close_part();
+        }
+    }
+
+    fn section_in_part(&mut self, section: &Section, team: usize, threads: usize) {
+        self.line(format!("const int group = block * {} + thread_index() / {team};", threads / team));
+        if !section.groups().is_multiple_of(threads / team) {
+            self.line(format!("if (group >= {}) return;", section.groups()));
+        }
+        SectionWriter::new(self.plan.phase, section, team, Holes::default()).write_all(self);
+    }
+
+    pub fn finish(&mut self, label: &'static str, header: &'static str, threads: usize, min_blocks: usize) -> Emitted {
+        let (y_per_row, y_extra) = if self.rows_along_y { (1, 0) } else { (0, 1) };
+        let grid = Grid { x: std::mem::take(&mut self.taken), y_per_row, y_rows_per_block: 1, y_extra };
+        std::mem::take(&mut self.writer).finish(label, header, threads, min_blocks, grid)
+    }
+
+    /// A launch of sections alone.
+    pub fn section_kernel(&mut self, sections: &[Section]) -> Emitted {
+        // Decode wants the shortest chain of loads in each thread, and prefill several blocks on each multiprocessor.
+        let (items, most) = if self.plan.phase == Phase::Prefill { (4, 256) } else { (4, 512) };
+        let wanted = |section: &Section| match team_for(section, most) {
+            WARP => WARP * section.groups().min(4),
+            _ => longest_loop(section).div_ceil(items).next_multiple_of(WARP).min(most),
+        };
+        let threads = sections.iter().map(wanted).max().unwrap_or(WARP);
+        self.begin(true);
+        if let (Phase::Prefill, [section]) = (self.plan.phase, sections)
+            && let Target::Ring(past) = section.stores[0].target
+        {
+            return self.ring_kernel(section, past, threads);
+        }
+        self.sections(sections, threads);
+        self.finish("sections", "section.cuh", threads, 1)
+    }
+
+    /// Of a long span, only the last rows stay in a ring.
+    fn ring_kernel(&mut self, section: &Section, past: ValueId, threads: usize) -> Emitted {
+        let (team, rows) = (team_for(section, threads), self.writer.rows());
+        self.open_part(section.groups().div_ceil(threads / team), false);
+        self.line(format!("const int row = {rows} - 1 - block_y();\nif (row < 0) return;"));
+        self.section_in_part(section, team, threads);
+        self.close_part();
+        let kernel = self.finish("ring", "section.cuh", threads, 1);
+        let y_extra = self.resources.ring(past).1.min(self.max_rows());
+        Emitted { grid: Grid { y_per_row: 0, y_extra, ..kernel.grid }, ..kernel }
+    }
+}
+
+/// An index over the group alone.
+pub(crate) fn plain(index: &Index) -> String {
+    index.render(&|_| unreachable!("lowering lets no strand depend on a value"))
+}
+
+/// The choice among `options` by the variable `by`, or the one option if they are all alike.
+pub(crate) fn choose(by: &str, options: &[String]) -> String {
+    match options {
+        [first, rest @ ..] if rest.iter().any(|other| other != first) => {
+            let earlier =
+                options[..rest.len()].iter().enumerate().map(|(at, option)| format!("{by} == {at} ? {option} : "));
+            earlier.chain(options.last().cloned()).collect()
+        }
+        _ => options[0].clone(),
+    }
+}

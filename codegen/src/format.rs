@@ -1,0 +1,83 @@
+//! Writes the `Format` struct of `decode.cuh` for a layout. The bit tricks follow the element type, never the scheme.
+
+use sinter_ir::{Elem, Formula};
+use sinter_lowering::Inner;
+
+use crate::Layout;
+use crate::arithmetic::{decode, float, formula};
+use crate::writer::{Writer, constants};
+
+/// A shifted minifloat is too small by up to 2^126. The scale makes up all but this many powers of two, so that scales
+/// up to 2^24 still fit a bf16, and the finished sum makes up the rest.
+const HEADROOM: i32 = 24;
+
+/// How a pair of codes becomes a pair of bf16 with no arithmetic on single weights, and how many powers of two it lacks.
+fn pair_trick(elem: Elem) -> Option<(String, i32)> {
+    match elem {
+        Elem::BF16 => Some(("words[pair]".into(), 0)),
+        Elem::Float { exp: exp @ 1..=7, man } if elem.bits() <= 8 => {
+            Some((format!("minifloat_pair<{exp}, {man}>(words, pair)"), 128 - (1 << (exp - 1))))
+        }
+        Elem::UInt { bits: bits @ ..=4 } => Some((format!("integer_pair<{bits}>(words, pair)"), 0)),
+        _ => None,
+    }
+}
+
+pub(crate) fn define(writer: &mut Writer, layout: &Layout) -> String {
+    let code = layout.planes[0].elem;
+    let mut text = constants(&[("BITS", code.bits()), ("RECORD_BYTES", layout.record_bytes)]);
+    let (mut members, mut loads, mut values) = (String::new(), String::new(), String::new());
+    for inner in &layout.inner {
+        let plane = inner.plane;
+        members += &format!("ScalePair<{}, {}> plane{plane};\n", inner.elem_bytes, inner.groups);
+        loads += &format!("scales.plane{plane}.load(record + {});\n", inner.offset);
+        let value = decode(layout.planes[plane].elem, &format!("scales.plane{plane}.of(half)"));
+        values += &format!("const float plane{plane} = {value};\n");
+    }
+    let (row, unit) = decode_row(layout);
+    let outer = match (&layout.form.outer, layout.outer_per_row) {
+        (None, _) => String::new(),
+        (Some(_), per_row) => {
+            format!(" * ((const float*)(matrix + {}))[{}]", layout.outer_offset(), if per_row { "row" } else { "0" })
+        }
+    };
+    text += &format!(
+        "struct Scales {{\n{members}}};\n\
+         static DEVICE void load_scales(const u8* record, Scales& scales) {{\n{loads}}}\n\
+         static DEVICE void decode_row(const u32* words, const Scales& scales, int half, u32 (&pairs)[LANE_PAIRS]) {{\n\
+         {values}{row}}}\n\
+         static DEVICE float outer(const u8* matrix, int row) {{ return {}{outer}; }}\n",
+        float(unit),
+    );
+    writer.define("Format", text)
+}
+
+/// The statements that fill `pairs`, and the factor that their sums lack.
+fn decode_row(layout: &Layout) -> (String, f32) {
+    let code = layout.planes[0].elem;
+    let each = |pair: String| format!("UNROLL for (int pair = 0; pair < LANE_PAIRS; pair++) pairs[pair] = {pair};\n");
+    let plane = |plane: usize| format!("plane{plane}");
+    let term = |term: &Option<Formula>, absent| term.as_ref().map_or(float(absent), |term| formula(term, &plane));
+    match (&layout.form.inner, pair_trick(code)) {
+        (Inner::Affine { scale: None, offset: None }, Some((pair, 0))) => (each(pair), 1.0),
+        (Inner::Affine { scale, offset }, Some((pair, lacking))) => {
+            let headroom = HEADROOM.min(lacking);
+            let scale = format!("both_halves({} * {})", term(scale, 1.0), float(2f32.powi(lacking - headroom)));
+            let offset = format!("both_halves({} * {})", term(offset, -0.0), float(2f32.powi(-headroom)));
+            let factors = format!("const u32 scale = {scale}, offset = {offset};\n");
+            (factors + &each(format!("fma_bf16x2({pair}, scale, offset)")), 2f32.powi(headroom))
+        }
+        (inner, _) => {
+            let [even, odd] = [0, 1].map(|odd| {
+                let value = decode(code, &format!("code_at<BITS>(words, pair, {odd})"));
+                match inner {
+                    Inner::Affine { scale, offset } => {
+                        format!("{value} * {} + {}", term(scale, 1.0), term(offset, -0.0))
+                    }
+                    Inner::General(general) => formula(general, &|at| if at == 0 { value.clone() } else { plane(at) }),
+                }
+            });
+            (each(format!("pack_bf16({even}, {odd})")), 1.0)
+        }
+    }
+}

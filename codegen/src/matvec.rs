@@ -1,0 +1,191 @@
+//! Schedules a decode launch of segments, and fills the holes of `matvec.cuh`.
+
+use sinter_lowering::{BufferId, MatmulInput, Phase, RECORD_COLS, Section, Segment, TILE_ROWS, WARP};
+
+use crate::emitter::{Emitter, choose, plain};
+use crate::section::{BEFORE_SKELETON, Holes, SectionWriter, reduction_bytes};
+use crate::tune::tune;
+use crate::writer::{Emitted, constants};
+use crate::{DECODE_ROWS, format};
+
+const BLOCK_WARPS: usize = 8;
+/// Inputs up to this size are staged in shared memory.
+const MOST_STAGED_BYTES: usize = 48 * 1024;
+
+/// How one segment spreads over the card.
+struct Schedule {
+    block_groups: usize,
+    slices: usize,
+    depth: usize,
+    prefetch: usize,
+    /// Each row has blocks of its own, because it has experts of its own.
+    per_row: bool,
+    rows: usize,
+    /// The input vectors that a block stages; 0 if it reads them from global memory.
+    staged: usize,
+}
+
+impl Emitter<'_, '_> {
+    /// `settled` are the buffers that are safe to read before the wait.
+    pub fn matvec_kernel(
+        &mut self,
+        segments: &[Segment],
+        sections: &[Section],
+        settled: &dyn Fn(BufferId) -> bool,
+    ) -> Emitted {
+        let warps = segments.iter().map(|segment| segment.strands.len()).fold(BLOCK_WARPS, usize::max);
+        let tiles =
+            segments.iter().map(|segment| segment.epilogue.groups() * segment.strands.len() * segment.splits).sum();
+        self.begin(segments.iter().all(|segment| segment.route.is_some()));
+        // Sections are short, and later launches wait for them, so their blocks go first.
+        self.sections(sections, warps * WARP);
+        for segment in segments {
+            let schedule = self.schedule(segment, warps, tiles);
+            let blocks = segment.epilogue.groups().div_ceil(schedule.block_groups) * segment.splits;
+            self.open_part(blocks, schedule.rows == 1);
+            self.segment(segment, &schedule, warps * WARP, segment.route.is_none_or(|(_, route)| settled(route)));
+            self.close_part();
+        }
+        let min_blocks = if warps > 12 { 1 } else { tune("MIN_BLOCKS", 2) };
+        self.finish(
+            "matvec",
+            "matvec.cuh",
+            warps * WARP,
+            if self.plan.phase == Phase::Single { min_blocks } else { min_blocks.min(2) },
+        )
+    }
+
+    fn schedule(&self, segment: &Segment, warps: usize, launch_tiles: usize) -> Schedule {
+        let layout = self.resources.layout(segment.strands[0].matrix);
+        let records = layout.cols.div_ceil(RECORD_COLS) / segment.splits;
+        let (each, wanted_warps) =
+            (warps / segment.strands.len(), tune("WARPS_EACH", 14) * self.options.multiprocessors);
+        let choices = (1..=each).filter(|&slices| each.is_multiple_of(slices) && slices <= records);
+        let slices =
+            choices.clone().find(|slices| launch_tiles * slices >= wanted_warps).or(choices.max()).unwrap_or(1);
+        let per_row = segment.route.is_some();
+        let rows = if per_row || self.plan.phase == Phase::Single { 1 } else { DECODE_ROWS };
+        let vectors = match (&segment.input, segment.route) {
+            (MatmulInput::Buffer { per_pick: true, .. }, Some((route, _))) => self.graph.node(route).elements(),
+            _ => 1,
+        };
+        let fits = rows == 1 && vectors * records * RECORD_COLS * 2 <= MOST_STAGED_BYTES;
+        let depth =
+            (tune("RING_WORDS", 32) / layout.planes[0].elem.bits()).clamp(1, if fits { tune("DEPTH", 5) } else { 3 });
+        let prefetch = (tune("PREFETCH_MB", 16) << 20) / (launch_tiles * slices * layout.record_bytes);
+        Schedule {
+            block_groups: each / slices,
+            slices,
+            depth: depth.min(records.div_ceil(slices)),
+            prefetch: prefetch.min(records),
+            per_row,
+            rows,
+            staged: if fits { vectors } else { 0 },
+        }
+    }
+
+    fn segment(&mut self, segment: &Segment, schedule: &Schedule, threads: usize, starts_early: bool) {
+        let layout = self.resources.layout(segment.strands[0].matrix);
+        let (cols, format) = (layout.cols, format::define(&mut self.writer, layout));
+        let sums_at = if let MatmulInput::Prologue(prologue) = &segment.input { reduction_bytes(prologue) } else { 0 };
+        let input_at = sums_at + threads / WARP * schedule.rows * TILE_ROWS * 4;
+        self.writer.need_shared(input_at + schedule.staged * cols.next_multiple_of(RECORD_COLS) / segment.splits * 2);
+        let members = constants(&[
+            ("COLS", cols),
+            ("GROUPS", segment.epilogue.groups()),
+            ("BLOCK_GROUPS", schedule.block_groups),
+            ("STRANDS", segment.strands.len()),
+            ("SLICES", schedule.slices),
+            ("SPLITS", segment.splits),
+            ("ROWS", schedule.rows),
+            ("THREADS", threads),
+            ("DEPTH", schedule.depth),
+            ("PREFETCH", schedule.prefetch),
+            ("SUMS_AT", sums_at),
+            ("INPUT_AT", input_at),
+        ]);
+        let shape = self.writer.define("Shape", format!("using Format = {format};\n{members}"));
+        self.line(format!("Matvec<{shape}> matvec(block);"));
+        self.start_weights(segment, starts_early);
+        let input = self.input(segment, schedule, threads, cols);
+        let run = match (schedule.staged, schedule.rows) {
+            (0, 1) => format!("matvec.run<false>({input}, 1);"),
+            (0, _) => format!("matvec.run<false>({input}, {});", self.writer.rows()),
+            _ => format!("matvec.run<true>({input}, 1);"),
+        };
+        self.epilogue(segment, schedule, threads, &run);
+    }
+
+    fn start_weights(&mut self, segment: &Segment, starts_early: bool) {
+        let by_strand = |options: Vec<String>| choose("matvec.strand", &options);
+        if !starts_early {
+            self.await_inputs();
+        }
+        self.line("int pick = 0;\n{\nconst int group = matvec.group;");
+        if let Some((route, buffer)) = segment.route {
+            let (experts, ids) = (self.resources.banks[self.resources.bank(route)].experts, self.row_of(buffer, "row"));
+            self.line(format!(
+                "pick = {};",
+                by_strand(segment.strands.iter().map(|strand| plain(&strand.pick)).collect())
+            ));
+            self.line(format!("const int expert = clamp_index({ids}[pick], {experts});"));
+        }
+        let matrix = by_strand((0..segment.strands.len()).map(|strand| self.matrix(segment, strand)).collect());
+        let tile = by_strand(segment.strands.iter().map(|strand| plain(&strand.tile)).collect());
+        self.line(format!("matvec.start({matrix}, {tile});\n}}"));
+    }
+
+    /// Waits for the input and brings it within reach. Returns its address.
+    fn input(&mut self, segment: &Segment, schedule: &Schedule, threads: usize, cols: usize) -> String {
+        match &segment.input {
+            MatmulInput::Prologue(prologue) => {
+                let holes = Holes { local: "matvec.staged()", ..Holes::default() };
+                self.line("{\nconst int group = matvec.split;");
+                SectionWriter::new(self.plan.phase, prologue, threads, holes).write_all(self);
+                self.line("matvec.pad_staged();\n}");
+                "matvec.staged()".into()
+            }
+            &MatmulInput::Buffer { buffer, per_pick } => {
+                self.await_inputs();
+                let first = if schedule.per_row { self.row_of(buffer, "row") } else { self.buffer(buffer) };
+                let vector = if per_pick { "pick" } else { "0" };
+                if schedule.staged == 0 {
+                    return format!("{first} + {vector} * {cols}");
+                }
+                self.line(format!("matvec.stage<{}>({first});", schedule.staged));
+                format!("matvec.staged({vector})")
+            }
+        }
+    }
+
+    /// With one row, a thread finishes at most one output, and can have that output's other operands on the way.
+    fn epilogue(&mut self, segment: &Segment, schedule: &Schedule, threads: usize, run: &str) {
+        let outputs = schedule.block_groups * TILE_ROWS;
+        let strand = format!("matvec.total(own, STRAND, {}, lane)", if schedule.rows == 1 { "0" } else { "row" });
+        let part = if segment.splits > 1 { format!(" + matvec.split * {}", segment.within.1) } else { String::new() };
+        let holes = Holes { strand: &strand, store_offset: &part, ..Holes::default() };
+        let writer = SectionWriter::new(self.plan.phase, &segment.epilogue, 1, holes);
+        let exists =
+            format!("group < {} && {} < {}", segment.epilogue.groups(), plain(&segment.within.0), segment.within.1);
+        if schedule.rows == 1 {
+            self.line("int own = thread_index() / TILE_ROWS, group = matvec.first_group + own, lane = thread_index() % TILE_ROWS;");
+            self.line(format!("const bool finishes = thread_index() < {outputs} && {exists};"));
+            self.line("if (!finishes) own = group = lane = 0;");
+            writer.write_levels(self, ..=BEFORE_SKELETON);
+            self.line(format!("{run}\nif (finishes) {{"));
+            writer.write_levels(self, BEFORE_SKELETON + 1..);
+        } else {
+            let rows = self.writer.rows();
+            self.line(format!(
+                "{run}\nfor (int item = thread_index(); item < {rows} * {outputs}; item += {threads}) {{"
+            ));
+            self.line(format!(
+                "const int row = item / {outputs}, own = item % {outputs} / TILE_ROWS, lane = item % TILE_ROWS;"
+            ));
+            self.line(format!("const int group = matvec.first_group + own;\nif (!({exists})) continue;"));
+            writer.write_levels(self, ..);
+        }
+        writer.write_stores(self);
+        self.line("}");
+    }
+}

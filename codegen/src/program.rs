@@ -1,0 +1,186 @@
+//! Everything that an executor needs to run a graph on a device: kernels, launches, and the memory they refer to.
+
+use sinter_ir::{Data, MatrixId, ParamId, ValueId};
+use sinter_lowering::{HostIndex, Storage};
+
+use crate::Layout;
+use crate::recipes::Grid;
+
+/// The most rows of a decode step: the columns of one `mma`.
+pub const DECODE_ROWS: usize = 8;
+
+#[derive(Clone, Debug)]
+pub struct CompileOptions {
+    /// Steers tile sizes and split-K. The source text is the same for every SM version.
+    pub multiprocessors: usize,
+    /// The most rows of a prefill step. It sizes the prefill arena, and is at most 8,192.
+    pub chunk_tokens: usize,
+    /// The longest sequence. It fixes the width of the page table.
+    pub context_tokens: usize,
+    /// Experts live in host memory behind a cache, instead of all on the device.
+    pub offload_experts: bool,
+    /// The host fetches the rows of streamed tables for each step, instead of holding the whole table.
+    pub stage_tables: bool,
+    /// Names from `sinter_lowering::OPTIONAL_PASSES`.
+    pub disabled_passes: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Program {
+    /// They include files of `HEADERS`.
+    pub kernels: Vec<Kernel>,
+    /// Decodes and samples one row.
+    pub single: Routine,
+    /// Decodes and samples up to `DECODE_ROWS` rows, each of its own sequence.
+    pub batch: Routine,
+    /// Runs one span, up to the input of the head.
+    pub prefill: Routine,
+    /// Turns rows of `prefill.output`, copied into `head.input`, into logits, and samples. It touches no state, and
+    /// needs a `Step` of its own for the draws and positions.
+    pub head: Routine,
+    pub statics: Vec<Static>,
+    pub banks: Vec<Bank>,
+    pub states: Vec<State>,
+    pub staged: Vec<StagedRows>,
+    pub page_tokens: usize,
+    pub pages_per_sequence: usize,
+    /// Slow fallbacks, for the log.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Kernel {
+    pub name: String,
+    pub text: String,
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+/// Launches to run in order. All but the first may be dependent launches.
+#[derive(Clone, Debug)]
+pub struct Routine {
+    pub launches: Vec<Launch>,
+    /// Each routine has an arena of its own, which needs no clearing.
+    pub arena_bytes: usize,
+    pub input: Option<Region>,
+    /// The `f32` logits, except in `prefill`.
+    pub output: Region,
+}
+
+/// `[row][parts][elements]` in the arena. The value is the sum of its parts.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    pub offset: usize,
+    pub storage: Storage,
+    pub elements: usize,
+    pub parts: usize,
+}
+
+impl Region {
+    pub fn row_bytes(&self) -> usize {
+        self.parts * self.elements * self.storage.bytes()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// The RON path of what it computes.
+    pub name: String,
+    /// An index into `Program::kernels`.
+    pub kernel: usize,
+    pub grid: Grid,
+    pub args: Vec<Arg>,
+    /// Later launches may reuse these regions.
+    pub writes: Vec<(ValueId, Region)>,
+    pub traffic: Traffic,
+}
+
+/// The bytes of weights and state that a launch moves for one row.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    pub fixed_bytes: u64,
+    pub bytes_per_position: u64,
+    /// Sparse attention reads no more positions than this.
+    pub most_positions: u64,
+}
+
+impl Traffic {
+    pub fn bytes(&self, position: usize) -> u64 {
+        self.fixed_bytes + self.bytes_per_position * (position as u64 + 1).min(self.most_positions)
+    }
+}
+
+/// One 64-bit field of a kernel's argument. Every allocation is aligned to 256 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Arg {
+    /// The step's row count, by value.
+    Rows,
+    /// The `Step` of `step.cuh`, followed by its rows.
+    Step,
+    /// `u32[sequences][pages_per_sequence]`.
+    Pages,
+    /// `TICKETS` words, zeroed once; kernels leave them zero.
+    Tickets,
+    /// `u32[DECODE_ROWS]`: the sampled tokens.
+    Sampled,
+    /// A byte offset into the routine's arena.
+    Arena(usize),
+    Static(usize),
+    State(usize),
+    /// Resident: the bank's experts, one after another. Offloaded: the bank's part of `ExpertCache::addresses`, that
+    /// is, the address of entry `first_expert`.
+    Bank(usize),
+    /// The `ExpertCache` of `expert_cache.cuh`.
+    ExpertCache,
+    /// For an entry of `Program::staged`: the fetched rows of one plane, as `[row][index][Plane::row_bytes]`.
+    Staged {
+        table: usize,
+        plane: usize,
+    },
+}
+
+/// Read-only memory, filled at load.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Static {
+    /// Its `f32` or `i64` elements.
+    Param(ParamId),
+    Const(Data),
+    /// `Layout::bytes` bytes, from `Layout::pack`.
+    Packed(MatrixId, Layout),
+    /// A whole plane of a table, exactly as `Weights::read_plane` gives it. That of a streamed table belongs in host
+    /// memory that kernels can read.
+    Plane {
+        table: MatrixId,
+        plane: usize,
+    },
+}
+
+/// The matrices that one route selects among. An expert is one blob of `expert_bytes`, a multiple of 256.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Bank {
+    pub experts: usize,
+    pub expert_bytes: usize,
+    /// Each matrix, its layout, and its offset in the blob.
+    pub matrices: Vec<(MatrixId, Layout, usize)>,
+    /// The experts of all earlier banks, counted together.
+    pub first_expert: usize,
+    /// How many experts a token uses.
+    pub chosen: usize,
+}
+
+/// Memory that carries a sequence from step to step. None of it needs clearing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    /// `[sequence][bytes]`: rings and recurrent matrices, which make up a snapshot.
+    PerSequence { bytes: usize },
+    /// `[page][bytes]`.
+    PerPage { bytes: usize },
+}
+
+/// Before a step of `single`, `batch` or `prefill`, the host works out `index.rows(..)` for each of its tokens and
+/// uploads those rows of each plane of `table`. For a plane with `tile_rows > 1`, that is row `r / tile_rows`.
+#[derive(Clone, Debug)]
+pub struct StagedRows {
+    pub table: MatrixId,
+    pub index: HostIndex,
+}

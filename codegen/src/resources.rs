@@ -1,0 +1,178 @@
+//! The memory that outlives a step: weights, banks and state. Kernels ask for it by what it holds.
+
+use std::collections::HashMap;
+
+use sinter_ir::{DType, Graph, MatrixId, Op, ParamId, ValueId, Weights};
+use sinter_lowering::{HostIndex, Inner, Pool};
+
+use crate::{Arg, Bank, CompileError, CompileOptions, Layout, StagedRows, State, Static};
+
+/// Short enough that a sequence wastes little, and long enough that a page table stays small.
+const PAGE_TOKENS: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Param(ParamId),
+    Const(ValueId),
+    Packed(MatrixId),
+    Plane(MatrixId, usize),
+    /// A ring or a recurrent state.
+    Node(ValueId),
+    Pool(Pool),
+}
+
+pub(crate) struct Resources<'a> {
+    graph: &'a Graph,
+    layouts: HashMap<MatrixId, Layout>,
+    known: HashMap<Key, Arg>,
+    routes: Vec<ValueId>,
+    gathers: Vec<ValueId>,
+    pub statics: Vec<Static>,
+    pub states: Vec<State>,
+    pub banks: Vec<Bank>,
+    pub staged: Vec<StagedRows>,
+    pub warnings: Vec<String>,
+    pub page_tokens: usize,
+    pub pages_per_sequence: usize,
+}
+
+impl<'a> Resources<'a> {
+    pub fn new(graph: &'a Graph, weights: &dyn Weights, options: &CompileOptions) -> Result<Self, CompileError> {
+        let (layouts, known, routes, gathers, statics, states, banks, staged, warnings) = Default::default();
+        let (page_tokens, pages_per_sequence) = (PAGE_TOKENS, 0);
+        let mut all = Resources {
+            graph,
+            layouts,
+            known,
+            routes,
+            gathers,
+            statics,
+            states,
+            banks,
+            staged,
+            warnings,
+            page_tokens,
+            pages_per_sequence,
+        };
+        for value in graph.values() {
+            match graph.node(value).op {
+                Op::Linear { matrix, route, .. } => all.add_linear(weights, matrix, route)?,
+                Op::Gather { table, .. } if options.stage_tables && graph.matrix(table).streamed => {
+                    all.gathers.push(value);
+                    all.staged.push(StagedRows { table, index: HostIndex::new(graph, weights, value)? });
+                }
+                // A block never straddles two pages.
+                Op::SelectBlocks { block_tokens, .. } => {
+                    let multiples = (1..=block_tokens).map(|times| times * all.page_tokens);
+                    all.page_tokens = multiples.into_iter().find(|tokens| tokens % block_tokens == 0).unwrap_or(1);
+                }
+                _ => {}
+            }
+        }
+        all.pages_per_sequence = options.context_tokens.div_ceil(all.page_tokens);
+        Ok(all)
+    }
+
+    fn add_linear(&mut self, weights: &dyn Weights, id: MatrixId, route: Option<ValueId>) -> Result<(), CompileError> {
+        let (matrix, format) = (self.graph.matrix(id), weights.format(id));
+        let layout = Layout::new(matrix, format).map_err(CompileError)?;
+        let warning = format!("scheme {} is not linear in its codes, so it is decoded slowly", format.scheme);
+        if matches!(layout.form.inner, Inner::General(_)) && !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+        if let Some(route) = route {
+            let experts = matrix.experts.unwrap_or(1);
+            if !self.routes.contains(&route) {
+                let first_expert = self.banks.iter().map(|bank| bank.experts).sum();
+                let chosen = self.graph.node(route).elements();
+                self.routes.push(route);
+                self.banks.push(Bank { experts, expert_bytes: 0, matrices: Vec::new(), first_expert, chosen });
+            }
+            let number = self.bank(route);
+            let bank = &mut self.banks[number];
+            if bank.experts != experts {
+                return Err(CompileError(format!("{}: banks on one route must have as many experts", matrix.name)));
+            } else if bank.matrices.iter().all(|(known, ..)| *known != id) {
+                bank.matrices.push((id, layout.clone(), bank.expert_bytes));
+                bank.expert_bytes += layout.bytes();
+            }
+        }
+        self.layouts.insert(id, layout);
+        Ok(())
+    }
+
+    pub fn layout(&self, matrix: MatrixId) -> &Layout {
+        &self.layouts[&matrix]
+    }
+
+    pub fn bank(&self, route: ValueId) -> usize {
+        self.routes.iter().position(|&known| known == route).expect("every route has a bank")
+    }
+
+    pub fn offset_in_expert(&self, route: ValueId, matrix: MatrixId) -> usize {
+        let mut matrices = self.banks[self.bank(route)].matrices.iter();
+        matrices.find(|(known, ..)| *known == matrix).expect("a bank holds all the matrices of its route").2
+    }
+
+    pub fn staged_plane(&self, gather: ValueId, plane: usize) -> Arg {
+        Arg::Staged { table: self.gathers.iter().position(|&known| known == gather).expect("it is staged"), plane }
+    }
+
+    fn add_static(&mut self, key: Key, make: impl FnOnce() -> Static) -> Arg {
+        *self.known.entry(key).or_insert_with(|| {
+            self.statics.push(make());
+            Arg::Static(self.statics.len() - 1)
+        })
+    }
+
+    fn add_state(&mut self, key: Key, state: State) -> Arg {
+        *self.known.entry(key).or_insert_with(|| {
+            self.states.push(state);
+            Arg::State(self.states.len() - 1)
+        })
+    }
+
+    pub fn param(&mut self, param: ParamId) -> Arg {
+        self.add_static(Key::Param(param), || Static::Param(param))
+    }
+
+    pub fn constant(&mut self, value: ValueId) -> Arg {
+        let Op::Const(data) = &self.graph.node(value).op else { unreachable!("only constants are loaded as such") };
+        self.add_static(Key::Const(value), || Static::Const(data.clone()))
+    }
+
+    pub fn packed(&mut self, matrix: MatrixId) -> Arg {
+        let layout = self.layout(matrix).clone();
+        self.add_static(Key::Packed(matrix), || Static::Packed(matrix, layout))
+    }
+
+    pub fn plane(&mut self, table: MatrixId, plane: usize) -> Arg {
+        self.add_static(Key::Plane(table, plane), || Static::Plane { table, plane })
+    }
+
+    /// The ring of a `Past` node, with its entries and the elements of each.
+    pub fn ring(&mut self, past: ValueId) -> (Arg, usize, usize) {
+        let node = self.graph.node(past);
+        let Op::Past { stride, .. } = node.op else { unreachable!("rings are named by `Past` nodes") };
+        let (entries, elements) = ((node.shape[0] - 1) * stride + 1, node.elements() / node.shape[0]);
+        let bytes = entries * elements * if node.dtype == DType::I64 { 8 } else { 4 };
+        (self.add_state(Key::Node(past), State::PerSequence { bytes }), entries, elements)
+    }
+
+    pub fn recurrent(&mut self, node: ValueId, elements: usize) -> Arg {
+        self.add_state(Key::Node(node), State::PerSequence { bytes: 4 * elements })
+    }
+
+    /// A pool of bf16 entries, with the tokens that share an entry and the elements of each.
+    pub fn pool(&mut self, pool: Pool) -> (Arg, usize, usize) {
+        let (Pool::Keys(node) | Pool::Values(node) | Pool::BlockKeys(node)) = pool;
+        let (tokens, value) = match (pool, &self.graph.node(node).op) {
+            (_, Op::SelectBlocks { key, block_tokens, .. }) => (*block_tokens, *key),
+            (Pool::Keys(_), Op::Attention { key: value, .. }) | (_, Op::Attention { value, .. }) => (1, *value),
+            _ => unreachable!("only attention and block selection have pools"),
+        };
+        let elements = self.graph.node(value).elements();
+        let bytes = self.page_tokens / tokens * elements * 2;
+        (self.add_state(Key::Pool(pool), State::PerPage { bytes }), tokens, elements)
+    }
+}

@@ -1,0 +1,305 @@
+//! Writes a section's expressions and stores.
+//!
+//! Expressions are written in *levels*, so that a kernel can put its waits between them and all the loads of a level
+//! are in flight together. The surrounding code defines `row` and `group`, and `lane` too for a team of one thread.
+
+use std::ops::RangeBounds;
+
+use sinter_ir::{DType, MatrixId, Reduction};
+use sinter_lowering::{Expr, ExprId, Index, Phase, Section, Source, Store, TableRow, Target, Var, WARP};
+
+use crate::Arg;
+use crate::arithmetic::{self, scalar_type};
+use crate::emitter::Emitter;
+use crate::writer::Operand;
+
+/// Needs nothing from this step's earlier launches.
+pub(crate) const BEFORE_INPUTS: usize = 0;
+/// Needs nothing from the enclosing skeleton, nor any reduction.
+pub(crate) const BEFORE_SKELETON: usize = 1;
+
+/// `REDUCTION_BYTES` of `section.cuh`.
+const REDUCTION_BYTES: usize = WARP * 8;
+/// A warp covers this many lanes with eight values of each expression in registers.
+const WARP_LANES: usize = 256;
+
+pub(crate) fn longest_loop(section: &Section) -> usize {
+    section.exprs.extents[1..].iter().copied().max().unwrap_or(1)
+}
+
+/// The team that a section on its own gets in a block of `threads`.
+pub(crate) fn team_for(section: &Section, threads: usize) -> usize {
+    if longest_loop(section) <= WARP_LANES || section.stores.iter().any(|store| store.top_k) { WARP } else { threads }
+}
+
+/// The shared memory, from its start, that a block-wide team uses.
+pub(crate) fn reduction_bytes(section: &Section) -> usize {
+    REDUCTION_BYTES * section.exprs.iter().filter(|(_, scalar)| matches!(scalar.expr, Expr::Reduce { .. })).count()
+}
+
+/// How the enclosing skeleton spells what it provides.
+#[derive(Default)]
+pub(crate) struct Holes<'a> {
+    /// The array behind `Source::Local` or `Target::Local`, indexed from the group's first element.
+    pub local: &'a str,
+    /// A strand's sum, with `STRAND` for its number.
+    pub strand: &'a str,
+    /// Added to the index of each store.
+    pub store_offset: &'a str,
+}
+
+pub(crate) struct SectionWriter<'a> {
+    section: &'a Section,
+    team: usize,
+    holes: Holes<'a>,
+    levels: Vec<usize>,
+}
+
+impl<'a> SectionWriter<'a> {
+    pub fn new(phase: Phase, section: &'a Section, team: usize, holes: Holes<'a>) -> Self {
+        let mut levels: Vec<usize> = Vec::new();
+        for (_, scalar) in section.exprs.iter() {
+            let operands = scalar.expr.operands().iter().map(|id| levels[id.0 as usize]).max().unwrap_or(BEFORE_INPUTS);
+            levels.push(operands.max(match &scalar.expr {
+                Expr::Reduce { .. } => operands.max(BEFORE_SKELETON) + 1,
+                Expr::Strand(_) | Expr::Load(Source::Local, _) => BEFORE_SKELETON + 1,
+                Expr::Load(Source::Buffer(_), _) => BEFORE_SKELETON,
+                Expr::Past { tap, .. } if !only_in_ring(phase, tap) => BEFORE_SKELETON,
+                _ => BEFORE_INPUTS,
+            }));
+        }
+        SectionWriter { section, team, holes, levels }
+    }
+
+    /// The whole section, with the wait for its inputs in the right place.
+    pub fn write_all(&self, out: &mut Emitter) {
+        self.write_levels(out, ..=BEFORE_INPUTS);
+        out.await_inputs();
+        self.write_levels(out, BEFORE_SKELETON..);
+        self.write_stores(out);
+    }
+
+    pub fn write_levels(&self, out: &mut Emitter, range: impl RangeBounds<usize>) {
+        let exprs = &self.section.exprs;
+        if range.contains(&BEFORE_INPUTS) {
+            self.describe_row(out);
+        }
+        let last = self.levels.iter().copied().max().unwrap_or(0);
+        for level in (0..=last).filter(|level| range.contains(level)) {
+            let members = |var: Option<Var>| {
+                let ids = exprs.iter().map(|(id, _)| id);
+                ids.filter(|&id| self.levels[id.0 as usize] == level && self.loop_var(id) == var && self.is_named(id))
+                    .collect::<Vec<_>>()
+            };
+            for id in members(None) {
+                match exprs.get(id).expr {
+                    Expr::Reduce { kind, var, body } => self.write_reduction(out, id, kind, var, body),
+                    _ => {
+                        let value = self.expression(out, id);
+                        out.line(format!("const {} {} = {value};", scalar_type(exprs.get(id).dtype), self.name(id)));
+                    }
+                }
+            }
+            for var in (1..exprs.extents.len()).map(|var| Var(var as u8)) {
+                let ids = members(Some(var));
+                for dtype in [DType::F32, DType::I64] {
+                    let arrays = ids.iter().filter(|&&id| exprs.get(id).dtype == dtype);
+                    let arrays: Vec<String> = arrays.map(|id| format!("e{}[{}]", id.0, self.items(var))).collect();
+                    if !arrays.is_empty() {
+                        out.line(format!("{} {};", scalar_type(dtype), arrays.join(", ")));
+                    }
+                }
+                if !ids.is_empty() {
+                    self.open_loop(out, var, false);
+                    for id in ids {
+                        let value = self.expression(out, id);
+                        out.line(format!("{} = {value};", self.name(id)));
+                    }
+                    out.line("}");
+                }
+            }
+        }
+    }
+
+    /// Defines `at` if anything needs it.
+    fn describe_row(&self, out: &mut Emitter) {
+        let reads = |expr: &Expr| matches!(expr, Expr::Token | Expr::Position | Expr::Past { .. });
+        let writes = |store: &Store| matches!(store.target, Target::Ring(_) | Target::Pool(_));
+        if self.section.exprs.iter().any(|(_, scalar)| reads(&scalar.expr)) || self.section.stores.iter().any(writes) {
+            let step = out.fixed(Arg::Step, "const Step*", "step");
+            out.line(format!("const Row at = step_row({step}, row);"));
+        }
+    }
+
+    pub fn write_stores(&self, out: &mut Emitter) {
+        for store in &self.section.stores {
+            let value = self.name(store.value);
+            if let (true, Target::Buffer(buffer)) = (store.top_k, store.target) {
+                let (items, k, to) =
+                    (self.items(Var::LANE), out.plan.buffer(buffer).elements, out.row_of(buffer, "row"));
+                out.line(format!("float scores[{items}];"));
+                out.line(format!("UNROLL for (int i = 0; i < {items}; i++) scores[i] = (float){value};"));
+                out.line(format!("store_top_k<{}, {k}>({to}, scores);", self.section.lanes()));
+            } else if self.team == 1 {
+                self.write_store(out, store, &value);
+            } else {
+                self.open_loop(out, Var::LANE, true);
+                self.write_store(out, store, &value);
+                out.line("}");
+            }
+        }
+    }
+
+    pub fn write_store(&self, out: &mut Emitter, store: &Store, value: &str) {
+        let index = format!("{}{}", self.index(&store.index), self.holes.store_offset);
+        let (guard, address) = match store.target {
+            Target::Buffer(buffer) => (String::new(), format!("{} + ({index})", out.row_of(buffer, "row"))),
+            Target::Local => (String::new(), format!("{} + lane", self.holes.local)),
+            Target::Ring(past) => {
+                let (ring, shape) = out.ring(past);
+                (String::new(), format!("ring_entry{shape}({ring}, at, 0) + ({index})"))
+            }
+            Target::Pool(pool) => {
+                let (arg, tokens, elements) = out.resources.pool(pool);
+                let (pool, pages) = (out.fixed(arg, "bf16*", "pool"), out.fixed(Arg::Pages, "const u32*", "pages"));
+                let (page_tokens, per_sequence) = (out.resources.page_tokens, out.resources.pages_per_sequence);
+                let token = format!("paged_token<{page_tokens}, {per_sequence}>({pages}, at.sequence, at.position)");
+                let guard = if tokens > 1 { format!("if ((at.position + 1) % {tokens} == 0) ") } else { String::new() };
+                (guard, format!("{pool} + (u64)({token} / {tokens}) * {elements} + ({index})"))
+            }
+        };
+        out.line(format!("{guard}store({address}, {value});"));
+    }
+
+    fn loop_var(&self, id: ExprId) -> Option<Var> {
+        self.section.exprs.lane_var(id).filter(|_| self.team > 1)
+    }
+
+    fn items(&self, var: Var) -> usize {
+        self.section.exprs.extent(var).div_ceil(self.team)
+    }
+
+    fn member(&self) -> &'static str {
+        if self.team == WARP { "lane_index()" } else { "thread_index()" }
+    }
+
+    /// Members past the extent repeat its last lane, which keeps loads in bounds, unless the loop is `guarded`.
+    fn open_loop(&self, out: &mut Emitter, var: Var, guarded: bool) {
+        let (extent, lane) = (self.section.exprs.extent(var), format!("{} + i * {}", self.member(), self.team));
+        out.line(format!("UNROLL for (int i = 0; i < {}; i++) {{", self.items(var)));
+        out.line(match (extent.is_multiple_of(self.team), guarded) {
+            (true, _) => format!("const int {var} = {lane};"),
+            (false, false) => format!("const int {var} = lesser({lane}, {});", extent - 1),
+            (false, true) => format!("const int {var} = {lane};\nif ({var} >= {extent}) break;"),
+        });
+    }
+
+    fn write_reduction(&self, out: &mut Emitter, id: ExprId, kind: Reduction, var: Var, body: ExprId) {
+        let (name, c_type) = (self.name(id), scalar_type(self.section.exprs.get(id).dtype));
+        let earlier = self.section.exprs.iter().take(id.0 as usize);
+        let number = earlier.filter(|(_, scalar)| matches!(scalar.expr, Expr::Reduce { .. })).count();
+        out.line(format!("{c_type} {name} = {kind:?}::identity<{c_type}>();"));
+        self.open_loop(out, var, true);
+        out.line(format!("{name} = {kind:?}::join({name}, {});\n}}", self.name(body)));
+        out.line(format!("{name} = team_reduce<{kind:?}, {}, {number}>({name});", self.team));
+        if self.team > WARP {
+            out.writer.need_shared(reduction_bytes(self.section));
+        }
+    }
+
+    fn is_named(&self, id: ExprId) -> bool {
+        !matches!(self.section.exprs.get(id).expr, Expr::Float(_) | Expr::Int(_))
+    }
+
+    pub fn name(&self, id: ExprId) -> String {
+        match self.section.exprs.get(id).expr {
+            Expr::Float(bits) => arithmetic::float(f32::from_bits(bits)),
+            Expr::Int(value) => arithmetic::int(value),
+            _ => format!("e{}{}", id.0, if self.loop_var(id).is_some() { "[i]" } else { "" }),
+        }
+    }
+
+    pub fn index(&self, index: &Index) -> String {
+        index.render(&|id| self.name(id))
+    }
+
+    fn expression(&self, out: &mut Emitter, id: ExprId) -> String {
+        let dtype = |id: ExprId| self.section.exprs.get(id).dtype;
+        let c_type = scalar_type(dtype(id));
+        match &self.section.exprs.get(id).expr {
+            Expr::Float(_) | Expr::Int(_) | Expr::Reduce { .. } => self.name(id),
+            Expr::Token => "at.token".into(),
+            Expr::Position => "at.position".into(),
+            Expr::Index(index) => self.index(index),
+            Expr::Strand(strand) => self.holes.strand.replace("STRAND", &strand.to_string()),
+            Expr::Load(source, index) => {
+                let pointer = format!("const {c_type}*");
+                let array = match *source {
+                    Source::Buffer(buffer) => out.row_of(buffer, "row"),
+                    Source::Param(param) => {
+                        let arg = out.resources.param(param);
+                        out.fixed(arg, &pointer, "param")
+                    }
+                    Source::Const(value) => {
+                        let arg = out.resources.constant(value);
+                        out.fixed(arg, &pointer, "constant")
+                    }
+                    Source::Local => self.holes.local.into(),
+                };
+                format!("widen({array}[{}])", self.index(index))
+            }
+            Expr::Past { history, index, tap, stride, reach, fill } => {
+                let distance = format!("({reach} - ({}) * {stride})", self.index(tap));
+                let ((ring, shape), fill) = (out.ring(history.ring), self.name(*fill));
+                let from_ring =
+                    format!("from_ring{shape}({ring}, at, {distance}, {}, ({c_type}){fill})", self.index(index));
+                if only_in_ring(out.plan.phase, tap) {
+                    return from_ring;
+                }
+                let then = format!("row - {distance}");
+                let from_step = match &history.rows {
+                    Some((buffer, index)) => format!("widen({}[{}])", out.row_of(*buffer, &then), self.index(index)),
+                    None => format!("(i64)step_row({}, {then}).token", out.fixed(Arg::Step, "const Step*", "step")),
+                };
+                format!("{then} >= at.span_first_row ? {from_step} : {from_ring}")
+            }
+            Expr::Table { table, row, col } => self.table_element(out, *table, row, col),
+            Expr::Unary(op, x) => arithmetic::unary(*op, dtype(*x), &self.name(*x)),
+            Expr::Binary(op, a, b) => arithmetic::binary(*op, dtype(*a), &self.name(*a), &self.name(*b)),
+            Expr::Where(condition, then, otherwise) => {
+                format!("{} != 0 ? {} : {}", self.name(*condition), self.name(*then), self.name(*otherwise))
+            }
+        }
+    }
+
+    fn table_element(&self, out: &mut Emitter, table: MatrixId, row: &TableRow, col: &Index) -> String {
+        let (matrix, format) = (out.graph.matrix(table), out.weights.format(table));
+        let planes = format.planes.iter().enumerate().map(|(number, plane)| {
+            let (arg, row) = match row {
+                TableRow::Direct(row) => {
+                    let row = format!("clamp_index<i64>({}, {}) / {}", self.name(*row), matrix.rows, plane.tile_rows);
+                    (out.resources.plane(table, number), row)
+                }
+                TableRow::Staged { gather, index } => {
+                    let count = out.graph.node(*gather).elements() / matrix.cols;
+                    (out.resources.staged_plane(*gather, number), format!("row * {count} + {}", self.index(index)))
+                }
+            };
+            let start = format!(
+                "{} + (u64)({row}) * {}",
+                out.writer.arg(Operand::Fixed(arg), "const u8*", "plane"),
+                plane.row_bytes(matrix.cols)
+            );
+            let code =
+                format!("plane_element<{}>({start}, ({}) / {})", plane.elem.bits(), self.index(col), plane.tile_cols);
+            arithmetic::decode(plane.elem, &code)
+        });
+        let planes: Vec<String> = planes.collect();
+        arithmetic::formula(&format.value, &|plane| planes[plane].clone())
+    }
+}
+
+/// A decode row is alone in its span, and a fixed tap is never the current token, which lowering reads directly.
+fn only_in_ring(phase: Phase, tap: &Index) -> bool {
+    phase != Phase::Prefill && tap.as_constant().is_some()
+}
