@@ -57,6 +57,25 @@ pub struct Captured {
     pub data: Data,
 }
 
+/// What the launches of one kernel took in a step.
+#[derive(Clone, Debug)]
+pub struct KernelTime {
+    pub kernel: String,
+    /// The RON path of its first launch.
+    pub first_launch: String,
+    pub launches: usize,
+    pub seconds: f64,
+    /// The weights and state that they move for one row.
+    pub bytes: u64,
+}
+
+/// How often decoding has found an offloaded expert in the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertCounts {
+    pub hits: u64,
+    pub misses: u64,
+}
+
 pub trait Executor: Send {
     fn limits(&self) -> Limits;
 
@@ -81,4 +100,14 @@ pub trait Executor: Send {
 
     /// Measures how fast the memory that holds the weights reads, in bytes per second.
     fn measure_bandwidth(&mut self) -> Result<f64, EngineError>;
+
+    /// Advances the spans as `step` does, timing each launch with none overlapping another.
+    fn profile(&mut self, _spans: &[Span]) -> Result<Vec<KernelTime>, EngineError> {
+        Err(EngineError("only generated kernels can be profiled: use --device cuda".into()))
+    }
+
+    /// `None` when no expert is offloaded.
+    fn expert_counts(&mut self) -> Result<Option<ExpertCounts>, EngineError> {
+        Ok(None)
+    }
 }

@@ -4,18 +4,24 @@
 //! step at a time, and an [`Engine`] schedules requests over it. Read `executor.rs` first, then `request.rs`.
 
 mod bench;
+mod check;
 mod cpu;
 mod executor;
+mod gpu;
 mod host_memory;
 mod load;
 mod options;
+mod profile;
 mod request;
 mod sampling;
 mod scheduler;
 
 pub use bench::{BenchReport, Column, bench};
+pub use check::{CheckOptions, CheckReport, check};
 pub use executor::*;
-pub use load::load;
+pub use gpu::DEPENDENT_LAUNCH;
+pub use load::{load, load_on};
 pub use options::*;
+pub use profile::{Profile, StepProfile, profile};
 pub use request::*;
 pub use scheduler::{Engine, Health, SchedulerOptions, Stats, Ticket};

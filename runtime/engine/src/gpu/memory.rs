@@ -1,0 +1,159 @@
+//! The memory of a loaded program, and the commands that its symbolic launches become.
+
+use sinter_codegen::{Arg, DECODE_ROWS, Program, Region, Routine, State, TICKETS};
+use sinter_device::{Command, Device, HostMemory, KernelId, Launch};
+use sinter_ir::Data;
+use sinter_lowering::Storage;
+use sinter_weights::Model;
+
+use super::expert_cache::ExpertCache;
+use super::plan::{ALIGN, MemoryPlan};
+use super::step::InputLayout;
+use super::upload::{PlacedWeights, place_weights};
+use crate::EngineError;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Stage {
+    Single,
+    Batch,
+    Prefill,
+    Head,
+}
+
+impl Stage {
+    const ALL: [Stage; 4] = [Stage::Single, Stage::Batch, Stage::Prefill, Stage::Head];
+
+    pub fn routine(self, program: &Program) -> &Routine {
+        [&program.single, &program.batch, &program.prefill, &program.head][self as usize]
+    }
+}
+
+/// Written by the host, and copied to the device by the first command of a routine.
+pub struct Inputs {
+    pub host: HostMemory,
+    device: u64,
+}
+
+pub struct Memory {
+    pub weights: PlacedWeights,
+    pub cache: Option<ExpertCache>,
+    pub states: Vec<u64>,
+    pub pages: u64,
+    /// The head has its own, which the host may write while a prefill is running.
+    inputs: [Inputs; 2],
+    /// The sampler writes straight to the host, which spares a copy.
+    pub sampled: HostMemory,
+    arenas: Vec<u64>,
+    tickets: u64,
+}
+
+pub fn allocate(device: &dyn Device, bytes: usize) -> Result<u64, EngineError> {
+    Ok(device.alloc(bytes.max(1).next_multiple_of(ALIGN) as u64)?)
+}
+
+impl Memory {
+    /// Weights come last but for the cache, so that a refusal comes before the long wait.
+    pub fn new(device: &dyn Device, model: &Model, plan: &MemoryPlan) -> Result<Memory, EngineError> {
+        let MemoryPlan { program, limits, cache_slots } = plan;
+        let zeroed = |bytes: usize| {
+            let address = allocate(device, bytes)?;
+            device.zero(address, bytes as u64)?;
+            Ok::<_, EngineError>(address)
+        };
+        let inputs = |rows: usize| {
+            let bytes = InputLayout::new(model, &program.staged, rows).bytes;
+            Ok::<_, EngineError>(Inputs { host: device.alloc_host(bytes as u64)?, device: allocate(device, bytes)? })
+        };
+        let state = |state: &State| match *state {
+            State::PerSequence { bytes } => allocate(device, bytes * limits.sequences),
+            State::PerPage { bytes } => allocate(device, bytes * limits.pages),
+        };
+        let arena = |stage: &Stage| allocate(device, stage.routine(program).arena_bytes);
+        let mut memory = Memory {
+            states: program.states.iter().map(state).collect::<Result<_, _>>()?,
+            pages: zeroed(4 * limits.sequences * program.pages_per_sequence)?,
+            inputs: [inputs(limits.chunk_tokens.max(DECODE_ROWS))?, inputs(DECODE_ROWS)?],
+            sampled: device.alloc_host(ALIGN as u64)?,
+            arenas: Stage::ALL.iter().map(arena).collect::<Result<_, _>>()?,
+            tickets: zeroed(4 * TICKETS)?,
+            weights: place_weights(device, model, program, cache_slots.is_some())?,
+            cache: None,
+        };
+        if let Some(slots) = *cache_slots {
+            memory.cache = Some(ExpertCache::new(device, &program.banks, &memory.weights.banks, slots)?);
+        }
+        Ok(memory)
+    }
+
+    pub fn inputs_mut(&mut self, stage: Stage) -> &mut [u8] {
+        self.inputs[usize::from(stage == Stage::Head)].host.bytes_mut()
+    }
+
+    pub fn row_address(&self, stage: Stage, region: &Region, row: usize) -> u64 {
+        self.arenas[stage as usize] + (region.offset + row * region.row_bytes()) as u64
+    }
+
+    /// The upload of the inputs, and then one command for each launch of the routine.
+    pub fn commands(&self, program: &Program, kernels: &[KernelId], call: &Call) -> Vec<Command> {
+        let inputs = &self.inputs[usize::from(call.stage == Stage::Head)];
+        let resolve = |arg: &Arg| match *arg {
+            Arg::Rows => call.rows as u64,
+            Arg::Step => inputs.device,
+            Arg::Pages => self.pages,
+            Arg::Tickets => self.tickets,
+            Arg::Sampled => self.sampled.address(),
+            Arg::Arena(offset) => self.arenas[call.stage as usize] + offset as u64,
+            Arg::Static(index) => self.weights.statics[index],
+            Arg::State(index) => self.states[index],
+            Arg::Bank(index) => match &self.cache {
+                Some(cache) => cache.addresses + 8 * program.banks[index].first_expert as u64,
+                None => self.weights.banks[index],
+            },
+            Arg::ExpertCache => self.cache.as_ref().map_or(0, |cache| cache.header),
+            Arg::Staged { table, plane } => inputs.device + call.layout.staged[table][plane] as u64,
+        };
+        let upload = Command::Copy { to: inputs.device, from: inputs.host.address(), bytes: call.layout.bytes as u64 };
+        let launches = call.stage.routine(program).launches.iter().enumerate().map(|(index, launch)| {
+            let kernel = &program.kernels[launch.kernel];
+            Command::Launch(Launch {
+                kernel: kernels[launch.kernel],
+                grid: launch.grid.blocks(call.rows),
+                threads: kernel.threads as u32,
+                shared_bytes: kernel.shared_bytes as u32,
+                args: launch.args.iter().map(resolve).collect(),
+                dependent: call.dependent && index > 0,
+            })
+        });
+        std::iter::once(upload).chain(launches).collect()
+    }
+}
+
+/// One run of a routine.
+pub struct Call {
+    pub stage: Stage,
+    pub rows: usize,
+    pub layout: InputLayout,
+    pub dependent: bool,
+}
+
+/// Downloads rows of a region, and sums its parts.
+pub fn read_region(device: &dyn Device, address: u64, region: &Region, rows: usize) -> Result<Data, EngineError> {
+    let mut bytes = vec![0; rows * region.row_bytes()];
+    device.download(&mut bytes, address)?;
+    let widen = |&half: &[u8; 2]| f32::from_bits(u32::from(u16::from_le_bytes(half)) << 16);
+    Ok(match region.storage {
+        Storage::F32 => Data::F32(sum_parts(bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)), region)),
+        Storage::Bf16 => Data::F32(sum_parts(bytes.as_chunks().0.iter().map(widen), region)),
+        Storage::I64 => Data::I64(sum_parts(bytes.as_chunks().0.iter().map(|&word| i64::from_le_bytes(word)), region)),
+    })
+}
+
+fn sum_parts<T: Copy + std::iter::Sum>(stored: impl Iterator<Item = T>, region: &Region) -> Vec<T> {
+    let stored: Vec<T> = stored.collect();
+    if region.parts == 1 {
+        return stored;
+    }
+    let rows = stored.chunks_exact(region.parts * region.elements);
+    rows.flat_map(|row| (0..region.elements).map(|at| row[at..].iter().step_by(region.elements).copied().sum()))
+        .collect()
+}

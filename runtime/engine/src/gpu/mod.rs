@@ -1,0 +1,316 @@
+//! Runs a compiled program on a GPU, or on the emulator.
+//!
+//! `plan` decides what goes where, `upload` places the weights and `memory` turns launches into commands. A decode
+//! step is then one replay of a graph. A prefill is launched kernel by kernel, since its row count varies.
+
+mod bandwidth;
+mod expert_cache;
+mod memory;
+mod plan;
+mod step;
+mod tables;
+mod upload;
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::time::Instant;
+
+use sinter_codegen::{DECODE_ROWS, HEADERS, Program, State};
+use sinter_device::{Command, Device, DeviceError, GraphId, KernelId, KernelSource};
+use sinter_ir::Data;
+use sinter_weights::Model;
+
+use self::memory::{Call, Memory, Stage, read_region};
+use self::step::{InputLayout, Row};
+use self::tables::TableReader;
+use crate::{Captured, Draw, EngineError, EngineOptions, Executor, ExpertCounts, KernelTime, Limits, Span};
+
+/// In `EngineOptions::disabled_passes`, this makes every launch wait for the one before it.
+pub const DEPENDENT_LAUNCH: &str = "dependent_launch";
+
+impl From<DeviceError> for EngineError {
+    fn from(error: DeviceError) -> EngineError {
+        EngineError(error.0)
+    }
+}
+
+pub struct GpuExecutor {
+    model: Model,
+    program: Program,
+    limits: Limits,
+    kernels: Vec<KernelId>,
+    dependent: bool,
+    graphs: HashMap<(Stage, usize), GraphId>,
+    tables: Option<TableReader>,
+    /// What the device's page table holds.
+    page_table: Vec<u32>,
+    last_stage: Stage,
+    last_rows: Vec<Row>,
+    /// The rows of the last prefill whose logits are in the head's arena.
+    head_rows: Range<usize>,
+    memory: Memory,
+    device: Box<dyn Device>,
+}
+
+impl GpuExecutor {
+    /// `options.device` only chooses the default sizes here.
+    pub fn load(device: Box<dyn Device>, model: &Model, options: &EngineOptions) -> Result<GpuExecutor, EngineError> {
+        let defaults = if options.device == crate::Device::Emulator { plan::EMULATOR_SIZES } else { plan::GPU_SIZES };
+        let start = Instant::now();
+        let plan = plan::plan(model, options, &device.info()?, defaults, crate::host_memory::available_bytes())?;
+        plan.program.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let planned = start.elapsed();
+        let source =
+            |kernel: &sinter_codegen::Kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() };
+        let kernels = device.compile(HEADERS, &plan.program.kernels.iter().map(source).collect::<Vec<_>>())?;
+        let compiled = start.elapsed();
+        let memory = Memory::new(&*device, model, &plan)?;
+        tracing::info!(
+            "planned in {planned:.1?}, compiled {} kernels in {:.1?}, loaded the weights in {:.1?}",
+            kernels.len(),
+            compiled - planned,
+            start.elapsed() - compiled,
+        );
+        let mut executor = GpuExecutor {
+            model: model.clone(),
+            limits: plan.limits,
+            kernels,
+            dependent: !options.disabled_passes.iter().any(|name| name == DEPENDENT_LAUNCH),
+            graphs: HashMap::new(),
+            tables: (!plan.program.staged.is_empty()).then(TableReader::new).transpose()?,
+            page_table: vec![0; plan.limits.sequences * plan.program.pages_per_sequence],
+            last_stage: Stage::Single,
+            last_rows: Vec::new(),
+            head_rows: 0..0,
+            program: plan.program,
+            memory,
+            device,
+        };
+        let batches = (2..=executor.limits.sequences).map(|rows| (Stage::Batch, rows));
+        for (stage, rows) in [(Stage::Single, 1), (Stage::Head, 1)].into_iter().chain(batches) {
+            let graph = executor.device.capture(&executor.commands(stage, rows))?;
+            executor.graphs.insert((stage, rows), graph);
+        }
+        Ok(executor)
+    }
+
+    fn commands(&self, stage: Stage, rows: usize) -> Vec<Command> {
+        let layout = InputLayout::new(&self.model, if stage == Stage::Head { &[] } else { &self.program.staged }, rows);
+        self.memory.commands(&self.program, &self.kernels, &Call { stage, rows, layout, dependent: self.dependent })
+    }
+
+    fn enqueue(&self, stage: Stage, rows: usize) -> Result<(), EngineError> {
+        match self.graphs.get(&(stage, rows)) {
+            Some(&graph) => Ok(self.device.replay(graph)?),
+            None => Ok(self.commands(stage, rows).iter().try_for_each(|command| self.device.run(command))?),
+        }
+    }
+
+    /// Writes the step's inputs and updates the page table. The device is idle, as after every public call that ran a
+    /// routine.
+    fn prepare(&mut self, spans: &[Span]) -> Result<(Stage, usize), EngineError> {
+        step::check(spans, &self.limits)?;
+        (self.last_rows, self.head_rows) = (Vec::new(), 0..0);
+        for span in spans {
+            let pages = &span.pages[..span.tokens.len().div_ceil(self.limits.page_tokens)];
+            let first = span.sequence * self.program.pages_per_sequence;
+            let known = &mut self.page_table[first..][..pages.len()];
+            if known != pages {
+                let bytes: Vec<u8> = pages.iter().flat_map(|page| page.to_le_bytes()).collect();
+                self.device.upload(self.memory.pages + 4 * first as u64, &bytes)?;
+                known.copy_from_slice(pages);
+            }
+        }
+        let rows = step::rows_of(spans);
+        let stage = match (rows.len(), spans.len()) {
+            (1, _) => Stage::Single,
+            (_, 1) => Stage::Prefill,
+            _ => Stage::Batch,
+        };
+        let inputs = self.memory.inputs_mut(stage);
+        step::encode(&rows, &spans.iter().map(|span| span.draw).collect::<Vec<_>>(), inputs);
+        if let Some(tables) = &self.tables {
+            let layout = InputLayout::new(&self.model, &self.program.staged, rows.len());
+            tables.stage(&self.model, &self.program.staged, spans, &layout, inputs)?;
+        }
+        (self.last_stage, self.last_rows) = (stage, rows);
+        Ok((stage, self.last_rows.len()))
+    }
+
+    /// Hands rows of the last prefill to the head, each as a span of its own.
+    fn prepare_head(&mut self, rows: Range<usize>, draw: Draw) -> Result<(), EngineError> {
+        let Program { prefill, head, .. } = &self.program;
+        let input = head.input.ok_or_else(|| EngineError("the program's head has no input".into()))?;
+        let own_span = |(row, span_first_row): (&Row, u32)| Row { span_first_row, ..*row };
+        let head_rows: Vec<_> = self.last_rows[rows.clone()].iter().zip(0..).map(own_span).collect();
+        step::encode(&head_rows, &vec![draw; rows.len()], self.memory.inputs_mut(Stage::Head));
+        let from = self.memory.row_address(Stage::Prefill, &prefill.output, rows.start);
+        self.device.copy(
+            self.memory.row_address(Stage::Head, &input, 0),
+            from,
+            (rows.len() * input.row_bytes()) as u64,
+        )?;
+        self.head_rows = rows;
+        Ok(())
+    }
+
+    fn trace_routine(&self, stage: Stage, rows: usize, sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
+        let commands = self.commands(stage, rows);
+        self.device.run(&commands[0])?;
+        for (command, launch) in commands[1..].iter().zip(&stage.routine(&self.program).launches) {
+            let outcome = self.device.run(command).and_then(|()| self.device.synchronize());
+            outcome.map_err(|error| EngineError(format!("{}: {error}", launch.name)))?;
+            for (value, region) in &launch.writes {
+                let data = read_region(&*self.device, self.memory.row_address(stage, region, 0), region, rows)?;
+                sink(Captured { launch: launch.name.clone(), value: *value, data });
+            }
+        }
+        Ok(())
+    }
+
+    /// The address and size of each part of a sequence's fixed-size state.
+    fn fixed_state(&self, sequence: usize) -> Result<Vec<(u64, usize)>, EngineError> {
+        if sequence >= self.limits.sequences {
+            return Err(EngineError(format!("there is no sequence {sequence}; there are {}", self.limits.sequences)));
+        }
+        let part = |(state, address): (&State, &u64)| match *state {
+            State::PerSequence { bytes } => Some((address + (sequence * bytes) as u64, bytes)),
+            State::PerPage { .. } => None,
+        };
+        Ok(self.program.states.iter().zip(&self.memory.states).filter_map(part).collect())
+    }
+}
+
+impl Executor for GpuExecutor {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError> {
+        let (stage, rows) = self.prepare(spans)?;
+        self.enqueue(stage, rows)?;
+        if stage == Stage::Prefill {
+            self.prepare_head(rows - 1..rows, spans[0].draw)?;
+            self.enqueue(Stage::Head, 1)?;
+        }
+        self.device.synchronize()?;
+        Ok(self.memory.sampled.bytes().as_chunks().0[..spans.len()]
+            .iter()
+            .map(|&word| u32::from_le_bytes(word))
+            .collect())
+    }
+
+    fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {
+        let rows = self.last_rows.len();
+        if row >= rows {
+            return Err(EngineError(format!("the last step had {rows} rows, so there is no row {row}")));
+        }
+        let (mut stage, mut row) = (self.last_stage, row);
+        if stage == Stage::Prefill {
+            if !self.head_rows.contains(&row) {
+                self.prepare_head(row..rows.min(row + DECODE_ROWS), Draw::GREEDY)?;
+                self.enqueue(Stage::Head, self.head_rows.len())?;
+            }
+            (stage, row) = (Stage::Head, row - self.head_rows.start);
+        }
+        let output = &stage.routine(&self.program).output;
+        match read_region(&*self.device, self.memory.row_address(stage, output, row), output, 1)? {
+            Data::F32(logits) => Ok(logits),
+            Data::I64(_) => Err(EngineError("the graph's output is not a float".into())),
+        }
+    }
+
+    fn trace(&mut self, spans: &[Span], sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
+        let (stage, rows) = self.prepare(spans)?;
+        self.trace_routine(stage, rows, sink)?;
+        if stage != Stage::Prefill {
+            return Ok(());
+        }
+        // The head takes a few rows at a time, and its values are joined.
+        let mut joined: Vec<Captured> = Vec::new();
+        for first in (0..rows).step_by(DECODE_ROWS) {
+            self.prepare_head(first..rows.min(first + DECODE_ROWS), spans[0].draw)?;
+            let mut index = 0;
+            self.trace_routine(Stage::Head, self.head_rows.len(), &mut |captured| {
+                match (joined.get_mut(index).map(|earlier| &mut earlier.data), &captured.data) {
+                    (Some(Data::F32(earlier)), Data::F32(more)) => earlier.extend(more),
+                    (Some(Data::I64(earlier)), Data::I64(more)) => earlier.extend(more),
+                    _ => joined.push(captured),
+                }
+                index += 1;
+            })?;
+        }
+        joined.into_iter().for_each(sink);
+        Ok(())
+    }
+
+    fn snapshot(&mut self, sequence: usize) -> Result<Vec<u8>, EngineError> {
+        let parts = self.fixed_state(sequence)?;
+        let mut snapshot = vec![0; parts.iter().map(|part| part.1).sum()];
+        let mut offset = 0;
+        for (address, bytes) in parts {
+            self.device.download(&mut snapshot[offset..][..bytes], address)?;
+            offset += bytes;
+        }
+        Ok(snapshot)
+    }
+
+    fn restore(&mut self, sequence: usize, snapshot: &[u8]) -> Result<(), EngineError> {
+        let parts = self.fixed_state(sequence)?;
+        let expected: usize = parts.iter().map(|part| part.1).sum();
+        if snapshot.len() != expected {
+            return Err(EngineError(format!("a snapshot has {expected} bytes, not {}", snapshot.len())));
+        }
+        let mut offset = 0;
+        for (address, bytes) in parts {
+            self.device.upload(address, &snapshot[offset..][..bytes])?;
+            offset += bytes;
+        }
+        Ok(())
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), EngineError> {
+        if from.max(to) as usize >= self.limits.pages {
+            return Err(EngineError(format!("there is no page {}; there are {}", from.max(to), self.limits.pages)));
+        }
+        for (state, address) in self.program.states.iter().zip(&self.memory.states).filter(|_| from != to) {
+            if let State::PerPage { bytes } = *state {
+                let page = |page: u32| address + u64::from(page) * bytes as u64;
+                self.device.copy(page(to), page(from), bytes as u64)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn bytes_per_token(&self, position: usize) -> u64 {
+        self.program.single.launches.iter().map(|launch| launch.traffic.bytes(position)).sum()
+    }
+
+    fn measure_bandwidth(&mut self) -> Result<f64, EngineError> {
+        bandwidth::measure(&*self.device, self.memory.weights.largest)
+    }
+
+    fn profile(&mut self, spans: &[Span]) -> Result<Vec<KernelTime>, EngineError> {
+        let (stage, rows) = self.prepare(spans)?;
+        let position = self.last_rows[rows - 1].position as usize;
+        let seconds = self.device.time(&self.commands(stage, rows))?;
+        let mut times: Vec<Option<KernelTime>> = vec![None; self.program.kernels.len()];
+        for (launch, seconds) in stage.routine(&self.program).launches.iter().zip(&seconds[1..]) {
+            let time = times[launch.kernel].get_or_insert_with(|| KernelTime {
+                kernel: self.program.kernels[launch.kernel].name.clone(),
+                first_launch: launch.name.clone(),
+                launches: 0,
+                seconds: 0.0,
+                bytes: 0,
+            });
+            time.launches += 1;
+            time.seconds += seconds;
+            time.bytes += launch.traffic.bytes(position);
+        }
+        Ok(times.into_iter().flatten().collect())
+    }
+
+    fn expert_counts(&mut self) -> Result<Option<ExpertCounts>, EngineError> {
+        self.memory.cache.as_ref().map(|cache| cache.counts(&*self.device)).transpose()
+    }
+}
