@@ -6,6 +6,7 @@ use sinter_device::{Cuda, Emulator};
 use sinter_weights::Model;
 
 use crate::cpu::CpuExecutor;
+use crate::gpu::GpuExecutor;
 use crate::{Device, EngineError, EngineOptions, Executor};
 
 pub fn load(model: &Model, options: &EngineOptions) -> Result<Box<dyn Executor>, EngineError> {
@@ -13,9 +14,9 @@ pub fn load(model: &Model, options: &EngineOptions) -> Result<Box<dyn Executor>,
     let on_cpu = || Ok(Box::new(CpuExecutor::load(model, options)?) as Box<dyn Executor>);
     match options.device {
         Device::Cpu => on_cpu(),
-        Device::Emulator => on_device(Box::new(Emulator::new()), model, options),
+        Device::Emulator => load_on(Box::new(Emulator::new()), model, options),
         Device::Cuda | Device::Auto => match Cuda::open() {
-            Ok(cuda) => on_device(Box::new(cuda), model, options),
+            Ok(cuda) => load_on(Box::new(cuda), model, options),
             Err(error) if options.device == Device::Auto && !has_gpu() => {
                 tracing::info!("running on the CPU, as there is no GPU: {error}");
                 on_cpu()
@@ -25,16 +26,18 @@ pub fn load(model: &Model, options: &EngineOptions) -> Result<Box<dyn Executor>,
     }
 }
 
+/// Runs generated kernels on a device of the caller's making. `options.device` only chooses the default sizes.
+pub fn load_on(
+    device: Box<dyn sinter_device::Device>,
+    model: &Model,
+    options: &EngineOptions,
+) -> Result<Box<dyn Executor>, EngineError> {
+    options.validate()?;
+    Ok(Box::new(GpuExecutor::load(device, model, options)?))
+}
+
 /// Whether the system offers this process an NVIDIA GPU, whether or not its driver works.
 fn has_gpu() -> bool {
     let is_hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|visible| matches!(visible.trim(), "" | "-1"));
     !is_hidden && ["/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"].iter().any(|path| Path::new(path).exists())
-}
-
-fn on_device(
-    _: Box<dyn sinter_device::Device>,
-    _: &Model,
-    _: &EngineOptions,
-) -> Result<Box<dyn Executor>, EngineError> {
-    Err(EngineError("this build has no executor for generated kernels".into()))
 }

@@ -53,7 +53,6 @@ pub struct GpuExecutor {
 }
 
 impl GpuExecutor {
-    /// `options.device` only chooses the default sizes here.
     pub fn load(device: Box<dyn Device>, model: &Model, options: &EngineOptions) -> Result<GpuExecutor, EngineError> {
         let defaults = if options.device == crate::Device::Emulator { plan::EMULATOR_SIZES } else { plan::GPU_SIZES };
         let start = Instant::now();
