@@ -114,8 +114,8 @@ DEVICE u32 load_coherent(const u32* global) { return __ldcg(global); }
 DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
 
 // Dependent launch, from sm_90 on. A kernel may start while earlier ones still run. Until it has called
-// await_inputs(), which every block must, it may read only weights and the step's description, and write nothing
-// global. release_next() lets the next kernel start.
+// await_inputs(), which at least one block must, a thread may read only weights and the step's description, and write
+// nothing global. release_next() lets the next kernel start.
 DEVICE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

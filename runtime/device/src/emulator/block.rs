@@ -95,6 +95,8 @@ pub struct Block {
     barrier: Meeting,
     copies: Vec<Copies>,
     awaited_inputs: bool,
+    /// Whether a thread has made any call. A block that has not is taken to have had no work.
+    is_busy: bool,
     fault: Option<Fault>,
     random: u64,
 }
@@ -117,6 +119,7 @@ impl Block {
             barrier: Meeting::default(),
             copies: (0..MAX_THREADS).map(|_| Copies::default()).collect(),
             awaited_inputs: false,
+            is_busy: false,
             fault: None,
             random: 0x9E37_79B9_7F4A_7C15,
         })
@@ -138,9 +141,16 @@ impl Block {
         // A prime above any block count makes the stride a permutation.
         let (first, stride) = (self.draw(), ((1u64 << 61) - 1) % blocks);
         let mut index = first % blocks;
-        for _ in 0..blocks {
+        let mut is_ordered = !launch.dependent;
+        for done in 1..=blocks {
             let block = [(index % width) as u32, (index / width) as u32];
             self.run_block(launch, block).map_err(|fault| Failure { block, thread: self.current, fault })?;
+            // Only by waiting does a launch order the next one after the previous one.
+            is_ordered |= self.awaited_inputs;
+            if done == blocks && !is_ordered {
+                let fault = Fault::Message("the launch is dependent, but no block called await_inputs()".into());
+                return Err(Failure { block, thread: self.current, fault });
+            }
             index = (index + stride) % blocks;
         }
         Ok(())
@@ -159,7 +169,7 @@ impl Block {
         self.live_threads = launch.threads;
         self.warp_meetings.clear();
         self.warp_meetings.resize(self.live_lanes.len(), Meeting::default());
-        (self.barrier, self.awaited_inputs) = (Meeting::default(), false);
+        (self.barrier, self.awaited_inputs, self.is_busy) = (Meeting::default(), false, false);
         for copies in &mut self.copies[..threads] {
             copies.queue.clear();
             copies.groups = 0;
@@ -191,7 +201,7 @@ impl Block {
             format!("deadlock: {} threads wait at {}", self.live_threads, sites.join(" and "))
         } else if self.shared_memory.bytes()[offset + self.shared.len()..].iter().any(|&byte| byte != POISON) {
             format!("the block wrote beyond its {} bytes of shared memory", self.shared.len())
-        } else if launch.dependent && !self.awaited_inputs {
+        } else if launch.dependent && self.is_busy && !self.awaited_inputs {
             "the launch is dependent, but the block never called await_inputs()".into()
         } else {
             return Ok(());
@@ -265,6 +275,7 @@ impl Block {
     /// Returns whether the current thread must give way.
     fn serve(&mut self, site: Site, [shared, global]: [usize; 2], operand: u32) -> Result<bool, String> {
         let warp = self.current / WARP;
+        self.is_busy = true;
         match site.0 {
             Call::AwaitInputs => self.awaited_inputs = true,
             Call::CopyAsync => {

@@ -43,6 +43,13 @@ fn launches_and_copies_are_checked() {
     let kernel = emulator.compile(HEADERS, &[source("idle", "")]).unwrap()[0];
     let refusal = |launch: Launch| emulator.launch(&launch).unwrap_err().0;
     assert!(refusal(Launch { dependent: true, ..launch(kernel, 1, 32, 0, 0) }).contains("await_inputs"));
+    let bodies = [
+        ("spare", "if (block_x() == 0) await_inputs();"),
+        ("hasty", "if (block_x() == 0) await_inputs(); sync_block();"),
+    ];
+    let kernels = emulator.compile(HEADERS, &bodies.map(|(name, body)| source(name, body))).unwrap();
+    emulator.launch(&Launch { dependent: true, ..launch(kernels[0], 2, 32, 0, 0) }).unwrap();
+    assert!(refusal(Launch { dependent: true, ..launch(kernels[1], 2, 32, 0, 0) }).contains("block (1, 0)"));
     assert!(refusal(Launch { args: vec![0], ..launch(kernel, 1, 32, 0, 0) }).contains("2 arguments"));
     assert!(refusal(Launch { shared_bytes: 100 << 10, ..launch(kernel, 1, 32, 0, 0) }).contains("shared memory"));
     let address = emulator.alloc(600).unwrap();

@@ -1,0 +1,104 @@
+//! `check` passes the kernels as they are generated, and names the first one that has been tampered with.
+
+use std::path::Path;
+
+use sinter_device::{
+    Command, Device, DeviceError, DeviceInfo, Emulator, GraphId, Headers, HostMemory, KernelId, KernelSource, Launch,
+};
+use sinter_engine::{CheckOptions, CheckReport, EngineOptions, check, load_on};
+use sinter_weights::{Model, ModelOptions};
+
+type Result<T> = std::result::Result<T, DeviceError>;
+
+/// The emulator, with a text put after the includes of each kernel whose name has a prefix.
+struct Tampering {
+    emulator: Emulator,
+    prefix: &'static str,
+    text: &'static str,
+}
+
+impl Device for Tampering {
+    fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>> {
+        let mut kernels = kernels.to_vec();
+        for kernel in kernels.iter_mut().filter(|kernel| kernel.name.starts_with(self.prefix)) {
+            kernel.text = kernel.text.replacen("_ns {", &format!("_ns {{\n{}", self.text), 1);
+        }
+        self.emulator.compile(headers, &kernels)
+    }
+
+    fn info(&self) -> Result<DeviceInfo> {
+        self.emulator.info()
+    }
+
+    fn alloc(&self, bytes: u64) -> Result<u64> {
+        self.emulator.alloc(bytes)
+    }
+
+    fn free(&self, address: u64) -> Result<()> {
+        self.emulator.free(address)
+    }
+
+    fn alloc_host(&self, bytes: u64) -> Result<HostMemory> {
+        self.emulator.alloc_host(bytes)
+    }
+
+    fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
+        self.emulator.upload(to, from)
+    }
+
+    fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
+        self.emulator.download(to, from)
+    }
+
+    fn copy(&self, to: u64, from: u64, bytes: u64) -> Result<()> {
+        self.emulator.copy(to, from, bytes)
+    }
+
+    fn zero(&self, to: u64, bytes: u64) -> Result<()> {
+        self.emulator.zero(to, bytes)
+    }
+
+    fn launch(&self, launch: &Launch) -> Result<()> {
+        self.emulator.launch(launch)
+    }
+
+    fn capture(&self, commands: &[Command]) -> Result<GraphId> {
+        self.emulator.capture(commands)
+    }
+
+    fn replay(&self, graph: GraphId) -> Result<()> {
+        self.emulator.replay(graph)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.emulator.synchronize()
+    }
+
+    fn time(&self, commands: &[Command]) -> Result<Vec<f64>> {
+        self.emulator.time(commands)
+    }
+}
+
+fn check_on(device: Box<dyn Device>) -> CheckReport {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("golden/flash-next-fp4-local");
+    let model = Model::open(&folder, &ModelOptions::default()).unwrap();
+    let options = EngineOptions { context_tokens: Some(128), ..EngineOptions::default() };
+    let mut executor = load_on(device, &model, &options).unwrap();
+    let options = CheckOptions { tokens: 20, decode_steps: 2, ..CheckOptions::default() };
+    check(&model.graph, &*model.weights, &mut *executor, &options).unwrap()
+}
+
+#[test]
+fn check_passes_the_generated_kernels() {
+    let report = check_on(Box::new(Emulator::new()));
+    assert!(report.passed(), "{report}");
+}
+
+#[test]
+fn check_names_a_kernel_whose_stores_are_five_percent_off() {
+    let text = "template <class T> DEVICE void store(T* to, float value) { ::store(to, 1.05f * value); }";
+    let report = check_on(Box::new(Tampering { emulator: Emulator::new(), prefix: "delta_step", text }));
+    let path = report.first_difference().unwrap_or_else(|| panic!("{report}"));
+    assert!(!report.passed() && path.contains("layers.0.") && path.contains("linear_attn"), "{report}");
+    assert!(report.to_string().contains(&format!("the first difference is in {path}, written in decode")), "{report}");
+}

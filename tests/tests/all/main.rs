@@ -1,0 +1,16 @@
+//! Tests that span Sinter's crates.
+
+mod broken_kernel;
+mod kernels;
+
+/// Notes that a test could not run, or fails if `SINTER_REQUIRE` names what it lacked.
+fn skip(need: &str, why: impl std::fmt::Display) {
+    let required = std::env::var("SINTER_REQUIRE").unwrap_or_default();
+    assert!(!required.split(',').any(|name| name == need), "{need} is required: {why}");
+    eprintln!("skipped for want of {need}: {why}");
+}
+mod check;
+mod fixtures;
+mod interpreter;
+mod models;
+mod random_graphs;
