@@ -89,10 +89,10 @@ pub struct Dialect {
 }
 
 impl Dialect {
-    /// Checks a file, and adds its rules if its condition holds for `config`.
-    pub fn add(&mut self, source: &Source, config: &Value) -> Result<(), Diagnostic> {
+    /// Checks a file, and adds its rules if its condition holds for a checkpoint's config and tensor names.
+    pub fn add(&mut self, source: &Source, config: &Value, tensors: &[&str]) -> Result<(), Diagnostic> {
         let syntax: DialectSyntax = source.parse()?;
-        let when = syntax.when.map_or(Ok(Value::Bool(true)), |when| evaluate(&Expr::parse(when.0)?, config));
+        let when = syntax.when.map_or(Ok(Value::Bool(true)), |when| evaluate(&Expr::parse(when.0)?, config, tensors));
         let mut extended = self.clone();
         extended.extend(&syntax).map_err(|fault| source.locate(fault))?;
         if holds(&when.map_err(|fault| source.locate(fault))?) {
@@ -183,8 +183,9 @@ fn holds(value: &Value) -> bool {
 }
 
 /// A key that the config lacks is null, which counts as false.
-fn evaluate<'a>(expr: &Expr<'a>, config: &Value) -> Result<Value, Fault<'a>> {
-    let unexpected = || Fault::new(expr.text, "expected `config.KEY`, constants, == != ! && || or ??");
+fn evaluate<'a>(expr: &Expr<'a>, config: &Value, tensors: &[&str]) -> Result<Value, Fault<'a>> {
+    let unexpected =
+        || Fault::new(expr.text, "expected `config.KEY`, `has('PATTERN')`, constants, == != ! && || or ??");
     Ok(match &expr.kind {
         ExprKind::Int(value) => (*value).into(),
         ExprKind::Bool(value) => (*value).into(),
@@ -193,8 +194,13 @@ fn evaluate<'a>(expr: &Expr<'a>, config: &Value) -> Result<Value, Fault<'a>> {
             let keys = name.strip_prefix("config.").ok_or_else(unexpected)?;
             keys.split('.').fold(config, |value, key| &value[key]).clone()
         }
-        ExprKind::Not(x) => (!holds(&evaluate(x, config)?)).into(),
-        ExprKind::Infix(op, a, b) => match (op, evaluate(a, config)?, evaluate(b, config)?) {
+        ExprKind::Call("has", arguments) => {
+            let [Expr { kind: ExprKind::Str(pattern), .. }] = arguments[..] else { return Err(unexpected()) };
+            let pattern = Pattern::parse(Text(pattern))?;
+            tensors.iter().any(|name| pattern.capture(name).is_some()).into()
+        }
+        ExprKind::Not(x) => (!holds(&evaluate(x, config, tensors)?)).into(),
+        ExprKind::Infix(op, a, b) => match (op, evaluate(a, config, tensors)?, evaluate(b, config, tensors)?) {
             (Infix::And, a, b) => (holds(&a) && holds(&b)).into(),
             (Infix::Or, a, b) => (holds(&a) || holds(&b)).into(),
             (Infix::Equal, a, b) => (a == b).into(),

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::Value;
+use sinter_checkpoint::Tensor;
 use sinter_ir::{Codec, Dialect, Library, Origin, Scheme};
 
 use crate::error::{Error, Result};
@@ -20,8 +21,9 @@ pub(crate) struct Definitions {
 }
 
 impl Definitions {
-    /// `config` decides which dialects apply.
-    pub fn parse(library: &Library, config: &Value) -> Result<Definitions> {
+    /// `config` and `tensors` decide which dialects apply.
+    pub fn parse(library: &Library, config: &Value, tensors: &[Tensor]) -> Result<Definitions> {
+        let tensors: Vec<&str> = tensors.iter().map(|tensor| &*tensor.name).collect();
         let mut all = Definitions { schemes: Vec::new(), codecs: HashMap::new(), dialect: Dialect::default() };
         for (path, source) in library.files() {
             let stem = path.trim_end_matches(".ron");
@@ -30,7 +32,7 @@ impl Definitions {
             } else if let Some(name) = stem.strip_prefix(SCHEMES) {
                 all.schemes.extend(Scheme::parse(name, source)?);
             } else if stem.starts_with(DIALECTS) {
-                all.dialect.add(source, config)?;
+                all.dialect.add(source, config, &tensors)?;
             }
         }
         all.schemes.sort_by_key(|scheme| scheme.planes.len() > 1);

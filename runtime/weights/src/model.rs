@@ -51,8 +51,8 @@ impl Model {
         let mut library = library::load(options.models_dir.as_deref())?;
         let graph = options.graph.as_deref().map(|file| library::add_graph(&mut library, file)).transpose()?;
         let graph = Arc::new(library.elaborate(&config, &ElaborateOptions { layers: options.layers, graph })?);
-        let definitions = Definitions::parse(&library, &config)?;
         let checkpoint = Checkpoint::open(dir)?;
+        let definitions = Definitions::parse(&library, &config, checkpoint.tensors())?;
         let binding = bind(&graph, &checkpoint, &definitions, options.layers)
             .map_err(|error| Error(format!("{}: {error}", dir.display())))?;
         let stored = StoredWeights::new(graph.clone(), checkpoint, binding);
@@ -107,7 +107,7 @@ impl Model {
         seed: u64,
         mut choose: impl FnMut(&Matrix, &[Format]) -> usize,
     ) -> Result<Model> {
-        let schemes = Definitions::parse(library, &Value::Null)?.schemes;
+        let schemes = Definitions::parse(library, &Value::Null, &[])?.schemes;
         let chosen = graph.matrices.iter().map(|matrix| {
             let fitting =
                 schemes.iter().filter_map(|scheme| Some((scheme, scheme.format(matrix.rows, matrix.cols).ok()?)));

@@ -10,6 +10,8 @@ use crate::elem::{decode, evaluate, largest_finite};
 
 const SAMPLES: u64 = 512;
 const REFINEMENTS: usize = 3;
+/// Scales vary less in a plane with fewer elements than this, where luck would not average out.
+const SMALL_PLANE: usize = 64;
 
 /// The finaliser of SplitMix64, over a counter.
 pub(crate) fn hash(seed: u64, counter: u64) -> u64 {
@@ -36,9 +38,9 @@ impl Noise {
         let scales = scale_planes(format);
         let at_gain = |doublings: f32| -> Vec<Noise> {
             let noise = |(number, plane): (usize, &Plane)| {
-                let is_single = plane.tile_rows >= rows && plane.tile_cols >= cols;
+                let is_small = plane.rows(rows).saturating_mul(cols.div_ceil(plane.tile_cols)) < SMALL_PLANE;
                 let doublings = if scales.contains(&number) { doublings } else { 0.0 };
-                Noise::new(plane.elem, valid[number], number == 0, is_single, doublings)
+                Noise::new(plane.elem, valid[number], number == 0, is_small, doublings)
             };
             format.planes.iter().enumerate().map(noise).collect()
         };
@@ -53,16 +55,15 @@ impl Noise {
     }
 
     /// Magnitudes from `2^doublings` upwards. Elements under a byte, and integers, take every value.
-    fn new(elem: Elem, valid: ValidValues, is_codes: bool, is_single: bool, doublings: f32) -> Noise {
+    fn new(elem: Elem, valid: ValidValues, is_codes: bool, is_small: bool, doublings: f32) -> Noise {
         let (exp, man) = match elem {
             Elem::Float { exp, man } if elem.bits() >= 8 => (exp as u32, man as u32),
             Elem::PowerOfTwo => (8, 0),
             _ => return Noise { elem, mask: (1 << elem.bits()) - 1, floor: 0 },
         };
-        // Nothing averages out the luck of a plane's only element.
         let random_bits = if is_codes {
             man + 2
-        } else if is_single {
+        } else if is_small {
             man.saturating_sub(2)
         } else {
             man + 1

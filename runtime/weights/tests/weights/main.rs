@@ -1,0 +1,10 @@
+//! Binding, decoding and dummy weights, on small checkpoints written here and on the reference material.
+
+mod binding;
+mod codecs;
+mod definitions;
+mod fixture;
+mod mutations;
+mod random;
+mod reference;
+mod schemes;
