@@ -82,6 +82,8 @@ impl Assembler<'_> {
                 "its kernel needs {shared_bytes} bytes of shared memory, and {MOST_SHARED_BYTES} is the limit"
             ));
         } else if let Some(&known) = self.by_text.get(&text) {
+            // One text may serve launches with different row counts.
+            self.kernels[known].shared_bytes = self.kernels[known].shared_bytes.max(shared_bytes);
             return Ok(known);
         }
         // Named after its text, a kernel keeps its cached binary when others change.
