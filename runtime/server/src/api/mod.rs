@@ -1,0 +1,92 @@
+//! The wire formats. Each reads a request body into a job, and writes the job's reply whole or as events.
+
+pub mod chat_completions;
+pub mod completions;
+mod fields;
+pub mod messages;
+mod parameters;
+pub mod responses;
+pub mod tokens;
+mod tools;
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use serde_json::{Value, json};
+
+pub use fields::{Fields, parse_body};
+pub use parameters::read_sampling;
+
+use crate::TextModel;
+use crate::error::ApiError;
+use crate::job::Job;
+use crate::reply::{Reply, Update};
+
+/// The model that answers, whatever name the request gave.
+#[derive(Clone)]
+pub struct Served {
+    pub name: String,
+    pub model: Arc<TextModel>,
+}
+
+pub struct Exchange {
+    pub job: Job,
+    pub stream: bool,
+    pub writer: Box<dyn Writer>,
+}
+
+/// All but `whole` append server-sent events to `out`.
+pub trait Writer: Send {
+    fn whole(&mut self, reply: &Reply) -> String;
+
+    fn begin(&mut self, _reply: &Reply, _out: &mut String) {}
+
+    fn update(&mut self, reply: &Reply, update: &Update, out: &mut String);
+
+    fn end(&mut self, reply: &Reply, out: &mut String);
+
+    fn fail(&mut self, error: &ApiError, out: &mut String) {
+        write_data(&openai_error(error), out);
+    }
+
+    fn keep_alive(&mut self, out: &mut String) {
+        out.push_str(": ping\n\n");
+    }
+
+    /// Whether this API's streaming clients look for the error among the events, not in the HTTP status.
+    fn streams_error(&self, _error: &ApiError) -> bool {
+        false
+    }
+}
+
+/// JSON text has no raw newlines, so nothing in it can end the event.
+fn write_data(data: &Value, out: &mut String) {
+    out.push_str(&format!("data: {data}\n\n"));
+}
+
+/// A named event, whose data repeats the name.
+fn write_event(name: &str, mut data: Value, out: &mut String) {
+    data["type"] = name.into();
+    out.push_str(&format!("event: {name}\n"));
+    write_data(&data, out);
+}
+
+fn error_type(error: &ApiError) -> &'static str {
+    match error.status {
+        StatusCode::UNAUTHORIZED => "authentication_error",
+        StatusCode::FORBIDDEN => "permission_error",
+        StatusCode::NOT_FOUND => "not_found_error",
+        StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+        StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+        status if status.is_server_error() => "api_error",
+        _ => "invalid_request_error",
+    }
+}
+
+pub fn openai_error(error: &ApiError) -> Value {
+    json!({"error": {"message": error.message, "type": error_type(error), "param": error.param, "code": error.code}})
+}
+
+pub fn anthropic_error(error: &ApiError) -> Value {
+    json!({"type": "error", "error": {"type": error_type(error), "message": error.message}})
+}

@@ -1,0 +1,98 @@
+//! A streamed conversation without HTTP, for a terminal.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sinter_engine::Engine;
+
+use crate::generation::Generation;
+use crate::job::{Input, Job, Sampling, Settings};
+use crate::prompt::{Conversation, Message, Role};
+use crate::reply::{Ending, Kind, Update};
+use crate::{ServerError, TextModel};
+
+/// What is `None` comes from the checkpoint and its template.
+#[derive(Clone, Debug, Default)]
+pub struct ChatOptions {
+    pub system: Option<String>,
+    /// Without it, a reply may fill the context.
+    pub max_tokens: Option<usize>,
+    pub temperature: Option<f32>,
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+    pub seed: Option<u64>,
+    pub thinking: Option<bool>,
+}
+
+/// Whole characters of a reply, exactly as the model wrote them: they may include a terminal's control codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChatPiece<'a> {
+    Reasoning(&'a str),
+    Content(&'a str),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ChatTurn {
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub completion_tokens: usize,
+    /// The reply ran into `max_tokens` or the end of the context.
+    pub cut_off: bool,
+    pub first_token: Option<Duration>,
+    pub total: Duration,
+}
+
+pub struct Chat {
+    model: Arc<TextModel>,
+    engine: Engine,
+    options: ChatOptions,
+    history: Vec<Message>,
+}
+
+impl Chat {
+    pub fn new(model: TextModel, engine: Engine, options: ChatOptions) -> Chat {
+        Chat { model: Arc::new(model), engine, options, history: Vec::new() }
+    }
+
+    /// Forgets everything but the system message.
+    pub fn clear(&mut self) {
+        self.history.clear();
+    }
+
+    /// Blocks while the reply streams to `print`, which ends it early by returning `false`.
+    /// The exchange joins the history unless it fails.
+    pub fn send(&mut self, text: &str, mut print: impl FnMut(ChatPiece) -> bool) -> Result<ChatTurn, ServerError> {
+        let ChatOptions { max_tokens, temperature, top_k, top_p, seed, thinking, .. } = self.options;
+        let question = Message::new(Role::User, text);
+        let system = self.options.system.iter().map(|text| Message::new(Role::System, text));
+        let messages = system.chain(self.history.iter().cloned()).chain([question.clone()]).collect();
+        let input = Input::Chat(Conversation { messages, thinking, ..Conversation::default() });
+        let sampling = Sampling { temperature, top_k, top_p, ..Sampling::default() };
+        let settings = Settings { max_tokens, sampling, seed, ..Settings::default() };
+
+        let mut generation = Generation::start(&self.model, &self.engine, Job { input, settings })?;
+        let mut wanted = true;
+        while wanted && !generation.finished {
+            generation.advance_blocking()?;
+            for update in generation.reply.take_updates() {
+                if let Update::Delta(block, text) = update {
+                    let reasoning = generation.reply.blocks[block].kind == Kind::Reasoning;
+                    wanted = wanted
+                        && print(if reasoning { ChatPiece::Reasoning(&text) } else { ChatPiece::Content(&text) });
+                }
+            }
+        }
+        let reply = &generation.reply;
+        let reasoning = Some(reply.joined(&Kind::Reasoning)).filter(|text| !text.is_empty());
+        let answer = Message { reasoning, ..Message::new(Role::Assistant, reply.joined(&Kind::Text)) };
+        self.history.extend([question, answer]);
+        Ok(ChatTurn {
+            prompt_tokens: reply.usage.prompt_tokens,
+            cached_tokens: reply.usage.cached_tokens,
+            completion_tokens: reply.usage.completion_tokens,
+            cut_off: reply.ending == Ending::Length,
+            first_token: generation.first_token,
+            total: generation.started.elapsed(),
+        })
+    }
+}

@@ -1,0 +1,58 @@
+//! Who may call: the API key, and the origins of web pages.
+
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+
+use super::ServerOptions;
+use crate::ServerError;
+use crate::error::{ApiError, quoted};
+
+pub fn check_options(options: &ServerOptions) -> Result<(), ServerError> {
+    if options.api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
+        return Err(ServerError("the API key must be one or more printable ASCII characters, without spaces".into()));
+    }
+    let is_origin = |origin: &str| origin.split_once("://").is_some_and(|(_, host)| !host.contains('/'));
+    match options.cors_origins.iter().find(|origin| *origin != "*" && !is_origin(origin)) {
+        Some(bad) => Err(ServerError(format!("the CORS origin {} must be * or scheme://host[:port]", quoted(bad)))),
+        None => Ok(()),
+    }
+}
+
+pub fn check_key(options: &ServerOptions, headers: &HeaderMap) -> Result<(), ApiError> {
+    let Some(key) = &options.api_key else { return Ok(()) };
+    let text = |name: &str| headers.get(name)?.to_str().ok();
+    let bearer = text("authorization").and_then(|value| value.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+    if [bearer, text("x-api-key")].into_iter().flatten().any(|given| same_secret(given, key)) {
+        return Ok(());
+    }
+    let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
+    Err(ApiError { code: Some("invalid_api_key"), ..ApiError::new(StatusCode::UNAUTHORIZED, message) })
+}
+
+/// Takes the same time wherever the first difference is.
+fn same_secret(given: &str, key: &str) -> bool {
+    let differences = given.bytes().zip(key.bytes()).fold(0, |all, (a, b)| std::hint::black_box(all | (a ^ b)));
+    given.len() == key.len() && differences == 0
+}
+
+/// The headers that let a listed origin read the response. Other origins are refused outright, because a browser
+/// sends a plain POST from any page without asking first.
+pub fn cors_headers(options: &ServerOptions, request: &HeaderMap) -> Result<HeaderMap, ApiError> {
+    let mut headers = HeaderMap::new();
+    let Some(origin) = request.get(header::ORIGIN) else { return Ok(headers) };
+    if options.cors_origins.iter().any(|listed| listed == "*" || origin == listed) {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
+        headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+        headers.insert(header::VARY, HeaderValue::from_static("Origin, Access-Control-Request-Headers"));
+        if let Some(asked) = request.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+            headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, asked.clone());
+        }
+        return Ok(headers);
+    }
+    let origin = origin.to_str().unwrap_or_default();
+    if origin.split_once("://").is_some_and(|(_, host)| request.get(header::HOST).is_some_and(|own| own == host)) {
+        return Ok(headers);
+    }
+    let message = format!("pages from {} may not call this server; allow them with --cors-origins", quoted(origin));
+    Err(ApiError::new(StatusCode::FORBIDDEN, message))
+}

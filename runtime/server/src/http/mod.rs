@@ -1,0 +1,222 @@
+//! The server's life: listening while the weights load, serving, and stopping.
+
+mod access;
+mod exchange;
+mod metrics;
+mod routes;
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use axum::serve::ListenerExt;
+use sinter_engine::{Engine, Health};
+use tokio::runtime::Runtime;
+use tokio::sync::{Semaphore, watch};
+
+use crate::api::Served;
+use crate::{ServerError, TextModel, ids};
+use metrics::Metrics;
+
+/// Tokenising takes many times a prompt's size in memory, so only this many requests do it at once.
+const PREPARING_REQUESTS: usize = 4;
+const HEALTH_POLL: Duration = Duration::from_millis(200);
+/// How long the errors of requests that were cut short get to reach their clients.
+const FLUSH: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug)]
+pub struct ServerOptions {
+    pub host: String,
+    /// 0 takes any free port.
+    pub port: u16,
+    /// The id in `/v1/models` and in replies. Requests may name any model.
+    pub served_model_name: String,
+    pub api_key: Option<String>,
+    /// The web origins that may call, such as `https://example.com`, or `*` for all.
+    pub cors_origins: Vec<String>,
+    /// The limit for chat requests that set none.
+    pub max_output_tokens: usize,
+    /// The limit on reasoning for requests that set none.
+    pub thinking_budget: Option<usize>,
+    /// The longest silence in a stream.
+    pub keep_alive: Duration,
+    /// How long running requests may go on after the server is told to stop.
+    pub shutdown_grace: Duration,
+}
+
+impl Default for ServerOptions {
+    fn default() -> Self {
+        ServerOptions {
+            host: "127.0.0.1".into(),
+            port: 1919,
+            served_model_name: "model".into(),
+            api_key: None,
+            cors_origins: Vec::new(),
+            max_output_tokens: 32_768,
+            thinking_budget: None,
+            keep_alive: Duration::from_secs(5),
+            shutdown_grace: Duration::from_secs(10),
+        }
+    }
+}
+
+struct State {
+    options: ServerOptions,
+    served: Served,
+    /// Empty while the weights load.
+    engine: OnceLock<Engine>,
+    started: Instant,
+    created: u64,
+    preparing: Arc<Semaphore>,
+    metrics: Mutex<Metrics>,
+}
+
+/// Stops a server from another thread, as an interrupt does.
+#[derive(Clone)]
+pub struct Stopper(watch::Sender<bool>);
+
+impl Stopper {
+    pub fn stop(&self) {
+        self.0.send_replace(true);
+    }
+
+    async fn stopped(self) {
+        let _ = self.0.subscribe().wait_for(|stop| *stop).await;
+    }
+}
+
+/// A listening server. Until `serve` gives it an engine, it answers 503 to whatever needs one.
+pub struct Server {
+    state: Arc<State>,
+    address: SocketAddr,
+    stopper: Stopper,
+    runtime: Arc<Runtime>,
+    /// Closes when the last connection has.
+    open: watch::Receiver<()>,
+}
+
+impl Server {
+    pub fn bind(model: TextModel, options: ServerOptions) -> Result<Server, ServerError> {
+        access::check_options(&options)?;
+        let failed = |error| ServerError(format!("cannot listen on {}:{}: {error}", options.host, options.port));
+        let listener = TcpListener::bind((options.host.trim_matches(['[', ']']), options.port)).map_err(failed)?;
+        let address = listener.local_addr().map_err(failed)?;
+        let runtime = Arc::new(tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?);
+        listener.set_nonblocking(true).map_err(failed)?;
+        let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(failed)?;
+        if !address.ip().is_loopback() && options.api_key.is_none() {
+            tracing::warn!("anyone who can reach {address} can use this server; set --api-key to require a key");
+        }
+        let state = Arc::new(State {
+            served: Served { name: options.served_model_name.clone(), model: Arc::new(model) },
+            options: options.clone(),
+            engine: OnceLock::new(),
+            started: Instant::now(),
+            created: ids::unix_seconds(),
+            preparing: Arc::new(Semaphore::new(PREPARING_REQUESTS)),
+            metrics: Mutex::default(),
+        });
+
+        let stopper = Stopper(watch::Sender::new(false));
+        let (closing, open) = watch::channel(());
+        // Events are small, and must not wait for the previous one to be acknowledged.
+        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+        let router = axum::Router::new().fallback(routes::answer).with_state(state.clone());
+        let serving = axum::serve(listener, router).with_graceful_shutdown(stopper.clone().stopped());
+        let for_thread = runtime.clone();
+        let drive = move || {
+            let _ = for_thread.block_on(serving.into_future());
+            drop(closing);
+        };
+        std::thread::Builder::new().name("http".into()).spawn(drive).map_err(failed)?;
+        Ok(Server { state, address, stopper, runtime, open })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn stopper(&self) -> Stopper {
+        self.stopper.clone()
+    }
+
+    /// Logs `API server is ready`, and blocks until SIGINT, SIGTERM or a `Stopper`. The engine's failure is an error.
+    ///
+    /// On stopping, the port closes and running requests get `shutdown_grace` to finish; a second signal ends it.
+    pub fn serve(self, engine: Engine) -> Result<(), ServerError> {
+        self.state.engine.get_or_init(|| engine.clone());
+        let outcome = self.runtime.block_on(async {
+            let mut signals = Signals::new().map_err(|error| ServerError(format!("cannot handle signals: {error}")))?;
+            let context = engine.limits().context_tokens;
+            tracing::info!("API server is ready at http://{} with a context of {context} tokens", self.address);
+            let outcome = tokio::select! {
+                () = signals.next() => Ok(()),
+                () = self.stopper().stopped() => Ok(()),
+                outcome = engine_ended(&engine) => outcome,
+            };
+            tracing::info!("stopping");
+            self.stopper.stop();
+            tokio::select! {
+                () = signals.next() => {}
+                () = self.closed(self.state.options.shutdown_grace) => {}
+            }
+            outcome
+        });
+        engine.shutdown();
+        self.runtime.block_on(self.closed(FLUSH));
+        outcome
+    }
+
+    async fn closed(&self, patience: Duration) {
+        let _ = tokio::time::timeout(patience, self.open.clone().changed()).await;
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stopper.stop();
+    }
+}
+
+async fn engine_ended(engine: &Engine) -> Result<(), ServerError> {
+    loop {
+        match engine.health() {
+            Health::Ready => tokio::time::sleep(HEALTH_POLL).await,
+            Health::Stopped => return Ok(()),
+            Health::Failed(cause) => return Err(ServerError(format!("the engine failed: {cause}"))),
+        }
+    }
+}
+
+#[cfg(unix)]
+struct Signals([tokio::signal::unix::Signal; 2]);
+
+#[cfg(unix)]
+impl Signals {
+    fn new() -> std::io::Result<Self> {
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Signals([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}
+
+#[cfg(windows)]
+struct Signals(tokio::signal::windows::CtrlC);
+
+#[cfg(windows)]
+impl Signals {
+    fn new() -> std::io::Result<Self> {
+        tokio::signal::windows::ctrl_c().map(Signals)
+    }
+
+    async fn next(&mut self) {
+        self.0.recv().await;
+    }
+}

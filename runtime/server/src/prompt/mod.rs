@@ -1,0 +1,164 @@
+//! A checkpoint's text files, and the way from a request to token ids.
+
+mod conversation;
+mod python;
+mod render;
+mod shield;
+mod template;
+mod tokenizer;
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+pub(crate) use conversation::{Call, Conversation, Effort, Message, Role};
+pub(crate) use python::dumps;
+pub(crate) use tokenizer::Tokenizer;
+#[cfg(test)]
+pub(crate) use {python::strftime, render::Renderer, shield::Shield, shield::restore, template::Template};
+
+use crate::api::{Fields, read_sampling};
+use crate::error::{ApiError, ServerError};
+use crate::job::{Input, Sampling};
+use crate::output::{CallSyntax, THINK_OPEN};
+
+const MAX_FILE_BYTES: u64 = 256 << 20;
+/// A snapshot of recurrent state is large, so only one message boundary in this many tokens gets one.
+const SNAPSHOT_SPACING_TOKENS: usize = 4096;
+/// A shorter system turn is cheaper to compute again than to keep.
+const MIN_SNAPSHOT_TOKENS: usize = 256;
+/// The most tokens from the opening think tag to the end of a prompt, which an empty think block takes.
+const THINK_BLOCK_TOKENS: usize = 6;
+
+/// What a checkpoint says about text: its tokenizer, chat template, end tokens and sampling defaults.
+pub struct TextModel {
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) end_tokens: Vec<u32>,
+    pub(crate) sampling: Sampling,
+    renderer: Option<render::Renderer>,
+}
+
+pub(crate) struct Prompt {
+    pub tokens: Vec<u32>,
+    /// It ends inside a think block.
+    pub reasoning: bool,
+}
+
+impl TextModel {
+    /// Reads no weights. A checkpoint without a chat template opens, and serves only plain completions.
+    pub fn open(folder: &Path) -> Result<TextModel, ServerError> {
+        let damaged = |name: &str, cause: String| ServerError(format!("{}: {cause}", folder.join(name).display()));
+        let read = |name: &str| read_file(&folder.join(name)).map_err(|cause| damaged(name, cause));
+        let read_json = |name: &str| match read(name)? {
+            Some(text) => serde_json::from_str(&text).map(Value::Object).map_err(|bad| damaged(name, bad.to_string())),
+            None => Ok(Value::Object(Map::new())),
+        };
+        let tokenizer = (read("tokenizer.json")?.ok_or_else(|| "the file is missing".to_owned()))
+            .and_then(|json| Tokenizer::parse(json.as_bytes()))
+            .map_err(|cause| damaged("tokenizer.json", cause))?;
+        let config = read_json("config.json")?;
+        let generation = read_json("generation_config.json")?;
+        let tokenizer_config = read_json("tokenizer_config.json")?;
+
+        let mut constants = Vec::new();
+        for (name, value) in tokenizer_config.as_object().into_iter().flatten() {
+            if let Some(spelling) = value.as_str().or(value["content"].as_str()).filter(|_| name.ends_with("_token")) {
+                constants.push((name.clone(), spelling.to_owned()));
+            }
+        }
+        let mut end_tokens = Vec::new();
+        for source in [&generation, &config, &config["text_config"]] {
+            let listed = &source["eos_token_id"];
+            let ids = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
+            end_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+        }
+        let spelled = constants.iter().find(|(name, _)| name == "eos_token");
+        end_tokens.extend(spelled.and_then(|(_, spelling)| tokenizer.id(spelling)));
+
+        let (template_file, source) = match read("chat_template.jinja")? {
+            Some(source) => ("chat_template.jinja", Some(source)),
+            None => ("tokenizer_config.json", default_template(&tokenizer_config["chat_template"])),
+        };
+        let template = (source.map(|source| template::Template::compile(&source, &constants)).transpose())
+            .map_err(|cause| damaged(template_file, format!("the chat template does not compile: {cause}")))?;
+        let sampling = sampling_defaults(&generation).map_err(|bad| damaged("generation_config.json", bad.message))?;
+        Ok(TextModel { tokenizer, end_tokens, sampling, renderer: template.map(render::Renderer::new) })
+    }
+
+    /// Sets template variables, given as a JSON object, for requests that do not set them.
+    pub fn set_template_defaults(&mut self, json: &str) -> Result<(), ServerError> {
+        let variables = serde_json::from_str(json)
+            .map_err(|error| ServerError(format!("the template's default variables are no JSON object: {error}")))?;
+        Ok(self.renderer.as_mut().ok_or_else(no_template)?.set_defaults(&variables)?)
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.renderer.is_some()
+    }
+
+    pub(crate) fn call_syntax(&self) -> CallSyntax {
+        self.renderer.as_ref().map_or(CallSyntax::Json, render::Renderer::call_syntax)
+    }
+
+    pub(crate) fn prompt(&self, input: &Input) -> Result<Prompt, ApiError> {
+        let (tokens, reasoning) = match input {
+            Input::Tokens(tokens) => (Ok(tokens.clone()), false),
+            Input::Text { text, add_special_tokens } => (self.tokenizer.encode(text, *add_special_tokens), false),
+            Input::Chat(conversation) => {
+                let renderer = self.renderer.as_ref().ok_or_else(no_template)?;
+                let text = renderer.render(conversation, &self.tokenizer.shield)?;
+                (self.tokenizer.encode_shielded(&text), text.trim_end().ends_with(THINK_OPEN))
+            }
+        };
+        let tokens = tokens.map_err(|cause| ApiError::invalid(format!("the prompt cannot be tokenised: {cause}")))?;
+        Ok(Prompt { tokens, reasoning })
+    }
+
+    /// Lengths of a chat prompt at which later prompts are likely to leave it: the end of the system turn, the end
+    /// of a message now and then, and the end of the reply's header. The header's think tag is left out, because
+    /// it and the newline after it change once the client drops the reasoning.
+    pub(crate) fn branch_points(&self, tokens: &[u32]) -> Vec<usize> {
+        let mut points = Vec::new();
+        let message_ends = (1..tokens.len()).filter(|&length| self.end_tokens.contains(&tokens[length - 1]));
+        for length in message_ends {
+            if length >= points.last().map_or(MIN_SNAPSHOT_TOKENS, |last| last + SNAPSHOT_SPACING_TOKENS) {
+                points.push(length);
+            }
+        }
+        let think = self.tokenizer.id(THINK_OPEN);
+        let mut tail = tokens.len().saturating_sub(THINK_BLOCK_TOKENS)..tokens.len();
+        points.push(tail.find(|&at| Some(tokens[at]) == think).unwrap_or(tokens.len().saturating_sub(1)));
+        points
+    }
+}
+
+fn no_template() -> ApiError {
+    ApiError::invalid("this model has no chat template in chat_template.jinja or tokenizer_config.json")
+}
+
+fn read_file(path: &Path) -> Result<Option<String>, String> {
+    match path.metadata() {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        Ok(metadata) if !metadata.is_file() => Err("it is not a regular file".into()),
+        Ok(metadata) if metadata.len() > MAX_FILE_BYTES => Err(format!("it is over {} MiB", MAX_FILE_BYTES >> 20)),
+        _ => match std::fs::read_to_string(path).map_err(|error| error.to_string())? {
+            text if text.starts_with("version https://git-lfs") => Err("it is a Git LFS pointer".into()),
+            text => Ok(Some(text)),
+        },
+    }
+}
+
+/// The field is one template, or a list of named ones.
+fn default_template(field: &Value) -> Option<String> {
+    let named = || field.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
+    field.as_str().or_else(named).map(Into::into)
+}
+
+fn sampling_defaults(generation: &Value) -> Result<Sampling, ApiError> {
+    let fields = Fields::of_body(generation)?;
+    let mut sampling = read_sampling(&fields)?;
+    if fields.flag("do_sample")? == Some(false) {
+        sampling.temperature = Some(0.0);
+    }
+    Ok(sampling)
+}

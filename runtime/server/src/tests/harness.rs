@@ -1,0 +1,316 @@
+//! A scripted executor, a live server over it, and a small HTTP client.
+
+use std::collections::VecDeque;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use sinter_engine::{Captured, Draw, Engine, EngineError, Executor, Limits, SchedulerOptions, Span};
+use tempfile::TempDir;
+
+use crate::{Server, ServerError, ServerOptions, Stopper, TextModel};
+
+pub const CONTEXT_TOKENS: usize = 4096;
+pub const VOCABULARY: usize = 384;
+pub const END_TOKEN: u32 = 354;
+/// The logit of the token that the executor favours. All others are 0.
+pub const FAVOURED_LOGIT: f32 = 8.0;
+/// Only a hung test waits this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub const TWO_CALLS: &str = "Plan.\n</think>\n\nOn it.\n\n<tool_call>\n<function=read>\n<parameter=path>\né \"a\"\n</parameter>\n\
+    <parameter=limit>\n123456789012345678901234567890\n</parameter>\n</function>\n</tool_call>\n\
+    <tool_call>\n<function=read>\n</function>\n</tool_call>";
+pub const FIRST_ARGUMENTS: &str = r#"{"path": "é \"a\"", "limit": 123456789012345678901234567890}"#;
+pub const CUT_CALL: &str = "Plan.\n</think>\n\n<tool_call>\n<function=read>\n<parameter=path>\nhalf";
+
+pub fn read_schema() -> Value {
+    json!({"type": "object", "properties": {"path": {"type": "string"}, "limit": {"type": "integer"}}})
+}
+
+/// A golden model's text files, with a template that has reasoning and tools.
+pub fn model_folder() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "config.json"] {
+        let golden = super::repository().join("tests/golden/flash-next-bf16").join(name);
+        std::fs::write(folder.path().join(name), std::fs::read(golden).unwrap()).unwrap();
+    }
+    std::fs::write(folder.path().join("chat_template.jinja"), include_str!("template.jinja")).unwrap();
+    folder
+}
+
+pub fn model() -> TextModel {
+    TextModel::open(model_folder().path()).unwrap()
+}
+
+#[derive(Default)]
+pub struct Script {
+    /// One for each span of each step, and the end token after the last.
+    pub tokens: VecDeque<u32>,
+    pub prompt: Vec<u32>,
+    pub draw: Option<Draw>,
+    pub steps: usize,
+    pub broken: bool,
+    /// Steps wait while this is `Some(0)`.
+    pub allowance: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Stage {
+    script: Mutex<Script>,
+    changed: Condvar,
+}
+
+impl Stage {
+    pub fn script(&self) -> MutexGuard<'_, Script> {
+        self.script.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+
+    pub fn allow(&self, steps: Option<usize>) {
+        self.script().allowance = steps;
+        self.changed.notify_all();
+    }
+
+    pub fn engine(self: &Arc<Self>, options: SchedulerOptions) -> Engine {
+        Engine::start(Box::new(Scripted { stage: self.clone(), favoured: Vec::new() }), options)
+    }
+}
+
+/// Without the prefix cache a prompt is one step, so that each step takes one token of the script.
+pub const UNCACHED: SchedulerOptions = SchedulerOptions { queue_requests: 1, prefix_cache_bytes: 0 };
+
+struct Scripted {
+    stage: Arc<Stage>,
+    /// For each row of the last step. Inside a prompt, a row favours repeating its own token.
+    favoured: Vec<u32>,
+}
+
+impl Executor for Scripted {
+    fn limits(&self) -> Limits {
+        let (chunk_tokens, context_tokens) = (CONTEXT_TOKENS, CONTEXT_TOKENS);
+        Limits { vocabulary: VOCABULARY, sequences: 1, chunk_tokens, context_tokens, page_tokens: 16, pages: 512 }
+    }
+
+    fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError> {
+        let mut script = self.stage.script();
+        script.steps += 1;
+        script = self.stage.changed.wait_while(script, |script| script.allowance == Some(0)).unwrap();
+        script.allowance = script.allowance.map(|steps| steps - 1);
+        if script.broken {
+            return Err(EngineError("the device is lost".into()));
+        }
+        let [span] = spans else { unreachable!() };
+        if span.start == 0 {
+            (script.prompt, script.draw) = (span.tokens.to_vec(), Some(span.draw));
+        }
+        let token = script.tokens.pop_front().unwrap_or(END_TOKEN);
+        self.favoured = [&span.tokens[span.start..span.tokens.len() - 1], &[token]].concat();
+        Ok(vec![token])
+    }
+
+    fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {
+        let mut logits = vec![0.0; VOCABULARY];
+        logits[self.favoured[row] as usize] = FAVOURED_LOGIT;
+        Ok(logits)
+    }
+
+    fn trace(&mut self, _: &[Span], _: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
+        unreachable!()
+    }
+
+    fn snapshot(&mut self, _: usize) -> Result<Vec<u8>, EngineError> {
+        Ok(vec![0])
+    }
+
+    fn restore(&mut self, _: usize, _: &[u8]) -> Result<(), EngineError> {
+        Ok(())
+    }
+
+    fn copy_page(&mut self, _: u32, _: u32) -> Result<(), EngineError> {
+        Ok(())
+    }
+
+    fn bytes_per_token(&self, _: usize) -> u64 {
+        0
+    }
+
+    fn measure_bandwidth(&mut self) -> Result<f64, EngineError> {
+        unreachable!()
+    }
+}
+
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < PATIENCE, "the condition never came true");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+pub fn options() -> ServerOptions {
+    ServerOptions { port: 0, served_model_name: "scripted".into(), ..ServerOptions::default() }
+}
+
+pub struct Live {
+    pub client: Client,
+    pub stage: Arc<Stage>,
+    pub engine: Engine,
+    pub model: TextModel,
+    pub stopper: Stopper,
+    thread: Option<JoinHandle<Result<(), ServerError>>>,
+}
+
+impl Live {
+    pub fn start() -> Live {
+        Live::with(options(), UNCACHED)
+    }
+
+    pub fn with(options: ServerOptions, scheduling: SchedulerOptions) -> Live {
+        let stage = Arc::new(Stage::default());
+        let engine = stage.engine(scheduling);
+        let server = Server::bind(model(), options).unwrap();
+        let (client, stopper, served) = (Client(server.address()), server.stopper(), engine.clone());
+        let thread = Some(std::thread::spawn(move || server.serve(served)));
+        wait_until(|| client.get("/health").status == 200);
+        Live { client, stage, engine, model: model(), stopper, thread }
+    }
+
+    /// Makes the executor write `output` and then end its turn. Returns the number of tokens in `output`.
+    pub fn script(&self, output: &str) -> usize {
+        let tokens = self.model.tokenizer.encode(output, false).unwrap();
+        self.stage.script().tokens = tokens.iter().copied().collect();
+        tokens.len()
+    }
+
+    pub fn whole(&self, path: &str, body: &Value, output: &str) -> Value {
+        self.script(output);
+        let answer = self.client.post(path, body);
+        assert_eq!(answer.status, 200, "{}", answer.body);
+        answer.json()
+    }
+
+    pub fn streamed(&self, path: &str, body: &Value, output: &str) -> Vec<Value> {
+        self.script(output);
+        self.client.post(path, &merged(body, json!({"stream": true}))).events()
+    }
+
+    /// The text of the last prompt that the executor ran.
+    pub fn prompt(&self) -> String {
+        self.model.tokenizer.decode(&self.stage.script().prompt).unwrap()
+    }
+
+    pub fn join(&mut self) -> Result<(), ServerError> {
+        self.thread.take().map_or(Ok(()), |thread| thread.join().unwrap())
+    }
+}
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        self.stage.allow(None);
+        self.stopper.stop();
+        let _ = self.join();
+    }
+}
+
+pub fn merged(base: &Value, extra: Value) -> Value {
+    let mut merged = base.clone();
+    merged.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+    merged
+}
+
+/// The strings at `pointer` in those of the events that have one, joined.
+pub fn joined<'a>(events: impl IntoIterator<Item = &'a Value>, pointer: &str) -> String {
+    events.into_iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
+}
+
+#[derive(Clone, Copy)]
+pub struct Client(pub SocketAddr);
+
+impl Client {
+    /// `headers` are whole lines. They include the body's length, if they give one.
+    pub fn open(&self, line: &str, headers: &str, body: &[u8]) -> Connection {
+        let mut stream = TcpStream::connect(self.0).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        let framed = headers.contains("Content-Length") || headers.contains("Transfer-Encoding");
+        let length = if framed { String::new() } else { format!("Content-Length: {}\r\n", body.len()) };
+        let head = format!("{line} HTTP/1.1\r\nHost: {}\r\nConnection: close\r\n{headers}{length}\r\n", self.0);
+        stream.write_all(&[head.as_bytes(), body].concat()).unwrap();
+        Connection { stream, received: Vec::new() }
+    }
+
+    pub fn get(&self, path: &str) -> Answer {
+        self.open(&format!("GET {path}"), "", b"").answer()
+    }
+
+    pub fn send(&self, path: &str, body: &Value) -> Connection {
+        self.open(&format!("POST {path}"), "", body.to_string().as_bytes())
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> Answer {
+        self.send(path, body).answer()
+    }
+}
+
+pub struct Connection {
+    stream: TcpStream,
+    received: Vec<u8>,
+}
+
+impl Connection {
+    pub fn read_until(&mut self, text: &str, times: usize) {
+        while String::from_utf8_lossy(&self.received).matches(text).count() < times {
+            let mut buffer = [0; 4096];
+            let length = self.stream.read(&mut buffer).unwrap();
+            assert!(length > 0, "{text} never came in {}", String::from_utf8_lossy(&self.received));
+            self.received.extend(&buffer[..length]);
+        }
+    }
+
+    pub fn answer(mut self) -> Answer {
+        // A server that refuses a body without reading it resets the connection after its answer.
+        let _ = self.stream.read_to_end(&mut self.received);
+        let text = String::from_utf8(self.received).unwrap();
+        let (head, mut rest) = text.split_once("\r\n\r\n").unwrap();
+        let mut body = String::new();
+        while head.contains("transfer-encoding: chunked") && !rest.is_empty() {
+            let (size, after) = rest.split_once("\r\n").unwrap();
+            let size = usize::from_str_radix(size, 16).unwrap();
+            body += &after[..size];
+            rest = &after[size + 2..];
+        }
+        Answer { status: head[9..12].parse().unwrap(), head: head.into(), body: body + rest }
+    }
+}
+
+pub struct Answer {
+    pub status: u16,
+    pub head: String,
+    pub body: String,
+}
+
+impl Answer {
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.body).unwrap()
+    }
+
+    /// The data of each event; `[DONE]` becomes a string. A named event must repeat its name.
+    pub fn events(&self) -> Vec<Value> {
+        assert!(self.head.contains("text/event-stream"), "{}", self.body);
+        let read = |event: &str| {
+            let (name, data) = event.split_once("data: ")?;
+            let data = if data == "[DONE]" { data.into() } else { serde_json::from_str::<Value>(data).unwrap() };
+            assert_eq!(name.strip_prefix("event: ").map(str::trim_end), data["type"].as_str());
+            Some(data)
+        };
+        self.body.split("\n\n").filter_map(read).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_error(&self, status: u16, cause: &str) {
+        assert_eq!(self.status, status, "{}", self.body);
+        assert!(self.json()["error"]["message"].as_str().unwrap().contains(cause), "no {cause} in {}", self.body);
+    }
+}

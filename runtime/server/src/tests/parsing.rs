@@ -1,0 +1,215 @@
+//! Reading a model's output, however it is cut into pieces.
+
+use std::sync::Arc;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::{Value, json};
+
+use super::harness::{Live, joined, merged};
+use super::{read_json, shared_chat};
+use crate::output::{CallSyntax, Parser, Piece, StopFilter, Tools, Utf8Stream};
+use crate::reply::{Kind, Reply};
+
+fn seeded(cases: u32) -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(cases) }
+}
+
+struct Case<'a> {
+    syntax: CallSyntax,
+    request: &'a Value,
+    thinking: bool,
+    by_end_token: bool,
+}
+
+#[derive(Debug, PartialEq)]
+struct Parsed {
+    reasoning: String,
+    content: String,
+    calls: Vec<(String, String)>,
+    cut_call: bool,
+}
+
+impl Case<'_> {
+    /// Feeds the output in pieces of these lengths in bytes, over and over.
+    fn parse(&self, output: &str, lengths: &[usize]) -> Parsed {
+        let tools = self.request["tools"].as_array().map(|tools| Arc::new(Tools::new(self.syntax, tools)));
+        let (mut parser, mut text, mut pieces) = (Parser::new(self.thinking, tools), Utf8Stream::default(), Vec::new());
+        let (mut rest, mut lengths) = (output.as_bytes(), lengths.iter().cycle());
+        while let Some(piece) =
+            rest.split_off(..rest.len().min(*lengths.next().unwrap())).filter(|piece| !piece.is_empty())
+        {
+            let mut new = Vec::new();
+            parser.push(&text.push(piece), &mut new);
+            pieces.extend(new);
+        }
+        parser.finish(self.by_end_token, &mut pieces);
+        let mut stops = StopFilter::new(serde_json::from_value(self.request["stop"].clone()).unwrap_or_default());
+        let mut reply = Reply::default();
+        for piece in pieces {
+            reply.add(if let Piece::Content(text) = &piece { Piece::Content(stops.push(text)) } else { piece });
+        }
+        reply.add(Piece::Content(stops.flush()));
+        let mut calls = Vec::new();
+        for block in &reply.blocks {
+            if let Kind::Call { name } = &block.kind {
+                assert_eq!(serde_json::from_str::<Value>(&block.text).is_ok(), block.usable, "{}", block.text);
+                calls.extend(block.usable.then(|| (name.clone(), block.text.clone())));
+            }
+        }
+        let (reasoning, content) = (reply.joined(&Kind::Reasoning), reply.joined(&Kind::Text));
+        Parsed { reasoning, content, calls, cut_call: parser.cut_call() }
+    }
+}
+
+const WHOLE: &[usize] = &[usize::MAX];
+
+fn calls_of(message: &Value) -> Vec<(String, String)> {
+    let text = |call: &Value, key| call["function"][key].as_str().unwrap().to_owned();
+    message["tool_calls"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|call| (text(call, "name"), text(call, "arguments")))
+        .collect()
+}
+
+#[test]
+fn shared_cases_parse_alike_for_any_split() {
+    let Some(folder) = shared_chat() else { return };
+    for case in read_json(&folder.join("parse_cases.json"))["cases"].as_array().unwrap() {
+        let (output, expected) = (case["output"].as_str().unwrap(), &case["expect"]);
+        let (thinking, by_end_token) = (case["thinking"] == true, case["ended_by"] == "eos");
+        let setup = Case { syntax: CallSyntax::Xml, request: &case["request"], thinking, by_end_token };
+        let whole = setup.parse(output, WHOLE);
+        assert_eq!(whole.reasoning, expected["reasoning_content"].as_str().unwrap_or(""), "{}", case["name"]);
+        assert_eq!(whole.content, expected["content"].as_str().unwrap_or(""), "{}", case["name"]);
+        assert_eq!(whole.calls, calls_of(expected), "{}", case["name"]);
+        for first in 1..output.len() {
+            assert_eq!(setup.parse(output, &[first, usize::MAX]), whole);
+        }
+        proptest!(seeded(32), |(lengths in prop::collection::vec(1..12_usize, 1..20))| {
+            prop_assert_eq!(&setup.parse(output, &lengths), &whole);
+        });
+    }
+}
+
+#[test]
+fn shared_cases_come_out_of_a_live_server() {
+    let Some(folder) = shared_chat() else { return };
+    let live = Live::start();
+    for case in read_json(&folder.join("parse_cases.json"))["cases"].as_array().unwrap() {
+        let (output, expected) = (case["output"].as_str().unwrap(), &case["expect"]);
+        let limit = (case["ended_by"] == "length").then(|| live.script(output));
+        let messages = json!([{"role": "user", "content": "Go"}]);
+        let extra = json!({"messages": messages, "enable_thinking": case["thinking"], "max_tokens": limit});
+        let request = merged(&case["request"], extra);
+        let choice = &live.whole("/v1/chat/completions", &request, output)["choices"][0];
+        let chunks = live.streamed("/v1/chat/completions", &request, output);
+        for key in ["reasoning_content", "content"] {
+            assert_eq!(choice["message"][key], expected[key], "{}", case["name"]);
+            assert_eq!(joined(&chunks, &format!("/choices/0/delta/{key}")), expected[key].as_str().unwrap_or(""));
+        }
+        assert_eq!(calls_of(&choice["message"]), calls_of(expected), "{}", case["name"]);
+        assert_eq!(choice["finish_reason"], expected["finish_reason"], "{}", case["name"]);
+        assert_eq!(joined(&chunks, "/choices/0/finish_reason"), expected["finish_reason"]);
+    }
+}
+
+fn tools() -> Value {
+    let properties = json!({"s": {"type": "string"}, "n": {"$ref": "#/$defs/N"}, "any": {}});
+    let cyclic = json!({"N": {"oneOf": [{"$ref": "#/$defs/N"}, {"type": "integer"}]}});
+    json!({"tools": [{"function": {"name": "f", "parameters": {"properties": properties, "$defs": cyclic}}}]})
+}
+
+#[test]
+fn any_mixture_of_markup_parses_alike_for_any_split() {
+    let parts = "<tool_call>¦</tool_call>¦<function=f>¦</function>¦<parameter=s>¦<parameter=n>¦</parameter>¦</think>¦\
+        <tool_call>\n<function=f>\n<parameter=s>\n¦\n</parameter>\n</function>\n</tool_call>¦<|tool_call|>¦\
+        {\"name\": \"f\", \"arguments\": {\"s\": \"}\"}}¦[¦]¦{¦\"¦\\¦\n¦\n¦ ¦`¦```¦<¦7¦字¦ab¦b";
+    let parts = prop::collection::vec(prop::sample::select(parts.split('¦').collect::<Vec<_>>()), 0..14);
+    let request = merged(&tools(), json!({"stop": ["ab7", "b字"]}));
+    proptest!(seeded(4000), |(parts in parts, lengths in prop::collection::vec(1..9_usize, 1..9), flags: [bool; 3])| {
+        let syntax = if flags[0] { CallSyntax::Xml } else { CallSyntax::Json };
+        let case = Case { syntax, request: &request, thinking: flags[1], by_end_token: flags[2] };
+        prop_assert_eq!(case.parse(&parts.concat(), &lengths), case.parse(&parts.concat(), WHOLE));
+    });
+}
+
+/// Each row is the output, then its reasoning, its content, and the arguments of its calls joined by `;`, with a
+/// final `!` if a call was cut off.
+#[track_caller]
+fn check(syntax: CallSyntax, thinking: bool, rows: &[[&str; 4]]) {
+    let case = Case { syntax, request: &tools(), thinking, by_end_token: true };
+    for [output, expected @ ..] in rows {
+        for lengths in [WHOLE, &[1]] {
+            let parsed = case.parse(output, lengths);
+            let calls: Vec<_> = parsed.calls.into_iter().map(|(_, arguments)| arguments).collect();
+            let calls = calls.join(";") + if parsed.cut_call { "!" } else { "" };
+            assert_eq!(&[&parsed.reasoning, &parsed.content, &calls], expected, "{output}");
+        }
+    }
+}
+
+#[test]
+fn xml_calls_keep_their_bytes_and_take_their_types() {
+    let rows = [
+        ["<function=f><parameter=n>1</parameter><parameter=n>2</parameter></function>", "", "", r#"{"n": 1}"#],
+        [
+            "<function=f><parameter=n>1.5</parameter><parameter=any>None</parameter>",
+            "",
+            "",
+            r#"{"n": "1.5", "any": null}"#,
+        ],
+        [
+            "<function=f><parameter=s>\n\n</parameter> x\n\n</parameter></function>",
+            "",
+            "",
+            r#"{"s": "\n</parameter> x\n"}"#,
+        ],
+        ["a \n<tool_call><function=f></function></tool_call>\n b\n", "", "a\n\nb\n", "{}"],
+        ["`<tool_call><function=f></function>`", "", "`<tool_call><function=f></function>`", ""],
+        ["```a```\n<function=f></function>", "", "```a```", "{}"],
+        ["````\n```\n<function=f></function>", "", "````\n```\n<function=f></function>", ""],
+        ["<function=g></function> <function=f></function>", "", "<function=g></function> <function=f></function>", ""],
+        ["<tool_call><function=f> prose", "", "<tool_call><function=f> prose", ""],
+        ["a\n<tool_call>\n<function=f", "", "a", "!"],
+        ["<function=f><parameter=s>x</parameter></func", "", "", "!"],
+        ["\n\n  indented <tool_", "", "  indented <tool_", ""],
+    ];
+    check(CallSyntax::Xml, false, &rows);
+}
+
+#[test]
+fn calls_in_reasoning_are_real_only_at_the_end() {
+    let rows = [
+        ["a\n<function=f></function>\n</think>\n", "a", "", "{}"],
+        ["a\n<function=f></function>\n</think>\nb", "a\n<function=f></function>", "b", ""],
+        ["<function=f></function></think>\n<function=f></function>", "<function=f></function>", "", "{}"],
+        ["<function=f><parameter=s>a</think>b", "<function=f><parameter=s>a", "b", ""],
+    ];
+    check(CallSyntax::Xml, true, &rows);
+}
+
+#[test]
+fn json_calls_are_read_with_or_without_a_tag() {
+    let rows = [
+        [r#"<|tool_call|>[{"arguments": {"s":"]\""}, "name": "f"}, {"name": "g"}]"#, "", "", r#"{"s": "]\""};{}"#],
+        ["a\n<tool_call>\n{\"name\": \"f\", \"arguments\": \"{}\"}\n</tool_call>\nb", "", "a\n\nb", "{}"],
+        [r#"[{"name": "f", "parameters": {"n": 1}}]"#, "", "", r#"{"n": 1}"#],
+        [r#"[{"name": "Ada"}]"#, "", r#"[{"name": "Ada"}]"#, ""],
+        ["<tool_call>[not json] b", "", "<tool_call>[not json] b", ""],
+        [r#"<tool_call>[{"name": "f", "argu"#, "", "", "!"],
+    ];
+    check(CallSyntax::Json, false, &rows);
+}
+
+#[test]
+fn bytes_become_the_same_text_for_any_split() {
+    let bytes = prop::collection::vec(prop::sample::select(&b"a\xC3\xA9\xE4\xB8\xF0\x9F\xFF"[..]), 0..12);
+    proptest!(seeded(500), |(bytes in bytes, length in 1..4_usize)| {
+        let mut stream = Utf8Stream::default();
+        let text: String = bytes.chunks(length).map(|piece| stream.push(piece)).collect();
+        prop_assert_eq!(text + &stream.finish(), String::from_utf8_lossy(&bytes));
+    });
+}
