@@ -103,6 +103,14 @@ fn mxfp8_scales_are_powers_of_two() {
 }
 
 #[test]
+fn mxfp4_has_a_power_of_two_per_32_codes() {
+    let scales = |shape: &[usize], bytes: &[u8]| tensor("m.weight_scale", "U8", shape, bytes);
+    let tensors = [tensor("m.weight_packed", "U8", &[2, 32], &[0x21, 0xF7]), scales(&[2, 2], &[125, 128])];
+    assert_decodes("mxfp4", [2, 64], &tensors, 28, &[0.125, 0.25, 1.5, -1.5, 1.0, 2.0, 12.0, -12.0]);
+    assert_refuses_each([2, 64], &tensors, [scales(&[2, 2], &[255]), scales(&[2, 4], &[127])]);
+}
+
+#[test]
 fn mlx_bits_and_group_come_from_the_shapes() {
     let affine = |words: usize, codes: &[u8], groups: usize, scale: f32, bias: f32| {
         let (scales, biases) = (bf16s("m.scales", &[2, groups], &[scale]), bf16s("m.biases", &[2, groups], &[bias]));
