@@ -1,0 +1,98 @@
+//! `sinter bench`.
+
+use serde_json::json;
+use sinter_engine::{BenchReport, Column};
+
+use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count, one_of};
+use crate::{Result, terminal};
+
+const COLUMNS: &[(&str, Column)] = &[
+    ("decode", Column::Decode),
+    ("decode-8k", Column::DecodeLong),
+    ("streams", Column::DecodeStreams),
+    ("prefill", Column::Prefill),
+    ("ttft", Column::FirstToken),
+];
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Print one JSON object instead of a table
+    #[arg(long)]
+    json: bool,
+    /// What to measure, separated by commas [default: everything, or nothing beside --profile]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = one_of(COLUMNS))]
+    columns: Vec<Column>,
+    /// Each figure is the median of this many runs
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count(1, 1000))]
+    runs: usize,
+    /// Print the time of each kernel, in prefill and in decoding after a prompt of this length
+    #[arg(long, value_name = "TOKENS", num_args = 0..=1, default_missing_value = "128")]
+    #[arg(value_parser = count(1, MOST_TOKENS))]
+    profile: Option<usize>,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+pub fn run(flags: Flags) -> Result<()> {
+    let mut executor = sinter_engine::load(&flags.model.open()?, &flags.engine.options())?;
+    if let Some(prompt_tokens) = flags.profile {
+        let profile = sinter_engine::profile(executor.as_mut(), prompt_tokens)?;
+        if flags.json {
+            terminal::note(profile)
+        } else {
+            terminal::result(profile)?
+        }
+        if flags.columns.is_empty() && !flags.json {
+            return Ok(());
+        }
+    }
+    let is_wanted = |column: &Column| flags.columns.is_empty() || flags.columns.contains(column);
+    let columns: Vec<Column> = Column::ALL.into_iter().filter(is_wanted).collect();
+    let offloads = executor.expert_counts()?.is_some();
+    let report = sinter_engine::bench(executor, &columns, flags.runs)?;
+    let model = flags.model.name();
+    let strategy = if offloads { "offload" } else { "fused" };
+    Ok(terminal::result(if flags.json {
+        as_json(&model, strategy, &report)
+    } else {
+        as_table(&model, strategy, &report)
+    })?)
+}
+
+/// A column's key in JSON, its title and its unit.
+fn names(column: Column, streams: usize) -> (String, String, &'static str) {
+    match column {
+        Column::Decode => ("decode_1".into(), "Decode, 1 stream".into(), "tok/s"),
+        Column::DecodeLong => ("decode_1_at_8k".into(), "Decode at 8K context".into(), "tok/s"),
+        Column::DecodeStreams => (format!("decode_{streams}"), format!("Decode, {streams} streams, summed"), "tok/s"),
+        Column::Prefill => ("prefill_8k".into(), "Prefill 8K".into(), "tok/s"),
+        Column::FirstToken => ("ttft_128_ms".into(), "First token, 128-token prompt".into(), "ms"),
+    }
+}
+
+fn as_json(model: &str, strategy: &str, report: &BenchReport) -> String {
+    let mut object = json!({ "model": model, "strategy": strategy });
+    for &(column, figure) in &report.columns {
+        object[names(column, report.streams).0] = json!(figure);
+    }
+    object["bytes_per_token"] = json!(report.bytes_per_token);
+    object["bandwidth_gb_s"] = json!(report.bandwidth_bytes_per_second / 1e9);
+    object["bandwidth_share"] = json!(report.bandwidth_share());
+    object.to_string()
+}
+
+fn as_table(model: &str, strategy: &str, report: &BenchReport) -> String {
+    let mut lines = vec![format!("{model} ({strategy})")];
+    let mut line = |title: &str, figure: f64, unit: &str| lines.push(format!("{title:<32}{figure:>10.1} {unit}"));
+    for &(column, figure) in &report.columns {
+        let (_, title, unit) = names(column, report.streams);
+        figure.into_iter().for_each(|figure| line(&title, figure, unit));
+    }
+    line("Bytes per token", report.bytes_per_token as f64 / 1e6, "MB");
+    line("Measured bandwidth", report.bandwidth_bytes_per_second / 1e9, "GB/s");
+    line("Limit for 1 stream", report.bandwidth_bytes_per_second / report.bytes_per_token as f64, "tok/s");
+    report.bandwidth_share().into_iter().for_each(|share| line("Share of bandwidth", 100.0 * share, "%"));
+    lines.join("\n")
+}

@@ -1,0 +1,115 @@
+//! `sinter chat`.
+
+use std::io::{BufRead, IsTerminal, Read, Write};
+
+use sinter_engine::{Engine, EngineOptions, Health, SchedulerOptions};
+use sinter_server::{Chat, ChatOptions, ChatPiece, TextModel};
+
+use crate::Result;
+use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count};
+use crate::terminal::{self, note, printable};
+
+const MOST_LINE_BYTES: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Answer this and exit, instead of reading messages from standard input
+    #[arg(long, value_name = "TEXT")]
+    prompt: Option<String>,
+    /// The system message
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// The longest reply [default: until the context is full]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    max_tokens: Option<usize>,
+    /// 0 always takes the likeliest token [default: the checkpoint's]
+    #[arg(long)]
+    temperature: Option<f32>,
+    /// Draw from the K likeliest tokens [default: the checkpoint's]
+    #[arg(long, value_name = "K")]
+    top_k: Option<u32>,
+    /// Draw from the likeliest tokens that add up to P [default: the checkpoint's]
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Makes the draws repeatable
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Ask a reasoning model to answer at once
+    #[arg(long)]
+    no_thinking: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+pub fn run(flags: Flags) -> Result<()> {
+    let Flags { system, max_tokens, temperature, top_k, top_p, seed, .. } = flags;
+    let thinking = flags.no_thinking.then_some(false);
+    let folder = flags.model.folder()?;
+    let (model, text_model) = (flags.model.definitions.open(&folder)?, TextModel::open(&folder)?);
+    let executor = sinter_engine::load(&model, &EngineOptions { sequences: 1, ..flags.engine.options() })?;
+    let engine = Engine::start(executor, SchedulerOptions::default());
+    let options = ChatOptions { system, max_tokens, temperature, top_k, top_p, seed, thinking };
+    let mut chat = Chat::new(text_model, engine.clone(), options);
+    if let Some(prompt) = flags.prompt {
+        return answer(&mut chat, &prompt);
+    }
+    let is_interactive = std::io::stdin().is_terminal();
+    if is_interactive {
+        note("Type a message. /clear starts again, and /exit or Ctrl-D leaves.");
+    }
+    while let Some(line) = read_line(is_interactive)? {
+        match line.trim() {
+            "" => {}
+            "/exit" => break,
+            "/clear" => chat.clear(),
+            message => match answer(&mut chat, message) {
+                Err(error) if is_interactive && engine.health() == Health::Ready => note(format!("error: {error}")),
+                outcome => outcome?,
+            },
+        }
+    }
+    Ok(())
+}
+
+fn read_line(shows_prompt: bool) -> Result<Option<String>> {
+    if shows_prompt {
+        write!(std::io::stderr(), "> ")?;
+    }
+    let mut line = String::new();
+    let read = std::io::stdin().lock().take(MOST_LINE_BYTES).read_line(&mut line);
+    match read.map_err(|error| format!("cannot read standard input: {error}"))? as u64 {
+        0 => Ok(None),
+        MOST_LINE_BYTES => Err(format!("a line of input must be shorter than {MOST_LINE_BYTES} bytes").into()),
+        _ => Ok(Some(line)),
+    }
+}
+
+/// The reply goes to standard output; its reasoning and its timing go to standard error.
+fn answer(chat: &mut Chat, message: &str) -> Result<()> {
+    let mut is_reasoning = false;
+    let turn = chat.send(message, |piece| {
+        let was_reasoning = std::mem::replace(&mut is_reasoning, matches!(piece, ChatPiece::Reasoning(_)));
+        if was_reasoning && !is_reasoning {
+            note("\n");
+        }
+        let (text, out): (_, &mut dyn Write) = match piece {
+            ChatPiece::Reasoning(text) => (text, &mut std::io::stderr()),
+            ChatPiece::Content(text) => (text, &mut std::io::stdout()),
+        };
+        out.write_all(printable(text).as_bytes()).and_then(|()| out.flush()).is_ok()
+    })?;
+    terminal::result("")?;
+    let first_token = turn.first_token.unwrap_or(turn.total);
+    let mut summary = format!(
+        "{} prompt tokens ({} cached) in {first_token:.2?}, {} generated",
+        turn.prompt_tokens, turn.cached_tokens, turn.completion_tokens
+    );
+    if turn.completion_tokens > 1 {
+        let seconds = turn.total.saturating_sub(first_token).as_secs_f64();
+        summary += &format!(" at {:.1} tok/s", (turn.completion_tokens - 1) as f64 / seconds);
+    }
+    note(format!("[{summary}{}]", if turn.cut_off { ", cut off at the limit" } else { "" }));
+    Ok(())
+}

@@ -1,0 +1,92 @@
+//! `ir-check`.
+
+use std::path::PathBuf;
+
+use sinter_engine::CheckOptions;
+use sinter_ir::{Format, Graph, Matrix, Op};
+use sinter_weights::Model;
+
+use crate::flags::{DefinitionFlags, EngineFlags, MOST_TOKENS, count};
+use crate::{Result, terminal};
+
+/// Runs every launch beside the reference interpreter, and names the first that differs.
+///
+/// Exits with 0 if all agree, 1 if one differs, and 2 if the check could not run.
+#[derive(clap::Parser)]
+#[command(name = "ir-check", version)]
+pub struct Flags {
+    /// A self-contained graph, which gets random weights
+    #[arg(value_name = "FILE.ron", required_unless_present = "model", conflicts_with_all = ["model", "graph", "layers"])]
+    file: Option<PathBuf>,
+    /// The length of the random prompt [default: 80, or enough that block selection must leave blocks out]
+    #[arg(long, value_name = "N", value_parser = count(1, MOST_TOKENS))]
+    tokens: Option<usize>,
+    /// Single-token steps after the prompt
+    #[arg(long, value_name = "N", default_value_t = CheckOptions::default().decode_steps)]
+    #[arg(value_parser = count(0, MOST_TOKENS))]
+    decode_steps: usize,
+    /// Random prompt rows to check, besides the first and last of each step
+    #[arg(long, value_name = "N", default_value_t = CheckOptions::default().sampled_rows)]
+    sampled_rows: usize,
+    /// Fixes the prompt, the sampled rows and the weights of FILE.ron
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Store the matrices of FILE.ron in this scheme where it fits [default: each scheme in turn]
+    #[arg(long, value_name = "NAME", conflicts_with = "model")]
+    scheme: Option<String>,
+    /// A checkpoint's folder, or its id on the Hugging Face hub
+    #[arg(long, alias = "model-path", value_name = "DIR|HUB_ID")]
+    model: Option<String>,
+    #[command(flatten)]
+    definitions: DefinitionFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+impl Flags {
+    fn open(&self) -> Result<Model> {
+        let Some(file) = &self.file else {
+            return self
+                .definitions
+                .open(&sinter_checkpoint::resolve(self.model.as_deref().unwrap_or_default(), true)?);
+        };
+        let (mut turn, mut fitting) = (self.seed as usize, std::collections::BTreeSet::new());
+        let choose = |_: &Matrix, formats: &[Format]| {
+            fitting.extend(formats.iter().map(|format| format.scheme.clone()));
+            turn = turn.wrapping_add(1);
+            self.scheme
+                .as_ref()
+                .map_or(turn, |name| formats.iter().position(|format| format.scheme == *name).unwrap_or(0))
+        };
+        let model = Model::standalone(file, self.definitions.models_dir.as_deref(), self.seed, choose)?;
+        if let Some(name) = self.scheme.as_ref().filter(|name| !fitting.contains(*name)) {
+            let fitting = Vec::from_iter(fitting).join(", ");
+            return Err(format!("no matrix of this graph fits a scheme named {name:?}; these fit: {fitting}").into());
+        }
+        Ok(model)
+    }
+}
+
+/// Past the point where each `SelectBlocks` starts to leave blocks out, by several blocks.
+fn default_tokens(graph: &Graph) -> usize {
+    let past_budget = graph.nodes.iter().filter_map(|node| match node.op {
+        Op::SelectBlocks { block_tokens, .. } => Some((node.elements() + 16) * block_tokens),
+        _ => None,
+    });
+    past_budget.fold(CheckOptions::default().tokens, usize::max)
+}
+
+pub fn run(flags: Flags) -> Result<bool> {
+    let model = flags.open()?;
+    let Flags { decode_steps, sampled_rows, seed, .. } = flags;
+    let tokens = flags.tokens.unwrap_or_else(|| default_tokens(&model.graph));
+    let mut options = flags.engine.options();
+    let chunk_tokens = *options.chunk_tokens.get_or_insert(CheckOptions::default().chunk_tokens);
+    options.context_tokens.get_or_insert(tokens + decode_steps);
+    let mut executor = sinter_engine::load(&model, &options)?;
+    tracing::info!("checking {tokens} tokens in chunks of {chunk_tokens}, then {decode_steps} decode steps");
+    let options = CheckOptions { tokens, chunk_tokens, decode_steps, sampled_rows, seed };
+    let report = sinter_engine::check(&model.graph, model.weights.as_ref(), executor.as_mut(), &options)?;
+    terminal::result(&report)?;
+    Ok(report.passed())
+}

@@ -1,0 +1,117 @@
+//! `sinter compile`.
+
+use std::path::{Path, PathBuf};
+
+use sinter_codegen::{CompileOptions, HEADERS, MOST_SHARED_BYTES, Program};
+use sinter_device::{Cubin, KernelSource, Nvrtc};
+use sinter_engine::{DEPENDENT_LAUNCH, MoeStrategy, TableBackend};
+
+use crate::flags::{ModelFlags, PlanFlags, count, one_of};
+use crate::{Result, terminal};
+
+#[derive(Clone, Copy)]
+struct Target {
+    sm: u32,
+    multiprocessors: usize,
+}
+
+/// With the multiprocessors of an RTX 3080, an RTX 4090, an H100 and an RTX 5090.
+const TARGETS: &[(&str, Target)] = &[
+    ("sm_86", Target { sm: 86, multiprocessors: 68 }),
+    ("sm_89", Target { sm: 89, multiprocessors: 128 }),
+    ("sm_90", Target { sm: 90, multiprocessors: 132 }),
+    ("sm_120", Target { sm: 120, multiprocessors: 170 }),
+];
+const DEFAULT_CHUNK_TOKENS: usize = 4096;
+const DEFAULT_CONTEXT_TOKENS: usize = 65536;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The GPU architecture
+    #[arg(long, value_name = "SM", value_parser = one_of(TARGETS))]
+    target: Target,
+    /// Write the graph, the plans after each pass and each kernel's source here
+    #[arg(long, value_name = "DIR")]
+    dump: Option<PathBuf>,
+    /// Plan for a card with this many [default: a typical card of the target]
+    #[arg(long, value_name = "N", value_parser = count(1, 1024))]
+    multiprocessors: Option<usize>,
+    /// Stop at the source text, which needs no NVRTC
+    #[arg(long)]
+    source_only: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    plan: PlanFlags,
+}
+
+/// False if a kernel spills, or needs more shared memory than every target has.
+pub fn run(flags: Flags) -> Result<bool> {
+    let (model, plan) = (flags.model.open()?, flags.plan);
+    let trained_tokens = model.context_tokens.unwrap_or(usize::MAX).max(1);
+    let context_tokens = plan.max_context.unwrap_or(DEFAULT_CONTEXT_TOKENS.min(trained_tokens));
+    let options = CompileOptions {
+        multiprocessors: flags.multiprocessors.unwrap_or(flags.target.multiprocessors),
+        chunk_tokens: plan.prefill_chunk.unwrap_or(DEFAULT_CHUNK_TOKENS).min(context_tokens),
+        context_tokens,
+        offload_experts: plan.moe_strategy == MoeStrategy::Offload,
+        stage_tables: plan.ple_backend == TableBackend::Disk,
+        disabled_passes: plan.no_pass.into_iter().filter(|name| name != DEPENDENT_LAUNCH).collect(),
+    };
+    let program = sinter_codegen::compile(&model.graph, model.weights.as_ref(), &options)?;
+    program.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    if let Some(folder) = &flags.dump {
+        dump(&program, &sinter_codegen::dumps(&model.graph, model.weights.as_ref(), &options)?, folder)?;
+    }
+    let mut cubins = Vec::new();
+    if !flags.source_only {
+        let sources =
+            program.kernels.iter().map(|kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() });
+        cubins = Nvrtc::find_or_install()?.compile(HEADERS, &Vec::from_iter(sources), flags.target.sm)?;
+        let table = resources(&program, &cubins);
+        flags.dump.iter().try_for_each(|folder| write(folder, "resources.txt", &table))?;
+        terminal::result(table)?;
+    }
+    let bytes: u64 = program.single.launches.iter().map(|launch| launch.traffic.bytes(0)).sum();
+    terminal::result(format!("kernels: {} for sm_{}", program.kernels.len(), flags.target.sm))?;
+    terminal::result(format!("launches per decode step: {}", program.single.launches.len()))?;
+    terminal::result(format!("launches per batched decode step: {}", program.batch.launches.len()))?;
+    terminal::result(format!(
+        "launches per prefill step: {}",
+        program.prefill.launches.len() + program.head.launches.len()
+    ))?;
+    terminal::result(format!("bytes per token: {bytes} ({:.2} GB)", bytes as f64 / 1e9))?;
+
+    let oversized = program.kernels.iter().filter(|kernel| kernel.shared_bytes > MOST_SHARED_BYTES);
+    let oversized =
+        oversized.map(|kernel| format!("{} needs {} bytes of shared memory", kernel.name, kernel.shared_bytes));
+    let spilling = program.kernels.iter().zip(&cubins).filter(|(_, cubin)| cubin.spill_bytes > 0);
+    let spilling = spilling.map(|(kernel, cubin)| format!("{} spills {} bytes", kernel.name, cubin.spill_bytes));
+    let faults: Vec<String> = oversized.chain(spilling).collect();
+    faults.iter().try_for_each(|fault| terminal::result(format!("FAILED: {fault}")))?;
+    Ok(faults.is_empty())
+}
+
+fn resources(program: &Program, cubins: &[Cubin]) -> String {
+    let mut table = String::from("threads  registers  spill bytes  stack bytes  shared bytes  kernel\n");
+    for (kernel, Cubin { registers, spill_bytes, stack_bytes, .. }) in program.kernels.iter().zip(cubins) {
+        let (threads, shared_bytes, name) = (kernel.threads, kernel.shared_bytes, &kernel.name);
+        table +=
+            &format!("{threads:7}  {registers:9}  {spill_bytes:11}  {stack_bytes:11}  {shared_bytes:12}  {name}\n");
+    }
+    table
+}
+
+fn write(folder: &Path, name: &str, text: &str) -> Result<()> {
+    let path = folder.join(name);
+    let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, text));
+    Ok(written.map_err(|error| format!("cannot write {}: {error}", path.display()))?)
+}
+
+/// The headers go beside the kernels, so that each compiles as it lies.
+fn dump(program: &Program, plans: &[(String, String)], folder: &Path) -> Result<()> {
+    let kernels = folder.join("kernels");
+    plans.iter().try_for_each(|(name, text)| write(folder, name, text))?;
+    HEADERS.iter().try_for_each(|(name, text)| write(&kernels, name, text))?;
+    program.kernels.iter().try_for_each(|kernel| write(&kernels, &format!("{}.cu", kernel.name), &kernel.text))
+}

@@ -1,0 +1,140 @@
+//! The flags that several commands share.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use sinter_engine::{DEPENDENT_LAUNCH, Device, EngineOptions, MoeStrategy, TableBackend};
+use sinter_lowering::OPTIONAL_PASSES;
+use sinter_weights::{Model, ModelOptions};
+
+use crate::Result;
+
+pub const MOST_TOKENS: u64 = 1 << 24;
+
+pub fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=most)
+}
+
+/// Accepts the first of each pair, and gives the second.
+pub fn one_of<T: Copy + Send + Sync>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
+    let value = |name: String| choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or("unknown");
+    PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(value)
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelFlags {
+    /// A checkpoint's folder, or its id on the Hugging Face hub
+    #[arg(long, alias = "model-path", value_name = "DIR|HUB_ID")]
+    pub model: String,
+    #[command(flatten)]
+    pub definitions: DefinitionFlags,
+}
+
+impl ModelFlags {
+    pub fn folder(&self) -> Result<PathBuf> {
+        Ok(sinter_checkpoint::resolve(&self.model, true)?)
+    }
+
+    pub fn open(&self) -> Result<Model> {
+        self.definitions.open(&self.folder()?)
+    }
+
+    /// The last part of the path or the id.
+    pub fn name(&self) -> String {
+        let path = Path::new(&self.model);
+        let absolute = path.canonicalize().unwrap_or_default();
+        path.file_name().or(absolute.file_name()).map_or("model".into(), |name| name.to_string_lossy().into())
+    }
+}
+
+#[derive(Args)]
+pub struct DefinitionFlags {
+    /// A model file to use, whatever the checkpoint's model_type
+    #[arg(long, value_name = "FILE.ron")]
+    graph: Option<PathBuf>,
+    /// A folder of RON files that add to or replace the built-in ones
+    #[arg(long, value_name = "DIR")]
+    pub models_dir: Option<PathBuf>,
+    /// Keep only the first N layers
+    #[arg(long, value_name = "N", value_parser = count(1, 1 << 16))]
+    layers: Option<usize>,
+    /// Use random weights, in the checkpoint's own formats
+    #[arg(long)]
+    dummy_weight: bool,
+}
+
+impl DefinitionFlags {
+    pub fn open(&self, folder: &Path) -> Result<Model> {
+        let (graph, models_dir) = (self.graph.clone(), self.models_dir.clone());
+        let options = ModelOptions { graph, models_dir, layers: self.layers, dummy_weight: self.dummy_weight };
+        Ok(Model::open(folder, &options)?)
+    }
+}
+
+/// What changes the generated kernels.
+#[derive(Args)]
+#[command(next_help_heading = "Plan")]
+pub struct PlanFlags {
+    /// The most prompt tokens in one step [default: chosen for the device]
+    #[arg(long, alias = "max-prefill-length", value_name = "TOKENS", value_parser = count(1, 8192))]
+    pub prefill_chunk: Option<usize>,
+    /// The longest prompt and reply together [default: chosen for the model and the memory]
+    #[arg(long, alias = "max-seq-len-override", value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    pub max_context: Option<usize>,
+    /// Keep every expert on the GPU (fused), or in host memory behind a cache (offload)
+    #[arg(long, alias = "moe-backend", value_name = "HOW", default_value = "auto", value_parser = one_of(STRATEGIES))]
+    pub moe_strategy: MoeStrategy,
+    /// Read the rows of n-gram tables from the checkpoint's files, or hold them in pinned memory
+    #[arg(long, value_name = "WHERE", default_value = "disk", value_parser = one_of(BACKENDS))]
+    pub ple_backend: TableBackend,
+    /// Switch an optimisation off; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = passes())]
+    pub no_pass: Vec<String>,
+}
+
+const STRATEGIES: &[(&str, MoeStrategy)] =
+    &[("auto", MoeStrategy::Auto), ("fused", MoeStrategy::Fused), ("offload", MoeStrategy::Offload)];
+const BACKENDS: &[(&str, TableBackend)] = &[("disk", TableBackend::Disk), ("pinned", TableBackend::Pinned)];
+const DEVICES: &[(&str, Device)] =
+    &[("auto", Device::Auto), ("cuda", Device::Cuda), ("cpu", Device::Cpu), ("emulator", Device::Emulator)];
+
+fn passes() -> PossibleValuesParser {
+    PossibleValuesParser::new(OPTIONAL_PASSES.iter().copied().chain([DEPENDENT_LAUNCH]))
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Device")]
+pub struct EngineFlags {
+    /// Where to run; auto takes the GPU if there is one
+    #[arg(long, default_value = "auto", value_parser = one_of(DEVICES))]
+    device: Device,
+    /// Requests that decode together, up to 8
+    #[arg(long, value_name = "N", default_value_t = EngineOptions::default().sequences, value_parser = count(1, 8))]
+    max_running_requests: usize,
+    /// Experts in the GPU's cache [default: as many as fit]
+    #[arg(long, value_name = "SLOTS", value_parser = count(1, 1 << 24))]
+    moe_cache_size: Option<usize>,
+    /// Threads for --device cpu [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = count(1, 1024))]
+    cpu_threads: Option<usize>,
+    #[command(flatten)]
+    plan: PlanFlags,
+}
+
+impl EngineFlags {
+    pub fn options(&self) -> EngineOptions {
+        EngineOptions {
+            device: self.device,
+            sequences: self.max_running_requests,
+            chunk_tokens: self.plan.prefill_chunk,
+            context_tokens: self.plan.max_context,
+            moe_strategy: self.plan.moe_strategy,
+            moe_cache_slots: self.moe_cache_size,
+            table_backend: self.plan.ple_backend,
+            disabled_passes: self.plan.no_pass.clone(),
+            cpu_threads: self.cpu_threads,
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! `sinter serve`.
+
+use sinter_engine::{Engine, SchedulerOptions};
+use sinter_server::{Server, ServerOptions, TextModel};
+
+use crate::Result;
+use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The address to listen on
+    #[arg(long, default_value_t = ServerOptions::default().host)]
+    host: String,
+    /// The port to listen on; 0 takes any free one
+    #[arg(long, default_value_t = ServerOptions::default().port)]
+    port: u16,
+    /// The id in /v1/models [default: the last part of --model]
+    #[arg(long, value_name = "NAME")]
+    served_model_name: Option<String>,
+    /// Require this key of every request but /health
+    #[arg(long, value_name = "KEY", env = "SINTER_API_KEY", hide_env_values = true)]
+    api_key: Option<String>,
+    /// Web origins that may call, separated by commas, or *
+    #[arg(long, value_name = "ORIGINS", value_delimiter = ',')]
+    cors_origins: Vec<String>,
+    /// The limit for chat requests that set none
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    #[arg(default_value_t = ServerOptions::default().max_output_tokens)]
+    max_output_tokens: usize,
+    /// The limit on reasoning for requests that set none
+    #[arg(long, value_name = "TOKENS", value_parser = count(0, MOST_TOKENS))]
+    thinking_budget: Option<usize>,
+    /// Requests that may wait for their turn
+    #[arg(long, value_name = "N", value_parser = count(0, 1 << 16))]
+    #[arg(default_value_t = SchedulerOptions::default().queue_requests)]
+    max_queued_requests: usize,
+    /// Host memory for the prefix cache's snapshots; 0 switches the cache off
+    #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24))]
+    #[arg(default_value_t = SchedulerOptions::default().prefix_cache_bytes >> 20)]
+    prefix_cache_mib: usize,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+/// Whatever can fail quickly does so before the weights load.
+pub fn run(flags: Flags) -> Result<()> {
+    let folder = flags.model.folder()?;
+    let model = flags.model.definitions.open(&folder)?;
+    let options = ServerOptions {
+        host: flags.host,
+        port: flags.port,
+        served_model_name: flags.served_model_name.unwrap_or_else(|| flags.model.name()),
+        api_key: flags.api_key,
+        cors_origins: flags.cors_origins,
+        max_output_tokens: flags.max_output_tokens,
+        thinking_budget: flags.thinking_budget,
+        ..ServerOptions::default()
+    };
+    let server = Server::bind(TextModel::open(&folder)?, options)?;
+    let executor = sinter_engine::load(&model, &flags.engine.options())?;
+    let scheduling = SchedulerOptions {
+        queue_requests: flags.max_queued_requests,
+        prefix_cache_bytes: flags.prefix_cache_mib << 20,
+    };
+    Ok(server.serve(Engine::start(executor, scheduling))?)
+}
