@@ -5,9 +5,21 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+
+// Events between launches would stop them overlapping, so a profile has each launch note when its last block ended.
+DEVICE void note_end(u64* ended_ns) {
+  if (ended_ns == nullptr || threadIdx.x != 0) return;
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) :: "memory");
+  atomicMax(ended_ns, now);
+}
+
 // A kernel takes one struct of 64-bit fields, by value, as `args`.
-#define KERNEL(name, threads, min_blocks, Args) \
-  extern "C" __global__ void __launch_bounds__(threads, min_blocks) name(const __grid_constant__ Args args)
+#define KERNEL(name, threads, min_blocks, Args)                                                          \
+  DEVICE void name##_body(const Args& args);                                                             \
+  extern "C" __global__ void __launch_bounds__(threads, min_blocks)                                      \
+      name(const __grid_constant__ Args args, u64* ended_ns) { name##_body(args), note_end(ended_ns); }  \
+  DEVICE void name##_body(const Args& args)
 
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_x() { return blockIdx.x; }

@@ -32,14 +32,14 @@ template <class Shape> struct Matmul {
     return stage(record) + INPUT_BYTES + (warp_index() * TILES + own) * Format::RECORD_BYTES;
   }
 
-  DEVICE void fetch(int record, const bf16* x, const int (&vectors)[ROUNDS]) const {
+  DEVICE void fetch(int record, const bf16* x, const u32 (&starts)[ROUNDS]) const {
     if (record < RECORDS) {
       const int col = record * RECORD_COLS + thread_index() % 8 * 8;
       UNROLL for (int round = 0; round < ROUNDS; round++) {
         u8* to = stage(record) + (round * THREADS + thread_index()) / 8 * TOKEN_BYTES + thread_index() % 8 * 16;
-        const bf16* from = x + (u64)greater(vectors[round], 0) * Shape::COLS;
-        if constexpr (Shape::COLS % 8 == 0) copy_async(to, from + lesser(col, Shape::COLS - 8), vectors[round] >= 0 && col < Shape::COLS);
-        else *(Words4*)to = load_activations<Shape::COLS>(from, col);
+        if constexpr (Shape::COLS % RECORD_COLS == 0) copy_async(to, x + (starts[round] + col));
+        else if constexpr (Shape::COLS % 8 == 0) copy_async(to, x + (starts[round] + lesser(col, Shape::COLS - 8)), col < Shape::COLS);
+        else *(Words4*)to = load_activations<Shape::COLS>(x + starts[round], col);
       }
       UNROLL for (int own = 0; own < TILES; own++)
         UNROLL for (int first = 0; first < Format::RECORD_BYTES; first += 16 * WARP) {
@@ -52,27 +52,24 @@ template <class Shape> struct Matmul {
 
   // `vector_of(token)` says which row of `x` a token reads.
   template <class VectorOf> DEVICE void run(const bf16* x, int tokens, VectorOf vector_of) const {
-    int vectors[ROUNDS];
-    UNROLL for (int round = 0; round < ROUNDS; round++) {
-      const int token = (round * THREADS + thread_index()) / 8;
-      vectors[round] = token < tokens ? vector_of(token) : -1;
-    }
-    UNROLL for (int record = 0; record < STAGES - 1; record++) fetch(record, x, vectors);
+    u32 starts[ROUNDS];  // Absent tokens repeat the last one.
+    UNROLL for (int round = 0; round < ROUNDS; round++)
+      starts[round] = (u32)vector_of(lesser((round * THREADS + thread_index()) / 8, tokens - 1)) * Shape::COLS;
+    UNROLL for (int record = 0; record < STAGES - 1; record++) fetch(record, x, starts);
     float sums[TILES][TOKENS / 8][4] = {};
     NO_UNROLL for (int record = 0; record < RECORDS; record++) {
       wait_copies<STAGES - 2>();
       sync_block();  // This stage has landed, and everyone has left the one that is refilled next.
-      fetch(record + STAGES - 1, x, vectors);
-      u32 fragments[TILES][4][4];
-      UNROLL for (int own = 0; own < TILES; own++) {
-        Record<Format> packed;
-        packed.template load<false>(own_record(record, own));
-        packed.decode(fragments[own]);
-      }
+      fetch(record + STAGES - 1, x, starts);
+      Record<Format> packed[TILES];
+      UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(own_record(record, own));
       const u8* inputs = stage(record) + lane_index() / 4 * TOKEN_BYTES + lane_index() % 4 * 32;
-      UNROLL for (int first = 0; first < TOKENS / 8; first += 2) {
-        if (first * 8 % Shape::SKIP == 0 && first * 8 >= tokens) break;
-        UNROLL for (int half = 0; half < 2; half++) {
+      // Half a record at a time, since the sums leave few registers for decoded weights.
+      UNROLL for (int half = 0; half < 2; half++) {
+        u32 fragments[TILES][4][4];
+        UNROLL for (int own = 0; own < TILES; own++) packed[own].decode(fragments[own]);
+        UNROLL for (int first = 0; first < TOKENS / 8; first += 2) {
+          if (first > 0 && first * 8 % Shape::SKIP == 0 && first * 8 >= tokens) break;
           Words4 b[2];
           UNROLL for (int n = 0; n < 2; n++) b[n] = *(const Words4*)(inputs + (first + n) * 8 * TOKEN_BYTES + half * 16);
           UNROLL for (int s = 0; s < 2; s++)

@@ -117,7 +117,7 @@ impl Emitter<'_, '_> {
             ("WARP_TILES", tiles),
             ("TOKENS", schedule.tokens),
             ("STAGES", stages),
-            ("SKIP", if segment.route.is_some() { 16 } else { 64 }),
+            ("SKIP", if segment.route.is_some() { 16 } else { schedule.tokens }),
         ]);
         let format = format::define(&mut self.writer, layout);
         let shape = self.writer.define("Shape", format!("using Format = {format};\n{members}"));

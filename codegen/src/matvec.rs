@@ -71,7 +71,7 @@ impl Emitter<'_, '_> {
         };
         let fits = rows == 1 && vectors * records * RECORD_COLS * 2 <= MOST_STAGED_BYTES;
         let depth =
-            (tune("RING_WORDS", 32) / layout.planes[0].elem.bits()).clamp(1, if fits { tune("DEPTH", 5) } else { 3 });
+            (tune("RING_WORDS", 32) / layout.planes[0].elem.bits()).clamp(1, if fits { tune("DEPTH", 4) } else { 3 });
         let prefetch = (tune("PREFETCH_MB", 16) << 20) / (launch_tiles * slices * layout.record_bytes);
         Schedule {
             block_groups: each / slices,

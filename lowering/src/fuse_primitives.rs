@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use sinter_ir::ValueId;
+use sinter_ir::{Op, ValueId};
 
 use crate::dataflow::is_structured;
 use crate::inline::{Enclosing, Inliner, NeedsStored};
@@ -59,6 +59,7 @@ impl Planner<'_> {
             let mut all: Vec<Request> = Vec::new();
             let roots: Vec<ValueId> = requests.iter().map(|request| request.value).chain(inlined.to_vec()).collect();
             for request in requests.iter().copied().chain(self.needed_later(&roots)) {
+                let request = self.without_reshapes(request);
                 if !all.contains(&request) {
                     all.push(request);
                 }
@@ -79,6 +80,16 @@ impl Planner<'_> {
                 && self.flow.users(value).any(|user| self.flow.wave(user) > self.wave)
         };
         self.flow.waves[self.wave - 1].iter().copied().filter(worthwhile).map(|value| self.keep(value)).collect()
+    }
+
+    /// One buffer serves a value and all its reshapes.
+    fn without_reshapes(&self, request: Request) -> Request {
+        match (request.sink, &self.graph.node(request.value).op) {
+            (Sink::Buffer(_), &Op::Reshape(value)) if self.takes_work(value) => {
+                self.without_reshapes(Request { value, ..request })
+            }
+            _ => request,
+        }
     }
 
     fn keep(&self, value: ValueId) -> Request {
@@ -115,7 +126,7 @@ impl Planner<'_> {
     }
 
     fn pools_read(&self, user: ValueId, operand: ValueId) -> bool {
-        matches!(self.graph.node(user).op, sinter_ir::Op::Attention { key, value, .. } if key == operand || value == operand)
+        matches!(self.graph.node(user).op, Op::Attention { key, value, .. } if key == operand || value == operand)
     }
 
     fn try_sections(&mut self, requests: &[Request]) -> Result<Vec<Section>, NeedsStored> {

@@ -109,7 +109,8 @@ pub trait Device: Send + Sync {
 
     fn synchronize(&self) -> Result<()>;
 
-    /// Runs the commands one after another and waits. Returns the seconds that each took on the device.
+    /// Runs the commands as a graph would, and waits. Returns the seconds by which each put off the end. A GPU times
+    /// from the end of one launch to the end of the next, so it gives 0 for copies and for the first launch.
     fn time(&self, commands: &[Command]) -> Result<Vec<f64>>;
 
     fn run(&self, command: &Command) -> Result<()> {

@@ -12,7 +12,7 @@ const RUNS: usize = 9;
 #[derive(Clone, Debug)]
 pub struct StepProfile {
     pub title: String,
-    /// The whole step as the host sees it, with launches overlapping.
+    /// The whole step as the host sees it.
     pub seconds: f64,
     /// The largest loss against the bandwidth comes first.
     pub kernels: Vec<KernelTime>,
@@ -113,8 +113,8 @@ impl fmt::Display for Profile {
         writeln!(out, "Measured bandwidth: {:.1} GB/s. Bytes are those of one row.", bandwidth / 1e9)?;
         for StepProfile { title, seconds, kernels } in &self.steps {
             let launches: usize = kernels.iter().map(|time| time.launches).sum();
-            let apart_ms = kernels.iter().map(|time| 1e3 * time.seconds).sum::<f64>();
-            writeln!(out, "\n{title}: {:.3} ms; its {launches} launches timed apart: {apart_ms:.3} ms", 1e3 * seconds)?;
+            let device_ms = kernels.iter().map(|time| 1e3 * time.seconds).sum::<f64>();
+            writeln!(out, "\n{title}: {:.3} ms; its {launches} launches on the device: {device_ms:.3} ms", 1e3 * seconds)?;
             writeln!(out, "  loss µs   total µs  launches   µs each   MB each  bandwidth  kernel (first launch)")?;
             for KernelTime { kernel, first_launch, launches, seconds, bytes } in kernels {
                 let (ideal, count) = (*bytes as f64 / bandwidth, *launches as f64);

@@ -120,10 +120,10 @@ impl Cuda {
     }
 
     /// `may_overlap` says whether what precedes the command in the stream can be a launch.
-    fn enqueue(&self, state: &State, command: &Command, may_overlap: bool) -> Result<()> {
+    fn enqueue(&self, state: &State, command: &Command, may_overlap: bool, ended_ns: u64) -> Result<()> {
         let stream = state.stream.handle;
         match *command {
-            Command::Launch(ref launch) => self.enqueue_launch(state, launch, may_overlap),
+            Command::Launch(ref launch) => self.enqueue_launch(state, launch, may_overlap, ended_ns),
             Command::Copy { bytes: 0, .. } | Command::Zero { bytes: 0, .. } => Ok(()),
             Command::Copy { to, from, bytes } => {
                 // SAFETY: the addresses are the device's, and the driver checks their ranges.
@@ -136,7 +136,18 @@ impl Cuda {
         }
     }
 
-    fn enqueue_launch(&self, state: &State, launch: &Launch, may_overlap: bool) -> Result<()> {
+    /// `notes` has a word for each command, in which a launch notes the time of its end.
+    fn enqueue_all(&self, state: &State, commands: &[Command], notes: Option<u64>) -> Result<()> {
+        for (at, command) in commands.iter().enumerate() {
+            let follows_launch = matches!(commands[..at].last(), Some(Command::Launch(_)));
+            let ended_ns = notes.map_or(0, |notes| notes + 8 * at as u64);
+            self.enqueue(state, command, follows_launch, ended_ns)?;
+        }
+        Ok(())
+    }
+
+    /// `ended_ns` is 0, or where the kernel notes the time of its end.
+    fn enqueue_launch(&self, state: &State, launch: &Launch, may_overlap: bool, ended_ns: u64) -> Result<()> {
         let kernel =
             state.kernels.get(launch.kernel.0).ok_or_else(|| DeviceError("the kernel is another device's".into()))?;
         // SAFETY: all zeros are a valid attribute.
@@ -157,7 +168,7 @@ impl Cuda {
         };
         // An empty struct still has a byte for the driver to read.
         let fields: &[u64] = if launch.args.is_empty() { &[0] } else { &launch.args };
-        let mut parameters = [fields.as_ptr() as *mut c_void];
+        let mut parameters = [fields.as_ptr(), &raw const ended_ns].map(|field| field as *mut c_void);
         // SAFETY: the kernel's one parameter is a struct of these fields, which the driver copies during the call.
         let status =
             unsafe { sys::cuLaunchKernelEx(&config, kernel.function.handle, parameters.as_mut_ptr(), null_mut()) };
@@ -303,11 +314,11 @@ impl Device for Cuda {
     }
 
     fn copy(&self, to: u64, from: u64, bytes: u64) -> Result<()> {
-        self.enqueue(&*self.state()?, &Command::Copy { to, from, bytes }, false)
+        self.enqueue(&*self.state()?, &Command::Copy { to, from, bytes }, false, 0)
     }
 
     fn zero(&self, to: u64, bytes: u64) -> Result<()> {
-        self.enqueue(&*self.state()?, &Command::Zero { to, bytes }, false)
+        self.enqueue(&*self.state()?, &Command::Zero { to, bytes }, false, 0)
     }
 
     fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>> {
@@ -324,19 +335,12 @@ impl Device for Cuda {
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
-        self.enqueue_launch(&*self.state()?, launch, true)
+        self.enqueue_launch(&*self.state()?, launch, true, 0)
     }
 
     fn capture(&self, commands: &[Command]) -> Result<GraphId> {
         let mut state = self.state()?;
-        let graph = self.record(&state, || {
-            let mut follows_launch = false;
-            for command in commands {
-                self.enqueue(&state, command, follows_launch)?;
-                follows_launch = matches!(command, Command::Launch(_));
-            }
-            Ok(())
-        })?;
+        let graph = self.record(&state, || self.enqueue_all(&state, commands, None))?;
         state.graphs.push(graph);
         Ok(GraphId(state.graphs.len() - 1))
     }
@@ -352,28 +356,20 @@ impl Device for Cuda {
 
     /// The commands and the events between them run as one graph, so that the host's pace does not count.
     fn time(&self, commands: &[Command]) -> Result<Vec<f64>> {
-        let (state, doing) = (self.state()?, "timing");
-        // SAFETY: the calls create and destroy an event.
-        let event = |_| unsafe {
-            Owned::create(&self.context, doing, |event| sys::cuEventCreate(event, 0), sys::cuEventDestroy_v2)
+        let mut ends = vec![0; 8 * commands.len()];
+        let notes = self.alloc(ends.len() as u64)?;
+        self.zero(notes, ends.len() as u64)?;
+        let ran = self.state().and_then(|state| {
+            let graph = self.record(&state, || self.enqueue_all(&state, commands, Some(notes)))?;
+            state.replay(&graph).and_then(|()| state.wait())
+        });
+        ran.and_then(|()| self.download(&mut ends, notes)).and(self.free(notes))?;
+        let mut latest = 0;
+        let since_latest = |&end: &[u8; 8]| {
+            let (earlier, end) = (latest, u64::from_le_bytes(end));
+            latest = latest.max(end);
+            if earlier == 0 { 0.0 } else { (latest - earlier) as f64 / 1e9 }
         };
-        let events = (0..=commands.len()).map(event).collect::<Result<Vec<_>>>()?;
-        let as_node = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
-        let graph = self.record(&state, || {
-            events.iter().enumerate().try_for_each(|(index, event)| {
-                // SAFETY: the event and the stream are live.
-                check(unsafe { sys::cuEventRecordWithFlags(event.handle, state.stream.handle, as_node) }, doing)?;
-                commands.get(index).map_or(Ok(()), |command| self.enqueue(&state, command, false))
-            })
-        })?;
-        state.replay(&graph)?;
-        state.wait()?;
-        let seconds = |pair: &[Owned<sys::CUevent>]| {
-            let mut milliseconds = 0.0;
-            // SAFETY: both events have been reached.
-            check(unsafe { sys::cuEventElapsedTime(&mut milliseconds, pair[0].handle, pair[1].handle) }, doing)?;
-            Ok(f64::from(milliseconds) / 1e3)
-        };
-        events.windows(2).map(seconds).collect()
+        Ok(ends.as_chunks().0.iter().map(since_latest).collect())
     }
 }

@@ -23,8 +23,8 @@ fn graph_of_copies_and_dependent_launches_replays_on_another_thread() {
             });
             assert_eq!(output.bytes(), words(20));
         }
-        let seconds = device.time(&commands).unwrap();
-        assert_eq!(seconds.len(), commands.len());
+        let seconds = device.time(&[&commands[..], &commands[..]].concat()).unwrap();
+        assert_eq!(seconds.len(), 2 * commands.len());
         assert!(seconds.iter().sum::<f64>() > 0.0);
     }
 }

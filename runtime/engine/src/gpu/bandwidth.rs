@@ -28,5 +28,6 @@ pub fn measure(device: &dyn Device, resident: (u64, u64)) -> Result<f64, EngineE
     let launch = Launch { kernel, grid: [blocks as u32, 1], threads: THREADS, shared_bytes: 0, args, dependent: false };
     let seconds = device.time(&vec![Command::Launch(launch); RUNS])?;
     scratch.into_iter().chain([sink]).try_for_each(|address| device.free(address))?;
-    Ok((blocks * BLOCK_BYTES) as f64 / seconds.into_iter().fold(f64::INFINITY, f64::min))
+    // The first launch only starts the clock.
+    Ok((blocks * BLOCK_BYTES) as f64 / seconds.into_iter().skip(1).fold(f64::INFINITY, f64::min))
 }
