@@ -192,6 +192,11 @@ impl<'a> Elaborator<'a> {
             Step::Experts { x, at, out, experts, route } => {
                 let shape = self.shape_of(out, locals)?;
                 let bank = (self.size_of(experts, locals)?, self.tensor_of(route, locals)?);
+                // Kernels index the bank without a bounds check, and a TopK's ids are distinct and in range.
+                if !matches!(self.builder.node(bank.1).op, Op::TopK { x } if self.builder.node(x).elements() <= bank.0)
+                {
+                    return Err(Fault::new(route.0, format!("expected a TopK of at most {} scores", bank.0)));
+                }
                 let y = self.linear(x, at, &shape, Some(bank), site)?;
                 (Op::Reshape(y), [&self.builder.node(y).shape[..1], &shape].concat())
             }

@@ -29,7 +29,7 @@ impl<'a> Reader<'a> {
     /// The weights of a non-empty range of rows, in row-major order.
     pub fn rows(&self, expert: usize, rows: Range<usize>) -> Result<Vec<f64>, InterpretError> {
         let (planes, cols) = (&self.format.planes, self.matrix.cols);
-        // Each plane's elements, repeated over their tiles and interleaved.
+        // For each column of the current row, its element of each plane.
         let mut inputs = vec![0.0; cols * planes.len()];
         let mut grids = Vec::new();
         for (index, plane) in planes.iter().enumerate() {

@@ -20,6 +20,7 @@ struct Product {
     x: Vec<f64>,
     /// Empty if no slack is wanted.
     variance: Vec<f64>,
+    residues: Vec<f64>,
 }
 
 pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
@@ -59,7 +60,8 @@ pub(super) fn linear(
                 values.iter().enumerate().map(variance).collect()
             };
             let expert = expert.clamp(0, matrix.experts.unwrap_or(1) as i64 - 1) as usize;
-            by_expert.entry(expert).or_default().push(Product { result, slot, x: values, variance });
+            let residues = residues(&values, roundoff);
+            by_expert.entry(expert).or_default().push(Product { result, slot, x: values, variance, residues });
         }
         results.push(vec![(0.0, 0.0); experts.len() * matrix.rows]);
     }
@@ -78,15 +80,29 @@ pub(super) fn linear(
     Ok(results.into_iter().map(|elements| Row::from_floats(&elements)).collect())
 }
 
+/// What rounding to bf16 adds to each value; empty if it changes none, or if no slack is wanted.
+fn residues(values: &[f64], roundoff: Roundoff) -> Vec<f64> {
+    let residue = |&value: &f64| f64::from(half::bf16::from_f32(value as f32).to_f32()) - value;
+    if roundoff.narrow == 0.0 || values.iter().all(|value| residue(value) == 0.0) {
+        return Vec::new();
+    }
+    values.iter().map(residue).collect()
+}
+
 /// Each product with each row of `weights`, with its slack.
+///
+/// Quantised operands repeat a few values, whose rounding errors are equal and not independent. So the slack also
+/// includes the actual effect of rounding each operand.
 fn multiply(weights: &[f64], cols: usize, products: &[Product], roundoff: Roundoff) -> Vec<(f64, f64)> {
-    let squares: Vec<f64> = weights.iter().map(|w| w * w).collect();
+    let unless_empty = |a: &[f64], b: &[f64]| if a.is_empty() { 0.0 } else { dot(a, b) };
+    let prepare = |row: &[f64]| (Vec::from_iter(row.iter().map(|w| w * w)), residues(row, roundoff));
+    let prepared: Vec<_> = weights.chunks(cols).map(prepare).collect();
     let mut sums = Vec::new();
     for product in products {
-        for (row, squares) in weights.chunks(cols).zip(squares.chunks(cols)) {
+        for (row, (squares, row_residues)) in weights.chunks(cols).zip(&prepared) {
             let y = dot(row, &product.x);
-            let carried = if product.variance.is_empty() { 0.0 } else { dot(squares, &product.variance).sqrt() };
-            sums.push((y, carried + roundoff.narrow * y.abs()));
+            let repeated = unless_empty(row_residues, &product.x).abs() + unless_empty(&product.residues, row).abs();
+            sums.push((y, unless_empty(&product.variance, squares).sqrt() + repeated + roundoff.narrow * y.abs()));
         }
     }
     sums

@@ -10,6 +10,7 @@ fn skip(need: &str, why: impl std::fmt::Display) {
     eprintln!("skipped for want of {need}: {why}");
 }
 mod check;
+mod cpu;
 mod fixtures;
 mod interpreter;
 mod models;

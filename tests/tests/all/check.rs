@@ -1,0 +1,137 @@
+//! The launch-by-launch check passes on sound executors, and names the fault in a broken one.
+
+use sinter_engine::{
+    Captured, CheckOptions, CheckReport, Device, EngineError, EngineOptions, Executor, Limits, Span, check, load,
+};
+use sinter_ir::{Data, ValueId};
+use sinter_weights::Model;
+
+use crate::fixtures::{GOLDENS, golden_model};
+use crate::skip;
+
+/// The CPU, the emulator, and the GPU if there is one.
+pub fn devices() -> Vec<Device> {
+    match sinter_device::Cuda::open() {
+        Ok(_) => vec![Device::Cpu, Device::Emulator, Device::Cuda],
+        Err(error) => {
+            skip("gpu", error);
+            vec![Device::Cpu, Device::Emulator]
+        }
+    }
+}
+
+pub fn executor(model: &Model, device: Device) -> Result<Box<dyn Executor>, EngineError> {
+    let sizes = EngineOptions { sequences: 1, chunk_tokens: Some(80), context_tokens: Some(256), ..Default::default() };
+    load(model, &EngineOptions { device, cpu_threads: Some(1), ..sizes })
+}
+
+const OPTIONS: CheckOptions = CheckOptions { tokens: 50, chunk_tokens: 37, decode_steps: 3, sampled_rows: 8, seed: 1 };
+
+#[test]
+fn goldens_pass_on_every_device() {
+    for device in devices() {
+        for name in GOLDENS {
+            let model = golden_model(name);
+            let report =
+                check(&model.graph, &*model.weights, &mut *executor(&model, device).unwrap(), &OPTIONS).unwrap();
+            assert!(report.passed(), "{name} on {device:?}:\n{report}");
+        }
+    }
+}
+
+/// Alters or withholds what another executor traces.
+struct Tampered<F> {
+    inner: Box<dyn Executor>,
+    tamper: F,
+}
+
+impl<F: FnMut(usize, Captured) -> Option<Captured> + Send> Executor for Tampered<F> {
+    fn trace(&mut self, spans: &[Span], sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
+        self.inner
+            .trace(spans, &mut |captured| (self.tamper)(spans[0].start, captured).into_iter().for_each(&mut *sink))
+    }
+    fn limits(&self) -> Limits {
+        self.inner.limits()
+    }
+    fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError> {
+        self.inner.step(spans)
+    }
+    fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {
+        self.inner.logits(row)
+    }
+    fn snapshot(&mut self, sequence: usize) -> Result<Vec<u8>, EngineError> {
+        self.inner.snapshot(sequence)
+    }
+    fn restore(&mut self, sequence: usize, snapshot: &[u8]) -> Result<(), EngineError> {
+        self.inner.restore(sequence, snapshot)
+    }
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), EngineError> {
+        self.inner.copy_page(from, to)
+    }
+    fn bytes_per_token(&self, position: usize) -> u64 {
+        self.inner.bytes_per_token(position)
+    }
+    fn measure_bandwidth(&mut self) -> Result<f64, EngineError> {
+        self.inner.measure_bandwidth()
+    }
+}
+
+/// Damages the first value of a kind under `path`, in the steps that start at `from` or later.
+fn check_damaged(path: &str, op: &str, from: usize, damage: fn(&mut Data)) -> Result<CheckReport, EngineError> {
+    let model = golden_model(GOLDENS[0]);
+    let graph = &model.graph;
+    let is_target =
+        |&value: &ValueId| graph.node(value).path == path && format!("{:?}", graph.node(value).op).starts_with(op);
+    let target = graph.values().find(is_target).unwrap();
+    let tamper = |start, mut captured: Captured| {
+        if captured.value == target && start >= from {
+            damage(&mut captured.data);
+        }
+        Some(captured)
+    };
+    check(graph, &*model.weights, &mut Tampered { inner: executor(&model, Device::Cpu)?, tamper }, &OPTIONS)
+}
+
+fn floats(data: &mut Data) -> &mut Vec<f32> {
+    if let Data::F32(values) = data { values } else { panic!("expected floats") }
+}
+
+#[test]
+fn a_damaged_value_is_named() {
+    let scale: fn(&mut Data) = |data| floats(data).iter_mut().for_each(|x| *x *= 1.05);
+    let last_is_nan: fn(&mut Data) = |data| *floats(data).last_mut().unwrap() = f32::NAN;
+    let shift: fn(&mut Data) = |data| {
+        let Data::I64(values) = data else { panic!("expected integers") };
+        values[0] += 1;
+    };
+    let cases = [
+        ("layers.0.linear_attn.qkv", "Linear", 0, scale),
+        ("layers.2.mlp.experts.down", "Linear", OPTIONS.tokens, scale),
+        ("layers.1.linear_attn.o", "DeltaRule", 1, scale),
+        ("layers.3.self_attn.gated.o", "Attention", 1, scale),
+        ("layers.3.self_attn.gated.y", "Linear", 0, last_is_nan),
+        ("layers.0.mlp.experts.ids", "TopK", 0, shift),
+        ("layers.3.self_attn.indexer.blocks", "SelectBlocks", 1, shift),
+    ];
+    for (path, op, from, damage) in cases {
+        let report = check_damaged(path, op, from, damage).unwrap();
+        assert_eq!((report.passed(), report.first_difference()), (false, Some(path)), "{report}");
+        assert!(report.to_string().contains(&format!("FAILED: the first difference is in {path}")));
+    }
+}
+
+#[test]
+fn a_capture_of_the_wrong_size_is_an_error() {
+    let error = check_damaged("layers.0.linear_attn.qkv", "Linear", 0, |data| floats(data).truncate(5)).unwrap_err();
+    assert!(error.0.contains("not 37 rows"), "{error}");
+}
+
+#[test]
+fn steps_may_capture_different_values() {
+    let model = golden_model(GOLDENS[0]);
+    let tamper =
+        |start: usize, captured: Captured| (captured.value.0 as usize + start).is_multiple_of(3).then_some(captured);
+    let mut executor = Tampered { inner: executor(&model, Device::Cpu).unwrap(), tamper };
+    let report = check(&model.graph, &*model.weights, &mut executor, &OPTIONS).unwrap();
+    assert!(report.passed(), "{report}");
+}
