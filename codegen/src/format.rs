@@ -58,9 +58,12 @@ fn decode_row(layout: &Layout) -> (String, f32) {
     let each = |pair: String| format!("UNROLL for (int pair = 0; pair < LANE_PAIRS; pair++) pairs[pair] = {pair};\n");
     let plane = |plane: usize| format!("plane{plane}");
     let term = |term: &Option<Formula>, absent| term.as_ref().map_or(float(absent), |term| formula(term, &plane));
+    let inner_fits_bf16 =
+        layout.inner.iter().all(|inner| !matches!(layout.planes[inner.plane].elem, Elem::Float { man: 8.., .. }));
     match (&layout.form.inner, pair_trick(code)) {
         (Inner::Affine { scale: None, offset: None }, Some((pair, 0))) => (each(pair), 1.0),
-        (Inner::Affine { scale, offset }, Some((pair, lacking))) => {
+        // An offset can cancel the scaled code, which would magnify the error of rounding either to bf16.
+        (Inner::Affine { scale, offset }, Some((pair, lacking))) if offset.is_none() || inner_fits_bf16 => {
             let headroom = HEADROOM.min(lacking);
             let scale = format!("both_halves({} * {})", term(scale, 1.0), float(2f32.powi(lacking - headroom)));
             let offset = format!("both_halves({} * {})", term(offset, -0.0), float(2f32.powi(-headroom)));
