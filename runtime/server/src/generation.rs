@@ -43,7 +43,7 @@ impl Generation {
     pub fn start(model: &Arc<TextModel>, engine: &Engine, job: Job) -> Result<Generation, ApiError> {
         let started = Instant::now();
         let Job { input, mut settings } = job;
-        let prompt = model.prompt(&input)?;
+        let prompt = model.prompt(&input, Some(engine.limits().context_tokens))?;
         settings.seed.get_or_insert_with(ids::random);
         let (mut parser, mut single_call, mut budget, mut snapshot_at) = (None, false, None, Vec::new());
         if let Input::Chat(conversation) = &input {

@@ -14,7 +14,7 @@ pub fn tokenize(fields: &Fields, model: &TextModel) -> Result<Value, ApiError> {
         Some(_) => Input::Chat(chat_completions::read_conversation(fields)?),
         None => completions::read_prompt(fields)?,
     };
-    let tokens = model.prompt(&input)?.tokens;
+    let tokens = model.prompt(&input, None)?.tokens;
     Ok(json!({"count": tokens.len(), "tokens": tokens}))
 }
 
@@ -28,6 +28,6 @@ pub fn detokenize(fields: &Fields, model: &TextModel) -> Result<Value, ApiError>
 }
 
 pub fn count_message_tokens(fields: &Fields, model: &TextModel) -> Result<Value, ApiError> {
-    let prompt = model.prompt(&Input::Chat(messages::read_conversation(fields)?))?;
+    let prompt = model.prompt(&Input::Chat(messages::read_conversation(fields)?), None)?;
     Ok(json!({"input_tokens": prompt.tokens.len()}))
 }

@@ -68,6 +68,8 @@ struct State {
     started: Instant,
     created: u64,
     preparing: Arc<Semaphore>,
+    /// Large bodies take turns among themselves, and leave the others alone.
+    preparing_large: Arc<Semaphore>,
     metrics: Mutex<Metrics>,
 }
 
@@ -114,6 +116,7 @@ impl Server {
             started: Instant::now(),
             created: ids::unix_seconds(),
             preparing: Arc::new(Semaphore::new(PREPARING_REQUESTS)),
+            preparing_large: Arc::new(Semaphore::new(1)),
             metrics: Mutex::default(),
         });
 

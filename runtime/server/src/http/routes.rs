@@ -17,6 +17,7 @@ use crate::api::{self, Exchange, Fields, Served, tokens};
 use crate::error::{ApiError, quoted};
 
 const MAX_BODY_BYTES: usize = 8 << 20;
+const LARGE_BODY_BYTES: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// The page loads nothing from outside, and runs no script but its own.
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
@@ -135,7 +136,8 @@ impl State {
         body: Vec<u8>,
         work: impl FnOnce(&Fields, &Arc<State>) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let permit = self.preparing.clone().acquire_owned().await;
+        let turn = if body.len() > LARGE_BODY_BYTES { &self.preparing_large } else { &self.preparing };
+        let permit = turn.clone().acquire_owned().await;
         let task = tokio::task::spawn_blocking(move || {
             let _permit = permit;
             work(&Fields::of_body(&api::parse_body(&body)?)?, &self)
@@ -169,7 +171,7 @@ pub fn json_response(text: String) -> Response {
 fn refusal(path: &str, error: &ApiError) -> Response {
     // The message is left out of the log, since it can quote the request.
     if path != "/health" && route(path).is_some() {
-        tracing::info!(path = quoted(path), status = error.status.as_u16(), "request refused");
+        tracing::info!(path = %quoted(path), status = error.status.as_u16(), "request refused");
     }
     let body = if path.starts_with("/v1/messages") { api::anthropic_error(error) } else { api::openai_error(error) };
     let mut response = (error.status, json_response(body.to_string())).into_response();

@@ -23,6 +23,9 @@ use crate::job::{Input, Sampling};
 use crate::output::{CallSyntax, THINK_OPEN};
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
+/// About twice what prose and code take.
+const SUSPICIOUS_BYTES_PER_TOKEN: usize = 8;
+const SLICE_BYTES: usize = 64 << 10;
 /// A snapshot of recurrent state is large, so only one message boundary in this many tokens gets one.
 const SNAPSHOT_SPACING_TOKENS: usize = 4096;
 /// A shorter system turn is cheaper to compute again than to keep.
@@ -100,18 +103,21 @@ impl TextModel {
         self.renderer.as_ref().map_or(CallSyntax::Json, render::Renderer::call_syntax)
     }
 
-    pub(crate) fn prompt(&self, input: &Input) -> Result<Prompt, ApiError> {
-        let (tokens, reasoning) = match input {
-            Input::Tokens(tokens) => (Ok(tokens.clone()), false),
-            Input::Text { text, add_special_tokens } => (self.tokenizer.encode(text, *add_special_tokens), false),
+    /// With `context_tokens`, a prompt that is far too long is refused without being tokenised to its end.
+    pub(crate) fn prompt(&self, input: &Input, context_tokens: Option<usize>) -> Result<Prompt, ApiError> {
+        match input {
+            Input::Tokens(tokens) => Ok(Prompt { tokens: tokens.clone(), reasoning: false }),
+            Input::Text { text, add_special_tokens } => {
+                let encode = |text: &str| self.tokenizer.encode(text, *add_special_tokens);
+                Ok(Prompt { tokens: encode_within(text, context_tokens, encode)?, reasoning: false })
+            }
             Input::Chat(conversation) => {
                 let renderer = self.renderer.as_ref().ok_or_else(no_template)?;
                 let text = renderer.render(conversation, &self.tokenizer.shield)?;
-                (self.tokenizer.encode_shielded(&text), text.trim_end().ends_with(THINK_OPEN))
+                let tokens = encode_within(&text, context_tokens, |text| self.tokenizer.encode_shielded(text))?;
+                Ok(Prompt { tokens, reasoning: text.trim_end().ends_with(THINK_OPEN) })
             }
-        };
-        let tokens = tokens.map_err(|cause| ApiError::invalid(format!("the prompt cannot be tokenised: {cause}")))?;
-        Ok(Prompt { tokens, reasoning })
+        }
     }
 
     /// Lengths of a chat prompt at which later prompts are likely to leave it: the end of the system turn, the end
@@ -130,6 +136,29 @@ impl TextModel {
         points.push(tail.find(|&at| Some(tokens[at]) == think).unwrap_or(tokens.len().saturating_sub(1)));
         points
     }
+}
+
+/// Counts a suspiciously long text in slices first. The cuts add a few tokens, so only twice the context is proof.
+fn encode_within(
+    text: &str,
+    context_tokens: Option<usize>,
+    encode: impl Fn(&str) -> Result<Vec<u32>, String>,
+) -> Result<Vec<u32>, ApiError> {
+    let encode =
+        |text| encode(text).map_err(|cause| ApiError::invalid(format!("the prompt cannot be tokenised: {cause}")));
+    if let Some(context) = context_tokens.filter(|context| text.len() / SUSPICIOUS_BYTES_PER_TOKEN > *context) {
+        let (mut rest, mut counted) = (text, 0);
+        while rest.len() > SLICE_BYTES {
+            let (slice, after) = rest.split_at(rest.floor_char_boundary(SLICE_BYTES));
+            (rest, counted) = (after, counted + encode(slice)?.len());
+            if counted > 2 * context {
+                let mut error = ApiError::too_long(counted, context.saturating_sub(1));
+                error.message += "; the rest of it was not counted";
+                return Err(error);
+            }
+        }
+    }
+    encode(text)
 }
 
 fn no_template() -> ApiError {

@@ -92,6 +92,16 @@ fn bad_prompts_are_refused() {
 }
 
 #[test]
+fn a_huge_prompt_is_refused_without_being_counted_to_its_end() {
+    let live = Live::start();
+    let answer = live.client.post(PATH, &json!({"prompt": "7".repeat(4 << 20)}));
+    answer.assert_error(400, "prompt is too long: 65536 tokens > 4095 maximum; the rest");
+    assert_eq!(answer.json()["error"]["code"], "context_length_exceeded");
+    let long_tokens = "<|object_ref_start|>".repeat(CONTEXT_TOKENS - 1);
+    assert_eq!(live.whole(PATH, &json!({"prompt": long_tokens}), "")["usage"]["prompt_tokens"], CONTEXT_TOKENS - 1);
+}
+
+#[test]
 fn text_survives_tokenising() {
     let live = Live::start();
     let round_trip = |body| {

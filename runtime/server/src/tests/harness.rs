@@ -21,7 +21,8 @@ pub const FAVOURED_LOGIT: f32 = 8.0;
 /// Only a hung test waits this long.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-pub const TWO_CALLS: &str = "Plan.\n</think>\n\nOn it.\n\n<tool_call>\n<function=read>\n<parameter=path>\né \"a\"\n</parameter>\n\
+pub const TWO_CALLS: &str = "Plan.\n</think>\n\nOn it.\n\n<tool_call>\n<function=read>\n\
+    <parameter=path>\né \"a\"\n</parameter>\n\
     <parameter=limit>\n123456789012345678901234567890\n</parameter>\n</function>\n</tool_call>\n\
     <tool_call>\n<function=read>\n</function>\n</tool_call>";
 pub const FIRST_ARGUMENTS: &str = r#"{"path": "é \"a\"", "limit": 123456789012345678901234567890}"#;

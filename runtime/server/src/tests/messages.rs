@@ -17,6 +17,7 @@ fn an_agents_history_becomes_the_same_prompt_on_every_request() {
     let text = |text| json!({"type": "text", "text": text, "cache_control": {"type": "ephemeral"}});
     let call = |id| json!({"type": "tool_use", "id": id, "name": "read", "input": {"path": id}});
     let result = |id| json!({"type": "tool_result", "tool_use_id": id, "content": [text(id)]});
+    let thinking = json!({"type": "thinking", "thinking": "Hm", "signature": "x"});
     let body = request(json!({
         "tools": [],
         "output_config": {"effort": "high"},
@@ -24,14 +25,15 @@ fn an_agents_history_becomes_the_same_prompt_on_every_request() {
         "system": [text("x-anthropic-billing-header: 123"), text("Be good.")],
         "messages": [
             {"role": "user", "content": [text("Read "), text("both.")]},
-            {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm", "signature": "x"}, call("a"), call("b")]},
+            {"role": "assistant", "content": [thinking, call("a"), call("b")]},
             {"role": "user", "content": [text("Thanks"), result("b"), result("a")]},
             {"role": "system", "content": "Reminder"},
         ],
     }));
     let reply = live.whole(&format!("{PATH}?beta=true"), &body, "</think>Done");
-    let expected = "effort xhigh\nsystem\nBe good.|user\nRead both.|assistant\n<think>Hm</think><function=read>{\"path\": \"a\"}\
-        <function=read>{\"path\": \"b\"}|tool\na|tool\nb|user\nThanks\n\nReminder|assistant\n<think>\n";
+    let expected = "effort xhigh\nsystem\nBe good.|user\nRead both.|assistant\n<think>Hm</think>\
+        <function=read>{\"path\": \"a\"}<function=read>{\"path\": \"b\"}|\
+        tool\na|tool\nb|user\nThanks\n\nReminder|assistant\n<think>\n";
     assert_eq!(live.prompt().replace("<|im_start|>", "").replace("<|im_end|>\n", "|"), expected);
     assert_eq!(
         (&reply["content"], &reply["stop_reason"]),

@@ -16,7 +16,7 @@ use crate::job::Input;
 use crate::prompt::{Renderer, Shield, Template, dumps, strftime};
 
 fn tokens(model: &TextModel, request: &Value) -> Result<Vec<u32>, ApiError> {
-    Ok(model.prompt(&Input::Chat(read_conversation(&Fields::of_body(request)?)?))?.tokens)
+    Ok(model.prompt(&Input::Chat(read_conversation(&Fields::of_body(request)?)?), None)?.tokens)
 }
 
 fn text(model: &TextModel, request: &Value) -> String {

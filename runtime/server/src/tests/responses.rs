@@ -43,8 +43,8 @@ fn items_stream_in_order_and_come_back_as_one_turn() {
     let user = json!({"role": "user", "content": [{"type": "input_text", "text": "Hi"}]});
     let input = json!([user, output[0], output[1], output[3], result(3)]);
     let reply = live.whole(PATH, &json!({"instructions": "Be good.", "input": input}), "</think>Done");
-    let expected =
-        "system\nBe good.|user\nHi|assistant\n<think>Plan.</think>On it.<function=read>{}|tool\n3|assistant\n<think>\n";
+    let expected = "system\nBe good.|user\nHi|assistant\n<think>Plan.</think>On it.\
+        <function=read>{}|tool\n3|assistant\n<think>\n";
     assert_eq!(live.prompt().replace("<|im_start|>", "").replace("<|im_end|>\n", "|"), expected);
     assert_eq!((&reply["status"], &reply["output"][0]["content"][0]["text"]), (&json!("completed"), &json!("Done")));
 }
@@ -57,7 +57,8 @@ fn namespaced_and_custom_tools_return_as_they_were_offered() {
         {"type": "namespace", "name": "mcp__files__", "tools": [{"type": "function", "name": "read"}]},
         {"type": "custom", "name": "patch", "format": {"type": "grammar", "definition": "start: LINE"}},
     ]);
-    let output = "</think><function=mcp__files__read></function>\n<function=patch><parameter=input>\n12\n\n</parameter></function>";
+    let output = "</think><function=mcp__files__read></function>\n\
+        <function=patch><parameter=input>\n12\n\n</parameter></function>";
     let items = done_items(&live.streamed(PATH, &request(json!({"tools": tools})), output));
     assert!(live.prompt().contains("\"name\": \"mcp__files__read\"") && live.prompt().contains("start: LINE"));
     assert_eq!(json!([items[0]["name"], items[0]["namespace"]]), json!(["read", "mcp__files__"]));
