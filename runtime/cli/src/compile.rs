@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use sinter_codegen::{CompileOptions, HEADERS, MOST_SHARED_BYTES, Program};
+use sinter_codegen::{CompileOptions, HEADERS, Program};
 use sinter_device::{Cubin, KernelSource, Nvrtc};
 use sinter_engine::{DEPENDENT_LAUNCH, MoeStrategy, TableBackend};
 
@@ -45,12 +45,13 @@ pub struct Flags {
     plan: PlanFlags,
 }
 
-/// False if a kernel spills, or needs more shared memory than every target has.
+/// False if a kernel spills.
 pub fn run(flags: Flags) -> Result<bool> {
     let (model, plan) = (flags.model.open()?, flags.plan);
     let trained_tokens = model.context_tokens.unwrap_or(usize::MAX).max(1);
     let context_tokens = plan.max_context.unwrap_or(DEFAULT_CONTEXT_TOKENS.min(trained_tokens));
     let options = CompileOptions {
+        sm: flags.target.sm,
         multiprocessors: flags.multiprocessors.unwrap_or(flags.target.multiprocessors),
         chunk_tokens: plan.prefill_chunk.unwrap_or(DEFAULT_CHUNK_TOKENS).min(context_tokens),
         context_tokens,
@@ -82,12 +83,9 @@ pub fn run(flags: Flags) -> Result<bool> {
     ))?;
     terminal::result(format!("bytes per token: {bytes} ({:.2} GB)", bytes as f64 / 1e9))?;
 
-    let oversized = program.kernels.iter().filter(|kernel| kernel.shared_bytes > MOST_SHARED_BYTES);
-    let oversized =
-        oversized.map(|kernel| format!("{} needs {} bytes of shared memory", kernel.name, kernel.shared_bytes));
     let spilling = program.kernels.iter().zip(&cubins).filter(|(_, cubin)| cubin.spill_bytes > 0);
     let spilling = spilling.map(|(kernel, cubin)| format!("{} spills {} bytes", kernel.name, cubin.spill_bytes));
-    let faults: Vec<String> = oversized.chain(spilling).collect();
+    let faults: Vec<String> = spilling.collect();
     faults.iter().try_for_each(|fault| terminal::result(format!("FAILED: {fault}")))?;
     Ok(faults.is_empty())
 }

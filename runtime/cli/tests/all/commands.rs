@@ -1,0 +1,141 @@
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::Child;
+
+use serde_json::{Value, json};
+
+use crate::*;
+
+#[test]
+fn chat_answers_a_prompt_and_says_why_it_is_on_the_cpu() {
+    let model = golden("flash-next-fp4-local");
+    let args =
+        ["chat", "--model", &model, "--prompt", "Hello", "--max-tokens", "12", "--no-thinking", "--temperature", "1"];
+    let reply = |seed| succeed(SINTER, &[&args[..], &["--seed", seed]].concat());
+    let first = reply("1");
+    assert!(
+        first.log.contains("running on the CPU, as there is no GPU") && first.log.contains("12 generated"),
+        "{first:?}"
+    );
+    assert!(reply("1").out == first.out && reply("2").out != first.out);
+}
+
+#[test]
+fn chat_keeps_the_conversation_until_it_is_cleared() {
+    let args = ["chat", "--model", &golden("qwen3.6-bf16"), "--max-tokens", "2"];
+    let outcome = run_with_input(SINTER, &args, "Hello\n\nHello\n/clear\nHello\n/exit\nHello\n");
+    let prompt_tokens = |line: &str| line.split_once(" prompt tokens")?.0.rsplit('[').next()?.parse::<usize>().ok();
+    let turns: Vec<usize> = outcome.log.lines().filter_map(prompt_tokens).collect();
+    assert!(outcome.status == Some(0) && matches!(turns[..], [a, b, c] if a < b && a == c), "{outcome:?}");
+}
+
+struct Serving(Child);
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn serve_announces_itself_and_gives_the_golden_reply() {
+    let model = golden("flash-next-fp4-local");
+    let args = ["serve", "--model", &model, "--port", "0", "--max-context", "200", "--prefill-chunk", "7"];
+    let mut server = Serving(command(SINTER, &args).spawn().unwrap());
+    let mut log = BufReader::new(server.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let ready = log.find(|line| line.contains("API server is ready")).unwrap();
+    let address = ready.split("http://").nth(1).unwrap().split(' ').next().unwrap();
+    let exchange = |route: &str, body: String| -> Value {
+        let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
+        let headers = format!("Host: {address}\r\nConnection: close\r\nContent-Type: application/json");
+        write!(stream, "{route} HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+        serde_json::from_str(&reply[reply.find('{').unwrap()..=reply.rfind('}').unwrap()]).unwrap()
+    };
+    let listed = &exchange("GET /v1/models", String::new())["data"][0];
+    assert_eq!((&listed["id"], &listed["max_model_len"]), (&json!("flash-next-fp4-local"), &json!(200)));
+    let expected: Value = serde_json::from_slice(&std::fs::read(format!("{model}/expected.json")).unwrap()).unwrap();
+    let request = json!({ "prompt": expected["input_ids"], "temperature": 0, "max_tokens": 50 });
+    let choice = &exchange("POST /v1/completions", request.to_string())["choices"][0];
+    assert_eq!((&choice["text"], &choice["finish_reason"]), (&expected["greedy_text"], &json!("stop")));
+}
+
+#[test]
+fn bench_prints_the_chosen_columns_as_one_object() {
+    let model = golden("qwen3.6-bf16");
+    let flags =
+        ["--dummy-weight", "--layers", "1", "--max-context", "512", "--max-running-requests", "2", "--runs", "1"];
+    let args = [&["bench", "--model", &model, "--json", "--columns", "decode,ttft,prefill"], &flags[..]].concat();
+    let report: Value = serde_json::from_str(&succeed(SINTER, &args).out).unwrap();
+    let figure = |key: &str| report[key].as_f64().unwrap();
+    let share = figure("decode_1") * figure("bytes_per_token") / (figure("bandwidth_gb_s") * 1e9);
+    assert!(figure("ttft_128_ms") > 0.0 && (figure("bandwidth_share") / share - 1.0).abs() < 1e-9);
+    assert_eq!((report.get("prefill_8k"), report.get("decode_2")), (Some(&Value::Null), None));
+}
+
+#[test]
+fn compile_dumps_plans_and_kernels_and_counts_launches() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), golden("flash-next-fp4-local"));
+    let launches = |flags: &[&str]| {
+        let outcome =
+            succeed(SINTER, &[&["compile", "--model", &model, "--target", "sm_86", "--source-only"], flags].concat());
+        assert!(outcome.out.contains("bytes per token: "));
+        let count = outcome.out.lines().find_map(|line| line.strip_prefix("launches per decode step: "));
+        count.unwrap().parse::<usize>().unwrap()
+    };
+    let all_passes = launches(&["--dump", &text(folder.path())]);
+    assert!(launches(&["--layers", "2"]) < all_passes && all_passes < launches(&["--no-pass", "merge_projections"]));
+    let names = |path: &Path| Vec::from_iter(path.read_dir().unwrap().map(|entry| text(&entry.unwrap().path())));
+    for pass in sinter_lowering::OPTIONAL_PASSES {
+        assert!(names(folder.path()).iter().any(|name| name.contains(pass)), "no dump after {pass}");
+    }
+    assert!(names(&folder.path().join("kernels")).iter().any(|name| name.ends_with(".cu")));
+}
+
+#[test]
+fn compile_reports_what_the_assembler_used() {
+    if let Err(why) = sinter_device::Nvrtc::find() {
+        let required = std::env::var("SINTER_REQUIRE").unwrap_or_default();
+        assert!(!required.split(',').any(|name| name == "nvrtc"), "nvrtc is required: {why}");
+        return eprintln!("skipped for want of nvrtc: {why}");
+    }
+    let outcome =
+        succeed(SINTER, &["compile", "--model", &golden("qwen3.6-bf16"), "--layers", "1", "--target", "sm_86"]);
+    let registers = |line: &str| line.split_whitespace().nth(1)?.parse::<u32>().ok();
+    assert!(
+        outcome.out.lines().nth(1).and_then(registers).is_some_and(|used| (1..=255).contains(&used)),
+        "{outcome:?}"
+    );
+}
+
+#[test]
+fn check_passes_a_model_past_its_block_budget() {
+    let outcome = succeed(IR_CHECK, &["--model", &golden("flash-next-fp4-local"), "--dummy-weight"]);
+    assert!(outcome.out.contains("layers.3.") && outcome.out.contains("\npassed"), "{outcome:?}");
+    assert!(outcome.log.contains("checking 96 tokens"), "{}", outcome.log);
+}
+
+#[test]
+fn check_takes_a_file_and_a_scheme() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = text(&folder.path().join("small.ron"));
+    std::fs::write(&file, SMALL_GRAPH).unwrap();
+    for flags in [&[][..], &["--scheme", "nvfp4"], &["--device", "emulator", "--tokens", "9"]] {
+        assert!(succeed(IR_CHECK, &[&[file.as_str()], flags].concat()).out.contains("\npassed"));
+    }
+    fail(IR_CHECK, &[&file, "--scheme", "int1"], "these fit: ");
+}
+
+#[test]
+fn definitions_are_replaced_without_a_rebuild() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), golden("qwen3.6-bf16"));
+    let original = std::fs::read_to_string(repository().join("models/qwen3_5_moe.ron")).unwrap();
+    let file = folder.path().join("qwen3_5_moe.ron");
+    std::fs::write(&file, original.replace("\"logits\"", "\"renamed\"")).unwrap();
+    for flag in [["--graph", &text(&file)], ["--models-dir", &text(folder.path())]] {
+        assert!(
+            succeed(IR_CHECK, &[&["--model", &model, "--tokens", "3"], &flag[..]].concat()).out.contains("renamed")
+        );
+    }
+}

@@ -1,0 +1,107 @@
+use std::net::TcpListener;
+
+use crate::*;
+
+fn copy_of_golden() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in std::fs::read_dir(golden("qwen3.6-bf16")).unwrap().map(Result::unwrap) {
+        std::fs::write(folder.path().join(entry.file_name()), std::fs::read(entry.path()).unwrap()).unwrap();
+    }
+    folder
+}
+
+fn fail_everywhere(model: &str, words: &str) {
+    for command in [&["serve", "--port", "0"][..], &["chat"], &["bench"], &["compile", "--target", "sm_90"]] {
+        fail(SINTER, &[command, &["--model", model]].concat(), words);
+    }
+    fail(IR_CHECK, &["--model", model], words);
+}
+
+#[test]
+fn missing_and_damaged_files_are_named() {
+    let folder = copy_of_golden();
+    let (model, shard) = (text(folder.path()), "model-00002-of-00003.safetensors");
+    fail_everywhere(&format!("{model}/absent"), "absent");
+    std::fs::write(folder.path().join("tokenizer.json"), "{").unwrap();
+    fail(SINTER, &["chat", "--model", &model], "tokenizer.json");
+    let bytes = std::fs::read(folder.path().join(shard)).unwrap();
+    std::fs::write(folder.path().join(shard), &bytes[..bytes.len() / 2]).unwrap();
+    fail_everywhere(&model, shard);
+}
+
+#[test]
+fn unknown_model_type_is_named() {
+    let folder = copy_of_golden();
+    std::fs::write(folder.path().join("config.json"), r#"{"model_type": "abacus"}"#).unwrap();
+    fail_everywhere(&text(folder.path()), "abacus");
+}
+
+#[test]
+fn control_codes_do_not_reach_the_terminal() {
+    let outcome = fail(SINTER, &["chat", "--model", "/absent/\u{1b}[2J"], "absent");
+    assert!(!outcome.log.contains('\u{1b}'));
+}
+
+#[test]
+fn bad_flags_are_named() {
+    let model = golden("qwen3.6-bf16");
+    let cases = [
+        ["--device", "tpu"],
+        ["--max-running-requests", "9"],
+        ["--prefill-chunk", "0"],
+        ["--max-context", "99999999999"],
+        ["--moe-strategy", "hybrid"],
+        ["--moe-cache-size", "0"],
+        ["--ple-backend", "tape"],
+        ["--no-pass", "everything"],
+        ["--layers", "0"],
+    ];
+    for flag in cases {
+        fail(SINTER, &[&["chat", "--model", &model], &flag[..]].concat(), flag[0]);
+    }
+    fail(SINTER, &["compile", "--model", &model, "--target", "sm_50"], "sm_86");
+    fail(SINTER, &["chat", "--model", &model, "--prompt", "Hello", "--temperature=-1"], "temperature");
+    fail(SINTER, &["chat", "--model", &model, "--prompt", "Hello", "--max-context", "4"], "context");
+    fail(SINTER, &["bench", "--model", &model, "--profile"], "--device cuda");
+    fail(IR_CHECK, &[], "FILE.ron");
+    fail(IR_CHECK, &["graph.ron", "--model", &model], "--model");
+}
+
+#[test]
+fn asking_for_an_absent_gpu_never_falls_back() {
+    let outcome = fail(SINTER, &["chat", "--model", &golden("qwen3.6-bf16"), "--device", "cuda"], "cannot use the GPU");
+    assert!(!outcome.log.contains("CPU:"));
+}
+
+#[test]
+fn taken_port_fails_before_the_weights_load() {
+    let holder = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = holder.local_addr().unwrap().port().to_string();
+    let outcome = fail(SINTER, &["serve", "--model", &golden("qwen3.6-bf16"), "--port", &port], &port);
+    assert!(!outcome.log.contains("CPU:"));
+}
+
+#[test]
+fn mistake_in_a_graph_points_at_its_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = text(&folder.path().join("small.ron"));
+    fail(IR_CHECK, &[&file], "small.ron");
+    std::fs::write(&file, SMALL_GRAPH.replace("tanh(h)", "tanh(hh)")).unwrap();
+    fail(IR_CHECK, &[&file], "small.ron:4:");
+}
+
+#[test]
+fn unwritable_dump_folder_is_named() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let args = [
+        "compile",
+        "--model",
+        &golden("qwen3.6-bf16"),
+        "--target",
+        "sm_86",
+        "--source-only",
+        "--dump",
+        &text(file.path()),
+    ];
+    fail(SINTER, &args, "cannot write");
+}
