@@ -118,9 +118,11 @@ pub(super) fn gather(
         let (index, mut elements) = (inputs.row(index, row), Vec::new());
         for (slot, &wanted) in index.integers().iter().enumerate() {
             let wanted = wanted.clamp(0, reader.matrix.rows as i64 - 1) as usize;
-            let slack =
-                |w: f64| if index.slack_at(slot) > 0.0 { f64::INFINITY } else { inputs.roundoff.wide * w.abs() };
-            elements.extend(reader.rows(0, wanted..wanted + 1)?.into_iter().map(|w| (w, slack(w))));
+            let weights = reader.rows(0, wanted..wanted + 1)?;
+            // A small weight may be the difference of two terms as large as any in its row.
+            let largest = weights.iter().fold(0.0, |largest, w| w.abs().max(largest));
+            let slack = if index.slack_at(slot) > 0.0 { f64::INFINITY } else { inputs.roundoff.wide * largest };
+            elements.extend(weights.into_iter().map(|w| (w, slack)));
         }
         Ok(Row::from_floats(&elements))
     };
