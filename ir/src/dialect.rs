@@ -1,5 +1,8 @@
 //! Dialects: how an exporter names and arranges the tensors that a graph asks for.
 
+use std::borrow::Cow;
+use std::num::NonZeroU16;
+
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -7,6 +10,8 @@ use crate::expr::{Expr, ExprKind, Infix};
 use crate::scheme::formula;
 use crate::source::{Entries, Fault, Text, Version};
 use crate::{Diagnostic, Formula, Source};
+
+const MAX_JOINED: usize = 16;
 
 #[derive(Deserialize)]
 #[serde(rename = "Dialect", deny_unknown_fields)]
@@ -16,7 +21,11 @@ struct DialectSyntax<'a> {
     #[serde(borrow)]
     when: Option<Text<'a>>,
     #[serde(default)]
+    requires: Entries<'a, Text<'a>>,
+    #[serde(default)]
     prefixes: Vec<Text<'a>>,
+    #[serde(default)]
+    renames: Entries<'a, Text<'a>>,
     #[serde(default)]
     skip: Vec<Text<'a>>,
     #[serde(default)]
@@ -25,6 +34,16 @@ struct DialectSyntax<'a> {
     layouts: Vec<LayoutSyntax<'a>>,
     #[serde(default)]
     fixes: Entries<'a, Text<'a>>,
+    manifest: Option<ManifestSyntax<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename = "Manifest", deny_unknown_fields)]
+struct ManifestSyntax<'a> {
+    #[serde(borrow)]
+    matrix: Text<'a>,
+    file: Text<'a>,
+    modes: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -40,6 +59,11 @@ enum LayoutSyntax<'a> {
         at: Text<'a>,
         part: Option<(u8, u8)>,
     },
+    Joined {
+        matrices: Vec<Text<'a>>,
+        at: Text<'a>,
+        row_multiple: Option<NonZeroU16>,
+    },
     Sharded {
         matrix: Text<'a>,
         at: Text<'a>,
@@ -53,8 +77,19 @@ pub enum Layout {
     Separate(String),
     /// A bank whose tensors have a leading axis of experts. Each expert's rows are `parts` matrices, one after another.
     Stacked { module: String, part: usize, parts: usize },
+    /// One module with the rows of several of the graph's matrices, then padding up to a multiple of `row_multiple`.
+    Joined { module: String, matrices: Vec<String>, row_multiple: usize },
     /// Modules that each hold a run of the rows. `{s}` stands for the shard.
     Sharded(String),
+}
+
+/// A file that says where the rows of a table lie.
+#[derive(Clone, Debug)]
+pub struct TableManifest {
+    /// Relative to the checkpoint.
+    pub file: String,
+    /// The quantisation modes that it may declare.
+    pub modes: Vec<String>,
 }
 
 /// A name in which one `*` may stand for any text.
@@ -82,6 +117,8 @@ impl Pattern {
 #[derive(Clone, Debug, Default)]
 pub struct Dialect {
     prefixes: Vec<String>,
+    renames: Vec<(Pattern, String)>,
+    manifests: Vec<(Pattern, TableManifest)>,
     skip: Vec<Pattern>,
     layers: Vec<String>,
     layouts: Vec<(Pattern, Layout)>,
@@ -92,21 +129,41 @@ impl Dialect {
     /// Checks a file, and adds its rules if its condition holds for a checkpoint's config and tensor names.
     pub fn add(&mut self, source: &Source, config: &Value, tensors: &[&str]) -> Result<(), Diagnostic> {
         let syntax: DialectSyntax = source.parse()?;
-        let when = syntax.when.map_or(Ok(Value::Bool(true)), |when| evaluate(&Expr::parse(when.0)?, config, tensors));
-        let mut extended = self.clone();
-        extended.extend(&syntax).map_err(|fault| source.locate(fault))?;
-        if holds(&when.map_err(|fault| source.locate(fault))?) {
-            *self = extended;
-        }
-        Ok(())
+        let value = |text| evaluate(&Expr::parse(text)?, config, tensors);
+        let mut add = || {
+            let applies = syntax.when.map_or(Ok(true), |when| value(when.0).map(|when| holds(&when)))?;
+            let mut extended = self.clone();
+            extended.extend(&syntax)?;
+            for &(complaint, Text(condition)) in &syntax.requires.0 {
+                if !holds(&value(condition)?) && applies {
+                    return Err(Fault::new(condition, complaint));
+                }
+            }
+            if let Some(ManifestSyntax { matrix, file, modes }) = &syntax.manifest
+                && let (matrix, Value::String(file)) = (Pattern::parse(*matrix)?, value(file.0)?)
+            {
+                extended.manifests.push((matrix, TableManifest { file, modes: modes.clone() }));
+            }
+            if applies {
+                *self = extended;
+            }
+            Ok(())
+        };
+        add().map_err(|fault| source.locate(fault))
     }
 
-    /// A tensor's name as graphs spell it.
-    pub fn strip_prefixes<'n>(&self, mut name: &'n str) -> &'n str {
+    /// A tensor's name with no prefixes, and renamed by the first rule that matches.
+    pub fn plain_name<'n>(&self, mut name: &'n str) -> Cow<'n, str> {
         while let Some(rest) = self.prefixes.iter().find_map(|prefix| name.strip_prefix(prefix)) {
             name = rest;
         }
-        name
+        let renamed = self.renames.iter().find_map(|(from, to)| Some(to.replacen('*', from.capture(name)?, 1)));
+        renamed.map_or(name.into(), Cow::Owned)
+    }
+
+    /// The manifest that describes a graph's matrix, if the checkpoint's own index does not.
+    pub fn manifest(&self, matrix: &str) -> Option<&TableManifest> {
+        self.manifests.iter().find(|(pattern, _)| pattern.capture(matrix).is_some()).map(|(_, manifest)| manifest)
     }
 
     /// Whether a tensor that nothing claims may be left unread.
@@ -125,8 +182,11 @@ impl Dialect {
         for (pattern, layout) in &self.layouts {
             let Some(captured) = pattern.capture(matrix) else { continue };
             let mut layout = layout.clone();
-            let (Layout::Separate(module) | Layout::Stacked { module, .. } | Layout::Sharded(module)) = &mut layout;
-            *module = module.replacen('*', captured, 1);
+            let fill = |name: &mut String| *name = name.replacen('*', captured, 1);
+            match &mut layout {
+                Layout::Separate(module) | Layout::Stacked { module, .. } | Layout::Sharded(module) => fill(module),
+                Layout::Joined { module, matrices, .. } => matrices.iter_mut().chain([module]).for_each(fill),
+            }
             if !layouts.contains(&layout) {
                 layouts.push(layout);
             }
@@ -146,12 +206,15 @@ impl Dialect {
             }
             self.prefixes.push(prefix.to_owned());
         }
+        for &(from, to) in &syntax.renames.0 {
+            self.renames.push((Pattern::parse(Text(from))?, Pattern::parse(to)?.0));
+        }
         for &pattern in &syntax.skip {
             self.skip.push(Pattern::parse(pattern)?);
         }
         self.layers.extend(syntax.layers.iter().map(|prefix| prefix.0.to_owned()));
         for layout in &syntax.layouts {
-            self.layouts.push(parse_layout(layout)?);
+            self.layouts.extend(parse_layout(layout)?);
         }
         for &(pattern, Text(fix)) in &syntax.fixes.0 {
             self.fixes.push((Pattern::parse(Text(pattern))?, formula(&Expr::parse(fix)?, &["w"])?));
@@ -160,7 +223,7 @@ impl Dialect {
     }
 }
 
-fn parse_layout<'a>(syntax: &LayoutSyntax<'a>) -> Result<(Pattern, Layout), Fault<'a>> {
+fn parse_layout<'a>(syntax: &LayoutSyntax<'a>) -> Result<Vec<(Pattern, Layout)>, Fault<'a>> {
     let (matrix, layout) = match *syntax {
         LayoutSyntax::Renamed { matrix, at } => (matrix, Layout::Separate(Pattern::parse(at)?.0)),
         LayoutSyntax::Stacked { matrix, at, part } => {
@@ -170,12 +233,23 @@ fn parse_layout<'a>(syntax: &LayoutSyntax<'a>) -> Result<(Pattern, Layout), Faul
             }
             (matrix, Layout::Stacked { module: Pattern::parse(at)?.0, part: part.into(), parts: parts.into() })
         }
+        LayoutSyntax::Joined { ref matrices, at, row_multiple } => {
+            if matrices.len() > MAX_JOINED {
+                return Err(Fault::new(at.0, format!("a module may join at most {MAX_JOINED} matrices")));
+            }
+            let layout = Layout::Joined {
+                module: Pattern::parse(at)?.0,
+                matrices: matrices.iter().map(|matrix| matrix.0.to_owned()).collect(),
+                row_multiple: row_multiple.map_or(1, |multiple| multiple.get().into()),
+            };
+            return matrices.iter().map(|&matrix| Ok((Pattern::parse(matrix)?, layout.clone()))).collect();
+        }
         LayoutSyntax::Sharded { at, .. } if !at.0.contains("{s}") => {
             return Err(Fault::new(at.0, "expected `{s}` where the shard's number goes"));
         }
         LayoutSyntax::Sharded { matrix, at } => (matrix, Layout::Sharded(Pattern::parse(at)?.0)),
     };
-    Ok((Pattern::parse(matrix)?, layout))
+    Ok(vec![(Pattern::parse(matrix)?, layout)])
 }
 
 fn holds(value: &Value) -> bool {

@@ -17,7 +17,7 @@ mod scheme;
 mod source;
 mod weights;
 
-pub use dialect::{Dialect, Layout};
+pub use dialect::{Dialect, Layout, TableManifest};
 pub use graph::*;
 pub use interpreter::{Candidate, InterpretError, Interpreter, Pin, Roundoff, Row};
 pub use library::{ElaborateOptions, Library};

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
 use crate::error::{Error, Result};
@@ -49,7 +50,7 @@ pub(crate) fn read_header(path: &Path, file_number: usize) -> Result<(File, Vec<
             check_range(&info, file_bytes - data_start).map_err(|why| fail(format!("tensor {name:?} {why}")))?;
         let offset = data_start + info.data_offsets.0 as u64;
         let (name, dtype, shape) = (name.into_owned(), info.dtype, info.shape);
-        tensors.push(Tensor { name, dtype, shape, bytes, file: file_number, offset });
+        tensors.push(Tensor { name, dtype, shape, bytes, file: file_number, offset, row_stride: None });
     }
     tensors.sort_by_key(|tensor| tensor.offset);
     let filled = || tensors.iter().filter(|tensor| tensor.bytes > 0);
@@ -59,18 +60,22 @@ pub(crate) fn read_header(path: &Path, file_number: usize) -> Result<(File, Vec<
     Ok((file, tensors))
 }
 
-fn check_range(info: &TensorInfo, data_bytes: u64) -> std::result::Result<u64, String> {
+/// The size of a tensor, unless that overflows or is not whole bytes.
+pub(crate) fn data_bytes(dtype: Dtype, shape: &[usize]) -> Option<u64> {
+    // Leaving out the empty axes keeps every partial product of an accepted shape in range.
+    let mut sizes = shape.iter().filter(|&&size| size > 0);
+    let bits = sizes.try_fold(dtype.bitsize() as u64, |bits, &size| bits.checked_mul(size as u64))?;
+    if shape.contains(&0) { Some(0) } else { bits.is_multiple_of(8).then_some(bits / 8) }
+}
+
+fn check_range(info: &TensorInfo, available: u64) -> std::result::Result<u64, String> {
     let (begin, end) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
     let bytes = end.checked_sub(begin).ok_or_else(|| format!("ends at {end}, before its start at {begin}"))?;
-    // Leaving out the empty axes keeps every partial product of an accepted shape in range.
-    let mut sizes = info.shape.iter().filter(|&&size| size > 0);
-    let bits = sizes.try_fold(info.dtype.bitsize() as u64, |bits, &size| bits.checked_mul(size as u64));
-    let bits = bits.map(|bits| if info.shape.contains(&0) { 0 } else { bits });
-    if bits.is_none() || bits != bytes.checked_mul(8) {
+    if data_bytes(info.dtype, &info.shape) != Some(bytes) {
         return Err(format!("has {bytes} bytes, which is not the size of {} {:?}", info.dtype, info.shape));
     }
-    if end > data_bytes {
-        return Err(format!("ends {} bytes past the end of the file; download it again", end - data_bytes));
+    if end > available {
+        return Err(format!("ends {} bytes past the end of the file; download it again", end - available));
     }
     Ok(bytes)
 }

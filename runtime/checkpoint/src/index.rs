@@ -12,7 +12,7 @@ use crate::json::{Entries, Str, is_present};
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 pub(crate) const MAX_INDEX_BYTES: u64 = 256 << 20;
-const MAX_FILES: usize = 4096;
+pub(crate) const MAX_FILES: usize = 4096;
 
 #[derive(Deserialize)]
 pub(crate) struct Index<'a> {

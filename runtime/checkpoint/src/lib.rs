@@ -4,10 +4,12 @@
 //! knows graphs or schemes. Read `tensors.rs` first.
 
 mod error;
+mod ftw;
 mod header;
 mod hub;
 mod index;
 mod json;
+mod manifest;
 mod tensors;
 
 pub use error::Error;

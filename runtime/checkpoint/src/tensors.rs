@@ -9,9 +9,12 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 
 use crate::error::{Error, Result};
+use crate::ftw;
 use crate::header::read_header;
 use crate::index::{INDEX_FILE, Index, MAX_INDEX_BYTES, unindexed_files};
 use crate::json::{is_present, read_text};
+
+const STRIDED_SPAN_BYTES: u64 = 1 << 20;
 
 /// A tensor whose range lies inside its file and matches its dtype and shape.
 #[derive(Clone, Debug)]
@@ -23,17 +26,30 @@ pub struct Tensor {
     pub bytes: u64,
     pub(crate) file: usize,
     pub(crate) offset: u64,
+    /// The distance in the file between runs of the last axis, if other bytes lie between them.
+    pub(crate) row_stride: Option<u64>,
+}
+
+#[derive(Debug)]
+pub(crate) struct DataFile {
+    pub path: PathBuf,
+    pub file: File,
+    /// The number of bytes after which a tensor carries on in the next file.
+    pub continues_after: Option<u64>,
 }
 
 /// The open weight files of one folder. Opening reads headers only.
 #[derive(Debug)]
 pub struct Checkpoint {
-    files: Vec<(PathBuf, File)>,
-    tensors: Vec<Tensor>,
+    pub(crate) files: Vec<DataFile>,
+    pub(crate) tensors: Vec<Tensor>,
 }
 
 impl Checkpoint {
     pub fn open(dir: &Path) -> Result<Checkpoint> {
+        if is_present(&dir.join(ftw::INDEX_FILE)) {
+            return ftw::open(dir);
+        }
         let index_path = dir.join(INDEX_FILE);
         if !is_present(&index_path) {
             let checkpoint = Checkpoint::read_headers(dir, &unindexed_files(dir)?)?;
@@ -66,28 +82,31 @@ impl Checkpoint {
     /// One safetensors file on its own.
     pub fn open_file(path: &Path) -> Result<Checkpoint> {
         let (file, tensors) = read_header(path, 0)?;
-        Ok(Checkpoint { files: vec![(path.into(), file)], tensors })
+        Ok(Checkpoint { files: vec![DataFile { path: path.into(), file, continues_after: None }], tensors })
     }
 
-    /// Every tensor, file by file, in the order of the data. Names are distinct.
+    /// Every tensor, with those of a safetensors file in the order of their data. Names are distinct.
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
     }
 
     /// The file that holds `tensor`.
     pub fn path(&self, tensor: &Tensor) -> &Path {
-        &self.files[tensor.file].0
+        &self.files[tensor.file].path
     }
 
-    /// Fills `out` from byte `start` of a tensor, with one system call. Any number of threads may read at once.
+    /// Fills `out` from byte `start` of a tensor. Any number of threads may read at once.
     pub fn read(&self, tensor: &Tensor, start: u64, out: &mut [u8]) -> Result<()> {
-        let (path, file) = &self.files[tensor.file];
+        let path = self.path(tensor);
         if start.saturating_add(out.len() as u64) > tensor.bytes {
             let (name, bytes) = (&tensor.name, out.len());
             return Err(Error::at(path, format!("{bytes} bytes at {start} lie outside tensor {name:?}")));
         }
-        read_at(file, tensor.offset + start, out)
-            .map_err(|cause| Error::at(path, format!("cannot read tensor {:?}: {cause}", tensor.name)))
+        let read = match tensor.row_stride {
+            None => self.read_span(tensor.file, tensor.offset + start, out),
+            Some(stride) => self.read_strided(tensor, stride, start, out),
+        };
+        read.map_err(|cause| Error::at(path, format!("cannot read tensor {:?}: {cause}", tensor.name)))
     }
 
     /// All the bytes of a tensor.
@@ -101,19 +120,54 @@ impl Checkpoint {
         Ok(bytes)
     }
 
+    fn read_span(&self, first_file: usize, mut offset: u64, mut out: &mut [u8]) -> io::Result<()> {
+        for DataFile { file, continues_after, .. } in &self.files[first_file..] {
+            let end = continues_after.unwrap_or(u64::MAX);
+            let (here, rest) = out.split_at_mut(end.saturating_sub(offset).min(out.len() as u64) as usize);
+            read_at(file, offset, here)?;
+            if rest.is_empty() {
+                return Ok(());
+            }
+            (offset, out) = (offset.saturating_sub(end), rest);
+        }
+        Err(io::ErrorKind::UnexpectedEof.into())
+    }
+
+    fn read_strided(&self, tensor: &Tensor, stride: u64, start: u64, out: &mut [u8]) -> io::Result<()> {
+        let row_bytes = (tensor.shape.last().unwrap_or(&1) * tensor.dtype.bitsize() / 8) as u64;
+        let place = |byte: u64| tensor.offset + byte / row_bytes * stride + byte % row_bytes;
+        if start % row_bytes + out.len() as u64 <= row_bytes {
+            return self.read_span(tensor.file, place(start), out);
+        }
+        // Many rows are read with their gaps, a bounded span at a time.
+        let (mut span, mut byte) = (Vec::new(), start);
+        for chunk in out.chunks_mut((STRIDED_SPAN_BYTES / stride * row_bytes).max(1) as usize) {
+            let (first, end) = (place(byte), byte + chunk.len() as u64);
+            span.resize((place(end - 1) + 1 - first) as usize, 0);
+            self.read_span(tensor.file, first, &mut span)?;
+            let mut rest = chunk;
+            while byte < end {
+                let (run, later) = rest.split_at_mut((row_bytes - byte % row_bytes).min(end - byte) as usize);
+                run.copy_from_slice(&span[(place(byte) - first) as usize..][..run.len()]);
+                (byte, rest) = (byte + run.len() as u64, later);
+            }
+        }
+        Ok(())
+    }
+
     fn read_headers(dir: &Path, names: &[String]) -> Result<Checkpoint> {
         let headers: Vec<_> =
             names.par_iter().enumerate().map(|(number, name)| read_header(&dir.join(name), number)).collect();
         let mut checkpoint = Checkpoint { files: Vec::new(), tensors: Vec::new() };
         for (name, header) in names.iter().zip(headers) {
             let (file, tensors) = header?;
-            checkpoint.files.push((dir.join(name), file));
+            checkpoint.files.push(DataFile { path: dir.join(name), file, continues_after: None });
             checkpoint.tensors.extend(tensors);
         }
         Ok(checkpoint)
     }
 
-    fn refuse_repeated_names(&self) -> Result<()> {
+    pub(crate) fn refuse_repeated_names(&self) -> Result<()> {
         let mut seen = HashMap::with_capacity(self.tensors.len());
         for tensor in &self.tensors {
             if let Some(first) = seen.insert(&tensor.name, tensor) {

@@ -61,7 +61,8 @@ pub(crate) fn bind(
 ) -> Result<Binding> {
     let dialect = &definitions.dialect;
     let names = Names::new(checkpoint, dialect)?;
-    let fitter = Fitter { names: &names, definitions };
+    let rows = graph.matrices.iter().map(|matrix| (&*matrix.name, matrix.rows)).collect();
+    let fitter = Fitter { names: &names, definitions, rows };
     let candidates: Vec<_> = graph.matrices.par_iter().map(|matrix| bind_matrix(&fitter, matrix)).collect();
 
     let mut claimed = vec![false; checkpoint.tensors().len()];
@@ -77,11 +78,11 @@ pub(crate) fn bind(
         binding.params.push(BoundParam { tensor, fixes: dialect.fixes(&param.name) });
     }
 
-    let unclaimed = checkpoint.tensors().iter().zip(claimed).filter(|(tensor, claimed)| {
-        let name = dialect.strip_prefixes(&tensor.name);
-        let is_cut = || kept_layers.zip(dialect.layer_of(name)).is_some_and(|(kept, layer)| layer >= kept);
-        !claimed && !is_cut() && !dialect.skips(name)
-    });
+    let is_needless = |name: &str| {
+        dialect.skips(name) || kept_layers.zip(dialect.layer_of(name)).is_some_and(|(kept, layer)| layer >= kept)
+    };
+    let unclaimed = checkpoint.tensors().iter().zip(claimed);
+    let unclaimed = unclaimed.filter(|(tensor, claimed)| !claimed && !is_needless(&dialect.plain_name(&tensor.name)));
     let unclaimed: Vec<&str> = unclaimed.map(|(tensor, _)| &*tensor.name).collect();
     if unclaimed.is_empty() {
         return Ok(binding);
@@ -111,7 +112,10 @@ fn bind_param(names: &Names, param: &Param) -> Result<TensorId> {
 
 /// The module that shows whether a layout is in use.
 fn first_module(layout: &Layout) -> String {
-    let (Layout::Separate(module) | Layout::Stacked { module, .. } | Layout::Sharded(module)) = layout;
+    let (Layout::Separate(module)
+    | Layout::Stacked { module, .. }
+    | Layout::Joined { module, .. }
+    | Layout::Sharded(module)) = layout;
     module.replace("{e}", "0").replace("{s}", "0")
 }
 
@@ -186,9 +190,14 @@ fn fit_scheme(fitter: &Fitter, matrix: &Matrix, layout: &Layout, scheme: &Scheme
     let mut attempt = Attempt { fitter, scheme, matrix, planes: planes.collect(), claims: Vec::new(), progress: 1 };
     match (layout, matrix.experts) {
         (Layout::Separate(module), experts) => attempt.separate(module, experts.unwrap_or(1))?,
-        (Layout::Stacked { module, part, parts }, Some(experts)) => attempt.stacked(module, experts, *part, *parts)?,
+        (Layout::Stacked { module, part, parts }, Some(experts)) => {
+            attempt.within(module, Some(experts), part * matrix.rows, parts * matrix.rows)?
+        }
+        (Layout::Joined { module, matrices, row_multiple }, None) => attempt.joined(module, matrices, *row_multiple)?,
         (Layout::Sharded(module), None) => attempt.sharded(module, &format)?,
-        _ => return Err(attempt.reject("only banks are stacked, and only single matrices are sharded".into())),
+        _ => {
+            return Err(attempt.reject("only banks are stacked, and only single matrices are joined or sharded".into()));
+        }
     }
     Ok(Candidate { matrix: BoundMatrix { format, planes: attempt.planes }, claims: attempt.claims })
 }
@@ -206,20 +215,33 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    fn stacked(&mut self, module: &str, experts: usize, part: usize, parts: usize) -> Fitted<()> {
-        let stack_rows = self.matrix.rows.saturating_mul(parts);
-        let stack = self.scheme.format(stack_rows, self.matrix.cols).map_err(|reason| self.reject(reason))?;
-        for (number, plane) in stack.planes.iter().enumerate() {
-            let rows = plane.rows(stack_rows);
-            let piece = self.claim(module, number, Some(experts), rows)?;
-            if rows > 1 && parts > 1 && !self.matrix.rows.is_multiple_of(plane.tile_rows) {
+    fn joined(&mut self, module: &str, matrices: &[String], row_multiple: usize) -> Fitted<()> {
+        let (mut first_row, mut all_rows) = (0, 0);
+        for name in matrices {
+            if *name == self.matrix.name {
+                first_row = all_rows;
+            }
+            let absent = || self.reject(format!("{module:?} also holds {name:?}, which the model does not have"));
+            all_rows += self.fitter.rows.get(&**name).ok_or_else(absent)?;
+        }
+        self.within(module, None, first_row, all_rows.next_multiple_of(row_multiple))
+    }
+
+    /// The matrix starts at `first_row` of a module that has `all_rows`, for each expert if it is a stack.
+    fn within(&mut self, module: &str, experts: Option<usize>, first_row: usize, all_rows: usize) -> Fitted<()> {
+        let whole = self.scheme.format(all_rows, self.matrix.cols).map_err(|reason| self.reject(reason))?;
+        for (number, plane) in whole.planes.iter().enumerate() {
+            let rows = plane.rows(all_rows);
+            let Piece::Stored { tensor, .. } = self.claim(module, number, experts, rows)? else {
+                return Err(self.reject(format!("{module:?} is fused, which a codec cannot decode")));
+            };
+            if rows > 1 && !first_row.is_multiple_of(plane.tile_rows) {
                 return Err(self.reject(format!("a tile of plane `{}` straddles two fused matrices", plane.name)));
             }
-            let first_row = if rows > 1 { part * self.matrix.rows / plane.tile_rows } else { 0 };
-            let (bound, tensor) = (&mut self.planes[number], piece.tensors()[0]);
-            let start_byte = |expert: usize| ((expert * rows + first_row) * bound.row_bytes) as u64;
-            bound.pieces =
-                (0..experts).map(|expert| Piece::Stored { tensor, start_byte: start_byte(expert) }).collect();
+            let bound = &mut self.planes[number];
+            let start_byte = |expert: usize| ((expert * rows + first_row / plane.tile_rows) * bound.row_bytes) as u64;
+            let piece = |expert| Piece::Stored { tensor, start_byte: start_byte(expert) };
+            bound.pieces = (0..experts.unwrap_or(1)).map(piece).collect();
         }
         self.claim_unused(module);
         Ok(())

@@ -1,5 +1,6 @@
 //! Decides whether the tensors of one module hold one plane of a scheme, from their names, dtypes and shapes.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use sinter_checkpoint::Tensor;
@@ -47,6 +48,8 @@ pub(crate) struct Misfit {
 pub(crate) struct Fitter<'a> {
     pub names: &'a Names<'a>,
     pub definitions: &'a Definitions,
+    /// Of each of the graph's matrices, by name.
+    pub rows: HashMap<&'a str, usize>,
 }
 
 impl Fitter<'_> {

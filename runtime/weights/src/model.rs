@@ -51,8 +51,13 @@ impl Model {
         let mut library = library::load(options.models_dir.as_deref())?;
         let graph = options.graph.as_deref().map(|file| library::add_graph(&mut library, file)).transpose()?;
         let graph = Arc::new(library.elaborate(&config, &ElaborateOptions { layers: options.layers, graph })?);
-        let checkpoint = Checkpoint::open(dir)?;
+        let mut checkpoint = Checkpoint::open(dir)?;
         let definitions = Definitions::parse(&library, &config, checkpoint.tensors())?;
+        for matrix in &graph.matrices {
+            if let Some(manifest) = definitions.dialect.manifest(&matrix.name) {
+                checkpoint.add_manifest(dir, &manifest.file, &matrix.name, &manifest.modes)?;
+            }
+        }
         let binding = bind(&graph, &checkpoint, &definitions, options.layers)
             .map_err(|error| Error(format!("{}: {error}", dir.display())))?;
         let stored = StoredWeights::new(graph.clone(), checkpoint, binding);

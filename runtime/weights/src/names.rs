@@ -1,5 +1,6 @@
 //! Finds tensors by the names that graphs use.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use sinter_checkpoint::{Checkpoint, Tensor};
@@ -13,7 +14,7 @@ pub(crate) struct TensorId(pub usize);
 
 pub(crate) struct Names<'a> {
     tensors: &'a [Tensor],
-    ids: HashMap<&'a str, TensorId>,
+    ids: HashMap<Cow<'a, str>, TensorId>,
 }
 
 impl<'a> Names<'a> {
@@ -21,9 +22,9 @@ impl<'a> Names<'a> {
         let tensors = checkpoint.tensors();
         let mut ids = HashMap::with_capacity(tensors.len());
         for (number, tensor) in tensors.iter().enumerate() {
-            if let Some(TensorId(first)) = ids.insert(dialect.strip_prefixes(&tensor.name), TensorId(number)) {
+            if let Some(TensorId(first)) = ids.insert(dialect.plain_name(&tensor.name), TensorId(number)) {
                 let (first, second) = (&tensors[first].name, &tensor.name);
-                return Err(Error(format!("tensors {first:?} and {second:?} differ only in their prefixes")));
+                return Err(Error(format!("tensors {first:?} and {second:?} are two spellings of one name")));
             }
         }
         Ok(Names { tensors, ids })
@@ -38,11 +39,11 @@ impl<'a> Names<'a> {
     }
 
     /// The module's own tensor and those below it, sorted. This scans every name, so it is for error messages.
-    pub fn below(&self, module: &str) -> Vec<(&'a str, &'a Tensor)> {
+    pub fn below(&self, module: &str) -> Vec<(&str, &'a Tensor)> {
         let is_below =
             |name: &str| name.strip_prefix(module).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
         let mut found: Vec<_> =
-            self.ids.iter().filter(|(name, _)| is_below(name)).map(|(name, id)| (*name, self.tensor(*id))).collect();
+            self.ids.iter().filter(|(name, _)| is_below(name)).map(|(name, id)| (&**name, self.tensor(*id))).collect();
         found.sort_by_key(|(name, _)| *name);
         found
     }

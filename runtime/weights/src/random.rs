@@ -123,6 +123,7 @@ impl Weights for RandomWeights {
     }
 
     fn content_key(&self, matrix: MatrixId, expert: usize) -> Option<u64> {
-        self.matrices[matrix.0 as usize].variants.map(|variants| variants.key(expert))
+        let random = &self.matrices[matrix.0 as usize];
+        random.variants.map(|variants| hash(random.seed, variants.key(expert)))
     }
 }

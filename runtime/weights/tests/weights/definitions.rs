@@ -53,3 +53,20 @@ fn mistakes_point_at_their_place() {
             .assert_refused(&["dialects/mine.ron:", complaint]);
     }
 }
+
+#[test]
+fn examples_in_the_manual_work() {
+    let manual = std::fs::read_to_string(repository("docs/schemes.md")).unwrap();
+    let examples: Vec<&str> = manual.split("```ron").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+    let [scheme, codec, dialect] = examples[..] else { panic!("expected three examples") };
+    let tensors = [
+        tensor("transformer.m.weight_packed", "U8", &[1, 32], &[0x22]),
+        tensor("transformer.m.weight_scale.usual", "U8", &[1], &[127]),
+        tensor("transformer.m.weight_scale.others", "U32", &[1], &[129, 1, 0, 0]),
+    ];
+    let fixture = Fixture::new(&table("m", 1, 64), &tensors);
+    let scheme = scheme.replace(r#"Tensor("weight_scale")"#, r#"Codec("weight_scale", "mine")"#);
+    fixture.write("models/schemes/mine.ron", scheme).write("models/schemes/codecs/mine.ron", codec);
+    fixture.write("models/dialects/mine.ron", dialect.replace("'mine'", "'tiny'"));
+    assert_eq!(weights(&fixture.open(), 0, 0), [[1.0; 32], [4.0; 32]].concat());
+}

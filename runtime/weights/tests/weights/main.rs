@@ -2,6 +2,7 @@
 
 mod binding;
 mod codecs;
+mod containers;
 mod definitions;
 mod fixture;
 mod mutations;

@@ -68,17 +68,15 @@ fn dummy_model_keeps_formats_and_file_constants_and_repeats_experts() {
     let real = Model::open(&dir, &ModelOptions::default()).unwrap();
     let dummy = Model::open(&dir, &ModelOptions { dummy_weight: true, ..ModelOptions::default() }).unwrap();
     let (mut by_key, mut repeats) = (HashMap::new(), 0);
-    let mut keys_of_layer: HashMap<&str, Vec<Option<u64>>> = HashMap::new();
     for (number, matrix) in dummy.graph.matrices.iter().enumerate() {
         let id = MatrixId(number as u32);
         assert_eq!(dummy.weights.format(id), real.weights.format(id));
         assert_eq!(planes(&dummy, number, 0) == planes(&real, number, 0), matrix.streamed, "{}", matrix.name);
-        let Some((layer, projection)) = matrix.name.split_once("{e}") else { continue };
-        let keys: Vec<_> = (0..matrix.experts.unwrap()).map(|expert| dummy.weights.content_key(id, expert)).collect();
-        assert_eq!(*keys_of_layer.entry(layer).or_insert(keys.clone()), keys);
+        let Some(experts) = matrix.experts else { continue };
+        let keys: Vec<_> = (0..experts).map(|expert| dummy.weights.content_key(id, expert)).collect();
         for (expert, key) in keys.iter().enumerate() {
             let bytes = planes(&dummy, number, expert);
-            if let Some(earlier) = by_key.insert((projection, key.unwrap()), bytes.clone()) {
+            if let Some(earlier) = by_key.insert((matrix.rows, matrix.cols, key.unwrap()), bytes.clone()) {
                 assert!(earlier == bytes);
                 repeats += 1;
             }

@@ -13,9 +13,9 @@ fn as_floats(tensor: &Stored) -> Vec<f32> {
     tensor.bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)).collect()
 }
 
-fn assert_gives_expected_logits(dir: &Path) {
+fn assert_gives_expected_logits(dir: &Path, source: &Path) {
     let model = Model::open(dir, &ModelOptions::default()).unwrap_or_else(|error| panic!("{error}"));
-    let recorded = load(&dir.join("expected.safetensors"));
+    let recorded = load(&source.join("expected.safetensors"));
     let find = |name: &str| recorded.iter().find(|tensor| tensor.name == name).unwrap();
     let ids = find("input_ids");
     let tokens =
@@ -32,7 +32,8 @@ fn assert_gives_expected_logits(dir: &Path) {
 
 #[test]
 fn every_exporters_layout_gives_the_logits_of_transformers() {
-    assert_gives_expected_logits(&repository("tests/golden/flash-next-fp4-local"));
+    let own = repository("tests/golden/flash-next-fp4-local");
+    assert_gives_expected_logits(&own, &own);
     let Some(golden) = shared("golden") else { return };
     for name in [
         "flash-next-mlx4",
@@ -42,8 +43,29 @@ fn every_exporters_layout_gives_the_logits_of_transformers() {
         "qwen3.6-fp8",
         "qwen3.6-modelopt-nvfp4",
     ] {
-        assert_gives_expected_logits(&golden.join(name));
+        assert_gives_expected_logits(&golden.join(name), &golden.join(name));
     }
+}
+
+#[test]
+fn converted_folders_give_the_logits_of_their_sources() {
+    let Some(golden) = shared("golden") else { return };
+    for name in ["flash-next-nvfp4", "qwen3.6-ct-mixed"] {
+        assert_gives_expected_logits(&golden.join("ftw").join(name), &golden.join(name));
+    }
+}
+
+#[test]
+fn table_left_out_of_the_index_is_found_through_its_manifest() {
+    let Some(golden) = shared("golden/flash-next-mlx4") else { return };
+    let (dir, index_file) = (tempfile::tempdir().unwrap(), "model.safetensors.index.json");
+    for file in std::fs::read_dir(&golden).unwrap().map(|entry| entry.unwrap().file_name()) {
+        std::fs::write(dir.path().join(&file), std::fs::read(golden.join(&file)).unwrap()).unwrap();
+    }
+    let mut index: Value = serde_json::from_slice(&std::fs::read(golden.join(index_file)).unwrap()).unwrap();
+    index["weight_map"].as_object_mut().unwrap().retain(|name, _| !name.contains("ngram_embedding"));
+    std::fs::write(dir.path().join(index_file), index.to_string()).unwrap();
+    assert_gives_expected_logits(dir.path(), &golden);
 }
 
 #[test]
