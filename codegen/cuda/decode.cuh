@@ -46,6 +46,13 @@ template <int EXP, int MAN> DEVICE u32 minifloat_pair(const u32* words, int pair
   return (shifted(word, 16 - BITS - at) & 0x80008000u) | (shifted(word, 7 - MAN - at) & MAGNITUDES);
 }
 
+// The same for e2m1, whose bits the packer has scattered so that three pairs of a word need only a shift and a mask.
+// The fourth has the bits that are left: a multiplication copies its top magnitude bit and its sign into place.
+DEVICE u32 scattered_pair(const u32* words, int pair) {
+  const u32 word = words[pair / 4];
+  return (pair % 4 < 3 ? word << pair % 4 * 3 : (word >> 7 & 0x00D800D8u) * (1 + (1 << 5) + (1 << 11))) & 0x81C081C0u;
+}
+
 // Under the exponent of 128, the mantissa of a bf16 counts in ones.
 template <int BITS> DEVICE u32 integer_pair(const u32* words, int pair) {
   constexpr u32 ONE = 0x3F803F80u, PLUS_128 = 0x43004300u, MINUS_128 = 0xC300C300u;

@@ -9,7 +9,17 @@ struct alignas(16) Batch { int expert, first, tokens; };
 // Batches past the last have no tokens. The picks follow the batches in memory.
 template <int MOST_BATCHES> DEVICE int* sorted_picks(Batch* batches) { return (int*)(batches + MOST_BATCHES); }
 
-// One block.
+// One block has to read them all, so it keeps several loads in flight.
+template <int THREADS, int EXPERTS, class Visit> DEVICE void for_each_pick(const i64* route, int picks, Visit visit) {
+  constexpr int IN_FLIGHT = 16;
+  for (int first = thread_index(); first < picks; first += IN_FLIGHT * THREADS) {
+    int experts[IN_FLIGHT];
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) experts[i] = clamp_index(route[lesser(first + i * THREADS, picks - 1)], EXPERTS);
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+      if (first + i * THREADS < picks) visit(first + i * THREADS, experts[i]);
+  }
+}
+
 template <int THREADS, int EXPERTS, int TOKENS, int MOST_BATCHES>
 DEVICE void group_picks(const i64* route, int picks, Batch* batches) {
   release_next();
@@ -19,7 +29,7 @@ DEVICE void group_picks(const i64* route, int picks, Batch* batches) {
   await_inputs();
   for (int batch = thread_index(); batch < MOST_BATCHES; batch += THREADS) batches[batch].tokens = 0;
   sync_block();
-  for (int pick = thread_index(); pick < picks; pick += THREADS) atomic_add(&counts[clamp_index(route[pick], EXPERTS)], 1u);
+  for_each_pick<THREADS, EXPERTS>(route, picks, [&](int, int expert) { atomic_add(&counts[expert], 1u); });
   sync_block();
   for (int expert = thread_index(); expert < EXPERTS; expert += THREADS) {
     int first = 0, batch = 0;
@@ -29,6 +39,6 @@ DEVICE void group_picks(const i64* route, int picks, Batch* batches) {
       batches[batch++] = {expert, first + done, lesser((int)counts[expert] - done, TOKENS)};
   }
   sync_block();
-  for (int pick = thread_index(); pick < picks; pick += THREADS)
-    sorted_picks<MOST_BATCHES>(batches)[atomic_add(&cursors[clamp_index(route[pick], EXPERTS)], 1u)] = pick;
+  int* sorted = sorted_picks<MOST_BATCHES>(batches);
+  for_each_pick<THREADS, EXPERTS>(route, picks, [&](int pick, int expert) { sorted[atomic_add(&cursors[expert], 1u)] = pick; });
 }

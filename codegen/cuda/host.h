@@ -182,3 +182,21 @@ DEVICE void release_next() {}
 #undef CALLER
 #undef CONSTANT
 #undef EMULATED
+
+// Warp-group products finish as they are issued, so a missing wait shows only on a GPU.
+DEVICE void fence_for_group_mma() {}
+DEVICE void begin_group_mma() {}
+DEVICE void commit_group_mma() {}
+template <int PENDING>
+DEVICE void wait_group_mma() {}
+template <class T>
+DEVICE void hold(T (&)[4]) {}
+
+template <int EIGHTS>
+DEVICE void group_mma(float (&c)[EIGHTS][4], const u32 (&a)[4], const u8* b, int step) {
+  const int g = thread_index() % 32 / 4, t = thread_index() % 4;
+  for (int n = 0; n < EIGHTS; n++) {
+    const Words4* row = (const Words4*)b + (8 * n + g) * 8;
+    mma(c[n], a, row[2 * step ^ g].w[t], row[(2 * step + 1) ^ g].w[t]);
+  }
+}

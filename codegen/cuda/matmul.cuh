@@ -4,74 +4,98 @@
 // decoded once for every TOKENS tokens. Packed records and activations pass through shared memory, STAGES deep. The
 // sums then take their place there, so that the epilogue's stores are coalesced.
 //
-// Shape: Format, COLS, WARPS, WARP_TILES, TOKENS, STAGES, and SKIP (tokens that are left out together when absent).
+// With WARP_GROUPS, four warps multiply together and asynchronously, which overlaps with decoding. Only sm_90 can.
+//
+// Shape: Format, COLS, WARPS, WARP_TILES, TOKENS, STAGES, STAGE_BYTES, WARP_GROUPS.
 #pragma once
 #include "decode.cuh"
 #include "section.cuh"
 
+// Absent tokens are left out in runs of this many.
+constexpr int TOKEN_RUN = 32;
+
+// A short prompt is spread over all the blocks along y, so that it still fills the card.
+template <int TOKENS> DEVICE int tokens_per_block(int rows) {
+  return lesser(TOKENS, ceil_div(rows, blocks_y() * TOKEN_RUN) * TOKEN_RUN);
+}
+
 template <class Shape> struct Matmul {
   using Format = typename Shape::Format;
   static constexpr int TILES = Shape::WARP_TILES, TOKENS = Shape::TOKENS, STAGES = Shape::STAGES;
-  static constexpr int THREADS = Shape::WARPS * WARP, RECORDS = (Shape::COLS + RECORD_COLS - 1) / RECORD_COLS;
-  // 16 bytes of padding put the two tokens of a quarter-warp on different banks.
-  static constexpr int TOKEN_BYTES = 2 * RECORD_COLS + 16, INPUT_BYTES = TOKENS * TOKEN_BYTES;
-  static constexpr int STAGE_BYTES = INPUT_BYTES + Shape::WARPS * TILES * Format::RECORD_BYTES;
+  static constexpr int RECORDS = (Shape::COLS + RECORD_COLS - 1) / RECORD_COLS, TOKEN_BYTES = 2 * RECORD_COLS;
   static constexpr int SUM_PITCH = Shape::WARPS * TILES * TILE_ROWS + 4;
-  static constexpr int ROUNDS = TOKENS * 8 / THREADS;
+  // A warp copies its own tokens, four at a time.
+  static constexpr int WARP_TOKENS = TOKENS / Shape::WARPS, ROUNDS = WARP_TOKENS / 4;
+  static_assert(TOKENS * TOKEN_BYTES + Shape::WARPS * TILES * Format::RECORD_BYTES <= Shape::STAGE_BYTES, "");
 
-  const u8* records[TILES];
-  float outer[TILES][2];
+  const u8* matrices[TILES];
+  int tiles[TILES];
+  const bf16* x;
+  u32 starts[ROUNDS];
 
-  DEVICE void set_tile(int own, const u8* matrix, int tile) {
-    records[own] = matrix + (u64)tile * RECORDS * Format::RECORD_BYTES;
-    UNROLL for (int half = 0; half < 2; half++) outer[own][half] = Format::outer(matrix, tile * TILE_ROWS + half * 8 + lane_index() / 4);
+  DEVICE void set_tile(int own, const u8* matrix, int tile) { matrices[own] = matrix, tiles[own] = tile; }
+
+  static DEVICE u8* stage(int record) { return shared_memory() + (u32)record % STAGES * Shape::STAGE_BYTES; }
+
+  // One of a token's eight pieces of 16 bytes. The swizzle spreads eight tokens over all the banks.
+  static DEVICE Words4* piece(int record, int token, int number) {
+    return (Words4*)(stage(record) + token * TOKEN_BYTES) + (number ^ token % 8);
   }
 
-  static DEVICE u8* stage(int record) { return shared_memory() + record % STAGES * STAGE_BYTES; }
   static DEVICE u8* own_record(int record, int own) {
-    return stage(record) + INPUT_BYTES + (warp_index() * TILES + own) * Format::RECORD_BYTES;
+    return stage(record) + TOKENS * TOKEN_BYTES + (warp_index() * TILES + own) * Format::RECORD_BYTES;
   }
 
-  DEVICE void fetch(int record, const bf16* x, const u32 (&starts)[ROUNDS]) const {
+  static DEVICE int copied_token(int round) { return warp_index() * WARP_TOKENS + round * 4 + lane_index() / 8; }
+
+  // `used` is the token count, rounded up to a run.
+  DEVICE void fetch(int record, int used) const {
     if (record < RECORDS) {
-      const int col = record * RECORD_COLS + thread_index() % 8 * 8;
+      const int col = record * RECORD_COLS + lane_index() % 8 * 8;
       UNROLL for (int round = 0; round < ROUNDS; round++) {
-        u8* to = stage(record) + (round * THREADS + thread_index()) / 8 * TOKEN_BYTES + thread_index() % 8 * 16;
+        if (warp_index() * WARP_TOKENS >= used) break;
+        Words4* to = piece(record, copied_token(round), lane_index() % 8);
         if constexpr (Shape::COLS % RECORD_COLS == 0) copy_async(to, x + (starts[round] + col));
         else if constexpr (Shape::COLS % 8 == 0) copy_async(to, x + (starts[round] + lesser(col, Shape::COLS - 8)), col < Shape::COLS);
-        else *(Words4*)to = load_activations<Shape::COLS>(x + starts[round], col);
+        else *to = load_activations<Shape::COLS>(x + starts[round], col);
       }
-      UNROLL for (int own = 0; own < TILES; own++)
+      UNROLL for (int own = 0; own < TILES; own++) {
+        const u8* from = matrices[own] + ((u64)tiles[own] * RECORDS + record) * Format::RECORD_BYTES;
         UNROLL for (int first = 0; first < Format::RECORD_BYTES; first += 16 * WARP) {
           const int at = first + 16 * lane_index();
-          if (at < Format::RECORD_BYTES) copy_async(own_record(record, own) + at, records[own] + record * Format::RECORD_BYTES + at);
+          if (first + 16 * WARP <= Format::RECORD_BYTES || at < Format::RECORD_BYTES) copy_async(own_record(record, own) + at, from + at);
         }
+      }
     }
     commit_copies();
   }
 
-  // `vector_of(token)` says which row of `x` a token reads.
-  template <class VectorOf> DEVICE void run(const bf16* x, int tokens, VectorOf vector_of) const {
-    u32 starts[ROUNDS];  // Absent tokens repeat the last one.
+  // `vector_of(token)` says which row of `input` a token reads. Absent tokens repeat the last one.
+  template <class VectorOf> DEVICE void run(const bf16* input, int tokens, VectorOf vector_of) {
+    x = input;
     UNROLL for (int round = 0; round < ROUNDS; round++)
-      starts[round] = (u32)vector_of(lesser((round * THREADS + thread_index()) / 8, tokens - 1)) * Shape::COLS;
-    UNROLL for (int record = 0; record < STAGES - 1; record++) fetch(record, x, starts);
+      starts[round] = (u32)vector_of(lesser(copied_token(round), tokens - 1)) * Shape::COLS;
+    if constexpr (Shape::WARP_GROUPS) run_warp_groups<TOKENS>(tokens);
+    else run_warps(ceil_div(tokens, TOKEN_RUN) * TOKEN_RUN);
+  }
+
+  DEVICE void run_warps(int used) const {
+    UNROLL for (int record = 0; record < STAGES - 1; record++) fetch(record, used);
     float sums[TILES][TOKENS / 8][4] = {};
     NO_UNROLL for (int record = 0; record < RECORDS; record++) {
       wait_copies<STAGES - 2>();
       sync_block();  // This stage has landed, and everyone has left the one that is refilled next.
-      fetch(record + STAGES - 1, x, starts);
+      fetch(record + STAGES - 1, used);
       Record<Format> packed[TILES];
       UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(own_record(record, own));
-      const u8* inputs = stage(record) + lane_index() / 4 * TOKEN_BYTES + lane_index() % 4 * 32;
       // Half a record at a time, since the sums leave few registers for decoded weights.
       UNROLL for (int half = 0; half < 2; half++) {
         u32 fragments[TILES][4][4];
         UNROLL for (int own = 0; own < TILES; own++) packed[own].decode(fragments[own]);
         UNROLL for (int first = 0; first < TOKENS / 8; first += 2) {
-          if (first > 0 && first * 8 % Shape::SKIP == 0 && first * 8 >= tokens) break;
+          if (first > 0 && first * 8 % TOKEN_RUN == 0 && first * 8 >= used) break;
           Words4 b[2];
-          UNROLL for (int n = 0; n < 2; n++) b[n] = *(const Words4*)(inputs + (first + n) * 8 * TOKEN_BYTES + half * 16);
+          UNROLL for (int n = 0; n < 2; n++) b[n] = *piece(record, (first + n) * 8 + lane_index() / 4, lane_index() % 4 * 2 + half);
           UNROLL for (int s = 0; s < 2; s++)
             UNROLL for (int n = 0; n < 2; n++)
               UNROLL for (int own = 0; own < TILES; own++)
@@ -79,9 +103,65 @@ template <class Shape> struct Matmul {
         }
       }
     }
+    publish(sums);
+  }
+
+  // A warp group reads its second operand in the mma's own order, in which piece p holds pair p of each of the four
+  // lanes of a row. Each warp transposes the tokens that it copied.
+  template <int USED> static DEVICE void reorder(int record) {
+    if (warp_index() * WARP_TOKENS >= USED) return;
+    UNROLL for (int first = 0; first < WARP_TOKENS; first += 16) {
+      const int token = warp_index() * WARP_TOKENS + first + lane_index() % lesser(16, WARP_TOKENS), half = lane_index() / 16;
+      Words4 lanes[4];
+      sync_warp();  // The warp's copies have all landed.
+      UNROLL for (int t = 0; t < 4; t++) lanes[t] = *piece(record, token, 2 * t + half);
+      sync_warp();
+      if (lane_index() % 16 >= WARP_TOKENS) continue;
+      UNROLL for (int p = 0; p < 4; p++) *piece(record, token, 4 * half + p) = {lanes[0].w[p], lanes[1].w[p], lanes[2].w[p], lanes[3].w[p]};
+    }
+  }
+
+  // The width of a product is fixed in its instruction, so each number of runs has a loop of its own.
+  template <int USED> DEVICE void run_warp_groups(int tokens) const {
+    if constexpr (USED > TOKEN_RUN) {
+      if (tokens <= USED - TOKEN_RUN) return run_warp_groups<USED - TOKEN_RUN>(tokens);
+    }
+    UNROLL for (int record = 0; record < STAGES - 2; record++) fetch(record, USED);
+    float sums[TILES][USED / 8][4] = {};
+    NO_UNROLL for (int record = 0; record < RECORDS; record++) {
+      wait_copies<STAGES - 3>();
+      reorder<USED>(record);
+      fence_for_group_mma();
+      sync_block();  // This stage is ready. Products may still read the one before it, but none the one before that.
+      fetch(record + STAGES - 2, USED);
+      Record<Format> packed[TILES];
+      UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(own_record(record, own));
+      UNROLL for (int half = 0; half < 2; half++) {
+        wait_group_mma<1>();  // This half's registers are free, while the other half's products run.
+        u32 fragments[TILES][4][4];
+        UNROLL for (int own = 0; own < TILES; own++) packed[own].decode(fragments[own]);
+        UNROLL for (int own = 0; own < TILES; own++)
+          UNROLL for (int s = 2 * half; s < 2 * half + 2; s++) hold(fragments[own][s]);
+        begin_group_mma();
+        UNROLL for (int s = 2 * half; s < 2 * half + 2; s++)
+          UNROLL for (int own = 0; own < TILES; own++) group_mma(sums[own], fragments[own][s], stage(record), s);
+        commit_group_mma();
+      }
+    }
+    wait_group_mma<0>();
+    UNROLL for (int own = 0; own < TILES; own++)
+      UNROLL for (int n = 0; n < USED / 8; n++) hold(sums[own][n]);
+    publish(sums);
+  }
+
+  template <int EIGHTS> DEVICE void publish(const float (&sums)[TILES][EIGHTS][4]) const {
+    float outer[TILES][2];
+    UNROLL for (int own = 0; own < TILES; own++)
+      UNROLL for (int half = 0; half < 2; half++)
+        outer[own][half] = Format::outer(matrices[own], tiles[own] * TILE_ROWS + half * 8 + lane_index() / 4);
     sync_block();  // The stages are no longer read.
     UNROLL for (int own = 0; own < TILES; own++)
-      UNROLL for (int n = 0; n < TOKENS / 8; n++)
+      UNROLL for (int n = 0; n < EIGHTS; n++)
         UNROLL for (int i = 0; i < 4; i++)
           total(warp_index() * TILES + own, n * 8 + lane_index() % 4 * 2 + i % 2, i / 2 * 8 + lane_index() / 4) =
               sums[own][n][i] * outer[own][i / 2];

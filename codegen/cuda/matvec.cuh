@@ -8,6 +8,7 @@
 // DEPTH (records in registers), PREFETCH (further records asked into L2), SUMS_AT, INPUT_AT (in shared memory).
 #pragma once
 #include "decode.cuh"
+#include "last_block.cuh"
 #include "section.cuh"
 
 template <class Shape> struct Matvec {

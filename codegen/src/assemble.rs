@@ -9,7 +9,7 @@ use crate::emitter::Emitter;
 use crate::resources::Resources;
 use crate::traffic::traffic;
 use crate::writer::{Emitted, Operand};
-use crate::{Arg, CompileError, CompileOptions, Kernel, Launch, MOST_SHARED_BYTES, Region, Routine, Traffic};
+use crate::{Arg, CompileError, CompileOptions, Kernel, Launch, Region, Routine, Traffic};
 
 pub(crate) struct Assembler<'a> {
     pub graph: &'a Graph,
@@ -77,10 +77,9 @@ impl Assembler<'_> {
 
     fn intern(&mut self, kernel: Emitted) -> Result<usize, String> {
         let Emitted { label, mut headers, text, threads, shared_bytes, .. } = kernel;
-        if shared_bytes > MOST_SHARED_BYTES {
-            return Err(format!(
-                "its kernel needs {shared_bytes} bytes of shared memory, and {MOST_SHARED_BYTES} is the limit"
-            ));
+        let limit = self.options.most_shared_bytes();
+        if shared_bytes > limit {
+            return Err(format!("its kernel needs {shared_bytes} bytes of shared memory, and {limit} is the limit"));
         } else if let Some(&known) = self.by_text.get(&text) {
             // One text may serve launches with different row counts.
             self.kernels[known].shared_bytes = self.kernels[known].shared_bytes.max(shared_bytes);

@@ -12,8 +12,10 @@ use crate::writer::{Writer, constants};
 const HEADROOM: i32 = 24;
 
 /// How a pair of codes becomes a pair of bf16 with no arithmetic on single weights, and how many powers of two it lacks.
-fn pair_trick(elem: Elem) -> Option<(String, i32)> {
+fn pair_trick(layout: &Layout) -> Option<(String, i32)> {
+    let elem = layout.planes[0].elem;
     match elem {
+        _ if layout.scattered => Some(("scattered_pair(words, pair)".into(), 126)),
         Elem::BF16 => Some(("words[pair]".into(), 0)),
         Elem::Float { exp: exp @ 1..=7, man } if elem.bits() <= 8 => {
             Some((format!("minifloat_pair<{exp}, {man}>(words, pair)"), 128 - (1 << (exp - 1))))
@@ -60,7 +62,7 @@ fn decode_row(layout: &Layout) -> (String, f32) {
     let term = |term: &Option<Formula>, absent| term.as_ref().map_or(float(absent), |term| formula(term, &plane));
     let inner_fits_bf16 =
         layout.inner.iter().all(|inner| !matches!(layout.planes[inner.plane].elem, Elem::Float { man: 8.., .. }));
-    match (&layout.form.inner, pair_trick(code)) {
+    match (&layout.form.inner, pair_trick(layout)) {
         (Inner::Affine { scale: None, offset: None }, Some((pair, 0))) => (each(pair), 1.0),
         // An offset can cancel the scaled code, which would magnify the error of rounding either to bf16.
         (Inner::Affine { scale, offset }, Some((pair, lacking))) if offset.is_none() || inner_fits_bf16 => {

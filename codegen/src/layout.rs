@@ -7,10 +7,11 @@
 //! `[g][group][row g, row g + 8]`.
 
 use sinter_ir::{Binary, Elem, Format, Formula, Matrix, MatrixId, Plane, Unary, WeightError, Weights};
-use sinter_lowering::{NormalForm, RECORD_COLS, TILE_ROWS};
+use sinter_lowering::{Inner, NormalForm, RECORD_COLS, TILE_ROWS};
 
 const LANES: usize = 32;
 const LANE_COLS: usize = 16;
+const E2M1: Elem = Elem::Float { exp: 2, man: 1 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layout {
@@ -21,6 +22,8 @@ pub struct Layout {
     pub(crate) inner: Vec<InnerPlane>,
     pub(crate) record_bytes: usize,
     pub(crate) outer_per_row: bool,
+    /// The codes' bits lie as `scattered_pair` of `decode.cuh` wants them.
+    pub(crate) scattered: bool,
 }
 
 /// A plane that the kernel reads beside the codes.
@@ -54,7 +57,8 @@ impl Layout {
         }
         let outer_per_row = form.outer_planes().iter().any(|&plane| format.planes[plane].tile_rows < matrix.rows);
         let planes = format.planes.clone();
-        Ok(Layout { rows: matrix.rows, cols: matrix.cols, planes, form, inner, record_bytes, outer_per_row })
+        let scattered = planes[0].elem == E2M1 && matches!(form.inner, Inner::Affine { .. });
+        Ok(Layout { rows: matrix.rows, cols: matrix.cols, planes, form, inner, record_bytes, outer_per_row, scattered })
     }
 
     pub(crate) fn tiles(&self) -> usize {
@@ -137,8 +141,9 @@ impl Layout {
             let (record, t) = (index / (4 * row_words), index / row_words % 4);
             let (lane, lane_word) = (row % 8 * 4 + t, row / 8 * row_words + index % row_words);
             let position = (lane_word / piece_words * LANES + lane) * piece_words + lane_word % piece_words;
-            tile[record * self.record_bytes + 4 * position..][..4]
-                .copy_from_slice(&pair_up::<BITS>(word).to_le_bytes());
+            let word = pair_up::<BITS>(word);
+            let word = if self.scattered { scatter(word) } else { word };
+            tile[record * self.record_bytes + 4 * position..][..4].copy_from_slice(&word.to_le_bytes());
         }
     }
 
@@ -172,6 +177,14 @@ fn pair_up<const BITS: usize>(mut word: u32) -> u32 {
         }
     }
     word
+}
+
+/// Moves the four codes of each half-word: three to a sign at bit `15 - 3 * pair` and a magnitude that starts at bit
+/// `6 - 3 * pair`, and the last to bits 13, 14, 10 and 11.
+fn scatter(word: u32) -> u32 {
+    let field = |from: u32, mask: u32, to: u32| (word >> from & (mask * 0x0001_0001)) << to;
+    let direct = |pair: u32| field(4 * pair, 7, 6 - 3 * pair) | field(4 * pair + 3, 1, 15 - 3 * pair);
+    direct(0) | direct(1) | direct(2) | field(12, 3, 13) | field(14, 3, 10)
 }
 
 fn element(row: &[u8], bits: usize, index: usize) -> u32 {

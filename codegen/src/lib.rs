@@ -35,7 +35,7 @@ use resources::Resources;
 pub const HEADERS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));
 
 /// The most dynamic shared memory that every target gives a block.
-pub const MOST_SHARED_BYTES: usize = 99 * 1024;
+const MOST_SHARED_BYTES: usize = 99 * 1024;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
@@ -48,6 +48,14 @@ impl From<LoweringError> for CompileError {
 }
 
 impl CompileOptions {
+    fn has_warp_groups(&self) -> bool {
+        self.sm == 90
+    }
+
+    fn most_shared_bytes(&self) -> usize {
+        if self.sm == 90 { 227 * 1024 } else { MOST_SHARED_BYTES }
+    }
+
     fn lowering(&self) -> LowerOptions {
         let CompileOptions { multiprocessors, stage_tables, .. } = *self;
         LowerOptions { multiprocessors, stage_tables, disabled_passes: self.disabled_passes.clone() }

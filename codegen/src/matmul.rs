@@ -11,8 +11,11 @@ use crate::tune::tune;
 use crate::writer::{Emitted, Operand, constants};
 use crate::{MOST_SHARED_BYTES, format};
 
-/// A thread has registers for the sums of this many tile-tokens of its warp.
-const WARP_SUMS: usize = 256;
+/// `TOKEN_RUN` of `matmul.cuh`.
+const TOKEN_RUN: usize = 32;
+/// Rows with fewer records than this spend much of their time outside the main loop, so two small blocks that overlap
+/// beat one large block.
+const LONG_RECORDS: usize = 16;
 /// Tokens whose epilogue loads are in flight together.
 const EPILOGUE_TOKENS: usize = 8;
 const GROUPING_THREADS: usize = 1024;
@@ -22,6 +25,8 @@ const GROUPING_THREADS: usize = 1024;
 struct Schedule {
     warps: usize,
     tokens: usize,
+    warp_groups: bool,
+    shared_bytes: usize,
 }
 
 fn warp_tiles(segment: &Segment) -> usize {
@@ -32,21 +37,8 @@ impl Emitter<'_, '_> {
     /// The kernels, and the scratch that they share.
     pub fn matmul_kernels(&mut self, segments: &[Segment]) -> (Vec<Emitted>, usize) {
         let route = segments[0].route;
-        let wide = segments.iter().any(|segment| warp_tiles(segment) > 2);
-        let tokens = if wide {
-            WARP_SUMS / 4
-        } else if route.is_some() {
-            tune("ROUTED_TOKENS", 64)
-        } else {
-            tune("DENSE_TOKENS", 128)
-        };
-        let fits = |warps| {
-            segments
-                .iter()
-                .all(|segment| 2 * self.stage_bytes(segment, Schedule { warps, tokens }) <= MOST_SHARED_BYTES)
-        };
-        let schedule = Schedule { warps: if fits(4) { 4 } else { 2 }, tokens };
-
+        let schedule = self.matmul_schedule(segments);
+        let tokens = schedule.tokens;
         let mut kernels = Vec::new();
         let (mut grid, mut scratch_bytes) = (Grid { x: 0, y_per_row: 1, y_rows_per_block: tokens, y_extra: 0 }, 0);
         if let Some((route, buffer)) = route {
@@ -63,18 +55,47 @@ impl Emitter<'_, '_> {
         } else {
             self.begin(true);
             let rows = self.writer.rows();
-            self.line(format!(
-                "const int first_row = block_y() * {tokens}, tokens = lesser({rows} - first_row, {tokens});"
-            ));
+            self.line(format!("const int share = tokens_per_block<{tokens}>({rows}), first_row = block_y() * share;"));
+            self.line(format!("const int tokens = lesser({rows} - first_row, share);\nif (tokens <= 0) return;"));
             self.await_inputs();
         }
         for segment in segments {
             self.matmul_segment(segment, schedule);
         }
-        let mut kernel = self.finish("matmul", "matmul.cuh", schedule.warps * WARP, 2);
+        let resident = if schedule.warps > 4 { 1 } else { 2 };
+        let mut kernel = self.finish("matmul", "matmul.cuh", schedule.warps * WARP, resident);
+        if route.is_none() {
+            grid.y_extra =
+                (resident * self.options.multiprocessors / kernel.grid.x).clamp(1, 2 * tokens / TOKEN_RUN) - 1;
+        }
         kernel.headers.push("group_picks.cuh");
         kernels.push(Emitted { grid: Grid { x: kernel.grid.x, ..grid }, ..kernel });
         (kernels, scratch_bytes)
+    }
+
+    /// A thread has registers for the sums of 256 tile-tokens, or of 192 when it loads the activations too.
+    fn matmul_schedule(&self, segments: &[Segment]) -> Schedule {
+        let wide = segments.iter().any(|segment| warp_tiles(segment) > 2);
+        let cols = segments.iter().map(|segment| self.resources.layout(segment.strands[0].matrix).cols);
+        let long = cols.max().unwrap_or(0) >= tune("LONG", LONG_RECORDS) * RECORD_COLS;
+        // The driver keeps a KiB of shared memory for each block.
+        let most_bytes = self.options.most_shared_bytes();
+        let (warps, shared_bytes) = if long { (8, most_bytes) } else { (4, most_bytes / 2 - 1024) };
+        let in_groups = Schedule { warps, tokens: if wide { 64 } else { 128 }, warp_groups: true, shared_bytes };
+        let tokens = if wide || segments[0].route.is_some() { 64 } else { 96 };
+        let portable = |warps| Schedule { warps, tokens, warp_groups: false, shared_bytes: MOST_SHARED_BYTES };
+        let fits = |schedule: &Schedule| {
+            let stages = if schedule.warp_groups { 3 } else { 2 };
+            segments.iter().all(|segment| stages * self.stage_bytes(segment, *schedule) <= schedule.shared_bytes)
+        };
+        let choices = self
+            .options
+            .has_warp_groups()
+            .then_some(in_groups)
+            .filter(|_| tune("GROUPS", 1) == 1)
+            .into_iter()
+            .chain([portable(4)]);
+        choices.into_iter().find(fits).unwrap_or(portable(2))
     }
 
     fn grouping_kernel(&mut self, route: ValueId, buffer: BufferId, tokens: usize, most_batches: usize) -> Emitted {
@@ -95,17 +116,17 @@ impl Emitter<'_, '_> {
         )
     }
 
-    /// `STAGE_BYTES` of `matmul.cuh`.
+    /// A warp group's operand must start on a multiple of 1,024 bytes.
     fn stage_bytes(&self, segment: &Segment, schedule: Schedule) -> usize {
         let record_bytes = self.resources.layout(segment.strands[0].matrix).record_bytes;
-        schedule.tokens * (2 * RECORD_COLS + 16) + schedule.warps * warp_tiles(segment) * record_bytes
+        (schedule.tokens * 2 * RECORD_COLS + schedule.warps * warp_tiles(segment) * record_bytes).next_multiple_of(1024)
     }
 
     fn matmul_segment(&mut self, segment: &Segment, schedule: Schedule) {
         let MatmulInput::Buffer { buffer, per_pick } = segment.input else { unreachable!("prefill has no prologues") };
         let (strands, tiles, stage_bytes) =
             (segment.strands.len(), warp_tiles(segment), self.stage_bytes(segment, schedule));
-        let stages = (MOST_SHARED_BYTES / stage_bytes).clamp(2, 4);
+        let stages = (schedule.shared_bytes / stage_bytes).clamp(2, if schedule.warp_groups { 6 } else { 4 });
         self.writer
             .need_shared((stages * stage_bytes).max(schedule.tokens * (schedule.warps * tiles * TILE_ROWS + 4) * 4));
         let layout = self.resources.layout(segment.strands[0].matrix);
@@ -117,7 +138,8 @@ impl Emitter<'_, '_> {
             ("WARP_TILES", tiles),
             ("TOKENS", schedule.tokens),
             ("STAGES", stages),
-            ("SKIP", if segment.route.is_some() { 16 } else { schedule.tokens }),
+            ("STAGE_BYTES", stage_bytes),
+            ("WARP_GROUPS", schedule.warp_groups.into()),
         ]);
         let format = format::define(&mut self.writer, layout);
         let shape = self.writer.define("Shape", format!("using Format = {format};\n{members}"));

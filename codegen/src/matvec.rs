@@ -6,7 +6,7 @@ use crate::emitter::{Emitter, choose, plain};
 use crate::section::{BEFORE_SKELETON, Holes, SectionWriter, reduction_bytes};
 use crate::tune::tune;
 use crate::writer::{Emitted, constants};
-use crate::{DECODE_ROWS, format};
+use crate::{Arg, DECODE_ROWS, format};
 
 const BLOCK_WARPS: usize = 8;
 /// Inputs up to this size are staged in shared memory.
@@ -34,16 +34,20 @@ impl Emitter<'_, '_> {
         settled: &dyn Fn(BufferId) -> bool,
     ) -> Emitted {
         let warps = segments.iter().map(|segment| segment.strands.len()).fold(BLOCK_WARPS, usize::max);
+        // A batch is scheduled for the middle of its range of rows.
+        let rows = |segment: &Segment| if segment.route.is_some() { self.max_rows().div_ceil(2) } else { 1 };
         let tiles =
-            segments.iter().map(|segment| segment.epilogue.groups() * segment.strands.len() * segment.splits).sum();
+            |segment: &Segment| segment.epilogue.groups() * segment.strands.len() * segment.splits * rows(segment);
+        let tiles = segments.iter().map(tiles).sum();
         self.begin(segments.iter().all(|segment| segment.route.is_some()));
         // Sections are short, and later launches wait for them, so their blocks go first.
         self.sections(sections, warps * WARP);
-        for segment in segments {
+        for (number, segment) in segments.iter().enumerate() {
             let schedule = self.schedule(segment, warps, tiles);
             let blocks = segment.epilogue.groups().div_ceil(schedule.block_groups) * segment.splits;
             self.open_part(blocks, schedule.rows == 1);
             self.segment(segment, &schedule, warps * WARP, segment.route.is_none_or(|(_, route)| settled(route)));
+            self.tails(&segment.tails, number, blocks, warps);
             self.close_part();
         }
         let min_blocks = if warps > 12 { 1 } else { tune("MIN_BLOCKS", 2) };
@@ -51,15 +55,34 @@ impl Emitter<'_, '_> {
             "matvec",
             "matvec.cuh",
             warps * WARP,
-            if self.plan.phase == Phase::Single { min_blocks } else { min_blocks.min(2) },
+            if self.plan.phase == Phase::Single || segments.iter().any(|segment| segment.route.is_some()) {
+                min_blocks
+            } else {
+                min_blocks.min(2)
+            },
         )
+    }
+
+    fn tails(&mut self, tails: &[Section], ticket: usize, blocks: usize, warps: usize) {
+        if tails.is_empty() {
+            return;
+        }
+        let (tickets, rows) = (self.fixed(Arg::Tickets, "u32*", "tickets"), self.writer.rows());
+        self.line(format!("if (!last_block::arrive({tickets} + {ticket}, {blocks}, *(u32*)shared_memory())) return;"));
+        for tail in tails {
+            self.line(format!("for (int row = warp_index(); row < {rows}; row += {warps}) {{"));
+            let writer = SectionWriter::new(self.plan.phase, tail, WARP, Holes::default());
+            writer.write_levels(self, ..);
+            writer.write_stores(self);
+            self.line("}");
+        }
     }
 
     fn schedule(&self, segment: &Segment, warps: usize, launch_tiles: usize) -> Schedule {
         let layout = self.resources.layout(segment.strands[0].matrix);
         let records = layout.cols.div_ceil(RECORD_COLS) / segment.splits;
         let (each, wanted_warps) =
-            (warps / segment.strands.len(), tune("WARPS_EACH", 14) * self.options.multiprocessors);
+            (warps / segment.strands.len(), tune("WARPS_EACH", 12) * self.options.multiprocessors);
         let choices = (1..=each).filter(|&slices| each.is_multiple_of(slices) && slices <= records);
         let slices =
             choices.clone().find(|slices| launch_tiles * slices >= wanted_warps).or(choices.max()).unwrap_or(1);

@@ -11,7 +11,9 @@ pub const DECODE_ROWS: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct CompileOptions {
-    /// Steers tile sizes and split-K. The source text is the same for every SM version.
+    /// The compute capability times ten. Only 90 gets kernels of its own.
+    pub sm: u32,
+    /// Steers tile sizes and split-K.
     pub multiprocessors: usize,
     /// The most rows of a prefill step. It sizes the prefill arena, and is at most 8,192.
     pub chunk_tokens: usize,

@@ -7,6 +7,8 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::{Direction, visit::Dfs};
 use sinter_ir::{Graph, Op, ValueId};
 
+use crate::fuse_tails::tail_of;
+
 /// Whether an op needs a skeleton of its own, instead of fusing into one.
 pub(crate) fn is_structured(op: &Op) -> bool {
     matches!(
@@ -35,7 +37,8 @@ fn value(vertex: NodeIndex) -> ValueId {
 }
 
 impl Dataflow {
-    pub fn new(graph: &Graph, given: Option<ValueId>, root: ValueId) -> Dataflow {
+    /// With `tails`, a node that can be a tail joins the wave of its operand.
+    pub fn new(graph: &Graph, given: Option<ValueId>, root: ValueId, tails: bool) -> Dataflow {
         let count = graph.nodes.len();
         let mut edges = DiGraph::new();
         for _ in 0..count {
@@ -55,7 +58,8 @@ impl Dataflow {
         for user in graph.values().filter(|&user| live[user.0 as usize] && Some(user) != given) {
             let (op, at) = (&graph.node(user).op, user.0 as usize);
             let operands = || op.inputs().into_iter().map(|operand| operand.0 as usize);
-            wave[at] = operands().map(|operand| wave[operand]).max().unwrap_or(0) + usize::from(is_structured(op));
+            wave[at] = operands().map(|operand| wave[operand]).max().unwrap_or(0)
+                + usize::from(is_structured(op) && !(tails && tail_of(graph, user).is_some_and(|x| Some(x) != given)));
             varies[at] = is_structured(op)
                 || matches!(op, Op::Token | Op::Position | Op::Past { .. })
                 || operands().any(|operand| varies[operand]);

@@ -8,13 +8,16 @@ use sinter_ir::{DType, ValueId};
 
 use crate::inline::{Enclosing, Inliner};
 use crate::planner::Planner;
-use crate::{BufferId, Expr, Index, Pass, Phase, Section, Storage, Store, Strand, TILE_ROWS, Target, Var};
+use crate::{BufferId, Expr, Index, Pass, Phase, Section, Source, Storage, Store, Strand, TILE_ROWS, Target, Var};
 
 /// In decode a warp takes one strand. In prefill it holds the sums of all of them in registers.
 const MOST_DECODE_STRANDS: usize = 16;
 const MOST_PREFILL_STRANDS: usize = 4;
 /// How many elements of the result one sum may feed, as when it is added to each of several streams.
 const MOST_FAN_OUT: usize = 8;
+
+/// Routers and gates are narrower than this, and stay in f32.
+const WIDE_ELEMENTS: usize = 2048;
 
 /// A segment's strands, epilogue, and the bound on the epilogue's lanes.
 type Fused = (Vec<Strand>, Section, (Index, usize));
@@ -30,10 +33,13 @@ impl Planner<'_> {
                 .map(|fused| (value, fused))
         });
         let (value, mut fused) = fused.unwrap_or_else(|| (node, self.plain_epilogue(node)));
+        let is_wide = self.graph.node(value).elements() >= WIDE_ELEMENTS;
+        let reads_buffers =
+            fused.1.exprs.iter().any(|(_, scalar)| matches!(scalar.expr, Expr::Load(Source::Buffer(_), _)));
         let storage = match self.storage_for(value) {
             _ if splits > 1 => Storage::F32,
-            // Each expert's output is as large as the whole residual, so its traffic matters in prefill.
-            Storage::F32 if self.phase == Phase::Prefill && self.linear(node).route.is_some() => Storage::Bf16,
+            // Wide projections make most of a prefill's traffic. A residual is spared, as its errors would add up.
+            Storage::F32 if self.phase == Phase::Prefill && is_wide && !reads_buffers => Storage::Bf16,
             storage => storage,
         };
         aim(&mut fused.1, self.stored.allocate(self.graph, value, storage, splits));

@@ -58,6 +58,10 @@ impl Planner<'_> {
             requests.retain(|request| !self.is_met(request));
             let mut all: Vec<Request> = Vec::new();
             let roots: Vec<ValueId> = requests.iter().map(|request| request.value).chain(inlined.to_vec()).collect();
+            if let Some(sum) = self.broadcast_sum(&roots) {
+                self.store_first(NeedsStored(sum));
+                continue;
+            }
             for request in requests.iter().copied().chain(self.needed_later(&roots)) {
                 let request = self.without_reshapes(request);
                 if !all.contains(&request) {
@@ -80,6 +84,20 @@ impl Planner<'_> {
                 && self.flow.users(value).any(|user| self.flow.wave(user) > self.wave)
         };
         self.flow.waves[self.wave - 1].iter().copied().filter(worthwhile).map(|value| self.keep(value)).collect()
+    }
+
+    /// A wide sum that would be worked out again for each copy of a broadcast. In prefill, that outweighs a launch.
+    fn broadcast_sum(&self, roots: &[ValueId]) -> Option<ValueId> {
+        let elements = |value| self.graph.node(value).elements();
+        let is_sum =
+            |&value: &ValueId| matches!(self.graph.node(value).op, Op::Reduce { .. }) && elements(value) >= PLAIN_LANES;
+        let cone = if self.phase == Phase::Prefill { self.cone(roots) } else { BTreeSet::new() };
+        cone.iter().copied().find(|&value| {
+            let is_broadcast = |user| cone.contains(&user) && elements(user) >= 2 * elements(value);
+            !roots.contains(&value)
+                && self.flow.users(value).any(is_broadcast)
+                && self.cone(&[value]).iter().any(is_sum)
+        })
     }
 
     /// One buffer serves a value and all its reshapes.

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use sinter_ir::{Binary, DType, Data, Graph, Op, Reduction, ValueId};
 
 use crate::stored::Stored;
-use crate::{Atom, Expr, ExprId, Exprs, History, Index, Scalar, Source, Strand, TILE_ROWS, TableRow, Var};
+use crate::{Atom, BufferId, Expr, ExprId, Exprs, History, Index, Scalar, Source, Strand, TILE_ROWS, TableRow, Var};
 
 /// Reductions up to this long become plain sums, which any thread can work out alone.
 pub(crate) const UNROLLED_EXTENT: usize = 16;
@@ -98,16 +98,20 @@ impl<'a> Inliner<'a> {
         }
     }
 
+    /// An element of a buffer: the sum of its parts.
+    pub fn load(&mut self, id: BufferId, index: &Index) -> ExprId {
+        let buffer = self.stored.buffers[id.0 as usize];
+        let dtype = self.graph.node(buffer.value).dtype;
+        let part = |part| Expr::Load(Source::Buffer(id), index.shifted((part * buffer.elements) as i64));
+        let parts: Vec<_> = (0..buffer.parts).map(|number| self.push(part(number), dtype)).collect();
+        self.fold(Binary::Add, &parts)
+    }
+
     fn build(&mut self, value: ValueId, index: &Index) -> Built {
         let graph = self.graph;
         let node = graph.node(value);
-        if let Some(id) = self.stored.best(value) {
-            let buffer = self.stored.buffers[id.0 as usize];
-            let parts = (0..buffer.parts).map(|part| {
-                self.push(Expr::Load(Source::Buffer(id), index.shifted((part * buffer.elements) as i64)), node.dtype)
-            });
-            let parts: Vec<_> = parts.collect();
-            return Ok(self.fold(Binary::Add, &parts));
+        if let Some(buffer) = self.stored.best(value) {
+            return Ok(self.load(buffer, index));
         }
         let expr = match &node.op {
             Op::Token => Expr::Token,

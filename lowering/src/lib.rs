@@ -9,6 +9,7 @@ mod dataflow;
 mod fuse_epilogues;
 mod fuse_primitives;
 mod fuse_prologues;
+mod fuse_tails;
 mod host_index;
 mod index;
 mod inline;
@@ -37,7 +38,8 @@ pub use scalar::*;
 pub struct LoweringError(pub String);
 
 /// The names of the passes that can be switched off.
-pub const OPTIONAL_PASSES: &[&str] = &["merge_projections", "split_k", "fuse_epilogues", "fuse_prologues"];
+pub const OPTIONAL_PASSES: &[&str] =
+    &["merge_projections", "split_k", "fuse_epilogues", "fuse_prologues", "fuse_tails"];
 
 /// In the order of `OPTIONAL_PASSES`.
 #[derive(Clone, Copy)]
@@ -46,6 +48,7 @@ enum Pass {
     SplitK,
     FuseEpilogues,
     FusePrologues,
+    FuseTails,
 }
 
 #[derive(Clone, Debug)]

@@ -61,10 +61,13 @@ impl Planner<'_> {
                 });
                 let route = route.map(|route| (route, self.operands([(route, Storage::I64)])[0]));
                 let (strands, epilogue, within) = self.epilogue(node, users, splits);
-                segments.push(Segment { strands, input, route, epilogue, within, splits });
+                let tails = self.tails(node, &epilogue);
+                segments.push(Segment { strands, input, route, epilogue, within, splits, tails });
             }
         }
 
+        // Dense weights can be on their way before the launch has its inputs, so their blocks go first.
+        segments.sort_by_key(|segment| segment.route.is_some());
         let mut launches: Vec<Vec<Segment>> = Vec::new();
         for segment in segments {
             // A prefill grid is shaped by its route, so only segments with the same one can share it.

@@ -124,6 +124,8 @@ pub struct Segment {
     pub within: (Index, usize),
     /// Blocks that share a tile, each storing its own part.
     pub splits: usize,
+    /// They read what the epilogue stored, so the segment's last block to finish runs them, a warp to a row.
+    pub tails: Vec<Section>,
 }
 
 #[derive(Clone, Debug)]
@@ -170,7 +172,7 @@ impl Launch {
         match &self.work {
             Work::Matmul(segments) => {
                 for segment in segments {
-                    all.push(&segment.epilogue);
+                    all.extend(segment.tails.iter().chain([&segment.epilogue]));
                     if let MatmulInput::Prologue(prologue) = &segment.input {
                         all.push(prologue);
                     }
@@ -186,6 +188,7 @@ impl Launch {
         self.all_sections().into_iter().flat_map(|section| &section.exprs.scalars).map(|scalar| &scalar.expr)
     }
 
+    /// What it reads of earlier launches.
     pub fn reads(&self) -> Vec<BufferId> {
         let mut buffers = match &self.work {
             Work::Matmul(segments) => segments.iter().flat_map(Segment::operands).collect(),
@@ -199,6 +202,11 @@ impl Launch {
             Expr::Past { history, .. } => history.rows.as_ref().map(|(buffer, _)| *buffer),
             _ => None,
         }));
+        if let Work::Matmul(segments) = &self.work {
+            let tailed = segments.iter().filter(|segment| !segment.tails.is_empty());
+            let own: Vec<Target> = tailed.map(|segment| segment.epilogue.stores[0].target).collect();
+            buffers.retain(|&buffer| !own.contains(&Target::Buffer(buffer)));
+        }
         sorted_set(buffers)
     }
 

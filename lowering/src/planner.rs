@@ -7,7 +7,7 @@ use sinter_ir::{DType, Graph, Op, ValueId, Weights};
 use crate::dataflow::{Dataflow, is_structured};
 use crate::fuse_primitives::{Request, Sink};
 use crate::stored::Stored;
-use crate::{BufferId, Launch, LowerOptions, Phase, Plan, Pool, Section, Storage, Work};
+use crate::{BufferId, Launch, LowerOptions, Pass, Phase, Plan, Pool, Section, Storage, Work};
 
 pub(crate) struct Planner<'a> {
     pub graph: &'a Graph,
@@ -30,7 +30,8 @@ pub(crate) fn plan(
     given: Option<(ValueId, Storage)>,
     root: (ValueId, Storage),
 ) -> Plan {
-    let flow = Dataflow::new(graph, given.map(|(value, _)| value), root.0);
+    let tails = phase != Phase::Prefill && options.runs(Pass::FuseTails);
+    let flow = Dataflow::new(graph, given.map(|(value, _)| value), root.0, tails);
     let mut stored = Stored::new(options.stage_tables);
     let input = given.map(|(value, storage)| stored.allocate(graph, value, storage, 1));
     input.inspect(|&buffer| stored.mark_written(buffer));
@@ -54,7 +55,9 @@ impl Planner<'_> {
         for node in ops.collect::<Vec<_>>() {
             match graph.node(node).op {
                 Op::Linear { .. } => linears.push(node),
-                Op::TopK { x } => beside.push(Request { value: x, sink: Sink::TopK(node) }),
+                Op::TopK { x } if self.flow.wave(x) < self.wave => {
+                    beside.push(Request { value: x, sink: Sink::TopK(node) })
+                }
                 Op::SelectBlocks { query, key, .. } => self.select_blocks(node, query, key),
                 Op::Attention { query, blocks, .. } => self.attention(node, query, blocks),
                 Op::DeltaRule { query, key, value, beta, log_decay } => {

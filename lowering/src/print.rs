@@ -41,6 +41,7 @@ impl Plan {
                             MatmulInput::Prologue(prologue) => format!("  prologue {}", section(prologue)),
                         });
                         lines.push(format!("  epilogue {}", section(&segment.epilogue)));
+                        lines.extend(segment.tails.iter().map(|tail| format!("  tail {}", section(tail))));
                     }
                 }
                 Work::DeltaStep { inputs, epilogue, .. } => {

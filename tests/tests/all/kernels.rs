@@ -213,6 +213,14 @@ fn kernels_of_older_cards_match_transformers() {
 }
 
 #[test]
+fn warp_group_kernels_match_transformers_on_the_emulator() {
+    let golden = Golden::open("flash-next-fp4-local");
+    let emulator = Box::new(Emulator::new().posing_as(90));
+    let executor = &mut *load_on(emulator, &golden.model, &options(Device::Emulator)).unwrap();
+    golden.assert_close(0, &golden.feed(executor, 0, 0, golden.prompt_tokens, 77), "sm_90");
+}
+
+#[test]
 fn overlapping_launches_change_no_bit() {
     if let Err(why) = Cuda::open() {
         return crate::skip("gpu", why);

@@ -20,6 +20,7 @@ use crate::{Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemo
 
 /// What the smallest supported card gives a block.
 const SHARED_BYTES: u32 = 99 << 10;
+const SM_90_SHARED_BYTES: u32 = 227 << 10;
 const MAX_GRID: [u32; 2] = [i32::MAX as u32, 65535];
 const DEFAULT_MEMORY_BYTES: u64 = 8 << 30;
 const ALIGN: usize = 16;
@@ -27,6 +28,7 @@ const ALIGN: usize = 16;
 /// A device that runs each command before the call returns.
 pub struct Emulator {
     memory_bytes: u64,
+    sm: u32,
     state: Mutex<State>,
 }
 
@@ -66,7 +68,16 @@ impl Emulator {
 
     /// An emulator that refuses to allocate more than this in all.
     pub fn with_memory(memory_bytes: u64) -> Emulator {
-        Emulator { memory_bytes, state: Mutex::default() }
+        Emulator { memory_bytes, sm: 89, state: Mutex::default() }
+    }
+
+    /// It poses as sm_89 unless told otherwise, and so gets the kernels of consumer cards.
+    pub fn posing_as(self, sm: u32) -> Emulator {
+        Emulator { sm, ..self }
+    }
+
+    fn shared_bytes(&self) -> u32 {
+        if self.sm == 90 { SM_90_SHARED_BYTES } else { SHARED_BYTES }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -116,9 +127,9 @@ impl Device for Emulator {
     fn info(&self) -> Result<DeviceInfo> {
         Ok(DeviceInfo {
             name: "emulator".into(),
-            sm: 90,
+            sm: self.sm,
             multiprocessors: 4,
-            shared_bytes: SHARED_BYTES,
+            shared_bytes: self.shared_bytes(),
             free_bytes: self.memory_bytes - self.state().used_bytes,
             total_bytes: self.memory_bytes,
         })
@@ -198,11 +209,11 @@ impl Device for Emulator {
         let loaded =
             state.kernels.get(launch.kernel.0).ok_or_else(|| DeviceError("the kernel is another device's".into()))?;
         let refuse = |why: String| DeviceError(format!("kernel {}: {why}", loaded.name));
-        check_sizes(&loaded.kernel, launch).map_err(refuse)?;
+        check_sizes(&loaded.kernel, launch, self.shared_bytes()).map_err(refuse)?;
         signals::install();
         let block = match &mut state.block {
             Some(block) => block,
-            none => none.insert(Box::new(Block::new(SHARED_BYTES)?)),
+            none => none.insert(Box::new(Block::new(self.shared_bytes())?)),
         };
         block.run_grid(loaded.kernel, launch).map_err(|failure| refuse(state.explain(failure)))
     }
@@ -234,15 +245,15 @@ impl Device for Emulator {
     }
 }
 
-fn check_sizes(kernel: &abi::Kernel, launch: &Launch) -> std::result::Result<(), String> {
+fn check_sizes(kernel: &abi::Kernel, launch: &Launch, most_shared_bytes: u32) -> std::result::Result<(), String> {
     let Launch { grid, threads, shared_bytes, .. } = *launch;
     let max_threads = kernel.threads.min(MAX_THREADS as u64);
     if grid.iter().zip(MAX_GRID).any(|(&blocks, most)| blocks == 0 || blocks > most) {
         Err(format!("the grid {grid:?} is empty or exceeds {MAX_GRID:?}"))
     } else if threads == 0 || u64::from(threads) > max_threads {
         Err(format!("it takes 1 to {max_threads} threads, not {threads}"))
-    } else if shared_bytes > SHARED_BYTES {
-        Err(format!("{shared_bytes} bytes of shared memory exceed the limit of {SHARED_BYTES}"))
+    } else if shared_bytes > most_shared_bytes {
+        Err(format!("{shared_bytes} bytes of shared memory exceed the limit of {most_shared_bytes}"))
     } else if kernel.args_bytes / 8 != launch.args.len() as u64 {
         Err(format!("it takes {} arguments, not {}", kernel.args_bytes / 8, launch.args.len()))
     } else {

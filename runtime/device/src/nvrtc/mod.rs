@@ -115,6 +115,8 @@ impl Nvrtc {
     ) -> Result<Vec<Cubin>> {
         check_names(headers, kernels)?;
         let (architecture, output) = match target {
+            // Warp-group products need the variant that is for this one architecture.
+            Target::Cubin(90) => ("-arch=sm_90a".to_owned(), self.cubin),
             Target::Cubin(sm) => (format!("-arch=sm_{sm}"), self.cubin),
             Target::Ptx(sm) => (format!("-arch=compute_{sm}"), self.ptx),
         };

@@ -25,6 +25,7 @@ pub struct Sizes {
 
 /// In order of preference.
 pub const GPU_SIZES: &[Sizes] = &[
+    Sizes { chunk: 8192, context: 65536 },
     Sizes { chunk: 4096, context: 65536 },
     Sizes { chunk: 2048, context: 32768 },
     Sizes { chunk: 512, context: 8192 },
@@ -186,6 +187,7 @@ impl Planner<'_> {
     fn compile(&self, sizes: Sizes, offload: bool) -> Result<Candidate, EngineError> {
         let Planner { model, options, .. } = self;
         let compile_options = CompileOptions {
+            sm: self.device.sm,
             multiprocessors: self.device.multiprocessors as usize,
             chunk_tokens: sizes.chunk,
             context_tokens: sizes.context,
