@@ -101,7 +101,7 @@ pub trait Executor: Send {
     /// Measures how fast the memory that holds the weights reads, in bytes per second.
     fn measure_bandwidth(&mut self) -> Result<f64, EngineError>;
 
-    /// Advances the spans as `step` does, timing each launch with none overlapping another.
+    /// Advances the spans as `step` does, and times each launch.
     fn profile(&mut self, _spans: &[Span]) -> Result<Vec<KernelTime>, EngineError> {
         Err(EngineError("only generated kernels can be profiled: use --device cuda".into()))
     }

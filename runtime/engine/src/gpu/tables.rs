@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 use sinter_codegen::StagedRows;
+use sinter_lowering::HostIndex;
 use sinter_weights::Model;
 
 use super::step::InputLayout;
@@ -14,6 +15,17 @@ const READER_THREADS: usize = 32;
 
 /// A decode step's rows are read in less than this when they are in the page cache. Waking the readers takes longer.
 const SERIAL_BUDGET: Duration = Duration::from_micros(100);
+
+/// Fewer tokens than this are not worth another thread.
+const TOKENS_PER_THREAD: usize = 64;
+
+fn rows_wanted(index: &HostIndex, span: &Span) -> Vec<usize> {
+    let (positions, rows) = (span.start..span.tokens.len(), |position| index.rows(span.tokens, position));
+    if positions.len() < TOKENS_PER_THREAD {
+        return positions.flat_map(rows).collect();
+    }
+    positions.into_par_iter().with_min_len(TOKENS_PER_THREAD).flat_map_iter(rows).collect()
+}
 
 pub struct TableReader {
     readers: rayon::ThreadPool,
@@ -37,9 +49,7 @@ impl TableReader {
         out: &mut [u8],
     ) -> Result<(), EngineError> {
         for (StagedRows { table, index }, offsets) in staged.iter().zip(&layout.staged) {
-            let tokens =
-                spans.iter().flat_map(|span| (span.start..span.tokens.len()).map(|position| (span.tokens, position)));
-            let wanted: Vec<usize> = tokens.flat_map(|(tokens, position)| index.rows(tokens, position)).collect();
+            let wanted: Vec<usize> = spans.iter().flat_map(|span| rows_wanted(index, span)).collect();
             for (plane_index, plane) in model.weights.format(*table).planes.iter().enumerate() {
                 let row_bytes = plane.row_bytes(model.graph.matrix(*table).cols);
                 let mut distinct: Vec<_> = wanted.iter().map(|row| row / plane.tile_rows).collect();
