@@ -1,0 +1,64 @@
+"""Serves real models with the `sinter` binary, and holds their answers to those of transformers.
+
+There are two recordings of the same chats. In tests/golden/real, transformers masked the padding token wherever the
+prompt had it, and both templates end each message with that token; so it is compared on prompts without it. In
+tests/golden/real-unmasked, from record.py, it saw whole prompts, as a chat does.
+"""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from logprobs import check_logprobs
+from server import Json, serve
+
+TESTS = Path(__file__).resolve().parent.parent
+GOLDENS = sorted(path.stem for path in (TESTS / "golden" / "real").glob("*.json"))
+
+
+def read_golden(folder: str, name: str) -> Json:
+    golden: Json = json.loads((TESTS / "golden" / folder / f"{name}.json").read_text(encoding="utf-8"))
+    return golden
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default_binary = os.environ.get("SINTER_BIN", TESTS.parent / "target" / "release" / "sinter")
+    parser.add_argument("binary", type=Path, nargs="?", default=default_binary)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--only", choices=GOLDENS, help="test one model")
+    parser.add_argument("--model", help="with --only, a folder to use in place of the hub id")
+    parser.add_argument("--no-openai", action="store_true", help="skip the chats, which need it")
+    arguments = parser.parse_args()
+    if arguments.model and not arguments.only:
+        parser.error("--model needs --only")
+    if not __debug__:
+        parser.error("the checks are assertions, so run without -O")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.no_openai:
+        print("skipped: the chats through the openai client")
+    else:
+        import openai_chat
+    for name in [arguments.only] if arguments.only else GOLDENS:
+        golden = read_golden("real-unmasked", name)
+        flags = ["--device", arguments.device, "--max-context", "1024"]
+        with serve(arguments.binary, arguments.model or golden["repo"], flags) as server:
+            for number, case in enumerate(read_golden("real", name)["cases"], 1):
+                visible = [token for token in case["prompt_ids"] if token != golden["pad_token_id"]]
+                check_logprobs(server, f"{name} {number} without padding", case | {"prompt_ids": visible})
+            for number, case in enumerate(golden["cases"], 1):
+                check_logprobs(server, f"{name} {number}", case)
+                if not arguments.no_openai:
+                    openai_chat.check_chat(server, f"{name} {number}", case)
+            if not arguments.no_openai:
+                openai_chat.check_refusal(server)
+    print("passed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Runs `sinter serve` on a free loopback port."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from queue import Queue
+from typing import IO, Any
+
+Json = dict[str, Any]
+
+PATIENCE_SECONDS = 900
+READY = re.compile(r"API server is ready at (http://127\.0\.0\.1:\d+)")
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+
+    def post(self, path: str, body: Json) -> Json:
+        request = urllib.request.Request(
+            self.url + path,
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
+        )
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with without_proxy.open(request, timeout=PATIENCE_SECONDS) as response:
+            reply: Json = json.load(response)
+        return reply
+
+
+def relay_log(log: IO[str], urls: Queue[str | None]) -> None:
+    for line in log:
+        sys.stderr.write(line)
+        if ready := READY.search(line):
+            urls.put(ready[1])
+    urls.put(None)
+
+
+@contextmanager
+def serve(binary: Path, model: str, flags: Sequence[str]) -> Iterator[Server]:
+    """On leaving, the server must stop cleanly when asked to."""
+    command = [str(binary.resolve()), "serve", "--model", model, "--port", "0", *flags]
+    environment = {k: v for k, v in os.environ.items() if k != "SINTER_API_KEY"}
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment)
+    try:
+        urls: Queue[str | None] = Queue()
+        threading.Thread(target=relay_log, args=(process.stderr, urls), daemon=True).start()
+        url = urls.get(timeout=PATIENCE_SECONDS)
+        assert url, f"the server exited with {process.wait()} before it was ready"
+        yield Server(url)
+        process.terminate()
+        assert process.wait(PATIENCE_SECONDS) == 0, "the server did not stop cleanly"
+    finally:
+        process.kill()
+        process.wait()
