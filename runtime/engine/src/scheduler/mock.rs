@@ -32,7 +32,8 @@ fn hash(tokens: impl IntoIterator<Item = u32>) -> u64 {
 
 pub fn logits_after(tokens: &[u32]) -> Vec<f32> {
     let hash = hash(tokens.iter().copied());
-    let logit = |token: u32| if token < FAILS { (random_bits(hash, token.into()) >> 44) as f32 / 262_144.0 } else { -1e3 };
+    let logit =
+        |token: u32| if token < FAILS { (random_bits(hash, token.into()) >> 44) as f32 / 262_144.0 } else { -1e3 };
     (0..VOCABULARY as u32).map(|token| if tokens.contains(&POISONS) { f32::NAN } else { logit(token) }).collect()
 }
 

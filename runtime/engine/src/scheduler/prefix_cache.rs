@@ -60,6 +60,14 @@ impl PrefixCache {
         Some(hit)
     }
 
+    /// Counts as a use of the entry for exactly these tokens, if there is one.
+    pub fn refresh(&mut self, tokens: &[u32]) {
+        let index = self.entries.iter().position(|entry| entry.tokens == tokens);
+        if let Some(entry) = index.and_then(|index| self.entries.remove(index)) {
+            self.entries.push_back(entry);
+        }
+    }
+
     pub fn holds(&self, tokens: &[u32]) -> bool {
         self.entries.iter().any(|entry| entry.resumable_tokens(tokens) == tokens.len())
     }

@@ -302,6 +302,15 @@ fn next_turn_resumes_whether_or_not_the_reply_is_echoed() {
 }
 
 #[test]
+fn snapshot_of_the_system_turn_outlasts_a_long_conversation() {
+    let options = SchedulerOptions { prefix_cache_bytes: 6 * size_of::<u64>(), ..SchedulerOptions::default() };
+    let engine = Engine::start(Box::new(Mock::new(1, 16, 400, true)), options);
+    let turn = |tokens: &[u32]| run(&engine, Request { snapshot_at: vec![40, tokens.len() - 2], ..reusing(tokens, 2) });
+    (5..20).for_each(|turns| drop(turn(&prompt(1, 10 * turns)).unwrap()));
+    assert_eq!(turn(&[prompt(1, 40), prompt(2, 10)].concat()).unwrap().1.cached_tokens, 40);
+}
+
+#[test]
 fn snapshots_stay_within_their_budget() {
     for (prefix_cache_bytes, held) in [(20, 16), (0, 0)] {
         let options = SchedulerOptions { prefix_cache_bytes, ..SchedulerOptions::default() };

@@ -161,6 +161,8 @@ impl Worker {
         if needed > available {
             return Ok(false);
         }
+        // Earlier branch points are not passed again, so their snapshots must outlast those of later turns.
+        job.snapshot_points().iter().for_each(|&point| self.cache.refresh(&job.tokens[..point]));
         // The last token always runs, for its logits.
         let resumable = &job.tokens[..job.tokens.len() - 1];
         let hit = if job.reads_cache() { self.cache.find(resumable, &mut self.pages) } else { None };
