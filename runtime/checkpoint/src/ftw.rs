@@ -67,7 +67,7 @@ pub(crate) fn open(dir: &Path) -> Result<Checkpoint> {
         if file_bytes < shard.nbytes {
             return Err(Error::at(&path, format!("cut short at {file_bytes} of {} bytes", shard.nbytes)));
         }
-        checkpoint.files.push(DataFile { path, file, continues_after: Some(shard.nbytes) });
+        checkpoint.files.push(DataFile::new(path, file, Some(shard.nbytes)));
         end = end.saturating_add(shard.nbytes);
     }
 
@@ -79,7 +79,7 @@ pub(crate) fn open(dir: &Path) -> Result<Checkpoint> {
     for name in &index.side_files {
         let path = dir.join(name);
         let (file, tensors) = read_header(&path, checkpoint.files.len())?;
-        checkpoint.files.push(DataFile { path, file, continues_after: None });
+        checkpoint.files.push(DataFile::new(path, file, None));
         checkpoint.tensors.extend(tensors);
     }
     checkpoint.refuse_repeated_names()?;

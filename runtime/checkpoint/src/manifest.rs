@@ -171,7 +171,7 @@ impl Table<'_> {
         }
         let ((file, file_bytes), number) = (open_regular(&path)?, self.checkpoint.files.len());
         self.opened.insert(path.clone(), (number, file_bytes));
-        self.checkpoint.files.push(DataFile { path, file, continues_after: None });
+        self.checkpoint.files.push(DataFile::new(path, file, None));
         Ok((number, file_bytes))
     }
 

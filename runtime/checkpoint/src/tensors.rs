@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use rayon::prelude::*;
 use safetensors::Dtype;
@@ -36,6 +37,13 @@ pub(crate) struct DataFile {
     pub file: File,
     /// The number of bytes after which a tensor carries on in the next file.
     pub continues_after: Option<u64>,
+    readahead_stopped: Once,
+}
+
+impl DataFile {
+    pub fn new(path: PathBuf, file: File, continues_after: Option<u64>) -> DataFile {
+        DataFile { path, file, continues_after, readahead_stopped: Once::new() }
+    }
 }
 
 /// The open weight files of one folder. Opening reads headers only.
@@ -82,7 +90,7 @@ impl Checkpoint {
     /// One safetensors file on its own.
     pub fn open_file(path: &Path) -> Result<Checkpoint> {
         let (file, tensors) = read_header(path, 0)?;
-        Ok(Checkpoint { files: vec![DataFile { path: path.into(), file, continues_after: None }], tensors })
+        Ok(Checkpoint { files: vec![DataFile::new(path.into(), file, None)], tensors })
     }
 
     /// Every tensor, with those of a safetensors file in the order of their data. Names are distinct.
@@ -107,6 +115,12 @@ impl Checkpoint {
             Some(stride) => self.read_strided(tensor, stride, start, out),
         };
         read.map_err(|cause| Error::at(path, format!("cannot read tensor {:?}: {cause}", tensor.name)))
+    }
+
+    /// Tells the system that the tensor's file will from now on be read in small, scattered pieces.
+    pub fn stop_readahead(&self, tensor: &Tensor) {
+        let DataFile { file, readahead_stopped, .. } = &self.files[tensor.file];
+        readahead_stopped.call_once(|| advise_random(file));
     }
 
     /// All the bytes of a tensor.
@@ -161,7 +175,7 @@ impl Checkpoint {
         let mut checkpoint = Checkpoint { files: Vec::new(), tensors: Vec::new() };
         for (name, header) in names.iter().zip(headers) {
             let (file, tensors) = header?;
-            checkpoint.files.push(DataFile { path: dir.join(name), file, continues_after: None });
+            checkpoint.files.push(DataFile::new(dir.join(name), file, None));
             checkpoint.tensors.extend(tensors);
         }
         Ok(checkpoint)
@@ -178,6 +192,15 @@ impl Checkpoint {
         Ok(())
     }
 }
+
+#[cfg(target_os = "linux")]
+fn advise_random(file: &File) {
+    // SAFETY: the descriptor is open. Advice changes no contents, so a refusal does not matter.
+    unsafe { libc::posix_fadvise(std::os::fd::AsRawFd::as_raw_fd(file), 0, 0, libc::POSIX_FADV_RANDOM) };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn advise_random(_: &File) {}
 
 #[cfg(unix)]
 fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {

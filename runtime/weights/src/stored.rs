@@ -126,6 +126,9 @@ impl Weights for StoredWeights {
                 &mut out[(row - rows.start) * plane.row_bytes..(end.min(rows.end) - rows.start) * plane.row_bytes];
             // A matrix has experts or shards, never both.
             let piece = &plane.pieces[expert + shard];
+            if self.graph.matrix(matrix).streamed && rows.len() == 1 && end - start > 1 {
+                self.checkpoint.stop_readahead(self.tensor(piece.tensors()[0]));
+            }
             self.read_piece(piece, [end - start, plane.row_bytes], row - start, out)?;
             check_values(elem, plane.values, out).map_err(|complaint| self.damaged(piece.tensors()[0], complaint))?;
             row = end;
