@@ -139,3 +139,19 @@ fn definitions_are_replaced_without_a_rebuild() {
         );
     }
 }
+
+#[cfg(unix)]
+#[test]
+fn check_exits_with_1_and_names_a_broken_kernel() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let folder = tempfile::tempdir().unwrap();
+    let (file, compiler) = (folder.path().join("small.ron"), folder.path().join("compiler"));
+    std::fs::write(&file, SMALL_GRAPH).unwrap();
+    std::fs::write(&compiler, "#!/bin/sh\nsed -i.whole s/tanhf/sinf/g batch.cpp && exec c++ \"$@\"\n").unwrap();
+    std::fs::set_permissions(&compiler, std::fs::Permissions::from_mode(0o755)).unwrap();
+    let mut check = command(IR_CHECK, &[&text(&file), "--device", "emulator", "--tokens", "9"]);
+    let output = check.env("CXX", compiler).env("SINTER_CACHE_DIR", folder.path()).output().unwrap();
+    let names_it = String::from_utf8_lossy(&output.stdout).contains("FAILED: the first difference is in logits");
+    assert!(output.status.code() == Some(1) && names_it, "{output:?}");
+}
