@@ -1,8 +1,9 @@
-// Attention for rows that each have their own keys: decode, and prefill over selected blocks from FIRST_POSITION on.
+// Attention for decode, where each row has its own keys and latency is all that matters.
 //
-// A team is up to 16 query heads of one row and KV head, which are the rows of the products. Its keys are split among
-// up to SPLITS blocks, in a way that depends on its position alone, and the last block to finish merges their means.
-// Each of a block's four warps scores a quarter of a tile's keys, then sums a quarter of the columns of its values.
+// A team is up to TEAM_HEADS query heads of one row and KV head, and COLUMNS columns of their values. Its keys are
+// split among up to SPLITS blocks, in a way that depends on its position alone, and the last block to finish merges
+// their means. Teams repeat each other's scores so that several blocks share that merge. A warp takes 16 keys at a
+// time and meets the other warps only at the end.
 #pragma once
 #include "attention_tiles.cuh"
 #include "last_block.cuh"
@@ -10,203 +11,242 @@
 namespace attention_row {
 using namespace attention_tiles;
 
+// How far ahead of the first keys a lone row prefetches, and the elements that one prefetch is counted on to bring.
+constexpr int PREFETCHED_ROUNDS = 4, LINE = 64;
+
+// Read as runs, for which two consecutive rows must lie in different halves of the banks.
+template <int ROWS, class S>
+using RunTile = Tile<ROWS, S::WIDTH + 24>;
+
+// Of a warp's 16 keys, registers have room for the first 8.
+template <class S>
+struct Fetched {
+  RunTile<8, S> later_keys;
+  Tile<16, S::COLUMNS> values;
+};
+
+template <class S>
+struct WarpShared {
+  union {
+    Fetched<S> fetched;
+    float sums[S::TEAM_HEADS][S::COLUMNS + 4];
+  };
+  float peak[S::TEAM_HEADS], total[S::TEAM_HEADS];
+};
+
+// Where the block's result goes. It waits in shared memory because the keys need the registers.
+struct Destination {
+  bf16* output;
+  int team, split, splits, heads, columns;
+};
+
 template <class S>
 struct Shared {
-  CacheTile<S> tiles[2];
-  Tile<16, S::WIDTH> query;
-  float scores[16][S::TILE_KEYS + 8];
-  // Where keys are in the cache. Looking many up at once keeps two dependent loads out of the loop over tiles.
-  u32 tokens[S::LISTED_KEYS];
+  RunTile<S::TEAM_HEADS, S> query;
+  WarpShared<S> warps[S::THREADS / WARP];
+  Destination destination;
   u32 last;
 };
 
-// One split's result. The means are bf16 because reading all of them through one multiprocessor bounds the merge.
-template <class S>
-struct alignas(16) Partial {
-  bf16 mean[16][S::WIDTH];
-  float log2_total[16];
-};
-
-// The keys that a row sees: those of its selected blocks, then a run that ends at the row itself.
-template <class S>
-struct KeyList {
-  const i64* selected;
-  int in_blocks = 0, run_start = 0, length;
-
-  DEVICE KeyList(const Args& args, int row, int position) : selected(args.selected + (i64)row * S::SELECTED) {
-    const int complete = (position + 1) / S::BLOCK_TOKENS;
-    if (S::SELECTED > 0 && complete > S::SELECTED) {
-      in_blocks = S::SELECTED * S::BLOCK_TOKENS;
-      run_start = complete * S::BLOCK_TOKENS;
-    }
-    length = in_blocks + position + 1 - run_start;
-  }
-
-  DEVICE int position(int key) const {
-    if (key >= in_blocks) return run_start + key - in_blocks;
-    return (int)selected[key / S::BLOCK_TOKENS] * S::BLOCK_TOKENS + key % S::BLOCK_TOKENS;
-  }
-};
-
-// This warp's quarter of a tile's scores. Keys from `keys` on are hidden.
-template <class S>
-DEVICE void score_tile(Shared<S>& shared, const CacheTile<S>& tile, const u32 (&query)[S::WIDTH / 16][4], int keys) {
-  UNROLL for (int first = 0; first < S::TILE_KEYS; first += 32) {
-    const int first_key = first + 8 * warp_index();
-    float even[4] = {}, odd[4] = {};
-    UNROLL for (int k = 0; k < S::WIDTH / 16; k += 2) {
-      u32 b[4];
-      load_matrices(b, &tile.keys.at[first_key + lane_index() % 8][16 * k + lane_index() / 8 * 8]);
-      mma(even, query[k], b[0], b[1]);
-      mma(odd, query[k + 1], b[2], b[3]);
-    }
-    UNROLL for (int i = 0; i < 4; i++) {
-      const int key = first_key + fragment_column() + i % 2;
-      const float score = (even[i] + odd[i]) * S::LOG2_SCALE;
-      shared.scores[fragment_row() + i / 2 * 8][key] = key < keys ? score : negative_infinity();
+// The warp starts copying its tokens from FIRST on, where lane i names token i. Tokens from `keys` and columns from
+// `columns` to COLUMNS become zero.
+template <class S, int FIRST, int COLUMNS, class T>
+DEVICE void fetch(T& tile, const bf16* pool, int columns, u32 token, int keys) {
+  UNROLL for (int first = FIRST; first < 16; first += 4) {
+    const int key = first + lane_index() / 8;
+    const bf16* start = pool + (u64)shuffle(token, key) * (S::KV_HEADS * S::HEAD_SIZE);
+    UNROLL for (int line = 0; line < COLUMNS; line += 64) {
+      const int column = line + lane_index() % 8 * 8;
+      const bool inside = S::HEAD_SIZE == S::WIDTH || column < columns;
+      copy_async(&tile.at[key - FIRST][column], start + (inside ? column : 0), inside && key < keys);
     }
   }
 }
 
-// Takes in the first `keys` of the listed tokens, with two tiles in flight.
+// One warp's running softmax. Scores have a head in each row, and sums have one in each column, which wastes no
+// registers on a team of 8.
 template <class S>
-DEVICE void attend(const Args& args, Shared<S>& shared, int kv_head, int keys, Softmax<S::WIDTH / 4>& softmax) {
-  constexpr int KEYS = S::TILE_KEYS;
-  const auto fetch = [&](int first_key) {
-    if (first_key < keys) {
-      shared.tiles[first_key / KEYS % 2].fetch(args, kv_head, [&](int i) {
-        return first_key + i < keys ? shared.tokens[first_key + i] : NO_TOKEN;
-      });
+struct Running {
+  static constexpr int HALVES = S::TEAM_HEADS / 8;
+  float peak[2] = {LOWEST_PEAK, LOWEST_PEAK};
+  float lane_total[HALVES] = {};
+  float sums[HALVES][S::COLUMNS / 16][4] = {};
+
+  // Keys from `keys` on are hidden.
+  DEVICE void absorb(const float (&dots)[2][4], int keys, const Tile<16, S::COLUMNS>& values, bool first) {
+    const int lane = lane_index();
+    u32 weights[HALVES][2];
+    UNROLL for (int half = 0; half < HALVES; half++) {
+      float scores[4], top = peak[half];
+      UNROLL for (int i = 0; i < 4; i++) {
+        const bool seen = i / 2 * 8 + fragment_column() + i % 2 < keys;
+        scores[i] = seen ? dots[i / 2][2 * half + i % 2] * S::LOG2_SCALE : negative_infinity();
+        top = fmaxf(top, scores[i]);
+      }
+      top = fmaxf(top, shuffle_xor(top, 1));
+      top = fmaxf(top, shuffle_xor(top, 2));
+      const float shrink = approx_exp2(peak[half] - top);
+      peak[half] = top;
+      lane_total[half] *= shrink;
+      UNROLL for (int i = 0; i < 4; i++) lane_total[half] += scores[i] = approx_exp2(scores[i] - top);
+      UNROLL for (int i = 0; i < 2; i++) weights[half][i] = pack_bf16(scores[2 * i], scores[2 * i + 1]);
+      if (first) continue;
+      UNROLL for (int i = 0; i < 2; i++) {
+        const float own_shrink = shuffle(shrink, 4 * (fragment_column() + i));
+        UNROLL for (int m = 0; m < S::COLUMNS / 8; m++) sums[half][m / 2][m % 2 * 2 + i] *= own_shrink;
+      }
     }
-    commit_copies();
+    UNROLL for (int m = 0; m < S::COLUMNS / 16; m++) {
+      u32 a[4];
+      load_matrices_transposed(a, &values.at[lane / 16 * 8 + lane % 8][16 * m + lane / 8 % 2 * 8]);
+      UNROLL for (int half = 0; half < HALVES; half++) mma(sums[half][m], a, weights[half][0], weights[half][1]);
+    }
+  }
+
+  DEVICE void publish(WarpShared<S>& own) const {
+    UNROLL for (int half = 0; half < HALVES; half++) {
+      float total = lane_total[half];
+      total += shuffle_xor(total, 1);
+      total += shuffle_xor(total, 2);
+      if (fragment_column() == 0) {
+        own.peak[8 * half + fragment_row()] = peak[half];
+        own.total[8 * half + fragment_row()] = total;
+      }
+      UNROLL for (int i = 0; i < S::COLUMNS / 4; i++) {
+        own.sums[8 * half + fragment_column() + i % 2][i / 2 * 8 + fragment_row()] = sums[half][i / 4][i % 4];
+      }
+    }
+  }
+};
+
+// A run of a head's mean over all the block's warps. Returns log2 of the total weight.
+template <class S, class Words>
+DEVICE float block_mean(const Shared<S>& shared, int head, int column, Words& mean) {
+  constexpr int SIZE = sizeof(Words) / 2;
+  float peak = LOWEST_PEAK, total = 0.0f, sums[SIZE] = {};
+  UNROLL for (const WarpShared<S>& warp : shared.warps) peak = fmaxf(peak, warp.peak[head]);
+  UNROLL for (const WarpShared<S>& warp : shared.warps) {
+    const float weight = approx_exp2(warp.peak[head] - peak);
+    total = fmaf(weight, warp.total[head], total);
+    UNROLL for (int first = 0; first < SIZE; first += 4) {
+      const Floats4 four = *(const Floats4*)&warp.sums[head][column + first];
+      UNROLL for (int i = 0; i < 4; i++) sums[first + i] = fmaf(weight, four.f[i], sums[first + i]);
+    }
+  }
+  const float inverse = approx_divide(1.0f, total);
+  UNROLL for (int i = 0; i < SIZE / 2; i++) mean.w[i] = pack_bf16(sums[2 * i] * inverse, sums[2 * i + 1] * inverse);
+  return peak + log2f(total);
+}
+
+// Writes the block's mean as its split's, or as the team's if it is alone. A thread owns the columns of one `Words`.
+template <class S, class Words>
+DEVICE void finish(const Args& args, Shared<S>& shared) {
+  const Destination to = shared.destination;
+  constexpr int SIZE = sizeof(Words) / 2, PIECES = S::COLUMNS / SIZE;
+  auto* partials = (Partial<S::TEAM_HEADS, S::COLUMNS>*)args.scratch + to.team * S::SPLITS;
+  const auto each_piece = [&](auto visit) {
+    NO_UNROLL for (int piece = thread_index(); piece < to.heads * PIECES; piece += S::THREADS) {
+      const int head = piece / PIECES, column = piece % PIECES * SIZE;
+      if (column < to.columns) visit(head, column, *(Words*)(to.output + head * S::HEAD_SIZE + column));
+    }
   };
-  fetch(0);
-  fetch(KEYS);
-  wait_copies<1>();
-  sync_block();
-  u32 query[S::WIDTH / 16][4];
-  UNROLL for (int k = 0; k < S::WIDTH / 16; k++) load_operand(query[k], shared.query, 0, 16 * k);
-
-  NO_UNROLL for (int first_key = 0; first_key < keys; first_key += KEYS) {
-    const CacheTile<S>& tile = shared.tiles[first_key / KEYS % 2];
-    score_tile(shared, tile, query, keys - first_key);
-    sync_block();  // All the scores are written.
-    float scores[KEYS / 8][4];
-    UNROLL for (int i = 0; i < KEYS / 4; i++) {
-      const Words2 pair = *(const Words2*)&shared.scores[fragment_row() + i % 2 * 8][i / 2 * 8 + fragment_column()];
-      UNROLL for (int j = 0; j < 2; j++) scores[i / 2][i % 2 * 2 + j] = bits_float(pair.w[j]);
-    }
-    softmax.absorb(scores, tile.values, warp_index() * (S::WIDTH / 4));
-    sync_block();  // The tile and the scores are free.
-    if (first_key + KEYS >= keys) break;
-    fetch(first_key + 2 * KEYS);
-    wait_copies<1>();
-    sync_block();  // The next tile has arrived.
-  }
-}
-
-// A thread owns 8 columns of one head, and loads a batch of splits before it uses any.
-template <int BATCH, class S>
-DEVICE void merge(const Partial<S>* partials, int splits, int heads, bf16* output) {
-  constexpr int PER_HEAD = S::HEAD_SIZE / 8;
-  for (int piece = thread_index(); piece < heads * PER_HEAD; piece += S::THREADS) {
-    const int head = piece / PER_HEAD, column = piece % PER_HEAD * 8;
-    float peak = LOWEST_PEAK, total = 0.0f, sums[8] = {};
-    NO_UNROLL for (int first = 0; first < splits; first += BATCH) {
-      Words4 means[BATCH];
-      float log2_totals[BATCH], top = peak;
-      UNROLL for (int i = 0; i < BATCH; i++) {
-        const bool valid = first + i < splits;
-        means[i] = valid ? *(const Words4*)&partials[first + i].mean[head][column] : Words4{};
-        log2_totals[i] = valid ? partials[first + i].log2_total[head] : negative_infinity();
-      }
-      UNROLL for (int i = 0; i < BATCH; i++) top = fmaxf(top, log2_totals[i]);
-      const float shrink = approx_exp2(peak - top);
-      peak = top;
-      total *= shrink;
-      UNROLL for (int j = 0; j < 8; j++) sums[j] *= shrink;
-      UNROLL for (int i = 0; i < BATCH; i++) {
-        const float weight = approx_exp2(log2_totals[i] - peak);
-        total += weight;
-        UNROLL for (int j = 0; j < 4; j++) {
-          sums[2 * j] = fmaf(weight, low_bf16(means[i].w[j]), sums[2 * j]);
-          sums[2 * j + 1] = fmaf(weight, high_bf16(means[i].w[j]), sums[2 * j + 1]);
-        }
-      }
-    }
-    const float inverse = approx_divide(1.0f, total);
-    Words4 mean;
-    UNROLL for (int j = 0; j < 4; j++) mean.w[j] = pack_bf16(sums[2 * j] * inverse, sums[2 * j + 1] * inverse);
-    *(Words4*)(output + head * S::HEAD_SIZE + column) = mean;
-  }
+  each_piece([&](int head, int column, Words& result) {
+    Words mean;
+    const float log2_total = block_mean(shared, head, column, mean);
+    (to.splits == 1 ? result : *(Words*)&partials[to.split].mean[head][column]) = mean;
+    if (to.splits > 1 && column == 0) partials[to.split].log2_total[head] = log2_total;
+  });
+  if (to.splits == 1 || !last_block::arrive(args.tickets + to.team, to.splits, shared.last)) return;
+  // A batch must fit in registers, and costs as much arithmetic empty as full.
+  constexpr int BATCH = ceil_div(S::SPLITS, ceil_div(S::SPLITS, SIZE == 4 ? 17 : 22));
+  each_piece([&](int head, int column, Words& result) {
+    result = BATCH > 4 && to.splits <= 8 ? merge<Words, 4>(partials, to.splits, head, column)
+                                      : merge<Words, BATCH>(partials, to.splits, head, column);
+  });
 }
 
 template <class S>
 DEVICE void run(const Args& args) {
-  constexpr int GROUP = S::HEADS / S::KV_HEADS, TEAMS_PER_GROUP = ceil_div(GROUP, 16);
-  constexpr int TEAMS = S::KV_HEADS * TEAMS_PER_GROUP;
-  static_assert(sizeof(Shared<S>) <= S::SHARED_BYTES && S::THREADS == 4 * WARP, "");
+  constexpr int GROUP = S::HEADS / S::KV_HEADS, HEAD_PARTS = ceil_div(GROUP, S::TEAM_HEADS);
+  constexpr int COLUMN_PARTS = S::WIDTH / S::COLUMNS, TEAMS = S::KV_HEADS * HEAD_PARTS * COLUMN_PARTS;
+  constexpr int ROUND_KEYS = S::THREADS / 2, RUNS = ceil_div(S::HEAD_SIZE, 32);
+  static_assert(sizeof(Shared<S>) <= S::SHARED_BYTES, "");
   Shared<S>& shared = *(Shared<S>*)shared_memory();
+  WarpShared<S>& own = shared.warps[warp_index()];
 
   release_next();
-  const int row = block_y(), team = block_x() % TEAMS, split = block_x() / TEAMS;
-  const int kv_head = team / TEAMS_PER_GROUP, first_head = team % TEAMS_PER_GROUP * 16;
-  const int heads = lesser(16, GROUP - first_head);
+  const last_block::Share share = last_block::interleave();
+  const int row = share.row, team = share.part % TEAMS, split = share.part / TEAMS, lane = lane_index();
+  const int kv_head = team / (HEAD_PARTS * COLUMN_PARTS), first_column = team % COLUMN_PARTS * S::COLUMNS;
+  const int first_head = team / COLUMN_PARTS % HEAD_PARTS * S::TEAM_HEADS;
+  const int heads = lesser(S::TEAM_HEADS, GROUP - first_head), columns = S::HEAD_SIZE - first_column;
   const i64 offset = ((i64)row * S::HEADS + kv_head * GROUP + first_head) * S::HEAD_SIZE;
   const Row place = step_row(args.step, row);
   const KeyList<S> list(args, row, place.position);
-  const int split_keys = greater(2, ceil_div(list.length, S::SPLITS * S::TILE_KEYS)) * S::TILE_KEYS;
+  const int split_keys = ceil_div(list.length, S::SPLITS * ROUND_KEYS) * ROUND_KEYS;
   const int splits = ceil_div(list.length, split_keys);
   const int begin = split * split_keys, end = lesser(list.length, begin + split_keys);
-  if (split >= splits || place.position < S::FIRST_POSITION) {
-    await_inputs();
-    return;
+  if (split >= splits) return;
+  if (thread_index() == 0) {
+    shared.destination = {args.output + offset + first_column, row * TEAMS + team, split, splits, heads, columns};
   }
 
-  const auto look_up = [&](int first_key) {
-    constexpr int BATCH = 4;
-    const int count = lesser(end - first_key, S::LISTED_KEYS);
-    for (int first = thread_index(); first < count; first += BATCH * S::THREADS) {
-      int positions[BATCH];
-      u32 tokens[BATCH];
-      const auto key = [&](int i) { return lesser(first + i * S::THREADS, count - 1); };
-      UNROLL for (int i = 0; i < BATCH; i++) positions[i] = list.position(first_key + key(i));
-      UNROLL for (int i = 0; i < BATCH; i++) tokens[i] = cache_token<S>(args, place.sequence, positions[i]);
-      UNROLL for (int i = 0; i < BATCH; i++) {
-        if (first + i * S::THREADS < count) shared.tokens[key(i)] = tokens[i];
-      }
-    }
-    sync_block();
+  // Keys past the end repeat the last one, since unwritten entries may be NaN.
+  const auto look_up = [&](int first) {
+    return cache_token<S>(args, place.sequence, list.position(lesser(first + 16 * warp_index() + lane % 16, end - 1)));
   };
-  // Without a selection to read, the first keys are found while the kernels before this one still run.
-  const bool early = list.in_blocks == 0;
-  if (early) look_up(begin);
+  const bf16* keys = args.keys + kv_head * S::HEAD_SIZE;
+  const bf16* values = args.values + kv_head * S::HEAD_SIZE + first_column;
+  const auto prefetch = [&](u32 token) {
+    const bf16* start = (lane < 16 ? keys + first_column : values) + (u64)token * (S::KV_HEADS * S::HEAD_SIZE);
+    UNROLL for (int column = 0; column < S::COLUMNS; column += LINE) {
+      if (S::HEAD_SIZE == S::WIDTH || column < columns) prefetch_l2(start + column);
+    }
+  };
+  // Without a selection to read, the first keys travel to L2 while the kernels before this one still run.
+  const int prefetched = list.in_blocks > 0 ? begin : begin + (blocks_y() == 1 ? PREFETCHED_ROUNDS : 1) * ROUND_KEYS;
+  u32 token = list.in_blocks > 0 ? 0 : look_up(begin);
+  NO_UNROLL for (int first = begin; first < prefetched && first + 16 * warp_index() < end; first += ROUND_KEYS) {
+    prefetch(look_up(first));
+  }
   await_inputs();
   copy_tile<S::THREADS, S::HEAD_SIZE>(shared.query, args.query + offset, S::HEAD_SIZE, heads);
+  if (list.in_blocks > 0) token = look_up(begin);
 
-  Softmax<S::WIDTH / 4> softmax;
-  NO_UNROLL for (int first_key = begin; first_key < end; first_key += S::LISTED_KEYS) {
-    if (!early || first_key != begin) look_up(first_key);
-    attend(args, shared, kv_head, lesser(end - first_key, S::LISTED_KEYS), softmax);
-  }
+  Running<S> running;
+  NO_UNROLL for (int first = begin; first < end; first += ROUND_KEYS) {
+    const int left = end - first - 16 * warp_index(), next = first + ROUND_KEYS;
+    const bf16* key = keys + (u64)shuffle(token, fragment_row()) * (S::KV_HEADS * S::HEAD_SIZE);
+    Words4 runs[RUNS];
+    UNROLL for (int k = 0; k < RUNS; k++) runs[k] = load_run<S::HEAD_SIZE>(key, 32 * k, true);
+    fetch<S, 8, S::WIDTH>(own.fetched.later_keys, keys, S::HEAD_SIZE, token, left);
+    fetch<S, 0, S::COLUMNS>(own.fetched.values, values, columns, token, left);
+    commit_copies();
+    if (next < end) token = look_up(next);
+    wait_copies<0>();
+    if (first == begin) sync_block();  // The query has arrived.
+    sync_warp();
 
-  const bool alone = S::SPLITS == 1 || splits == 1;
-  Partial<S>* partials = (Partial<S>*)args.scratch + (alone ? 0 : (row * TEAMS + team) * S::SPLITS);
-  const int column = warp_index() * (S::WIDTH / 4);
-  UNROLL for (int half = 0; half < 2; half++) {
-    const int head = fragment_row() + 8 * half;
-    bf16* mean = alone ? args.output + offset + head * S::HEAD_SIZE : partials[split].mean[head];
-    const float log2_total = softmax.finish(half, mean + column, S::HEAD_SIZE - column, head < heads);
-    if (!alone && column + fragment_column() == 0) partials[split].log2_total[head] = log2_total;
-  }
-  if (!alone && last_block::arrive(args.tickets + row * TEAMS + team, splits, shared.last)) {
-    // Registers hold a batch of 36 at most, and a batch costs as much arithmetic empty as full.
-    constexpr int BATCH = ceil_div(S::SPLITS, ceil_div(S::SPLITS, 36));
-    if (BATCH > 8 && splits <= 16) {
-      merge<8>(partials, splits, heads, args.output + offset);
-    } else {
-      merge<BATCH>(partials, splits, heads, args.output + offset);
+    float dots[2][4] = {};
+    UNROLL for (int k = 0; k < RUNS; k++) {
+      const auto run = [&](const auto& tile, int first_row) {
+        return *(const Words4*)&tile.at[first_row + fragment_row()][32 * k + lane % 4 * 8];
+      };
+      const Words4 upper = run(shared.query, 0), lower = S::TEAM_HEADS > 8 ? run(shared.query, 8) : Words4{};
+      multiply_runs(dots[0], upper, lower, runs[k]);
+      multiply_runs(dots[1], upper, lower, run(own.fetched.later_keys, 0));
     }
+    if (next < end && next >= prefetched) prefetch(token);
+    running.absorb(dots, left, own.fetched.values, first == begin);
+    sync_warp();  // The tiles are free.
+  }
+  running.publish(own);
+  sync_block();
+
+  if constexpr (S::TEAM_HEADS * S::COLUMNS <= 4 * S::THREADS) {
+    finish<S, Words2>(args, shared);
+  } else {
+    finish<S, Words4>(args, shared);
   }
 }
 

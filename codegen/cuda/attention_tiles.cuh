@@ -1,7 +1,8 @@
-// What both attention skeletons share: their arguments, tiles of the cache, and the running softmax.
+// What the attention skeletons share: their arguments, tiles of the cache, the running softmax and the merge of splits.
 //
 // The shape S has HEADS, KV_HEADS and HEAD_SIZE; WIDTH, which is the head size padded to 64; LOG2_SCALE, which is the
-// scale times log2(e); TILE_KEYS; and SELECTED blocks of BLOCK_TOKENS, where 0 blocks means that every token is seen.
+// scale times log2(e); SELECTED blocks of BLOCK_TOKENS, where 0 blocks means that every token is seen; and for prefill,
+// TILE_KEYS.
 #pragma once
 #include "step.cuh"
 #include "warp_tiles.cuh"
@@ -22,7 +23,6 @@ struct Args {
   const i64* selected;
 };
 
-constexpr u32 NO_TOKEN = ~0u;
 // Below any score but finite, so that a row that has seen no key yet computes no NaN.
 constexpr float LOWEST_PEAK = -3e38f;
 
@@ -31,27 +31,43 @@ DEVICE u32 cache_token(const Args& args, int sequence, int position) {
   return paged_token<S::PAGE_TOKENS, S::PAGES_PER_SEQUENCE>(args.pages, sequence, position);
 }
 
+// The keys that a row sees: those of its selected blocks, then a run that ends at the row itself.
 template <class S>
-struct CacheTile {
-  Tile<S::TILE_KEYS, S::WIDTH> keys, values;
+struct KeyList {
+  const i64* selected;
+  int in_blocks = 0, run_start = 0, length;
 
-  // The block starts copying the token `token_of(i)` to row i, or zeros for NO_TOKEN: unwritten entries may be NaN.
-  // Eight threads share a row, so each looks up few tokens and together they read whole lines.
-  template <class TokenOf>
-  DEVICE void fetch(const Args& args, int kv_head, TokenOf token_of) {
-    UNROLL for (int first = 0; first < S::TILE_KEYS; first += S::THREADS / 8) {
-      const int row = first + thread_index() / 8;
-      const u32 token = token_of(row);
-      const u64 start = ((u64)(token == NO_TOKEN ? 0 : token) * S::KV_HEADS + kv_head) * S::HEAD_SIZE;
-      UNROLL for (int line = 0; line < S::WIDTH; line += 64) {
-        const int column = line + thread_index() % 8 * 8;
-        const bool inside = S::HEAD_SIZE == S::WIDTH || column < S::HEAD_SIZE, valid = inside && token != NO_TOKEN;
-        copy_async(&keys.at[row][column], args.keys + start + (inside ? column : 0), valid);
-        copy_async(&values.at[row][column], args.values + start + (inside ? column : 0), valid);
-      }
+  DEVICE KeyList(const Args& args, int row, int position) : selected(args.selected + (i64)row * S::SELECTED) {
+    const int complete = (position + 1) / S::BLOCK_TOKENS;
+    if (S::SELECTED > 0 && complete > S::SELECTED) {
+      in_blocks = S::SELECTED * S::BLOCK_TOKENS;
+      run_start = complete * S::BLOCK_TOKENS;
     }
+    length = in_blocks + position + 1 - run_start;
+  }
+
+  DEVICE int position(int key) const {
+    if (key >= in_blocks) return run_start + key - in_blocks;
+    return (int)selected[key / S::BLOCK_TOKENS] * S::BLOCK_TOKENS + key % S::BLOCK_TOKENS;
   }
 };
+
+// The block starts copying the token `token_of(pass, row)` to each row, in passes of THREADS / 8 rows. Eight threads
+// share a row, so each looks up few tokens and together they read whole lines.
+template <class S, class TokenOf>
+DEVICE void fetch_tiles(const Args& args, Tile<S::TILE_KEYS, S::WIDTH>& keys, Tile<S::TILE_KEYS, S::WIDTH>& values,
+                        int kv_head, TokenOf token_of) {
+  UNROLL for (int pass = 0; pass < S::TILE_KEYS / (S::THREADS / 8); pass++) {
+    const int row = pass * (S::THREADS / 8) + thread_index() / 8;
+    const u64 start = ((u64)token_of(pass, row) * S::KV_HEADS + kv_head) * S::HEAD_SIZE;
+    UNROLL for (int line = 0; line < S::WIDTH; line += 64) {
+      const int column = line + thread_index() % 8 * 8;
+      const bool inside = S::HEAD_SIZE == S::WIDTH || column < S::HEAD_SIZE;
+      copy_async(&keys.at[row][column], args.keys + start + (inside ? column : 0), inside);
+      copy_async(&values.at[row][column], args.values + start + (inside ? column : 0), inside);
+    }
+  }
+}
 
 // A warp's 16 queries, and COLUMNS columns of their weighted sums of values. A lane has rows g and g + 8: its halves.
 template <int COLUMNS>
@@ -98,13 +114,56 @@ struct Softmax {
     float total = lane_total[half];
     total += shuffle_xor(total, 1);
     total += shuffle_xor(total, 2);
-    const float inverse = approx_divide(1.0f, total);
-    UNROLL for (int n = 0; n < COLUMNS / 8; n++) {
-      const u32 pair = pack_bf16(sums[n][2 * half] * inverse, sums[n][2 * half + 1] * inverse);
-      if (valid && 8 * n < size) *(u32*)(row + 8 * n + fragment_column()) = pair;
+    // Under a mask, a split may see no key.
+    const float inverse = total == 0.0f ? 0.0f : approx_divide(1.0f, total);
+    if (valid) {
+      u32* pairs = (u32*)(row + fragment_column());
+      UNROLL for (int n = 0; n < COLUMNS / 8; n++) {
+        if (8 * n < size) pairs[4 * n] = pack_bf16(sums[n][2 * half] * inverse, sums[n][2 * half + 1] * inverse);
+      }
     }
     return peak[half] + log2f(total);
   }
 };
+
+// The result of one split of the keys. The means are bf16 because one multiprocessor reads those of all splits.
+template <int QUERIES, int COLUMNS>
+struct alignas(16) Partial {
+  bf16 mean[QUERIES][COLUMNS];
+  float log2_total[QUERIES];
+};
+
+// The mean over all splits of as many columns as `Words` holds. A batch of splits is loaded before any is used.
+template <class Words, int BATCH, class P>
+DEVICE Words merge(const P* partials, int splits, int query, int column) {
+  constexpr int PAIRS = sizeof(Words) / 4;
+  float peak = LOWEST_PEAK, total = 0.0f, sums[2 * PAIRS] = {};
+  NO_UNROLL for (int first = 0; first < splits; first += BATCH) {
+    Words means[BATCH];
+    float log2_totals[BATCH], top = peak;
+    UNROLL for (int i = 0; i < BATCH; i++) {
+      const bool valid = first + i < splits;
+      means[i] = valid ? *(const Words*)&partials[first + i].mean[query][column] : Words{};
+      log2_totals[i] = valid ? partials[first + i].log2_total[query] : negative_infinity();
+    }
+    UNROLL for (int i = 0; i < BATCH; i++) top = fmaxf(top, log2_totals[i]);
+    const float shrink = approx_exp2(peak - top);
+    peak = top;
+    total *= shrink;
+    UNROLL for (int j = 0; j < 2 * PAIRS; j++) sums[j] *= shrink;
+    UNROLL for (int i = 0; i < BATCH; i++) {
+      const float weight = approx_exp2(log2_totals[i] - peak);
+      total += weight;
+      UNROLL for (int j = 0; j < PAIRS; j++) {
+        sums[2 * j] = fmaf(weight, low_bf16(means[i].w[j]), sums[2 * j]);
+        sums[2 * j + 1] = fmaf(weight, high_bf16(means[i].w[j]), sums[2 * j + 1]);
+      }
+    }
+  }
+  const float inverse = approx_divide(1.0f, total);
+  Words mean;
+  UNROLL for (int j = 0; j < PAIRS; j++) mean.w[j] = pack_bf16(sums[2 * j] * inverse, sums[2 * j + 1] * inverse);
+  return mean;
+}
 
 }  // namespace attention_tiles

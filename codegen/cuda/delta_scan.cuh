@@ -2,7 +2,8 @@
 //
 // Columns of the state are independent. A block owns COLUMNS of one head, and a warp keeps 16 of them in f32 registers
 // for the whole span. Everything is transposed, so that each product's result is the next one's left operand and never
-// leaves the warp. Warps share only the ring of DEPTH chunks of inputs.
+// leaves the warp. That chain is all that takes time, so it runs in the upper half of the block, while the lower half
+// fills a ring of DEPTH chunks of inputs and writes the outputs.
 #pragma once
 #include "delta_chunk.cuh"
 
@@ -11,6 +12,7 @@ using namespace delta_chunk;
 
 template <class S>
 struct Inputs {
+  static constexpr int MOVERS = S::THREADS / 2;
   Tile<CHUNK, S::KEY_SIZE> query, key;
   Tile<CHUNK, S::COLUMNS> value;
   Tile<CHUNK, CHUNK> solve, mix;
@@ -20,15 +22,18 @@ struct Inputs {
     const int row = chunk * CHUNK, rows = (int)args.rows - row;
     const Factors& factors = args.factors[(i64)chunk * S::HEADS + head];
     const bf16* values = args.value + ((i64)row * S::HEADS + head) * S::VALUE_SIZE + first_column;
-    copy_tile<S::THREADS, S::KEY_SIZE>(query, args.query + key_offset<S>(row, head), S::KEY_HEADS * S::KEY_SIZE, rows);
-    copy_tile<S::THREADS, S::KEY_SIZE>(key, args.key + key_offset<S>(row, head), S::KEY_HEADS * S::KEY_SIZE, rows);
-    copy_tile<S::THREADS, S::COLUMNS>(value, values, S::HEADS * S::VALUE_SIZE, rows);
-    copy_tile<S::THREADS, CHUNK>(solve, factors.solve[0], CHUNK, CHUNK);
-    copy_tile<S::THREADS, CHUNK>(mix, factors.mix[0], CHUNK, CHUNK);
+    copy_tile<MOVERS, S::KEY_SIZE>(query, args.query + key_offset<S>(row, head), S::KEY_HEADS * S::KEY_SIZE, rows);
+    copy_tile<MOVERS, S::KEY_SIZE>(key, args.key + key_offset<S>(row, head), S::KEY_HEADS * S::KEY_SIZE, rows);
+    copy_tile<MOVERS, S::COLUMNS>(value, values, S::HEADS * S::VALUE_SIZE, rows);
+    copy_tile<MOVERS, CHUNK>(solve, factors.solve[0], CHUNK, CHUNK);
+    copy_tile<MOVERS, CHUNK>(mix, factors.mix[0], CHUNK, CHUNK);
     const int piece = thread_index();
     if (piece < (int)sizeof(Decays) / 16) copy_async((Words4*)&decays + piece, (const Words4*)&factors.decays + piece);
   }
 };
+
+template <class S>
+DEVICE int own_column() { return 16 * warp_index() - S::COLUMNS; }
 
 // Sixteen columns by a chunk's rows.
 typedef float Panel[CHUNK / 8][4];
@@ -52,7 +57,7 @@ DEVICE void add_triangular(Panel& sum, const Tile<CHUNK, CHUNK>& lower, const Pa
 // Advances the warp's columns by a chunk, and leaves their outputs in place of their values.
 template <class S>
 DEVICE void advance(float (&state)[S::KEY_SIZE / 8][4], Inputs<S>& in) {
-  const int lane = lane_index(), column = 16 * warp_index();
+  const int lane = lane_index(), column = own_column<S>();
   Panel error = {}, output = {}, delta = {};
   UNROLL for (int k = 0; k < S::KEY_SIZE / 8; k += 2) {
     u32 a[4];
@@ -91,7 +96,6 @@ DEVICE void advance(float (&state)[S::KEY_SIZE / 8][4], Inputs<S>& in) {
       store(&in.value.at[8 * n + fragment_column() + i % 2][column + fragment_row() + i / 2 * 8], output[n][i]);
     }
   }
-  sync_warp();
 }
 
 template <class S>
@@ -103,33 +107,40 @@ DEVICE void run(const Args& args) {
   const int head = block_y(), first_column = block_x() * S::COLUMNS, chunks = ceil_div((int)args.rows, CHUNK);
   await_inputs();
 
+  const bool moves = thread_index() < Inputs<S>::MOVERS;
   const auto fetch = [&](int chunk) {
     if (chunk < chunks) ring[chunk % S::DEPTH].fetch(args, chunk, head, first_column);
     commit_copies();
   };
-  NO_UNROLL for (int chunk = 0; chunk < S::DEPTH - 1; chunk++) fetch(chunk);
-
+  // A thread reads the same pieces of the tile that its next fetch overwrites.
+  const auto write_out = [&](int chunk) {
+    bf16* output = args.output + ((i64)chunk * CHUNK * S::HEADS + head) * S::VALUE_SIZE + first_column;
+    UNROLL for (int first = 0; first < CHUNK; first += 16) {
+      const int row = first + thread_index() / (S::COLUMNS / 8), column = thread_index() % (S::COLUMNS / 8) * 8;
+      const Words4 piece = *(const Words4*)&ring[chunk % S::DEPTH].value.at[row][column];
+      if (chunk * CHUNK + row < args.rows) *(Words4*)(output + row * S::HEADS * S::VALUE_SIZE + column) = piece;
+    }
+  };
   float* saved = args.state + ((i64)span.sequence * S::HEADS + head) * S::KEY_SIZE * S::VALUE_SIZE;
-  saved += fragment_column() * S::VALUE_SIZE + first_column + 16 * warp_index() + fragment_row();
+  saved += fragment_column() * S::VALUE_SIZE + first_column + own_column<S>() + fragment_row();
   const auto element = [&](int n, int i) { return saved + (8 * n + i % 2) * S::VALUE_SIZE + i / 2 * 8; };
   float state[S::KEY_SIZE / 8][4];
   UNROLL for (int n = 0; n < S::KEY_SIZE / 8; n++) {
-    UNROLL for (int i = 0; i < 4; i++) state[n][i] = span.position > 0 ? *element(n, i) : 0.0f;
+    UNROLL for (int i = 0; i < 4; i++) state[n][i] = !moves && span.position > 0 ? *element(n, i) : 0.0f;
   }
 
-  NO_UNROLL for (int chunk = 0; chunk < chunks; chunk++) {
-    // After the barrier this chunk has arrived, and no warp still reads the one before it.
-    wait_copies<S::DEPTH - 2>();
+  NO_UNROLL for (int chunk = 1 - S::DEPTH; chunk <= chunks; chunk++) {
+    // After the barrier this chunk has arrived, and the one before it holds its outputs.
     sync_block();
-    fetch(chunk + S::DEPTH - 1);
-    Inputs<S>& inputs = ring[chunk % S::DEPTH];
-    advance(state, inputs);
-    UNROLL for (int first = 0; first < CHUNK; first += 16) {
-      const int row = first + lane_index() / 2, column = 16 * warp_index() + lane_index() % 2 * 8;
-      bf16* output = args.output + ((i64)(chunk * CHUNK + row) * S::HEADS + head) * S::VALUE_SIZE + first_column;
-      if (chunk * CHUNK + row < args.rows) *(Words4*)(output + column) = *(const Words4*)&inputs.value.at[row][column];
+    if (moves) {
+      if (chunk > 0) write_out(chunk - 1);
+      fetch(chunk + S::DEPTH - 1);
+      wait_copies<S::DEPTH - 2>();
+    } else if (chunk >= 0 && chunk < chunks) {
+      advance(state, ring[chunk % S::DEPTH]);
     }
   }
+  if (moves) return;
   UNROLL for (int n = 0; n < S::KEY_SIZE / 8; n++) {
     UNROLL for (int i = 0; i < 4; i++) *element(n, i) = state[n][i];
   }

@@ -42,12 +42,19 @@ DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); 
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
+DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(~0u, value); }
 DEVICE u32 warp_min(u32 value) { return __reduce_min_sync(~0u, value); }
 
 // On shared or global memory; they return the old value.
 DEVICE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
 DEVICE u64 atomic_add(u64* address, u64 value) { return atomicAdd(address, value); }
 DEVICE u32 atomic_max(u32* address, u32 value) { return atomicMax(address, value); }
+// Adds 1 to a global counter, after this thread's earlier accesses and before its later ones.
+DEVICE u32 count_ordered(u32* global) {
+  u32 old;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(old) : "l"(global) : "memory");
+  return old;
+}
 
 DEVICE int count_ones(u32 bits) { return __popc(bits); }
 DEVICE int leading_zeros(u32 bits) { return __clz(bits); }

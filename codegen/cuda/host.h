@@ -87,6 +87,10 @@ DEVICE u32 shuffle(u32 value, int lane, CALLER) { return emulator::call(emulator
 DEVICE u32 shuffle_xor(u32 value, int mask, CALLER) { return shuffle(value, thread_index() ^ mask, line); }
 DEVICE u32 ballot(bool vote, CALLER) { return emulator::call(emulator::BALLOT, line, vote); }
 DEVICE u32 warp_max(u32 value, CALLER) { return emulator::call(emulator::WARP_MAX, line, value); }
+DEVICE u32 warp_sum(u32 value, CALLER) {
+  for (int mask = 1; mask < 32; mask *= 2) value += shuffle_xor(value, mask, line);
+  return value;
+}
 DEVICE u32 warp_min(u32 value, CALLER) { return emulator::call(emulator::WARP_MIN, line, value); }
 
 // One fibre runs at a time.
@@ -97,6 +101,7 @@ DEVICE u32 atomic_max(u32* address, u32 value) {
   if (value > old) *address = value;
   return old;
 }
+DEVICE u32 count_ordered(u32* global) { return (*global)++; }
 
 DEVICE int count_ones(u32 bits) { return __builtin_popcount(bits); }
 DEVICE int leading_zeros(u32 bits) { return bits ? __builtin_clz(bits) : 32; }

@@ -36,50 +36,57 @@ DEVICE u64 block_best(Workspace& space, u64 rank) {
   return rank;
 }
 
+// The sum of `count` over this lane and those before it.
+DEVICE u32 count_through(u32 count) {
+  UNROLL for (int step = 1; step < WARP; step *= 2) {
+    const u32 earlier = shuffle(count, greater(lane_index() - step, 0));
+    if (lane_index() >= step) count += earlier;
+  }
+  return count;
+}
+
 // The sum of `count` over the threads before this one. A barrier must come before the workspace is used again.
 DEVICE u32 count_before(Workspace& space, u32 count) {
   const int lane = lane_index();
-  u32 through = count;
-  UNROLL for (int step = 1; step < WARP; step *= 2) {
-    const u32 earlier = shuffle(through, greater(lane - step, 0));
-    if (lane >= step) through += earlier;
-  }
+  const u32 through = count_through(count);
   if (lane == WARP - 1) space.per_warp[warp_index()] = through;
   sync_block();
-  u32 warps = lane < warp_index() ? (u32)space.per_warp[lane] : 0;
-  UNROLL for (int step = 1; step < WARP; step *= 2) warps += shuffle_xor(warps, step);
-  return warps + through - count;
+  return warp_sum(lane < warp_index() ? (u32)space.per_warp[lane] : 0) + through - count;
 }
 
 // A bound that exactly `wanted` ranks reach, found a digit at a time from the top. Between them, the threads' calls of
-// `each_rank(visit)` must visit every rank once, and there must be at least `wanted`, which is not 0.
-template <int THREADS, class EachRank>
-DEVICE u64 find_cut(Workspace& space, u32 wanted, EachRank each_rank) {
+// `each_rank(visit)` must visit every rank once, and there must be at least `wanted`, which is not 0. Ranks of 32 bits
+// may tie at the bound: the workspace then says that its bin is not `whole`, and how many of it are `wanted`.
+template <int THREADS, class Rank = u64, class EachRank>
+DEVICE Rank find_cut(Workspace& space, u32 wanted, EachRank each_rank) {
   constexpr int OWN = BINS / THREADS;
+  struct alignas(OWN < 4 ? 4 * OWN : 16) Counts { u32 of[OWN]; };
   const int top_bin = BINS - 1 - OWN * thread_index();
-  UNROLL for (int i = 0; i < OWN; i++) space.bins[top_bin - i] = 0;
+  Counts& own = ((Counts*)space.bins)[THREADS - 1 - thread_index()];
+  own = {};
   sync_block();
-  u64 prefix = 0;
-  NO_UNROLL for (int shift = RANK_BITS - DIGIT_BITS;; shift -= DIGIT_BITS) {
-    each_rank([&](u64 rank) {
-      const u64 digits = rank >> shift;
+  Rank prefix = 0;
+  NO_UNROLL for (int shift = sizeof(Rank) == 8 ? RANK_BITS - DIGIT_BITS : 2 * DIGIT_BITS;; shift -= DIGIT_BITS) {
+    each_rank([&](Rank rank) {
+      const Rank digits = rank >> shift;
       if (digits >> DIGIT_BITS == prefix) atomic_add(&space.bins[(u32)digits % BINS], 1u);
     });
     sync_block();
-    u32 counts[OWN], sum = 0;
-    UNROLL for (int i = 0; i < OWN; i++) {
-      counts[i] = space.bins[top_bin - i];
-      space.bins[top_bin - i] = 0;
-      sum += counts[i];
-    }
+    const Counts counts = own;
+    own = {};
+    u32 sum = 0;
+    UNROLL for (int i = 0; i < OWN; i++) sum += counts.of[i];
     u32 above = count_before(space, sum);
-    UNROLL for (int i = 0; i < OWN; i++) {
-      if (above < wanted && wanted <= above + counts[i]) {
-        space.digit = top_bin - i;
-        space.wanted = wanted - above;
-        space.whole = wanted == above + counts[i];
+    if (above < wanted && wanted <= above + sum) {
+      UNROLL for (int i = 0; i < OWN; i++) {
+        const u32 count = counts.of[OWN - 1 - i];
+        if (above < wanted) {
+          space.digit = top_bin - i;
+          space.wanted = wanted - above;
+          space.whole = wanted == above + count;
+        }
+        above += count;
       }
-      above += counts[i];
     }
     sync_block();
     prefix = prefix << DIGIT_BITS | space.digit;

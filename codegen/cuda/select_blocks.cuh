@@ -1,8 +1,8 @@
 // Scores each complete block of tokens against a row's query, and lists the best COUNT in ascending order.
 //
 // A warp scores 16 blocks against up to 8 rows, with keys that go straight from memory to the tensor cores. Scores go
-// to scratch, MAX_BLOCKS to a row. In decode, thread blocks share a row and the last to finish chooses. In prefill,
-// each takes 8 rows at a time from scoring to choosing, which bounds the scratch.
+// to scratch as ordered keys, MAX_BLOCKS to a row. In decode, thread blocks share a row and the last to finish chooses.
+// In prefill, each takes 8 rows at a time from scoring to choosing, which bounds the scratch.
 #pragma once
 #include "last_block.cuh"
 #include "ranking.cuh"
@@ -17,7 +17,7 @@ struct Args {
   i64 rows;
   const Step* step;
   const u32* pages;
-  float* scores;
+  u32* scores;
   u32* tickets;
   const bf16* query;
   const bf16* keys;
@@ -37,19 +37,34 @@ struct Shared {
 // Scores blocks below `blocks` for `rows` rows from `row`. This is thread block `part` of the `parts` that share them.
 template <class S>
 DEVICE void score(const Args& args, Shared<S>& shared, int row, int rows, int sequence, int blocks, int part, int parts,
-                  float* scores) {
+                  u32* scores) {
   constexpr int RUNS = Shared<S>::RUNS, WARPS = S::THREADS / WARP;
+  const int stride = 16 * WARPS * parts;
+  u32 next[2];
   Words4 keys[2][RUNS];
-  const auto load_keys = [&](int first) {
+  const auto look_up = [&](int first) {
     UNROLL for (int half = 0; half < 2; half++) {
       const int position = lesser(first + 8 * half + fragment_row(), blocks - 1) * S::BLOCK_TOKENS;
-      const u32 token = paged_token<S::PAGE_TOKENS, S::PAGES_PER_SEQUENCE>(args.pages, sequence, position);
-      const bf16* key = args.keys + (u64)(token / S::BLOCK_TOKENS) * S::HEAD_SIZE;
-      UNROLL for (int k = 0; k < RUNS; k++) keys[half][k] = load_run<S::HEAD_SIZE>(key, 32 * k, true);
+      next[half] = paged_token<S::PAGE_TOKENS, S::PAGES_PER_SEQUENCE>(args.pages, sequence, position);
     }
   };
-  int first = 16 * (part * WARPS + warp_index());
-  load_keys(first);
+  const auto next_key = [&](int half) { return args.keys + (u64)(next[half] / S::BLOCK_TOKENS) * S::HEAD_SIZE; };
+  const auto load_keys = [&](int first) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      UNROLL for (int k = 0; k < RUNS; k++) keys[half][k] = load_run<S::HEAD_SIZE>(next_key(half), 32 * k, true);
+    }
+    look_up(first + stride);
+  };
+  int first = 16 * (warp_index() * parts + part);
+  look_up(first);
+  if constexpr (S::DECODE) {
+    // The first keys travel to L2 while the kernels before this one still run.
+    for (int column = 16 * fragment_column(); column < S::HEAD_SIZE && first < blocks; column += 128) {
+      UNROLL for (int half = 0; half < 2; half++) prefetch_l2(next_key(half) + column);
+    }
+    await_inputs();
+  }
+  if (first < blocks) load_keys(first);
   for (int i = warp_index(); i < S::HEADS * RUNS; i += WARPS) {
     const bf16* query = args.query + ((i64)(row + fragment_row()) * S::HEADS + i / RUNS) * S::HEAD_SIZE;
     shared.query[i][lane_index()] = load_run<S::HEAD_SIZE>(query, i % RUNS * 32, fragment_row() < rows);
@@ -68,42 +83,72 @@ DEVICE void score(const Args& args, Shared<S>& shared, int row, int rows, int se
     }
     UNROLL for (int i = 0; i < 4; i++) {
       const int block = first + fragment_row() + i / 2 * 8, own_row = fragment_column() + i % 2;
-      if (block < blocks && own_row < rows) scores[own_row * S::MAX_BLOCKS + block] = sums[i];
+      if (block < blocks && own_row < rows) scores[own_row * S::MAX_BLOCKS + block] = ordered_key(sums[i]);
     }
-    first += 16 * WARPS * parts;
+    first += stride;
     if (first < blocks) load_keys(first);
   }
 }
 
 template <class S>
-DEVICE void choose(Workspace& space, const float* scores, int blocks, i64* output) {
+DEVICE void choose(Workspace& space, const u32* scores, int blocks, i64* output) {
   if (blocks <= S::COUNT) {
     for (int i = thread_index(); i < S::COUNT; i += S::THREADS) output[i] = i < blocks ? i : -1;
     return;
   }
-  const auto walk = [&](int begin, int end, int stride, auto visit) {
-    for (int first = begin; first < end; first += stride) {
-      const Floats4 four = *(const Floats4*)(scores + first);
-      UNROLL for (int i = 0; i < 4; i++) {
-        if (first + i < end) visit(rank_of(four.f[i], first + i));
+  // A warp owns consecutive blocks, so that the list comes out in order. Padding has the lowest key and loses ties.
+  constexpr int WARPS = S::THREADS / WARP, STEP = 4 * WARP, BATCH = S::DECODE ? 2 : 4;
+  const int lane = lane_index(), share = 4 * ceil_div(blocks, 4 * WARPS);
+  const int begin = share * warp_index(), end = lesser(blocks, begin + share);
+  const auto walk = [&](auto visit) {
+    NO_UNROLL for (int first = begin; first < end; first += BATCH * STEP) {
+      Words4 keys[BATCH];
+      UNROLL for (int i = 0; i < BATCH; i++) {
+        const int block = first + i * STEP + 4 * lane;
+        keys[i] = block < end ? *(const Words4*)(scores + block) : Words4{};
+      }
+      UNROLL for (int i = 0; i < BATCH; i++) {
+        const int block = first + i * STEP + 4 * lane;
+        if (first + i * STEP >= end) break;
+        UNROLL for (int j = 1; j < 4; j++) keys[i].w[j] = block + j < end ? keys[i].w[j] : 0;
+        visit(keys[i], block);
       }
     }
   };
-  const u64 cut = find_cut<S::THREADS>(space, S::COUNT, [&](auto visit) {
-    walk(4 * thread_index(), blocks, 4 * S::THREADS, visit);
-  });
-
-  // Each thread now owns consecutive blocks, so that the list comes out in order.
-  const int share = 4 * ceil_div(blocks, 4 * S::THREADS);
-  const int begin = share * thread_index(), end = lesser(blocks, begin + share);
-  u32 kept = 0;
-  walk(begin, end, 4, [&](u64 rank) { kept += rank >= cut; });
-  u32 place = count_before(space, kept);
-  if (kept > 0) {
-    walk(begin, end, 4, [&](u64 rank) {
-      if (rank >= cut) output[place++] = index_of(rank);
+  const u32 cut = find_cut<S::THREADS, u32>(space, S::COUNT, [&](auto visit) {
+    walk([&](const Words4& keys, int block) {
+      if (block >= end) return;
+      UNROLL for (int j = 0; j < 4; j++) visit(keys.w[j]);
     });
-  }
+  });
+  // Every key above the cut is kept, and the first `ties` that equal it.
+  const u32 ties = space.whole ? S::COUNT : space.wanted;
+  const auto tally = [&](const Words4& keys, int block) {
+    u32 above_and_equal = 0;
+    UNROLL for (int j = 0; j < 4; j++) above_and_equal += keys.w[j] > cut ? 1 << 16 : keys.w[j] == cut;
+    return block < end ? above_and_equal : 0;
+  };
+  u32 above = 0, equal = 0;
+  walk([&](const Words4& keys, int block) {
+    const u32 own = tally(keys, block);
+    above += own >> 16, equal += own & 0xFFFF;
+  });
+  const u64 totals = (u64)warp_sum(above) << 32 | warp_sum(equal);
+  if (lane == 0) space.per_warp[warp_index()] = totals;
+  sync_block();
+  const u64 earlier = lane < warp_index() ? space.per_warp[lane] : 0;
+  above = warp_sum((u32)(earlier >> 32)), equal = warp_sum((u32)earlier);
+  walk([&](const Words4& keys, int block) {
+    const u32 own = tally(keys, block), through = count_through(own), all = shuffle(through, WARP - 1);
+    u32 tied = equal + ((through - own) & 0xFFFF);
+    u32 place = above + ((through - own) >> 16) + lesser(tied, ties);
+    UNROLL for (int j = 0; j < 4; j++) {
+      const bool kept = block + j < end && (keys.w[j] > cut || (keys.w[j] == cut && tied < ties));
+      if (kept) output[place] = block + j;
+      place += kept, tied += keys.w[j] == cut;
+    }
+    above += all >> 16, equal += all & 0xFFFF;
+  });
 }
 
 template <class S>
@@ -111,20 +156,25 @@ DEVICE void run(const Args& args) {
   static_assert(sizeof(Shared<S>) <= S::SHARED_BYTES, "");
   Shared<S>& shared = *(Shared<S>*)shared_memory();
   release_next();
-  const Row place = step_row(args.step, S::DECODE ? block_y() : 0);
-  await_inputs();
 
   if constexpr (S::DECODE) {
-    const int row = block_y(), blocks = (place.position + 1) / S::BLOCK_TOKENS;
-    const int parts = blocks > S::COUNT ? lesser(blocks_x(), ceil_div(blocks, S::THREADS / 2)) : 1;
-    float* scores = args.scores + (i64)row * S::MAX_BLOCKS;
-    if (block_x() >= parts) return;
-    if (blocks > S::COUNT) score(args, shared, row, 1, place.sequence, blocks, block_x(), parts, scores);
-    if (last_block::arrive(args.tickets + row, parts, shared.space.flag)) {
-      choose<S>(shared.space, scores, blocks, args.output + row * S::COUNT);
+    const auto [row, part] = last_block::interleave();
+    const Row place = step_row(args.step, row);
+    const int blocks = (place.position + 1) / S::BLOCK_TOKENS;
+    const int parts = blocks > S::COUNT ? lesser(blocks_x(), ceil_div(blocks, S::PART_BLOCKS)) : 1;
+    u32* scores = args.scores + (i64)row * S::MAX_BLOCKS;
+    if (part >= parts) return;
+    if (blocks > S::COUNT) {
+      score(args, shared, row, 1, place.sequence, blocks, part, parts, scores);
+      if (!last_block::arrive(args.tickets + row, parts, shared.space.flag)) return;
+    } else {
+      await_inputs();
     }
+    choose<S>(shared.space, scores, blocks, args.output + row * S::COUNT);
   } else {
-    float* scores = args.scores + (i64)block_x() * GROUP_ROWS * S::MAX_BLOCKS;
+    const Row place = step_row(args.step, 0);
+    await_inputs();
+    u32* scores = args.scores + (i64)block_x() * GROUP_ROWS * S::MAX_BLOCKS;
     const auto blocks_of = [&](int row) { return (place.position + row + 1) / S::BLOCK_TOKENS; };
     for (int row = block_x() * GROUP_ROWS; row < args.rows; row += blocks_x() * GROUP_ROWS) {
       const int rows = lesser(GROUP_ROWS, (int)args.rows - row), blocks = blocks_of(row + rows - 1);

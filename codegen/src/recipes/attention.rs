@@ -1,6 +1,6 @@
 //! Causal softmax attention over a paged cache, whole or in selected blocks.
 
-use super::{Context, Grid, Instance, MAX_SHARED_BYTES, Recipe, Slot, TICKETS, check_size, tile_bytes};
+use super::{Context, Grid, Instance, MAX_SHARED_BYTES, Recipe, Slot, check_size, tile_bytes};
 
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionShape {
@@ -19,9 +19,9 @@ pub struct BlockShape {
 
 /// The queries of one block of `attention_span.cuh`: 16 for each of its 8 warps.
 const SPAN_QUERIES: usize = 128;
-/// The keys whose places `attention_row.cuh` looks up at a time.
+/// The keys whose places `attention_gather.cuh` looks up at a time.
 const LISTED_KEYS: usize = 2560;
-/// One block merges all the splits, so more of them cost more than they save.
+/// One block merges all of a team's splits, so more of them cost more than they save.
 const MAX_SPLITS: usize = 64;
 
 /// Operands: 0 query `bf16[row][heads][d]`; 1 keys and 2 values `bf16[paged token][kv_heads][d]`, with this step's rows
@@ -43,8 +43,6 @@ pub fn attention(context: &Context, shape: &AttentionShape) -> Result<Recipe, St
 
     let group = heads / kv_heads;
     let width = head_size.next_multiple_of(64);
-    let tile_keys = if width > 128 { 32 } else { 64 };
-    let pipeline_bytes = 4 * tile_bytes(tile_keys, width);
     let BlockShape { block_tokens, count } = blocks.unwrap_or(BlockShape { block_tokens: 1, count: 0 });
     let members = format!("static constexpr float LOG2_SCALE = {log2_scale:e}f;");
     let constants = [
@@ -52,7 +50,6 @@ pub fn attention(context: &Context, shape: &AttentionShape) -> Result<Recipe, St
         ("KV_HEADS", kv_heads),
         ("HEAD_SIZE", head_size),
         ("WIDTH", width),
-        ("TILE_KEYS", tile_keys),
         ("BLOCK_TOKENS", block_tokens),
         ("SELECTED", count),
         ("PAGE_TOKENS", context.page_tokens),
@@ -62,48 +59,69 @@ pub fn attention(context: &Context, shape: &AttentionShape) -> Result<Recipe, St
     // Without blocks, the last field is never read.
     args.extend([0, 1, 2, 3, if blocks.is_some() { 4 } else { 0 }].map(Slot::Operand));
 
-    let teams = kv_heads * group.div_ceil(16);
-    let by_row = |splits: usize, first_position: usize| {
-        let own = [("SPLITS", splits), ("FIRST_POSITION", first_position), ("LISTED_KEYS", LISTED_KEYS)];
+    if context.decode {
+        let team_heads = if group > 8 { 16 } else { 8 };
+        // Narrower teams would merge sooner, but each of them reads the whole of every key.
+        let columns = if width.is_multiple_of(128) { 128 } else { 64 };
+        let teams = kv_heads * group.div_ceil(team_heads) * width / columns;
+        // Two blocks must fit in a multiprocessor's registers.
+        let warps = if team_heads * columns > 1024 { 6 } else { 8 };
+        let most_keys = if blocks.is_some() { (count + 1) * block_tokens - 1 } else { context.max_tokens() };
+        let splits = (context.multiprocessors / teams).clamp(1, MAX_SPLITS).min(most_keys.div_ceil(16 * warps));
+        let own = [("TEAM_HEADS", team_heads), ("COLUMNS", columns), ("SPLITS", splits)];
+        let fetched_bytes = tile_bytes(8, width + 24) + tile_bytes(16, columns);
+        let warp_bytes = fetched_bytes.max(4 * team_heads * (columns + 4)) + 8 * team_heads;
         let instance = Instance {
             namespace: "attention_row",
             constants: &[&constants[..], &own].concat(),
             members: &members,
-            threads: 128,
-            min_blocks: 1,
-            shared_bytes: pipeline_bytes + tile_bytes(16, width) + 2 * tile_bytes(16, tile_keys) + 4 * LISTED_KEYS + 16,
+            threads: 32 * warps,
+            min_blocks: 2,
+            shared_bytes: tile_bytes(team_heads, width + 24) + warps * warp_bytes + 48,
         };
-        instance.stage("attention_row.cuh", Grid::per_row(teams * splits), args.clone())
-    };
-    if context.decode {
-        debug_assert!(context.max_rows * teams <= TICKETS);
-        let most_keys = if blocks.is_some() { (count + 1) * block_tokens - 1 } else { context.max_tokens() };
-        let splits = (context.multiprocessors / teams).clamp(1, MAX_SPLITS).min(most_keys.div_ceil(2 * tile_keys));
-        let scratch_bytes = context.max_rows * teams * splits * 16 * (2 * width + 4);
-        return Ok(Recipe { stages: vec![by_row(splits, 0)], scratch_bytes });
+        let stages = vec![instance.stage("attention_row.cuh", Grid::per_row(teams * splits), args)];
+        let scratch_bytes = context.max_rows * teams * splits * partial_bytes(team_heads, columns);
+        return Ok(Recipe { stages, scratch_bytes });
     }
 
-    // Masking shares each key among many rows but scores every key; gathering reads a row's own keys from L2. From
-    // an H100's nominal rates, some 48 heads can use a key in the time that one takes to arrive.
+    let tile_keys = if width > 128 { 32 } else { 64 };
+    let constants = [&constants[..], &[("TILE_KEYS", tile_keys)]].concat();
+    let pipeline_bytes = 5 * tile_bytes(tile_keys, width) + 48;
+    // Masking shares each key among many rows but scores every key; gathering reads a row's own keys from L2. On an
+    // H100, some 48 heads can use a key in the time that one takes to arrive.
     let span_tokens = SPAN_QUERIES.div_ceil(group) + 1;
     let mask_words = (count * block_tokens * (48 / group.min(16)))
         .min(context.max_tokens())
         .div_ceil(64)
         .min((MAX_SHARED_BYTES - pipeline_bytes) / (8 * span_tokens))
         * 2;
+    let workers = (context.multiprocessors / kv_heads).max(1);
     let instance = Instance {
         namespace: "attention_span",
-        constants: &[&constants[..], &[("MASK_WORDS", mask_words)]].concat(),
+        constants: &[&constants[..], &[("MASK_WORDS", mask_words), ("WORKERS", workers)]].concat(),
         members: &members,
         threads: 2 * SPAN_QUERIES,
         min_blocks: 1,
         shared_bytes: pipeline_bytes + 4 * span_tokens * mask_words,
     };
-    let grid = Grid { x: kv_heads, y_per_row: group, y_rows_per_block: SPAN_QUERIES, y_extra: 0 };
+    let grid = Grid { x: kv_heads, y_per_row: group, y_rows_per_block: SPAN_QUERIES, y_extra: workers - 1 };
     check_size("the tiles of a prefill's queries", grid.blocks(context.max_rows)[1] as usize, 1, 65_535)?;
     let mut stages = vec![instance.stage("attention_span.cuh", grid, args.clone())];
     if blocks.is_some() && 32 * mask_words < context.max_tokens() {
-        stages.push(by_row(1, 32 * mask_words));
+        let instance = Instance {
+            namespace: "attention_gather",
+            constants: &[&constants[..], &[("FIRST_POSITION", 32 * mask_words), ("LISTED_KEYS", LISTED_KEYS)]].concat(),
+            members: &members,
+            threads: 128,
+            min_blocks: 1,
+            shared_bytes: tile_bytes(4 * tile_keys + 16, width) + 2 * tile_bytes(16, tile_keys) + 4 * LISTED_KEYS,
+        };
+        stages.push(instance.stage("attention_gather.cuh", Grid::per_row(kv_heads * group.div_ceil(16)), args));
     }
-    Ok(Recipe { stages, scratch_bytes: 0 })
+    Ok(Recipe { stages, scratch_bytes: workers * kv_heads * partial_bytes(SPAN_QUERIES, head_size) })
+}
+
+/// The bytes of `attention_tiles::Partial`.
+fn partial_bytes(queries: usize, columns: usize) -> usize {
+    queries * (2 * columns + 4)
 }

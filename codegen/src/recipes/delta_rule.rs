@@ -43,7 +43,7 @@ pub fn delta_rule(context: &Context, shape: &DeltaShape) -> Result<Recipe, Strin
     };
     let factor_grid = Grid { x: heads.div_ceil(FACTOR_WARPS), y_per_row: 1, y_rows_per_block: CHUNK, y_extra: 0 };
 
-    // A warp owns 16 columns of the state, and a multiprocessor has four tensor cores.
+    // A warp owns 16 columns of the state, and a multiprocessor has four tensor cores. As many warps again move data.
     let columns = [64, 48, 32].into_iter().find(|&columns| value_size.is_multiple_of(columns)).unwrap_or(16);
     let chunk_bytes = [key_size, key_size, columns, CHUNK, CHUNK].map(|size| tile_bytes(CHUNK, size));
     let chunk_bytes = chunk_bytes.iter().sum::<usize>() + DECAYS_BYTES;
@@ -52,7 +52,7 @@ pub fn delta_rule(context: &Context, shape: &DeltaShape) -> Result<Recipe, Strin
         namespace: "delta_scan",
         constants: &[&constants[..], &[("COLUMNS", columns), ("DEPTH", depth)]].concat(),
         members: "",
-        threads: 2 * columns,
+        threads: 4 * columns,
         min_blocks: 1,
         shared_bytes: depth * chunk_bytes,
     };

@@ -16,6 +16,8 @@ pub struct SelectShape {
 pub(super) const RANKING_BYTES: usize = 4 * 2048 + 8 * 32 + 16;
 
 const THREADS: usize = 512;
+/// In decode, a row takes another thread block for each this many of its blocks.
+const PART_BLOCKS: usize = 64;
 /// Prefill scores this many rows at a time: the columns of one product.
 const GROUP_ROWS: usize = 8;
 const PREFILL_SCRATCH_BYTES: usize = 288 << 20;
@@ -35,7 +37,8 @@ pub fn select_blocks(context: &Context, shape: &SelectShape) -> Result<Recipe, S
     check_size("the blocks of a sequence", max_blocks, 1, 1 << 23)?;
 
     let (grid, scratch_rows) = if context.decode {
-        (Grid::per_row(max_blocks.div_ceil(THREADS / 2).min(context.multiprocessors)), context.max_rows)
+        // Blocks that a short row leaves idle still wait for room on a multiprocessor, so there are few of them.
+        (Grid::per_row(max_blocks.div_ceil(PART_BLOCKS).min(context.multiprocessors.div_ceil(2))), context.max_rows)
     } else {
         let affordable = PREFILL_SCRATCH_BYTES / (GROUP_ROWS * 4 * max_blocks);
         let workers = context.max_rows.div_ceil(GROUP_ROWS).min(context.multiprocessors).min(affordable);
@@ -50,12 +53,13 @@ pub fn select_blocks(context: &Context, shape: &SelectShape) -> Result<Recipe, S
             ("BLOCK_TOKENS", block_tokens),
             ("COUNT", count),
             ("MAX_BLOCKS", max_blocks),
+            ("PART_BLOCKS", PART_BLOCKS),
             ("PAGE_TOKENS", context.page_tokens),
             ("PAGES_PER_SEQUENCE", context.pages_per_sequence),
         ],
         members: &format!("static DEVICE float score(float dot) {{ return {score}; }}"),
         threads: THREADS,
-        min_blocks: 1,
+        min_blocks: if context.decode { 2 } else { 1 },
         shared_bytes: RANKING_BYTES + GROUP_ROWS * heads * width * 2,
     };
     let mut args = vec![Slot::Rows, Slot::Step, Slot::Pages, Slot::Scratch, Slot::Tickets];

@@ -71,6 +71,7 @@ fn decode_attends_to_every_earlier_token() {
     for shape in [shape(9, 3, 64, None), shape(16, 2, 256, None), shape(20, 1, 72, None), shape(2, 2, 8, None)] {
         check(context, shape, &[Step::decode(context, &[0, 1, 63, 64, 127, 128, 300, 699])]);
     }
+    check(context, shape(2, 1, 136, None), &[Step::decode(context, &[8, 95, 96, 699])]);
 }
 
 #[test]
@@ -115,6 +116,16 @@ fn prefill_masks_early_rows_and_gathers_later_ones() {
             shape,
             &[(0, 45), (edge - 13, 20), (990, 5)].map(|(start, rows)| Step::span(context, start, rows)),
         );
+    }
+}
+
+#[test]
+fn a_short_prefill_splits_its_keys() {
+    let context = Context { multiprocessors: 24, ..context(false, 40, 64, 1400) };
+    let steps = [(256, 1), (700, 40), (1390, 3)].map(|(start, rows)| Step::span(context, start, rows));
+    // With one block of 40 tokens selected, some splits see no key at all.
+    for shape in [shape(8, 1, 256, None), shape(6, 2, 72, None), shape(2, 2, 32, Some((40, 1)))] {
+        check(context, shape, &steps);
     }
 }
 
