@@ -3,7 +3,8 @@
 // Every expert always has a readable address: its slot if it has one, and otherwise its home in host memory. So the
 // cache changes speed and never a result, and any number of slots works.
 #pragma once
-#include "simt.cuh"
+#include "replay_route.cuh"
+#include "section.cuh"
 
 // Experts are numbered across all banks.
 struct ExpertCache {
@@ -11,10 +12,11 @@ struct ExpertCache {
   const u64* homes;  // [expert]
   int* slot_of;      // [expert], or -1
   int* owner;        // [slot], or -1
-  u64* last_used;    // [slot], at first 0
+  u32* last_used;    // [slot]: a reading of the clock
   u8* pool;          // [slot][slot_bytes]
   u64 slot_bytes, slots;
-  u64 clock, hits, misses;  // at first 0
+  u64 hits, misses, missed_bytes;
+  u32 clock;  // counts launches of assign_slots; wrapping only blurs the order of eviction for a while
 };
 
 struct ExpertCopy { const Words4* from; Words4* to; };
@@ -22,68 +24,88 @@ struct alignas(16) ExpertCopies { u64 count; };  // The copies follow it in memo
 
 DEVICE ExpertCopy* copy_list(ExpertCopies* copies) { return (ExpertCopy*)(copies + 1); }
 
-// The least recently used slot that this step does not need, or -1. All threads get the answer.
-template <int THREADS>
-DEVICE int choose_victim(const ExpertCache& cache, u64 now, u32* scratch) {
-  // Ages saturate, which only blurs the order of slots that are billions of steps old.
-  u32 oldest = 0, slot = ~0u;
-  for (int s = thread_index(); s < (int)cache.slots; s += THREADS) {
-    const u32 age = (u32)lesser<u64>(now - cache.last_used[s], 0xFFFFFFFFull);
-    if (age > oldest) oldest = age, slot = s;
+DEVICE int load_coherent(const int* global) { return (int)load_coherent((const u32*)global); }
+
+// Each thread finds the least recently used of every THREADS-th slot. Thread n gets the n-th oldest of those, or -1.
+template <int THREADS> DEVICE int rank_victims(const ExpertCache& cache, u32 now, u32* ages, int* ranked) {
+  constexpr int IN_FLIGHT = 16;
+  const int slots = (int)cache.slots;
+  u32 oldest = 0;
+  int slot = -1;
+  for (int first = thread_index(); first < slots; first += IN_FLIGHT * THREADS) {
+    u32 age[IN_FLIGHT];
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+      age[i] = first + i * THREADS < slots ? now - load_coherent(cache.last_used + first + i * THREADS) : 0;
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++)
+      if (age[i] > oldest) oldest = age[i], slot = first + i * THREADS;
   }
-  u32 best = warp_max(oldest);
-  slot = warp_min(oldest == best ? slot : ~0u);
-  if (lane_index() == 0) scratch[warp_index()] = best, scratch[WARP + warp_index()] = slot;
+  ages[thread_index()] = oldest;
   sync_block();
-  const bool held = lane_index() < THREADS / WARP;
-  oldest = held ? scratch[lane_index()] : 0;
-  best = warp_max(oldest);
-  return (int)warp_min(held && oldest == best ? scratch[WARP + lane_index()] : ~0u);
+  int rank = 0;
+  for (int other = 0; other < THREADS; other++) rank += ages[other] > oldest || (ages[other] == oldest && other < thread_index());
+  ranked[rank] = slot;
+  sync_block();
+  return ranked[thread_index()];
 }
 
-// One block. Marks the hits first, so that no miss evicts an expert of the same step.
-template <int THREADS, int EXPERTS>
-DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, const i64* route, int picks, ExpertCopies* copies) {
+// One block. It ranks the victims while the router still runs: the launch that follows a fetch lets no later one start
+// before that fetch has ended, so the cache is at rest. No miss evicts an expert of the same step.
+template <int THREADS, int EXPERTS, int EXPERT_BYTES, class Route>
+DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route, int picks, ExpertCopies* copies) {
   release_next();
-  await_inputs();
+  u32* ages = (u32*)shared_memory();
+  int* ranked = (int*)(ages + THREADS);
+  int* free_in_warp = ranked + THREADS;
+  u32* missed = (u32*)(free_in_warp + WARP);
+  u32* times_picked = missed + 1;
+  int* slot_of = (int*)(times_picked + EXPERTS);
+  int* missing = slot_of + EXPERTS;
+
   const ExpertCache cache = *shared_cache;
   const int first_expert = (int)(bank - cache.addresses);
-  const u64 now = cache.clock + 1;
-  u32* scratch = (u32*)shared_memory();
-  int* missing = (int*)(scratch + 2 * WARP);
-  for (int i = thread_index(); i < picks; i += THREADS) {
-    const int expert = first_expert + (int)lesser<i64>(greater<i64>(route[i], 0), EXPERTS - 1);
-    const int slot = cache.slot_of[expert];
-    if (slot >= 0) cache.last_used[slot] = now;
-    missing[i] = slot < 0 ? expert : -1;
+  const u32 now = load_coherent(&shared_cache->clock) + 1;
+  const u64 first_home = cache.homes[first_expert];
+  for (int expert = thread_index(); expert < EXPERTS; expert += THREADS)
+    times_picked[expert] = 0, slot_of[expert] = load_coherent(cache.slot_of + first_expert + expert);
+  if (thread_index() == 0) *missed = 0;
+  const int victim = rank_victims<THREADS>(cache, now, ages, ranked);
+  const int evicted = victim < 0 ? -1 : load_coherent(cache.owner + victim);
+  const u64 evicted_home = evicted < 0 ? 0 : cache.homes[evicted];
+
+  await_inputs();
+  for (int pick = thread_index(); pick < picks; pick += THREADS) {
+    const int expert = clamp_index(route(pick), EXPERTS);
+    if (atomic_add(times_picked + expert, 1u) > 0) continue;
+    if (slot_of[expert] >= 0) cache.last_used[slot_of[expert]] = now;
+    else missing[atomic_add(missed, 1u)] = expert;
   }
   sync_block();
-  int fetched = 0, missed = 0;
-  for (int i = 0; i < picks; i++) {
-    const int expert = missing[i];
-    bool wanted = expert >= 0;
-    for (int j = 0; wanted && j < i; j++) wanted = missing[j] != expert;
-    if (!wanted) continue;
-    missed++;
-    const int slot = choose_victim<THREADS>(cache, now, scratch);
-    if (slot >= 0 && thread_index() == 0) {
-      const int evicted = cache.owner[slot];
-      if (evicted >= 0) cache.slot_of[evicted] = -1, cache.addresses[evicted] = cache.homes[evicted];
-      u8* to = cache.pool + slot * cache.slot_bytes;
-      cache.owner[slot] = expert;
-      cache.last_used[slot] = now;
-      cache.slot_of[expert] = slot;
-      cache.addresses[expert] = (u64)to;
-      copy_list(copies)[fetched] = {(const Words4*)cache.homes[expert], (Words4*)to};
-    }
-    fetched += slot >= 0;
-    sync_block();  // The next search must see this slot as taken, and reuses the scratch.
+  const bool in_bank = evicted >= first_expert && evicted < first_expert + EXPERTS;
+  const bool is_free = victim >= 0 && !(in_bank && times_picked[evicted - first_expert] > 0);
+  const u32 free_lanes = ballot(is_free);
+  if (lane_index() == 0) free_in_warp[warp_index()] = count_ones(free_lanes);
+  sync_block();
+  int turn = count_ones(free_lanes & ((1u << lane_index()) - 1)), all_free = 0;
+  UNROLL for (int warp = 0; warp < THREADS / WARP; warp++) {
+    if (warp < warp_index()) turn += free_in_warp[warp];
+    all_free += free_in_warp[warp];
+  }
+  if (is_free && turn < (int)*missed) {
+    const int expert = first_expert + missing[turn];
+    u8* to = cache.pool + victim * cache.slot_bytes;
+    if (evicted >= 0) cache.slot_of[evicted] = -1, cache.addresses[evicted] = evicted_home;
+    cache.owner[victim] = expert;
+    cache.last_used[victim] = now;
+    cache.slot_of[expert] = victim;
+    cache.addresses[expert] = (u64)to;
+    copy_list(copies)[turn] = {(const Words4*)(first_home + (u64)missing[turn] * EXPERT_BYTES), (Words4*)to};
   }
   if (thread_index() == 0) {
-    copies->count = fetched;
+    copies->count = lesser((int)*missed, all_free);
     shared_cache->clock = now;
-    shared_cache->hits = cache.hits + picks - missed;
-    shared_cache->misses = cache.misses + missed;
+    atomic_add(&shared_cache->hits, (u64)(picks - *missed));
+    atomic_add(&shared_cache->misses, (u64)*missed);
+    atomic_add(&shared_cache->missed_bytes, (u64)*missed * EXPERT_BYTES);
   }
 }
 

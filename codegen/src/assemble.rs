@@ -116,17 +116,27 @@ fn write_kernels(out: &mut Emitter) -> Result<Vec<Stages>, CompileError> {
     // The routes that the last launch had waited for before it let the next one start, and the last whose experts
     // were fetched. Fetching for another route may evict them.
     let (mut settled, mut fetched): (HashSet<BufferId>, _) = Default::default();
+    let mut replayed = HashSet::new();
     for launch in &plan.launches {
         let mut routes = HashSet::new();
         let alone = |kernel| (vec![kernel], 0);
         let written = match &launch.work {
             Work::Matmul(segments) if segments.is_empty() => Ok(alone(out.section_kernel(&launch.sections))),
-            Work::Matmul(segments) if plan.phase == Phase::Prefill => Ok(out.matmul_kernels(segments)),
+            Work::Matmul(segments) if plan.phase == Phase::Prefill => {
+                let route = segments[0].route.filter(|&route| out.options.replay_routing && replayed.insert(route));
+                let replay = route.map(|(value, buffer)| out.replay_kernel(value, buffer));
+                let (kernels, scratch_bytes) = out.matmul_kernels(segments);
+                Ok((replay.into_iter().chain(kernels).collect(), scratch_bytes))
+            }
             Work::Matmul(segments) => {
                 let mut stages = (Vec::new(), 0);
                 let route = segments.iter().find_map(|segment| segment.route);
+                let replay = route.filter(|&route| out.options.replay_routing && replayed.insert(route));
                 if let Some((value, buffer)) = route.filter(|_| out.options.offload_experts && route != fetched) {
-                    (stages, fetched) = (out.fetch_kernels(value, buffer), route);
+                    (stages, fetched) = (out.fetch_kernels(value, buffer, replay.is_some()), route);
+                    settled.clear();
+                } else if let Some((value, buffer)) = replay {
+                    stages.0.push(out.replay_kernel(value, buffer));
                     settled.clear();
                 }
                 routes.extend(segments.iter().filter_map(|segment| segment.route).map(|(_, buffer)| buffer));

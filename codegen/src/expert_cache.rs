@@ -8,14 +8,15 @@ use crate::emitter::Emitter;
 use crate::recipes::Grid;
 use crate::writer::{Emitted, Operand};
 
-const ASSIGN_THREADS: usize = 1024;
+/// Also the most experts that one launch can bring in.
+const ASSIGN_THREADS: usize = 256;
 const FETCH_THREADS: usize = 256;
 /// 32 blocks already reach the speed of PCIe 5 on an H100.
 const FETCH_BLOCKS: usize = 48;
 
 impl Emitter<'_, '_> {
     /// The kernels, and the scratch that they share.
-    pub fn fetch_kernels(&mut self, route: ValueId, buffer: BufferId) -> (Vec<Emitted>, usize) {
+    pub fn fetch_kernels(&mut self, route: ValueId, buffer: BufferId, replays: bool) -> (Vec<Emitted>, usize) {
         let number = self.resources.bank(route);
         let bank = &self.resources.banks[number];
         let (experts, chosen, expert_bytes) = (bank.experts, bank.chosen, bank.expert_bytes);
@@ -23,12 +24,14 @@ impl Emitter<'_, '_> {
 
         let cache = self.fixed(Arg::ExpertCache, "ExpertCache*", "cache");
         let addresses = self.fixed(Arg::Bank(number), "const u64*", "experts");
-        let (ids, rows) = (self.buffer(buffer), self.writer.rows());
+        let rows = self.writer.rows();
+        let pick = if replays { self.replayed_pick(route, buffer) } else { format!("{}[pick]", self.buffer(buffer)) };
         let copies = self.writer.arg(Operand::Scratch, "ExpertCopies*", "copies");
+        self.line(format!("const auto route = [&](int pick) {{ return {pick}; }};"));
         self.line(format!(
-            "assign_slots<{ASSIGN_THREADS}, {experts}>({cache}, {addresses}, {ids}, {rows} * {chosen}, {copies});"
+            "assign_slots<{ASSIGN_THREADS}, {experts}, {expert_bytes}>({cache}, {addresses}, route, {rows} * {chosen}, {copies});"
         ));
-        self.writer.need_shared(4 * (2 * WARP + most_picks));
+        self.writer.need_shared(4 * (2 * ASSIGN_THREADS + WARP + 1 + 2 * experts + most_picks));
         let assign = std::mem::take(&mut self.writer).finish(
             "assign_slots",
             "expert_cache.cuh",

@@ -15,6 +15,7 @@ mod matvec;
 mod mixers;
 mod program;
 pub mod recipes;
+mod replay_route;
 mod resources;
 mod section;
 mod traffic;

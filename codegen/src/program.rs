@@ -23,6 +23,8 @@ pub struct CompileOptions {
     pub offload_experts: bool,
     /// The host fetches the rows of streamed tables for each step, instead of holding the whole table.
     pub stage_tables: bool,
+    /// Routers still run, but experts are chosen by `Arg::RoutingTrace`.
+    pub replay_routing: bool,
     /// Names from `sinter_lowering::OPTIONAL_PASSES`.
     pub disabled_passes: Vec<String>,
 }
@@ -134,6 +136,8 @@ pub enum Arg {
     Bank(usize),
     /// The `ExpertCache` of `expert_cache.cuh`.
     ExpertCache,
+    /// For a bank: a `u32` count of rows, and then `u32[row][chosen]`. Position `p` takes row `p % count`.
+    RoutingTrace(usize),
     /// For an entry of `Program::staged`: the fetched rows of one plane, as `[row][index][Plane::row_bytes]`.
     Staged {
         table: usize,

@@ -1,7 +1,10 @@
 //! `sinter bench`.
 
-use serde_json::json;
-use sinter_engine::{BenchReport, Column};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use sinter_engine::{BenchReport, Column, EngineOptions, RoutingTrace, TraceReport};
 
 use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count, one_of};
 use crate::{Result, terminal};
@@ -29,6 +32,9 @@ pub struct Flags {
     #[arg(long, value_name = "TOKENS", num_args = 0..=1, default_missing_value = "128")]
     #[arg(value_parser = count(1, MOST_TOKENS))]
     profile: Option<usize>,
+    /// Choose experts by this trace (uint16; tokens, layers, top-k), and report how the expert cache fares
+    #[arg(long, value_name = "FILE.npy", conflicts_with = "columns")]
+    routing_trace: Option<PathBuf>,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -36,7 +42,9 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags) -> Result<()> {
-    let mut executor = sinter_engine::load(&flags.model.open()?, &flags.engine.options())?;
+    let routing_trace = flags.routing_trace.as_deref().map(RoutingTrace::read).transpose()?.map(Arc::new);
+    let options = EngineOptions { routing_trace, ..flags.engine.options() };
+    let mut executor = sinter_engine::load(&flags.model.open()?, &options)?;
     if let Some(prompt_tokens) = flags.profile {
         let profile = sinter_engine::profile(executor.as_mut(), prompt_tokens)?;
         if flags.json {
@@ -48,17 +56,48 @@ pub fn run(flags: Flags) -> Result<()> {
             return Ok(());
         }
     }
+    let model = flags.model.name();
+    let strategy = if executor.expert_counts()?.is_some() { "offload" } else { "fused" };
+    if let Some(trace) = &options.routing_trace {
+        let figures = trace_figures(&sinter_engine::bench_trace(executor.as_mut(), trace.tokens(), flags.runs)?);
+        let mut object = json!({ "model": model, "strategy": strategy });
+        let mut lines = vec![format!("{model} ({strategy}, replayed routing)")];
+        for (key, title, figure, unit) in figures {
+            object[key] = Value::from(figure);
+            lines.extend(figure.map(|figure| table_line(title, figure, unit)));
+        }
+        return Ok(terminal::result(if flags.json { object.to_string() } else { lines.join("\n") })?);
+    }
     let is_wanted = |column: &Column| flags.columns.is_empty() || flags.columns.contains(column);
     let columns: Vec<Column> = Column::ALL.into_iter().filter(is_wanted).collect();
-    let offloads = executor.expert_counts()?.is_some();
     let report = sinter_engine::bench(executor, &columns, flags.runs)?;
-    let model = flags.model.name();
-    let strategy = if offloads { "offload" } else { "fused" };
     Ok(terminal::result(if flags.json {
         as_json(&model, strategy, &report)
     } else {
         as_table(&model, strategy, &report)
     })?)
+}
+
+/// Each with its key in JSON, its title and its unit.
+fn trace_figures(report: &TraceReport) -> [(&'static str, &'static str, Option<f64>, &'static str); 7] {
+    let TraceReport { decode, turn, prefill } = *report;
+    let hit_rate = decode.experts.map(|counts| 100.0 * counts.hits as f64 / (counts.hits + counts.misses) as f64);
+    let misses = decode.experts.map(|counts| counts.misses as f64 / decode.tokens as f64);
+    let fetched = decode.experts.map(|counts| counts.missed_bytes as f64 / decode.seconds / 1e9);
+    let streamed = prefill.and_then(|run| Some(run.experts?.streamed_bytes as f64 / run.seconds / 1e9));
+    [
+        ("decode_trace", "Decode, 1 stream", Some(decode.tokens as f64 / decode.seconds), "tok/s"),
+        ("hit_percent", "  Hit rate", hit_rate, "%"),
+        ("misses_per_token", "  Misses", misses, "a token"),
+        ("decode_pcie_gb_s", "  Experts over PCIe", fetched, "GB/s"),
+        ("prefill_8k", "Prefill 8K", prefill.map(|run| run.tokens as f64 / run.seconds), "tok/s"),
+        ("prefill_pcie_gb_s", "  Experts over PCIe", streamed, "GB/s"),
+        ("ttft_128_ms", "First token, 128-token turn", Some(1e3 * turn.seconds), "ms"),
+    ]
+}
+
+fn table_line(title: &str, figure: f64, unit: &str) -> String {
+    format!("{title:<32}{figure:>10.1} {unit}")
 }
 
 /// A column's key in JSON, its title and its unit.
@@ -85,7 +124,7 @@ fn as_json(model: &str, strategy: &str, report: &BenchReport) -> String {
 
 fn as_table(model: &str, strategy: &str, report: &BenchReport) -> String {
     let mut lines = vec![format!("{model} ({strategy})")];
-    let mut line = |title: &str, figure: f64, unit: &str| lines.push(format!("{title:<32}{figure:>10.1} {unit}"));
+    let mut line = |title: &str, figure: f64, unit: &str| lines.push(table_line(title, figure, unit));
     for &(column, figure) in &report.columns {
         let (_, title, unit) = names(column, report.streams);
         figure.into_iter().for_each(|figure| line(&title, figure, unit));

@@ -57,6 +57,7 @@ pub fn run(flags: Flags) -> Result<bool> {
         context_tokens,
         offload_experts: plan.moe_strategy == MoeStrategy::Offload,
         stage_tables: plan.ple_backend == TableBackend::Disk,
+        replay_routing: false,
         disabled_passes: plan.no_pass.into_iter().filter(|name| name != DEPENDENT_LAUNCH).collect(),
     };
     let program = sinter_codegen::compile(&model.graph, model.weights.as_ref(), &options)?;

@@ -135,6 +135,7 @@ impl EngineFlags {
             table_backend: self.plan.ple_backend,
             disabled_passes: self.plan.no_pass.clone(),
             cpu_threads: self.cpu_threads,
+            routing_trace: None,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What a device offers: memory, a compiler and one stream of commands.
+//! What a device offers: memory, a compiler, one stream of commands, and copies beside it.
 
 use std::any::Any;
 
@@ -49,6 +49,16 @@ pub enum Command {
     Zero { to: u64, bytes: u64 },
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transfer {
+    pub to: u64,
+    pub from: u64,
+    pub bytes: u64,
+}
+
+/// How many sets of transfers may be under way beside the commands.
+pub const TRANSFER_LANES: usize = 2;
+
 /// Zeroed host memory that kernels and copies can reach. It is freed when dropped.
 ///
 /// Commands use it while they run: synchronize before touching bytes that a queued command names.
@@ -96,6 +106,17 @@ pub trait Device: Send + Sync {
     fn copy(&self, to: u64, from: u64, bytes: u64) -> Result<()>;
 
     fn zero(&self, to: u64, bytes: u64) -> Result<()>;
+
+    /// Copies that begin after the commands given so far, and may run beside later ones until `await_transfers`.
+    /// `lane` is below `TRANSFER_LANES`.
+    fn start_transfers(&self, _lane: usize, transfers: &[Transfer]) -> Result<()> {
+        transfers.iter().try_for_each(|&Transfer { to, from, bytes }| self.copy(to, from, bytes))
+    }
+
+    /// Makes later commands wait for the lane's transfers.
+    fn await_transfers(&self, _lane: usize) -> Result<()> {
+        Ok(())
+    }
 
     /// Compiles in parallel whatever the disk cache lacks. Names are unique within a call.
     fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>>;

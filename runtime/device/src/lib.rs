@@ -13,7 +13,9 @@ mod nvrtc;
 mod source;
 
 pub use cuda::Cuda;
-pub use device::{Command, Device, DeviceError, DeviceInfo, GraphId, HostMemory, KernelId, Launch};
+pub use device::{
+    Command, Device, DeviceError, DeviceInfo, GraphId, HostMemory, KernelId, Launch, TRANSFER_LANES, Transfer,
+};
 pub use emulator::Emulator;
 pub use nvrtc::{Cubin, Nvrtc};
 pub use source::{Headers, KernelSource};

@@ -7,8 +7,8 @@ use std::time::Instant;
 use crate::sampling::random_bits;
 use crate::{Engine, EngineError, Event, Executor, Request, SchedulerOptions};
 
-const SHORT_PROMPT_TOKENS: usize = 128;
-const LONG_PROMPT_TOKENS: usize = 8192;
+pub(crate) const SHORT_PROMPT_TOKENS: usize = 128;
+pub(crate) const LONG_PROMPT_TOKENS: usize = 8192;
 const SHORT_DECODE_TOKENS: usize = 256;
 const LONG_DECODE_TOKENS: usize = 128;
 /// Tokens at the start of a stream that are not timed.
@@ -84,12 +84,26 @@ pub fn bench(mut executor: Box<dyn Executor>, columns: &[Column], runs: usize) -
         let streams = if column == Column::DecodeStreams { limits.sequences } else { 1 };
         generate(&engine, streams, column.tokens().0.min(SHORT_PROMPT_TOKENS), 2)?;
         let mut figures = (0..runs.max(1)).map(|_| measure(&engine, column, streams)).collect::<Result<Vec<_>, _>>()?;
-        figures.sort_by(f64::total_cmp);
-        let median = f64::midpoint(figures[(figures.len() - 1) / 2], figures[figures.len() / 2]);
+        let median = median(&mut figures);
         tracing::info!("{column:?}: {figures:.1?}");
         measured.push((column, Some(median)));
     }
     Ok(BenchReport { columns: measured, streams: limits.sequences, bytes_per_token, bandwidth_bytes_per_second })
+}
+
+pub(crate) fn median(figures: &mut [f64]) -> f64 {
+    figures.sort_by(f64::total_cmp);
+    f64::midpoint(figures[(figures.len() - 1) / 2], figures[figures.len() / 2])
+}
+
+pub(crate) fn random_prompt(vocabulary: usize, tokens: usize) -> Vec<u32> {
+    let (vocabulary, seed) = (vocabulary as u64, RandomState::new().hash_one(0));
+    let ids = if vocabulary > 2 * PROMPT_IDS.start {
+        PROMPT_IDS.start..PROMPT_IDS.end.min(vocabulary)
+    } else {
+        0..vocabulary
+    };
+    (0..tokens as u64).map(|at| (ids.start + random_bits(seed, at) % (ids.end - ids.start)) as u32).collect()
 }
 
 fn measure(engine: &Engine, column: Column, streams: usize) -> Result<f64, EngineError> {
@@ -121,17 +135,7 @@ fn generate(
     prompt_tokens: usize,
     new_tokens: usize,
 ) -> Result<Vec<Vec<f64>>, EngineError> {
-    let vocabulary = engine.limits().vocabulary as u64;
-    let ids = if vocabulary > 2 * PROMPT_IDS.start {
-        PROMPT_IDS.start..PROMPT_IDS.end.min(vocabulary)
-    } else {
-        0..vocabulary
-    };
-    let prompt = |_| {
-        let seed = RandomState::new().hash_one(0);
-        (0..prompt_tokens as u64).map(|at| (ids.start + random_bits(seed, at) % (ids.end - ids.start)) as u32).collect()
-    };
-    let prompts: Vec<Vec<u32>> = (0..streams).map(prompt).collect();
+    let prompts: Vec<_> = (0..streams).map(|_| random_prompt(engine.limits().vocabulary, prompt_tokens)).collect();
     let (sender, outcomes) = mpsc::channel();
     let started = Instant::now();
     let mut tickets = Vec::new();

@@ -74,6 +74,9 @@ pub struct KernelTime {
 pub struct ExpertCounts {
     pub hits: u64,
     pub misses: u64,
+    pub missed_bytes: u64,
+    /// What long prefills have copied to the device.
+    pub streamed_bytes: u64,
 }
 
 pub trait Executor: Send {
@@ -104,6 +107,11 @@ pub trait Executor: Send {
     /// Advances the spans as `step` does, and times each launch.
     fn profile(&mut self, _spans: &[Span]) -> Result<Vec<KernelTime>, EngineError> {
         Err(EngineError("only generated kernels can be profiled: use --device cuda".into()))
+    }
+
+    /// From now on, position `p` takes row `first_row + p` of `EngineOptions::routing_trace`, wrapping round.
+    fn seek_routing(&mut self, _first_row: usize) -> Result<(), EngineError> {
+        Err(EngineError("only generated kernels can replay a routing trace: use --device cuda".into()))
     }
 
     /// `None` when no expert is offloaded.

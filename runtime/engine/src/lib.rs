@@ -13,8 +13,10 @@ mod load;
 mod options;
 mod profile;
 mod request;
+mod routing_trace;
 mod sampling;
 mod scheduler;
+mod trace_bench;
 
 pub use bench::{BenchReport, Column, bench};
 pub use check::{CheckOptions, CheckReport, check};
@@ -24,4 +26,6 @@ pub use load::{load, load_on};
 pub use options::*;
 pub use profile::{Profile, StepProfile, profile};
 pub use request::*;
+pub use routing_trace::RoutingTrace;
 pub use scheduler::{Engine, Health, SchedulerOptions, Stats, Ticket};
+pub use trace_bench::{Timed, TraceReport, bench_trace};

@@ -1,6 +1,8 @@
 //! Where and how a model runs.
 
-use crate::EngineError;
+use std::sync::Arc;
+
+use crate::{EngineError, RoutingTrace};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
@@ -45,6 +47,8 @@ pub struct EngineOptions {
     pub table_backend: TableBackend,
     pub disabled_passes: Vec<String>,
     pub cpu_threads: Option<usize>,
+    /// For timing generated kernels: the routers still run, but this chooses the experts.
+    pub routing_trace: Option<Arc<RoutingTrace>>,
 }
 
 impl Default for EngineOptions {
@@ -59,6 +63,7 @@ impl Default for EngineOptions {
             table_backend: TableBackend::Disk,
             disabled_passes: Vec::new(),
             cpu_threads: None,
+            routing_trace: None,
         }
     }
 }

@@ -114,7 +114,11 @@ impl fmt::Display for Profile {
         for StepProfile { title, seconds, kernels } in &self.steps {
             let launches: usize = kernels.iter().map(|time| time.launches).sum();
             let device_ms = kernels.iter().map(|time| 1e3 * time.seconds).sum::<f64>();
-            writeln!(out, "\n{title}: {:.3} ms; its {launches} launches on the device: {device_ms:.3} ms", 1e3 * seconds)?;
+            writeln!(
+                out,
+                "\n{title}: {:.3} ms; its {launches} launches on the device: {device_ms:.3} ms",
+                1e3 * seconds
+            )?;
             writeln!(out, "  loss µs   total µs  launches   µs each   MB each  bandwidth  kernel (first launch)")?;
             for KernelTime { kernel, first_launch, launches, seconds, bytes } in kernels {
                 let (ideal, count) = (*bytes as f64 / bandwidth, *launches as f64);
@@ -130,7 +134,7 @@ impl fmt::Display for Profile {
             }
         }
         match self.experts {
-            Some(ExpertCounts { hits, misses }) => writeln!(out, "\nExpert cache: {hits} hits, {misses} misses"),
+            Some(ExpertCounts { hits, misses, .. }) => writeln!(out, "\nExpert cache: {hits} hits, {misses} misses"),
             None => Ok(()),
         }
     }

@@ -88,6 +88,19 @@ impl Drop for Context {
     }
 }
 
+pub fn new_stream(context: &Arc<Context>) -> Result<Owned<sys::CUstream>> {
+    let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+    // SAFETY: the calls create and destroy a stream.
+    unsafe {
+        Owned::create(
+            context,
+            "creating a stream",
+            |stream| sys::cuStreamCreate(stream, flags),
+            sys::cuStreamDestroy_v2,
+        )
+    }
+}
+
 /// A handle, with the call that releases it.
 pub struct Owned<T: Copy> {
     pub handle: T,

@@ -1,6 +1,7 @@
 //! The GPU, through the driver's own calls: cudarc's safe layer lacks dependent launch and host registration.
 
 mod driver;
+mod transfers;
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
@@ -10,11 +11,15 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
 use rayon::prelude::*;
 
-use self::driver::{Context, Owned, check, exclude_captures};
+use self::driver::{Context, Owned, check, exclude_captures, new_stream};
+use self::transfers::Transfers;
 use crate::device::Result;
 use crate::mapping::Mapping;
 use crate::nvrtc::{Nvrtc, Target};
-use crate::{Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource, Launch};
+use crate::{
+    Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource, Launch,
+    TRANSFER_LANES, Transfer,
+};
 
 /// The first with bf16 tensor cores and asynchronous copies.
 const OLDEST_SM: u32 = 80;
@@ -38,6 +43,7 @@ struct State {
     kernels: Vec<Kernel>,
     allocations: HashMap<u64, Owned<u64>>,
     stream: Owned<sys::CUstream>,
+    transfers: Transfers,
 }
 
 struct Kernel {
@@ -58,23 +64,20 @@ impl Cuda {
                 context.name()?
             )));
         }
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: the calls create and destroy a stream.
-        let stream = unsafe {
-            Owned::create(
-                &context,
-                "creating a stream",
-                |stream| sys::cuStreamCreate(stream, flags),
-                sys::cuStreamDestroy_v2,
-            )?
-        };
+        let (stream, transfers) = (new_stream(&context)?, Transfers::new(&context)?);
         Ok(Cuda {
             card_sm: sm,
             target_sm: sm,
             shared_bytes: context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             context,
             nvrtc: OnceLock::new(),
-            state: Mutex::new(State { graphs: Vec::new(), kernels: Vec::new(), allocations: HashMap::new(), stream }),
+            state: Mutex::new(State {
+                graphs: Vec::new(),
+                kernels: Vec::new(),
+                allocations: HashMap::new(),
+                stream,
+                transfers,
+            }),
         })
     }
 
@@ -216,6 +219,7 @@ impl State {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
+        _ = (0..TRANSFER_LANES).try_for_each(|lane| self.await_transfers(lane));
         _ = self.synchronize();
     }
 }
@@ -319,6 +323,16 @@ impl Device for Cuda {
 
     fn zero(&self, to: u64, bytes: u64) -> Result<()> {
         self.enqueue(&*self.state()?, &Command::Zero { to, bytes }, false, 0)
+    }
+
+    fn start_transfers(&self, lane: usize, transfers: &[Transfer]) -> Result<()> {
+        let state = self.state()?;
+        state.transfers.start(&state.stream, lane, transfers)
+    }
+
+    fn await_transfers(&self, lane: usize) -> Result<()> {
+        let state = self.state()?;
+        state.transfers.hold_back(&state.stream, lane)
     }
 
     fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>> {

@@ -16,7 +16,9 @@ use std::time::Instant;
 use self::block::{Block, Failure, Fault, MAX_THREADS};
 use crate::device::Result;
 use crate::mapping::Mapping;
-use crate::{Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource, Launch};
+use crate::{
+    Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource, Launch, Transfer,
+};
 
 /// What the smallest supported card gives a block.
 const SHARED_BYTES: u32 = 99 << 10;
@@ -39,6 +41,8 @@ struct State {
     kernels: Vec<compiler::Loaded>,
     graphs: Vec<Arc<[Command]>>,
     block: Option<Box<Block>>,
+    /// By lane. Their targets hold poison until they are awaited.
+    transfers: BTreeMap<usize, Vec<Transfer>>,
 }
 
 enum Region {
@@ -194,6 +198,21 @@ impl Device for Emulator {
         // SAFETY: the range is allocated, and the lock keeps it so.
         unsafe { state.pointer(to, bytes)?.write_bytes(0, bytes as usize) };
         Ok(())
+    }
+
+    fn start_transfers(&self, lane: usize, transfers: &[Transfer]) -> Result<()> {
+        let mut state = self.state();
+        for &Transfer { to, bytes, .. } in transfers {
+            // SAFETY: the range is allocated, and the lock keeps it so.
+            unsafe { state.pointer(to, bytes)?.write_bytes(abi::POISON, bytes as usize) };
+        }
+        state.transfers.entry(lane).or_default().extend(transfers);
+        Ok(())
+    }
+
+    fn await_transfers(&self, lane: usize) -> Result<()> {
+        let transfers = self.state().transfers.remove(&lane).unwrap_or_default();
+        transfers.into_iter().try_for_each(|Transfer { to, from, bytes }| self.copy(to, from, bytes))
     }
 
     fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>> {

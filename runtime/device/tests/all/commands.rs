@@ -1,4 +1,4 @@
-use sinter_device::{Command, Launch};
+use sinter_device::{Command, Launch, Transfer};
 
 use crate::{HEADERS, devices, download, launch, source, upload};
 
@@ -45,6 +45,18 @@ fn kernels_read_host_memory_and_use_all_shared_memory() {
         assert_eq!(download(&*device, output, 8), [256, 256, 256, 256, 256, 256, 7, 256]);
         device.free(output).unwrap();
         assert!(device.free(output).is_err());
+    }
+}
+
+#[test]
+fn transfers_follow_earlier_commands_and_precede_those_after_the_wait() {
+    for device in devices() {
+        let (from, to) = (upload(&*device, &[1, 2, 3, 4]), upload(&*device, &[9; 4]));
+        device.zero(from, 4).unwrap();
+        device.start_transfers(0, &[Transfer { to: to + 8, from, bytes: 8 }]).unwrap();
+        device.start_transfers(1, &[Transfer { to, from: from + 12, bytes: 4 }]).unwrap();
+        device.await_transfers(1).and(device.await_transfers(0)).unwrap();
+        assert_eq!(download(&*device, to, 4), [4, 9, 0, 2]);
     }
 }
 

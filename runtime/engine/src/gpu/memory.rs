@@ -1,5 +1,7 @@
 //! The memory of a loaded program, and the commands that its symbolic launches become.
 
+use std::ops::Range;
+
 use sinter_codegen::{Arg, DECODE_ROWS, Program, Region, Routine, State, TICKETS};
 use sinter_device::{Command, Device, HostMemory, KernelId, Launch};
 use sinter_ir::Data;
@@ -8,6 +10,7 @@ use sinter_weights::Model;
 
 use super::expert_cache::ExpertCache;
 use super::plan::{ALIGN, MemoryPlan};
+use super::routing::ReplayedRouting;
 use super::step::InputLayout;
 use super::upload::{PlacedWeights, place_weights};
 use crate::EngineError;
@@ -37,6 +40,7 @@ pub struct Inputs {
 pub struct Memory {
     pub weights: PlacedWeights,
     pub cache: Option<ExpertCache>,
+    pub routing: Option<ReplayedRouting>,
     pub states: Vec<u64>,
     pub pages: u64,
     /// The head has its own, which the host may write while a prefill is running.
@@ -54,7 +58,7 @@ pub fn allocate(device: &dyn Device, bytes: usize) -> Result<u64, EngineError> {
 impl Memory {
     /// Weights come last but for the cache, so that a refusal comes before the long wait.
     pub fn new(device: &dyn Device, model: &Model, plan: &MemoryPlan) -> Result<Memory, EngineError> {
-        let MemoryPlan { program, limits, cache_slots } = plan;
+        let MemoryPlan { program, limits, cache, routing_trace } = plan;
         let zeroed = |bytes: usize| {
             let address = allocate(device, bytes)?;
             device.zero(address, bytes as u64)?;
@@ -69,18 +73,20 @@ impl Memory {
             State::PerPage { bytes } => allocate(device, bytes * limits.pages),
         };
         let arena = |stage: &Stage| allocate(device, stage.routine(program).arena_bytes);
+        let routing = routing_trace.as_ref().map(|trace| ReplayedRouting::new(device, trace, &program.banks));
         let mut memory = Memory {
+            routing: routing.transpose()?,
             states: program.states.iter().map(state).collect::<Result<_, _>>()?,
             pages: zeroed(4 * limits.sequences * program.pages_per_sequence)?,
             inputs: [inputs(limits.chunk_tokens.max(DECODE_ROWS))?, inputs(DECODE_ROWS)?],
             sampled: device.alloc_host(ALIGN as u64)?,
             arenas: Stage::ALL.iter().map(arena).collect::<Result<_, _>>()?,
             tickets: zeroed(4 * TICKETS)?,
-            weights: place_weights(device, model, program, cache_slots.is_some())?,
+            weights: place_weights(device, model, program, cache.is_some())?,
             cache: None,
         };
-        if let Some(slots) = *cache_slots {
-            memory.cache = Some(ExpertCache::new(device, &program.banks, &memory.weights.banks, slots)?);
+        if let Some(size) = *cache {
+            memory.cache = Some(ExpertCache::new(device, &program.banks, &memory.weights.banks, size)?);
         }
         Ok(memory)
     }
@@ -93,8 +99,20 @@ impl Memory {
         self.arenas[stage as usize] + (region.offset + row * region.row_bytes()) as u64
     }
 
+    /// Copies part of a stage's inputs to the device.
+    pub fn upload(&self, stage: Stage, part: Range<usize>) -> Command {
+        let (inputs, offset) = (&self.inputs[usize::from(stage == Stage::Head)], part.start as u64);
+        Command::Copy { to: inputs.device + offset, from: inputs.host.address() + offset, bytes: part.len() as u64 }
+    }
+
     /// The upload of the inputs, and then one command for each launch of the routine.
     pub fn commands(&self, program: &Program, kernels: &[KernelId], call: &Call) -> Vec<Command> {
+        let launches =
+            (0..call.stage.routine(program).launches.len()).map(|at| self.launch(program, kernels, call, at));
+        std::iter::once(self.upload(call.stage, 0..call.layout.bytes)).chain(launches.map(Command::Launch)).collect()
+    }
+
+    pub fn launch(&self, program: &Program, kernels: &[KernelId], call: &Call, at: usize) -> Launch {
         let inputs = &self.inputs[usize::from(call.stage == Stage::Head)];
         let resolve = |arg: &Arg| match *arg {
             Arg::Rows => call.rows as u64,
@@ -106,25 +124,26 @@ impl Memory {
             Arg::Static(index) => self.weights.statics[index],
             Arg::State(index) => self.states[index],
             Arg::Bank(index) => match &self.cache {
-                Some(cache) => cache.addresses + 8 * program.banks[index].first_expert as u64,
+                Some(cache) => {
+                    let table = if call.streams { cache.streamed_addresses } else { cache.addresses };
+                    table + 8 * program.banks[index].first_expert as u64
+                }
                 None => self.weights.banks[index],
             },
             Arg::ExpertCache => self.cache.as_ref().map_or(0, |cache| cache.header),
+            Arg::RoutingTrace(bank) => self.routing.as_ref().map_or(0, |routing| routing.address_of(bank)),
             Arg::Staged { table, plane } => inputs.device + call.layout.staged[table][plane] as u64,
         };
-        let upload = Command::Copy { to: inputs.device, from: inputs.host.address(), bytes: call.layout.bytes as u64 };
-        let launches = call.stage.routine(program).launches.iter().enumerate().map(|(index, launch)| {
-            let kernel = &program.kernels[launch.kernel];
-            Command::Launch(Launch {
-                kernel: kernels[launch.kernel],
-                grid: launch.grid.blocks(call.rows),
-                threads: kernel.threads as u32,
-                shared_bytes: kernel.shared_bytes as u32,
-                args: launch.args.iter().map(resolve).collect(),
-                dependent: call.dependent && index > 0,
-            })
-        });
-        std::iter::once(upload).chain(launches).collect()
+        let launch = &call.stage.routine(program).launches[at];
+        let kernel = &program.kernels[launch.kernel];
+        Launch {
+            kernel: kernels[launch.kernel],
+            grid: launch.grid.blocks(call.rows),
+            threads: kernel.threads as u32,
+            shared_bytes: kernel.shared_bytes as u32,
+            args: launch.args.iter().map(resolve).collect(),
+            dependent: call.dependent && at > 0,
+        }
     }
 }
 
@@ -134,6 +153,8 @@ pub struct Call {
     pub rows: usize,
     pub layout: InputLayout,
     pub dependent: bool,
+    /// Whether absent experts are in the buffers of a long prefill.
+    pub streams: bool,
 }
 
 /// Downloads rows of a region, and sums its parts.

@@ -1,12 +1,14 @@
 //! Runs a compiled program on a GPU, or on the emulator.
 //!
 //! `plan` decides what goes where, `upload` places the weights and `memory` turns launches into commands. A decode
-//! step is then one replay of a graph. A prefill is launched kernel by kernel, since its row count varies.
+//! step is then one replay of a graph. `prefill` launches kernel by kernel, since its row count varies.
 
 mod bandwidth;
 mod expert_cache;
 mod memory;
 mod plan;
+mod prefill;
+mod routing;
 mod step;
 mod tables;
 mod upload;
@@ -93,9 +95,13 @@ impl GpuExecutor {
         Ok(executor)
     }
 
-    fn commands(&self, stage: Stage, rows: usize) -> Vec<Command> {
+    fn call(&self, stage: Stage, rows: usize) -> Call {
         let layout = InputLayout::new(&self.model, if stage == Stage::Head { &[] } else { &self.program.staged }, rows);
-        self.memory.commands(&self.program, &self.kernels, &Call { stage, rows, layout, dependent: self.dependent })
+        Call { stage, rows, layout, dependent: self.dependent, streams: false }
+    }
+
+    fn commands(&self, stage: Stage, rows: usize) -> Vec<Command> {
+        self.memory.commands(&self.program, &self.kernels, &self.call(stage, rows))
     }
 
     fn enqueue(&self, stage: Stage, rows: usize) -> Result<(), EngineError> {
@@ -105,8 +111,8 @@ impl GpuExecutor {
         }
     }
 
-    /// Writes the step's inputs and updates the page table. The device is idle, as after every public call that ran a
-    /// routine.
+    /// Writes the step's inputs, but for table rows, and updates the page table. The device is idle, as after every
+    /// public call that ran a routine.
     fn prepare(&mut self, spans: &[Span]) -> Result<(Stage, usize), EngineError> {
         step::check(spans, &self.limits)?;
         (self.last_rows, self.head_rows) = (Vec::new(), 0..0);
@@ -128,12 +134,15 @@ impl GpuExecutor {
         };
         let inputs = self.memory.inputs_mut(stage);
         step::encode(&rows, &spans.iter().map(|span| span.draw).collect::<Vec<_>>(), inputs);
-        if let Some(tables) = &self.tables {
-            let layout = InputLayout::new(&self.model, &self.program.staged, rows.len());
-            tables.stage(&self.model, &self.program.staged, spans, &layout, inputs)?;
-        }
         (self.last_stage, self.last_rows) = (stage, rows);
         Ok((stage, self.last_rows.len()))
+    }
+
+    fn read_tables(&mut self, spans: &[Span], stage: Stage, rows: usize) -> Result<(), EngineError> {
+        let Some(tables) = &self.tables else { return Ok(()) };
+        let layout = InputLayout::new(&self.model, &self.program.staged, rows);
+        let read = tables.stage(&self.model, &self.program.staged, spans, &layout, self.memory.inputs_mut(stage));
+        read.inspect_err(|_| self.last_rows.clear())
     }
 
     /// Hands rows of the last prefill to the head, each as a span of its own.
@@ -187,10 +196,13 @@ impl Executor for GpuExecutor {
 
     fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError> {
         let (stage, rows) = self.prepare(spans)?;
-        self.enqueue(stage, rows)?;
         if stage == Stage::Prefill {
+            self.enqueue_prefill(spans, rows)?;
             self.prepare_head(rows - 1..rows, spans[0].draw)?;
             self.enqueue(Stage::Head, 1)?;
+        } else {
+            self.read_tables(spans, stage, rows)?;
+            self.enqueue(stage, rows)?;
         }
         self.device.synchronize()?;
         Ok(self.memory.sampled.bytes().as_chunks().0[..spans.len()]
@@ -221,6 +233,7 @@ impl Executor for GpuExecutor {
 
     fn trace(&mut self, spans: &[Span], sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
         let (stage, rows) = self.prepare(spans)?;
+        self.read_tables(spans, stage, rows)?;
         self.trace_routine(stage, rows, sink)?;
         if stage != Stage::Prefill {
             return Ok(());
@@ -291,6 +304,7 @@ impl Executor for GpuExecutor {
 
     fn profile(&mut self, spans: &[Span]) -> Result<Vec<KernelTime>, EngineError> {
         let (stage, rows) = self.prepare(spans)?;
+        self.read_tables(spans, stage, rows)?;
         let position = self.last_rows[rows - 1].position as usize;
         let seconds = self.device.time(&self.commands(stage, rows))?;
         let mut times: Vec<Option<KernelTime>> = vec![None; self.program.kernels.len()];
@@ -307,6 +321,11 @@ impl Executor for GpuExecutor {
             time.bytes += launch.traffic.bytes(position);
         }
         Ok(times.into_iter().flatten().collect())
+    }
+
+    fn seek_routing(&mut self, first_row: usize) -> Result<(), EngineError> {
+        let routing = self.memory.routing.as_ref().ok_or_else(|| EngineError("no routing trace was loaded".into()))?;
+        routing.seek(&*self.device, first_row)
     }
 
     fn expert_counts(&mut self) -> Result<Option<ExpertCounts>, EngineError> {

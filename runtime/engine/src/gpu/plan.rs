@@ -1,12 +1,17 @@
 //! Chooses the sizes that the options leave open, and checks that everything fits before any weight is read.
 
+use std::sync::Arc;
+
 use sinter_codegen::{CompileOptions, Program, State, Static};
-use sinter_device::DeviceInfo;
+use sinter_device::{DeviceInfo, TRANSFER_LANES};
 use sinter_ir::{DType, Data};
 use sinter_weights::Model;
 
+use super::expert_cache::CacheSize;
+use super::prefill::streams;
+use super::routing::ReplayedRouting;
 use super::step::InputLayout;
-use crate::{EngineError, EngineOptions, Limits, MoeStrategy, TableBackend};
+use crate::{EngineError, EngineOptions, Limits, MoeStrategy, RoutingTrace, TableBackend};
 
 pub const ALIGN: usize = 256;
 
@@ -36,7 +41,8 @@ pub struct MemoryPlan {
     pub program: Program,
     pub limits: Limits,
     /// `None` when every expert is resident.
-    pub cache_slots: Option<usize>,
+    pub cache: Option<CacheSize>,
+    pub routing_trace: Option<Arc<RoutingTrace>>,
 }
 
 /// Bytes on the device, but for the last.
@@ -162,6 +168,13 @@ impl Candidate {
         self.program.banks.iter().map(|bank| bank.experts).sum()
     }
 
+    /// What a long prefill may need, so as to borrow none of the cache's `slots`.
+    fn staging_slots(&self, slots: usize) -> usize {
+        let banks = &self.program.banks;
+        let widest = banks.iter().map(|bank| bank.experts).max().filter(|_| streams(banks, self.limits.chunk_tokens));
+        TRANSFER_LANES * widest.unwrap_or(0).min(self.experts() - slots)
+    }
+
     fn weight_bytes(&self, options: &EngineOptions) -> u64 {
         let slots = options.moe_cache_slots.unwrap_or(0).min(self.experts()) as u64;
         self.needs.dense + if self.offload { slots * self.needs.slot } else { self.needs.experts }
@@ -193,6 +206,7 @@ impl Planner<'_> {
             context_tokens: sizes.context,
             offload_experts: offload,
             stage_tables: options.table_backend == TableBackend::Disk,
+            replay_routing: options.routing_trace.is_some(),
             disabled_passes: options
                 .disabled_passes
                 .iter()
@@ -210,7 +224,11 @@ impl Planner<'_> {
             page_tokens: program.page_tokens,
             pages: program.pages_per_sequence,
         };
-        Ok(Candidate { needs: Needs::new(model, &program, &limits), program, limits, offload })
+        let mut needs = Needs::new(model, &program, &limits);
+        if let Some(trace) = &options.routing_trace {
+            needs.working += ReplayedRouting::bytes(trace, program.banks.len()) as u64;
+        }
+        Ok(Candidate { needs, program, limits, offload })
     }
 
     fn starves_cache(&self, candidate: &Candidate) -> bool {
@@ -218,7 +236,7 @@ impl Planner<'_> {
         self.options.moe_cache_slots.is_none() && 4 * overhead > self.usable_bytes.saturating_sub(candidate.needs.dense)
     }
 
-    /// Gives what is spare to the expert cache, and half of the rest to pages for the other sequences.
+    /// Gives what is spare to the expert cache, then to staging, and half of the rest to pages for the other sequences.
     fn finish(&self, candidate: Candidate, host_bytes: Option<u64>) -> Result<MemoryPlan, EngineError> {
         let Candidate { needs, offload, .. } = &candidate;
         let host_experts = if *offload { needs.experts } else { 0 };
@@ -244,13 +262,21 @@ impl Planner<'_> {
                 slots as usize
             }
         });
+        let cache = cache_slots.map(|slots| {
+            let staging = candidate.staging_slots(slots).min((spare / needs.slot.max(1)) as usize);
+            spare -= staging as u64 * needs.slot;
+            CacheSize { slots, staging }
+        });
         let mut limits = candidate.limits;
         let extra_pages = (spare / 2).checked_div(needs.page).unwrap_or(u64::MAX);
         limits.pages += extra_pages.min((limits.pages * (limits.sequences - 1)) as u64) as usize;
-        let experts = match cache_slots {
-            Some(slots) => {
-                format!("{slots} of {} experts cached in {}", candidate.experts(), size(slots as u64 * needs.slot))
-            }
+        let experts = match cache {
+            Some(CacheSize { slots, staging }) => format!(
+                "{slots} of {} experts cached in {}, staging {}",
+                candidate.experts(),
+                size(slots as u64 * needs.slot),
+                size(staging as u64 * needs.slot),
+            ),
             None => format!("experts {}", size(needs.experts)),
         };
         tracing::info!(
@@ -264,7 +290,7 @@ impl Planner<'_> {
             limits.pages * limits.page_tokens,
             size(host_experts + needs.host_tables),
         );
-        Ok(MemoryPlan { program: candidate.program, limits, cache_slots })
+        Ok(MemoryPlan { program: candidate.program, limits, cache, routing_trace: self.options.routing_trace.clone() })
     }
 
     fn refuse(&self, candidate: &Candidate) -> EngineError {

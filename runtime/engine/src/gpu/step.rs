@@ -16,12 +16,15 @@ const ROWS_OFFSET: usize = DRAWS_OFFSET + DECODE_ROWS * DRAW_BYTES;
 pub struct InputLayout {
     /// The offset of each plane of each staged table.
     pub staged: Vec<Vec<usize>>,
+    /// What comes before the tables.
+    pub step_bytes: usize,
     pub bytes: usize,
 }
 
 impl InputLayout {
     pub fn new(model: &Model, staged: &[StagedRows], rows: usize) -> InputLayout {
-        let mut bytes = (ROWS_OFFSET + rows * ROW_BYTES).next_multiple_of(ALIGN);
+        let step_bytes = (ROWS_OFFSET + rows * ROW_BYTES).next_multiple_of(ALIGN);
+        let mut bytes = step_bytes;
         let mut place = |length: usize| {
             let offset = bytes;
             bytes += length.next_multiple_of(ALIGN);
@@ -31,7 +34,7 @@ impl InputLayout {
             let (planes, cols) = (&model.weights.format(*table).planes, model.graph.matrix(*table).cols);
             planes.iter().map(|plane| place(rows * index.count() * plane.row_bytes(cols))).collect()
         });
-        InputLayout { staged: offsets.collect(), bytes }
+        InputLayout { staged: offsets.collect(), step_bytes, bytes }
     }
 }
 

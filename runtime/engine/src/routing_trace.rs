@@ -1,0 +1,105 @@
+//! A record of the experts that each token chose in each layer, from a NumPy file.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::EngineError;
+
+const MOST_FILE_BYTES: u64 = 256 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RoutingTrace {
+    shape: [usize; 3],
+    ids: Vec<u16>,
+}
+
+impl RoutingTrace {
+    /// `shape` is tokens, layers and experts chosen.
+    pub fn new(shape: [usize; 3], ids: Vec<u16>) -> Result<RoutingTrace, EngineError> {
+        let elements = shape.iter().try_fold(1, |product: usize, &size| product.checked_mul(size));
+        if ids.is_empty() || elements != Some(ids.len()) {
+            return Err(EngineError(format!("the shape {shape:?} is empty, or does not match the {} ids", ids.len())));
+        }
+        Ok(RoutingTrace { shape, ids })
+    }
+
+    /// A `.npy` file of `uint16`, up to 256 MiB.
+    pub fn read(path: &Path) -> Result<RoutingTrace, EngineError> {
+        let mut bytes = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(MOST_FILE_BYTES + 1).read_to_end(&mut bytes));
+        let trace = match read {
+            Err(cause) => Err(EngineError(cause.to_string())),
+            Ok(length) if length as u64 > MOST_FILE_BYTES => Err(EngineError("the file exceeds 256 MiB".into())),
+            Ok(_) => RoutingTrace::parse(&bytes),
+        };
+        trace.map_err(|error| EngineError(format!("{}: {error}", path.display())))
+    }
+
+    fn parse(bytes: &[u8]) -> Result<RoutingTrace, EngineError> {
+        let (header, data) = split_header(bytes).ok_or_else(|| EngineError("this is not a .npy file".into()))?;
+        let header: String = header.iter().map(|&byte| char::from(byte)).filter(|c| !c.is_whitespace()).collect();
+        let is_plain = header.contains("'descr':'<u2'") && header.contains("'fortran_order':False");
+        match (shape_in(&header).filter(|_| is_plain), data.as_chunks()) {
+            (Some(shape), (ids, [])) => {
+                RoutingTrace::new(shape, ids.iter().map(|&id| u16::from_le_bytes(id)).collect())
+            }
+            _ => Err(EngineError("a routing trace is uint16 in C order, shaped [tokens, layers, top-k]".into())),
+        }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.shape[0]
+    }
+
+    pub(crate) fn layers(&self) -> usize {
+        self.shape[1]
+    }
+
+    pub(crate) fn chosen(&self) -> usize {
+        self.shape[2]
+    }
+
+    pub(crate) fn experts(&self, token: usize, layer: usize) -> &[u16] {
+        &self.ids[(token * self.layers() + layer) * self.chosen()..][..self.chosen()]
+    }
+}
+
+fn split_header(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    match *bytes.strip_prefix(b"\x93NUMPY")? {
+        [1, _, a, b, ref rest @ ..] => rest.split_at_checked(u16::from_le_bytes([a, b]).into()),
+        [2 | 3, _, a, b, c, d, ref rest @ ..] => rest.split_at_checked(u32::from_le_bytes([a, b, c, d]) as usize),
+        _ => None,
+    }
+}
+
+fn shape_in(header: &str) -> Option<[usize; 3]> {
+    let sizes = header.split_once("'shape':(")?.1.split_once(')')?.0.split_terminator(',');
+    sizes.map(|size| size.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn file(descr: &str, order: &str, shape: &str, ids: u16) -> Vec<u8> {
+        let header = format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': ({shape}), }}  \n");
+        let data: Vec<u8> = (0..ids).flat_map(u16::to_le_bytes).collect();
+        [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), &data].concat()
+    }
+
+    #[test]
+    fn only_a_whole_array_of_three_axes_is_a_trace() {
+        let good = file("<u2", "False", "4, 3, 2", 24);
+        assert_eq!(RoutingTrace::parse(&good).unwrap().experts(2, 1), [14, 15]);
+        assert!((0..good.len()).all(|length| RoutingTrace::parse(&good[..length]).is_err()));
+        let bad = [
+            file("<i2", "False", "4, 3, 2", 24),
+            file("<u2", "True", "4, 3, 2", 24),
+            file("<u2", "False", "4, 6", 24),
+            file("<u2", "False", "0, 3, 2", 0),
+            file("<u2", "False", "4294967296, 4294967296, 2", 24),
+        ];
+        assert!(bad.iter().all(|bytes| RoutingTrace::parse(bytes).is_err()));
+    }
+}
