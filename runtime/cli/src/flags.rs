@@ -16,6 +16,21 @@ pub fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least..=most)
 }
 
+/// A number of bytes, with or without a unit. `G` and `GiB` are binary, and `GB` is decimal.
+fn size(text: &str) -> std::result::Result<u64, &'static str> {
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let unit = unit.to_ascii_uppercase();
+    let power = unit.bytes().next().and_then(|first| b"KMGT".iter().position(|&prefix| prefix == first));
+    let scale = match (power, &unit[usize::from(power.is_some())..]) {
+        (None, "" | "B") => 1.0,
+        (Some(power), "" | "IB") => 1024f64.powi(power as i32 + 1),
+        (Some(power), "B") => 1000f64.powi(power as i32 + 1),
+        _ => f64::NAN,
+    };
+    let bytes = number.trim().parse().map_or(f64::NAN, |number: f64| number * scale);
+    (1.0..1e15).contains(&bytes).then_some(bytes as u64).ok_or("give a size such as 24GiB or 512MiB")
+}
+
 /// Accepts the first of each pair, and gives the second.
 pub fn one_of<T: Copy + Send + Sync>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
     let value = |name: String| choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or("unknown");
@@ -114,8 +129,32 @@ pub struct EngineFlags {
     #[arg(long, value_name = "N", default_value_t = EngineOptions::default().sequences, value_parser = count(1, 8))]
     max_running_requests: usize,
     /// Experts in the GPU's cache [default: as many as fit]
-    #[arg(long, value_name = "SLOTS", value_parser = count(1, 1 << 24))]
+    #[arg(long, group = "cache", value_name = "SLOTS", value_parser = count(1, 1 << 24))]
     moe_cache_size: Option<usize>,
+    /// The same, as a share of all the experts
+    #[arg(long, group = "cache", value_name = "SHARE")]
+    moe_cache_rate: Option<f64>,
+    /// The same, in bytes
+    #[arg(long, group = "cache", value_name = "SIZE", value_parser = size)]
+    moe_cache_mem: Option<u64>,
+    /// The default, under FreeToken's name
+    #[arg(long = "moe-cache-auto", group = "cache", hide = true)]
+    _moe_cache_auto: bool,
+    /// Cached experts never cross PCIe in a prefill, with or without this
+    #[arg(long = "moe-prefill-hit-d2d", hide = true)]
+    _moe_prefill_hit_d2d: bool,
+    /// Plan as if no more than this were free on the GPU, as in 24GiB
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    vram_limit: Option<u64>,
+    /// The most of the GPU's free memory to use, up to 1
+    #[arg(long, value_name = "SHARE")]
+    memory_ratio: Option<f64>,
+    /// Set aside keys and values for this many tokens before sizing the expert cache; also the default context
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    kv_reserve_tokens: Option<usize>,
+    /// Hold keys and values for exactly this many tokens on the GPU; also the default and the longest context
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    num_tokens: Option<usize>,
     /// Threads for --device cpu [default: one for each core]
     #[arg(long, value_name = "N", value_parser = count(1, 1024))]
     cpu_threads: Option<usize>,
@@ -132,10 +171,28 @@ impl EngineFlags {
             context_tokens: self.plan.max_context,
             moe_strategy: self.plan.moe_strategy,
             moe_cache_slots: self.moe_cache_size,
+            moe_cache_share: self.moe_cache_rate,
+            moe_cache_bytes: self.moe_cache_mem,
+            device_bytes: self.vram_limit,
+            device_share: self.memory_ratio,
+            reserved_tokens: self.kv_reserve_tokens,
+            capacity_tokens: self.num_tokens,
             table_backend: self.plan.ple_backend,
             disabled_passes: self.plan.no_pass.clone(),
             cpu_threads: self.cpu_threads,
             routing_trace: None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::size;
+
+    #[test]
+    fn sizes_take_binary_and_decimal_units() {
+        let sizes = ["7", "7B", "2k", "1.5GiB", "3 MB"].map(|text| size(text).unwrap());
+        assert_eq!(sizes, [7, 7, 2048, 3 << 29, 3_000_000]);
+        assert!(["", "0", "-1G", "GiB", "1GiBs", "1é", "inf", "9999T"].iter().all(|text| size(text).is_err()));
     }
 }

@@ -38,6 +38,9 @@ pub struct Flags {
     #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24))]
     #[arg(default_value_t = SchedulerOptions::default().prefix_cache_bytes >> 20)]
     prefix_cache_mib: usize,
+    /// Usage counts cached tokens with or without this
+    #[arg(long = "enable-cache-report", hide = true)]
+    _enable_cache_report: bool,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]

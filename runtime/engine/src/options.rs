@@ -35,7 +35,7 @@ pub enum TableBackend {
 }
 
 /// A size left as `None` is chosen by the executor, from the model and the memory there is.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct EngineOptions {
     pub device: Device,
     /// Requests that run together: 1 to 8.
@@ -43,7 +43,19 @@ pub struct EngineOptions {
     pub chunk_tokens: Option<usize>,
     pub context_tokens: Option<usize>,
     pub moe_strategy: MoeStrategy,
+    /// The cache takes the least of these three that are given.
     pub moe_cache_slots: Option<usize>,
+    /// Of all the experts.
+    pub moe_cache_share: Option<f64>,
+    pub moe_cache_bytes: Option<u64>,
+    /// The GPU's plan takes no more than this to be free.
+    pub device_bytes: Option<u64>,
+    /// The most of the GPU's free memory that the plan may use.
+    pub device_share: Option<f64>,
+    /// The GPU's pages hold at least this many tokens, which is also the default context.
+    pub reserved_tokens: Option<usize>,
+    /// The GPU's pages hold this many tokens, rounded up to a page. It is the default context, and the longest.
+    pub capacity_tokens: Option<usize>,
     pub table_backend: TableBackend,
     pub disabled_passes: Vec<String>,
     pub cpu_threads: Option<usize>,
@@ -60,6 +72,12 @@ impl Default for EngineOptions {
             context_tokens: None,
             moe_strategy: MoeStrategy::Auto,
             moe_cache_slots: None,
+            moe_cache_share: None,
+            moe_cache_bytes: None,
+            device_bytes: None,
+            device_share: None,
+            reserved_tokens: None,
+            capacity_tokens: None,
             table_backend: TableBackend::Disk,
             disabled_passes: Vec::new(),
             cpu_threads: None,
@@ -75,6 +93,8 @@ impl EngineOptions {
             ("--prefill-chunk", self.chunk_tokens, 8192),
             ("--max-context", self.context_tokens, 1 << 24),
             ("--moe-cache-size", self.moe_cache_slots, 1 << 24),
+            ("--kv-reserve-tokens", self.reserved_tokens, 1 << 24),
+            ("--num-tokens", self.capacity_tokens, 1 << 24),
             ("--cpu-threads", self.cpu_threads, 1024),
         ];
         for (flag, value, most) in ranges {
@@ -82,6 +102,19 @@ impl EngineOptions {
                 return Err(EngineError(format!("{flag} must be between 1 and {most}, not {value}")));
             }
         }
+        for (flag, share) in [("--moe-cache-rate", self.moe_cache_share), ("--memory-ratio", self.device_share)] {
+            if let Some(share) = share.filter(|&share| !(share > 0.0 && share <= 1.0)) {
+                return Err(EngineError(format!("{flag} must be above 0 and at most 1, not {share}")));
+            }
+        }
         Ok(())
+    }
+
+    /// The flag that fixes the size of the expert cache, if one does.
+    pub(crate) fn cache_flag(&self) -> Option<&'static str> {
+        let slots = self.moe_cache_slots.and(Some("--moe-cache-size"));
+        slots
+            .or(self.moe_cache_share.and(Some("--moe-cache-rate")))
+            .or(self.moe_cache_bytes.and(Some("--moe-cache-mem")))
     }
 }

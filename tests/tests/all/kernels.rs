@@ -20,7 +20,7 @@ struct Golden {
     tolerance: (f64, f64),
 }
 
-fn folder(name: &str) -> PathBuf {
+pub fn folder(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(name)
 }
 
@@ -135,7 +135,7 @@ fn options(device: Device) -> EngineOptions {
     EngineOptions { device, sequences: 3, context_tokens: Some(CONTEXT_TOKENS), ..EngineOptions::default() }
 }
 
-fn devices() -> Vec<Device> {
+pub fn devices() -> Vec<Device> {
     match Cuda::open() {
         Ok(_) => vec![Device::Emulator, Device::Cuda],
         Err(why) => {

@@ -14,4 +14,5 @@ mod cpu;
 mod fixtures;
 mod interpreter;
 mod models;
+mod offload;
 mod random_graphs;

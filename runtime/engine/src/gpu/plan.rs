@@ -130,13 +130,16 @@ pub fn plan(
     defaults: &[Sizes],
     host_bytes: Option<u64>,
 ) -> Result<MemoryPlan, EngineError> {
-    if options.moe_strategy == MoeStrategy::Fused && options.moe_cache_slots.is_some() {
-        return Err(EngineError("--moe-cache-size needs offloaded experts, but --moe-strategy is fused".into()));
+    if let (MoeStrategy::Fused, Some(flag)) = (options.moe_strategy, options.cache_flag()) {
+        return Err(EngineError(format!("{flag} needs offloaded experts, but --moe-strategy is fused")));
     }
-    let usable_bytes = device.free_bytes.saturating_sub(RESERVE_BYTES.min(device.total_bytes / 8));
+    let limit = options.device_bytes.unwrap_or(u64::MAX);
+    let (free_bytes, total_bytes) = (device.free_bytes.min(limit), device.total_bytes.min(limit));
+    let usable_bytes = free_bytes.saturating_sub(RESERVE_BYTES.min(total_bytes / 8));
+    let usable_bytes = usable_bytes.min((free_bytes as f64 * options.device_share.unwrap_or(1.0)) as u64);
     let planner = Planner { model, options, device, usable_bytes };
     let has_experts = model.graph.matrices.iter().any(|matrix| matrix.experts.is_some());
-    let placements: &[bool] = match (options.moe_strategy, options.moe_cache_slots) {
+    let placements: &[bool] = match (options.moe_strategy, options.cache_flag()) {
         _ if !has_experts => &[false],
         (MoeStrategy::Fused, _) => &[false],
         (MoeStrategy::Offload, _) | (MoeStrategy::Auto, Some(_)) => &[true],
@@ -175,14 +178,20 @@ impl Candidate {
         TRANSFER_LANES * widest.unwrap_or(0).min(self.experts() - slots)
     }
 
+    fn slots_asked_for(&self, options: &EngineOptions) -> Option<usize> {
+        let by_share = options.moe_cache_share.map(|share| (share * self.experts() as f64).ceil() as usize);
+        let by_bytes = options.moe_cache_bytes.map(|bytes| (bytes / self.needs.slot.max(1)) as usize);
+        [options.moe_cache_slots, by_share, by_bytes].into_iter().flatten().min().map(|slots| slots.min(self.experts()))
+    }
+
     fn weight_bytes(&self, options: &EngineOptions) -> u64 {
-        let slots = options.moe_cache_slots.unwrap_or(0).min(self.experts()) as u64;
+        let slots = self.slots_asked_for(options).unwrap_or(0) as u64;
         self.needs.dense + if self.offload { slots * self.needs.slot } else { self.needs.experts }
     }
 
-    /// With pages for one whole context.
+    /// With the pages that it cannot do without.
     fn state_bytes(&self) -> u64 {
-        self.needs.fixed_state + self.needs.page * self.program.pages_per_sequence as u64
+        self.needs.fixed_state + self.needs.page * self.limits.pages as u64
     }
 
     fn least_bytes(&self, options: &EngineOptions) -> u64 {
@@ -193,7 +202,9 @@ impl Candidate {
 impl Planner<'_> {
     fn sizes(&self, defaults: Sizes) -> Sizes {
         let trained = self.model.context_tokens.unwrap_or(usize::MAX).max(1);
-        let context = self.options.context_tokens.unwrap_or(defaults.context.min(trained));
+        let EngineOptions { context_tokens, reserved_tokens, capacity_tokens, .. } = *self.options;
+        let default = capacity_tokens.or(reserved_tokens).unwrap_or(defaults.context).min(trained);
+        let context = context_tokens.unwrap_or(default).min(capacity_tokens.unwrap_or(usize::MAX));
         Sizes { chunk: self.options.chunk_tokens.unwrap_or(defaults.chunk).min(context), context }
     }
 
@@ -216,13 +227,14 @@ impl Planner<'_> {
         };
         let program = sinter_codegen::compile(&model.graph, &*model.weights, &compile_options);
         let program = program.map_err(|error| EngineError(error.to_string()))?;
+        let paged_tokens = options.capacity_tokens.or(options.reserved_tokens).unwrap_or(0);
         let limits = Limits {
             vocabulary: model.graph.node(model.graph.output).elements(),
             sequences: options.sequences,
             chunk_tokens: sizes.chunk,
             context_tokens: sizes.context,
             page_tokens: program.page_tokens,
-            pages: program.pages_per_sequence,
+            pages: program.pages_per_sequence.max(paged_tokens.div_ceil(program.page_tokens)),
         };
         let mut needs = Needs::new(model, &program, &limits);
         if let Some(trace) = &options.routing_trace {
@@ -233,7 +245,7 @@ impl Planner<'_> {
 
     fn starves_cache(&self, candidate: &Candidate) -> bool {
         let overhead = candidate.needs.working + candidate.state_bytes();
-        self.options.moe_cache_slots.is_none() && 4 * overhead > self.usable_bytes.saturating_sub(candidate.needs.dense)
+        self.options.cache_flag().is_none() && 4 * overhead > self.usable_bytes.saturating_sub(candidate.needs.dense)
     }
 
     /// Gives what is spare to the expert cache, then to staging, and half of the rest to pages for the other sequences.
@@ -254,8 +266,8 @@ impl Planner<'_> {
             )));
         }
         let mut spare = self.usable_bytes - candidate.least_bytes(self.options);
-        let cache_slots = offload.then(|| match self.options.moe_cache_slots {
-            Some(slots) => slots.min(candidate.experts()),
+        let cache_slots = offload.then(|| match candidate.slots_asked_for(self.options) {
+            Some(slots) => slots,
             None => {
                 let slots = (spare / needs.slot.max(1)).min(candidate.experts() as u64);
                 spare -= slots * needs.slot;
@@ -268,8 +280,11 @@ impl Planner<'_> {
             CacheSize { slots, staging }
         });
         let mut limits = candidate.limits;
-        let extra_pages = (spare / 2).checked_div(needs.page).unwrap_or(u64::MAX);
-        limits.pages += extra_pages.min((limits.pages * (limits.sequences - 1)) as u64) as usize;
+        if self.options.capacity_tokens.is_none() {
+            let extra_pages = (spare / 2).checked_div(needs.page).unwrap_or(u64::MAX);
+            let useful_pages = (candidate.program.pages_per_sequence * limits.sequences).saturating_sub(limits.pages);
+            limits.pages += extra_pages.min(useful_pages as u64) as usize;
+        }
         let experts = match cache {
             Some(CacheSize { slots, staging }) => format!(
                 "{slots} of {} experts cached in {}, staging {}",
@@ -297,12 +312,15 @@ impl Planner<'_> {
         let Candidate { needs, limits, offload, .. } = candidate;
         let weights = candidate.weight_bytes(self.options);
         let rest_fits = needs.dense + needs.working + candidate.state_bytes() <= self.usable_bytes;
+        let lower_cache = self.options.cache_flag().map(|flag| format!("Lower {flag}, or leave it out"));
         let remedy = if needs.dense > self.usable_bytes {
             "The dense weights alone do not fit: free the card, or use a smaller model or --device cpu"
-        } else if *offload && (rest_fits || weights > self.usable_bytes) {
-            "Lower --moe-cache-size, or leave it out"
+        } else if let Some(remedy) = lower_cache.as_ref().filter(|_| rest_fits || weights > self.usable_bytes) {
+            remedy
         } else if needs.experts > 0 && !offload {
             "Use --moe-strategy offload"
+        } else if self.options.capacity_tokens.or(self.options.reserved_tokens).is_some() {
+            "Lower --kv-reserve-tokens or --num-tokens, --prefill-chunk or --max-running-requests"
         } else {
             "Lower --max-context, --prefill-chunk or --max-running-requests"
         };
