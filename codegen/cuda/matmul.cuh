@@ -4,9 +4,10 @@
 // decoded once for every TOKENS tokens. Packed records and activations pass through shared memory, STAGES deep. The
 // sums then take their place there, so that the epilogue's stores are coalesced.
 //
-// With WARP_GROUPS, four warps multiply together and asynchronously, which overlaps with decoding. Only sm_90 can.
+// With WARP_GROUPS, four warps multiply together and asynchronously, which overlaps with decoding. Only sm_90 can,
+// and only with an INTERLEAVED input, which is already in the order of the mma.
 //
-// Shape: Format, COLS, WARPS, WARP_TILES, TOKENS, STAGES, STAGE_BYTES, WARP_GROUPS.
+// Shape: Format, COLS, WARPS, WARP_TILES, TOKENS, STAGES, STAGE_BYTES, INTERLEAVED, WARP_GROUPS.
 #pragma once
 #include "decode.cuh"
 #include "section.cuh"
@@ -30,44 +31,65 @@ template <class Shape> struct Matmul {
 
   const u8* matrices[TILES];
   int tiles[TILES];
+  // What this lane copies next, and to which stage.
+  const u8* weights[TILES];
   const bf16* x;
   u32 starts[ROUNDS];
+  int fetched = 0;
+  u8* filling = shared_memory();
 
-  DEVICE void set_tile(int own, const u8* matrix, int tile) { matrices[own] = matrix, tiles[own] = tile; }
-
-  static DEVICE u8* stage(int record) { return shared_memory() + (u32)record % STAGES * Shape::STAGE_BYTES; }
-
-  // One of a token's eight pieces of 16 bytes. The swizzle spreads eight tokens over all the banks.
-  static DEVICE Words4* piece(int record, int token, int number) {
-    return (Words4*)(stage(record) + token * TOKEN_BYTES) + (number ^ token % 8);
+  DEVICE void set_tile(int own, const u8* matrix, int tile) {
+    matrices[own] = matrix, tiles[own] = tile;
+    weights[own] = matrix + (u64)tile * RECORDS * Format::RECORD_BYTES + 16 * lane_index();
   }
 
-  static DEVICE u8* own_record(int record, int own) {
-    return stage(record) + TOKENS * TOKEN_BYTES + (warp_index() * TILES + own) * Format::RECORD_BYTES;
+  static DEVICE u8* after(u8* stage) {
+    return stage == shared_memory() + (STAGES - 1) * Shape::STAGE_BYTES ? shared_memory() : stage + Shape::STAGE_BYTES;
+  }
+
+  // One of a token's eight pieces of 16 bytes. The swizzle spreads eight tokens over all the banks.
+  static DEVICE Words4* piece(u8* stage, u32 token, u32 number) {
+    return (Words4*)(stage + token * TOKEN_BYTES) + (number ^ token % 8);
+  }
+
+  static DEVICE u8* own_record(u8* stage, int own) {
+    return stage + TOKENS * TOKEN_BYTES + (warp_index() * TILES + own) * Format::RECORD_BYTES;
   }
 
   static DEVICE int copied_token(int round) { return warp_index() * WARP_TOKENS + round * 4 + lane_index() / 8; }
 
   // `used` is the token count, rounded up to a run.
-  DEVICE void fetch(int record, int used) const {
-    if (record < RECORDS) {
-      const int col = record * RECORD_COLS + lane_index() % 8 * 8;
+  DEVICE void fetch(int used) {
+    if (fetched < RECORDS) {
+      const int col = fetched * RECORD_COLS + lane_index() % 8 * 8;
+      const bool has_tokens = used == TOKENS || warp_index() * WARP_TOKENS < used;
       UNROLL for (int round = 0; round < ROUNDS; round++) {
-        if (warp_index() * WARP_TOKENS >= used) break;
-        Words4* to = piece(record, copied_token(round), lane_index() % 8);
+        Words4* to = piece(filling, copied_token(round), lane_index() % 8);
+        if (!has_tokens) continue;
         if constexpr (Shape::COLS % RECORD_COLS == 0) copy_async(to, x + (starts[round] + col));
         else if constexpr (Shape::COLS % 8 == 0) copy_async(to, x + (starts[round] + lesser(col, Shape::COLS - 8)), col < Shape::COLS);
         else *to = load_activations<Shape::COLS>(x + starts[round], col);
       }
       UNROLL for (int own = 0; own < TILES; own++) {
-        const u8* from = matrices[own] + ((u64)tiles[own] * RECORDS + record) * Format::RECORD_BYTES;
         UNROLL for (int first = 0; first < Format::RECORD_BYTES; first += 16 * WARP) {
-          const int at = first + 16 * lane_index();
-          if (first + 16 * WARP <= Format::RECORD_BYTES || at < Format::RECORD_BYTES) copy_async(own_record(record, own) + at, from + at);
+          if (first + 16 * WARP <= Format::RECORD_BYTES || first + 16 * lane_index() < Format::RECORD_BYTES)
+            copy_async(own_record(filling, own) + first + 16 * lane_index(), weights[own] + first);
         }
+        weights[own] += Format::RECORD_BYTES;
       }
+      fetched++, filling = after(filling);
     }
     commit_copies();
+  }
+
+  // The second operand for eight tokens and two steps.
+  static DEVICE void load_inputs(u32 (&b)[4], u8* stage, int first_token, int half) {
+    if constexpr (Shape::INTERLEAVED) {
+      load_matrices(b, piece(stage, first_token + lane_index() % 8, 4 * half + lane_index() / 8));
+    } else {
+      const Words4 own = *piece(stage, first_token + lane_index() / 4, lane_index() % 4 * 2 + half);
+      UNROLL for (int i = 0; i < 4; i++) b[i] = own.w[i];
+    }
   }
 
   // `vector_of(token)` says which row of `input` a token reads. Absent tokens repeat the last one.
@@ -79,73 +101,65 @@ template <class Shape> struct Matmul {
     else run_warps(ceil_div(tokens, TOKEN_RUN) * TOKEN_RUN);
   }
 
-  DEVICE void run_warps(int used) const {
-    UNROLL for (int record = 0; record < STAGES - 1; record++) fetch(record, used);
+  DEVICE void run_warps(int used) {
+    UNROLL for (int record = 0; record < STAGES - 1; record++) fetch(used);
     float sums[TILES][TOKENS / 8][4] = {};
-    NO_UNROLL for (int record = 0; record < RECORDS; record++) {
+    u8* stage = shared_memory();
+    NO_UNROLL for (int record = 0; record < RECORDS; record++, stage = after(stage)) {
       wait_copies<STAGES - 2>();
       sync_block();  // This stage has landed, and everyone has left the one that is refilled next.
-      fetch(record + STAGES - 1, used);
+      fetch(used);
       Record<Format> packed[TILES];
-      UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(own_record(record, own));
+      UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(own_record(stage, own));
       // Half a record at a time, since the sums leave few registers for decoded weights.
       UNROLL for (int half = 0; half < 2; half++) {
         u32 fragments[TILES][4][4];
         UNROLL for (int own = 0; own < TILES; own++) packed[own].decode(fragments[own]);
         UNROLL for (int first = 0; first < TOKENS / 8; first += 2) {
           if (first > 0 && first * 8 % TOKEN_RUN == 0 && first * 8 >= used) break;
-          Words4 b[2];
-          UNROLL for (int n = 0; n < 2; n++) b[n] = *piece(record, (first + n) * 8 + lane_index() / 4, lane_index() % 4 * 2 + half);
+          u32 b[2][4];
+          UNROLL for (int n = 0; n < 2; n++) load_inputs(b[n], stage, (first + n) * 8, half);
           UNROLL for (int s = 0; s < 2; s++)
             UNROLL for (int n = 0; n < 2; n++)
               UNROLL for (int own = 0; own < TILES; own++)
-                mma(sums[own][first + n], fragments[own][2 * half + s], b[n].w[2 * s], b[n].w[2 * s + 1]);
+                mma(sums[own][first + n], fragments[own][2 * half + s], b[n][2 * s], b[n][2 * s + 1]);
         }
       }
     }
     publish(sums);
   }
 
-  // A warp group reads its second operand in the mma's own order, in which piece p holds pair p of each of the four
-  // lanes of a row. Each warp transposes the tokens that it copied.
-  template <int USED> static DEVICE void reorder(int record) {
-    if (warp_index() * WARP_TOKENS >= USED) return;
-    UNROLL for (int first = 0; first < WARP_TOKENS; first += 16) {
-      const int token = warp_index() * WARP_TOKENS + first + lane_index() % lesser(16, WARP_TOKENS), half = lane_index() / 16;
-      Words4 lanes[4];
-      sync_warp();  // The warp's copies have all landed.
-      UNROLL for (int t = 0; t < 4; t++) lanes[t] = *piece(record, token, 2 * t + half);
-      sync_warp();
-      if (lane_index() % 16 >= WARP_TOKENS) continue;
-      UNROLL for (int p = 0; p < 4; p++) *piece(record, token, 4 * half + p) = {lanes[0].w[p], lanes[1].w[p], lanes[2].w[p], lanes[3].w[p]};
-    }
-  }
-
   // The width of a product is fixed in its instruction, so each number of runs has a loop of its own.
-  template <int USED> DEVICE void run_warp_groups(int tokens) const {
+  template <int USED> DEVICE void run_warp_groups(int tokens) {
     if constexpr (USED > TOKEN_RUN) {
       if (tokens <= USED - TOKEN_RUN) return run_warp_groups<USED - TOKEN_RUN>(tokens);
     }
-    UNROLL for (int record = 0; record < STAGES - 2; record++) fetch(record, USED);
+    UNROLL for (int record = 0; record < STAGES - 2; record++) fetch(USED);
     float sums[TILES][USED / 8][4] = {};
-    NO_UNROLL for (int record = 0; record < RECORDS; record++) {
+    u8* stage = shared_memory();
+    NO_UNROLL for (int record = 0; record < RECORDS; record++, stage = after(stage)) {
       wait_copies<STAGES - 3>();
-      reorder<USED>(record);
       fence_for_group_mma();
-      sync_block();  // This stage is ready. Products may still read the one before it, but none the one before that.
-      fetch(record + STAGES - 2, USED);
-      Record<Format> packed[TILES];
-      UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(own_record(record, own));
+      sync_warp();  // A warp copies its own weights, so it can decode them before the block's tokens are all there.
       UNROLL for (int half = 0; half < 2; half++) {
-        wait_group_mma<1>();  // This half's registers are free, while the other half's products run.
+        // This half's registers are free after the wait, while the other half's products run. Even the loads must
+        // follow it: bf16 weights go straight into the registers that products read.
+        wait_group_mma<1>();
         u32 fragments[TILES][4][4];
-        UNROLL for (int own = 0; own < TILES; own++) packed[own].decode(fragments[own]);
+        UNROLL for (int own = 0; own < TILES; own++) {
+          Record<Format> packed;
+          packed.template load<false>(own_record(stage, own));
+          packed.decode(fragments[own]);
+        }
         UNROLL for (int own = 0; own < TILES; own++)
           UNROLL for (int s = 2 * half; s < 2 * half + 2; s++) hold(fragments[own][s]);
+        // Now this stage is whole. Products may still read the one before it, but none the one before that.
+        if (half == 0) sync_block();
         begin_group_mma();
         UNROLL for (int s = 2 * half; s < 2 * half + 2; s++)
-          UNROLL for (int own = 0; own < TILES; own++) group_mma(sums[own], fragments[own][s], stage(record), s);
+          UNROLL for (int own = 0; own < TILES; own++) group_mma(sums[own], fragments[own][s], stage, s);
         commit_group_mma();
+        if (half == 0) fetch(USED);
       }
     }
     wait_group_mma<0>();

@@ -1,10 +1,44 @@
 // What generated sections call: scalar ops, team reductions, rings and top-k.
 //
-// A team is one warp or a whole block. Member m owns lanes m, m + TEAM, ... and keeps their values in registers.
+// A team is one warp or a whole block. Its members take runs of neighbouring lanes in turn, and keep them in registers.
 #pragma once
 #include "step.cuh"
 
 template <class T> DEVICE int clamp_index(T index, int extent) { return (int)lesser<T>(greater<T>(index, 0), extent - 1); }
+
+// `interleaved_position` of the lowering.
+DEVICE int interleaved(int element) {
+  const u32 pair = (u32)element / 2;
+  return (int)((pair & ~31u) | (pair & 7) << 2 | (pair >> 3 & 3)) * 2 + (element & 1);
+}
+
+// Every allocation starts on 256 bytes. Knowing that, the compiler joins neighbouring loads of a parameter.
+template <class T> DEVICE T* aligned(T* buffer) { return (T*)__builtin_assume_aligned(buffer, 16); }
+
+// Neighbouring elements of a buffer, moved as one access.
+template <class T, int RUN> struct alignas(sizeof(T) * RUN > 16 ? 16 : sizeof(T) * RUN) Run { T at[RUN]; };
+
+template <int RUN, class T, class Wide> DEVICE void load_lanes(Wide* to, const T* from) {
+  if constexpr (sizeof(T) == 2) {
+    const Run<u32, RUN / 2> pairs = *(const Run<u32, RUN / 2>*)from;
+    UNROLL for (int i = 0; i < RUN / 2; i++) to[2 * i] = low_bf16(pairs.at[i]), to[2 * i + 1] = high_bf16(pairs.at[i]);
+  } else {
+    const Run<T, RUN> run = *(const Run<T, RUN>*)from;
+    UNROLL for (int i = 0; i < RUN; i++) to[i] = run.at[i];
+  }
+}
+
+template <int RUN, class T, class Wide> DEVICE void store_lanes(T* to, const Wide* from) {
+  if constexpr (sizeof(T) == 2) {
+    Run<u32, RUN / 2> pairs;
+    UNROLL for (int i = 0; i < RUN / 2; i++) pairs.at[i] = pack_bf16(from[2 * i], from[2 * i + 1]);
+    *(Run<u32, RUN / 2>*)to = pairs;
+  } else {
+    Run<T, RUN> run;
+    UNROLL for (int i = 0; i < RUN; i++) run.at[i] = from[i];
+    *(Run<T, RUN>*)to = run;
+  }
+}
 
 DEVICE float sigmoid(float x) { return approx_divide(1.0f, 1.0f + approx_exp(lesser(-x, 80.0f))); }
 DEVICE float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }

@@ -108,6 +108,7 @@ fn region(plan: &Plan, arena: &Arena, id: BufferId) -> Region {
         storage: buffer.storage,
         elements: buffer.elements,
         parts: buffer.parts,
+        interleaved: buffer.interleaved,
     }
 }
 
@@ -141,7 +142,7 @@ fn write_kernels(out: &mut Emitter) -> Result<Vec<Stages>, CompileError> {
                 }
                 routes.extend(segments.iter().filter_map(|segment| segment.route).map(|(_, buffer)| buffer));
                 routes.retain(|route| !settled.contains(route));
-                out.release_late = !routes.is_empty() || crate::tune::tune("LATE", 0) == 1;
+                out.release_late = !routes.is_empty();
                 stages.0.push(out.matvec_kernel(segments, &launch.sections, &|route| settled.contains(&route)));
                 out.release_late = false;
                 Ok(stages)

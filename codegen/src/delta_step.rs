@@ -43,12 +43,11 @@ impl Emitter<'_, '_> {
         for (warp, (input, name)) in inputs.iter().zip(INPUTS).enumerate() {
             let local = format!("delta.shared.{name}");
             self.line(format!("if (warp_index() == {warp}) {{\nconst int group = block / {};", heads / input.groups()));
-            SectionWriter::new(self.plan.phase, input, WARP, Holes { local: &local, ..Holes::default() })
-                .write_all(self);
+            SectionWriter::new(self.plan, input, WARP, Holes { local: &local, ..Holes::default() }).write_all(self);
             self.line("}");
         }
         let holes = Holes { local: "delta.shared.output", ..Holes::default() };
-        let writer = SectionWriter::new(self.plan.phase, epilogue, WARP, holes);
+        let writer = SectionWriter::new(self.plan, epilogue, WARP, holes);
         self.line("const int group = block;");
         self.await_inputs();
         writer.write_levels(self, ..=BEFORE_SKELETON);

@@ -1,7 +1,7 @@
 //! The context in which one kernel is written, and the layout of its grid.
 
 use sinter_ir::{Graph, ValueId, Weights};
-use sinter_lowering::{BufferId, Index, Phase, Plan, Section, Segment, Target, WARP};
+use sinter_lowering::{BufferId, Expr, Index, Phase, Plan, Section, Segment, Target, WARP};
 
 use crate::recipes::Grid;
 use crate::resources::Resources;
@@ -61,6 +61,12 @@ impl<'a, 'graph> Emitter<'a, 'graph> {
     pub fn row_of(&mut self, buffer: BufferId, row: &str) -> String {
         let elements = self.plan.buffer(buffer).elements * self.plan.buffer(buffer).parts;
         format!("({} + (u64)({row}) * {elements})", self.buffer(buffer))
+    }
+
+    pub fn element_of(&mut self, buffer: BufferId, row: &str, index: &str) -> String {
+        let position =
+            if self.plan.buffer(buffer).interleaved { format!("interleaved({index})") } else { index.into() };
+        format!("{}[{position}]", self.row_of(buffer, row))
     }
 
     /// A ring, and the template arguments that describe it.
@@ -138,7 +144,19 @@ impl<'a, 'graph> Emitter<'a, 'graph> {
         if !section.groups().is_multiple_of(threads / team) {
             self.line(format!("if (group >= {}) return;", section.groups()));
         }
-        SectionWriter::new(self.plan.phase, section, team, Holes::default()).write_all(self);
+        let mut writer = SectionWriter::new(self.plan, section, team, Holes::default());
+        let reaches = section.exprs.iter().filter_map(|(_, scalar)| match scalar.expr {
+            Expr::Past { reach, .. } => Some(reach),
+            _ => None,
+        });
+        // Only the first rows of a span read rings, and the others are much quicker for not asking.
+        if let Some(reach) = reaches.max().filter(|_| self.plan.phase == Phase::Prefill) {
+            self.line(format!("if (row < {reach}) {{"));
+            writer.write_all(self);
+            self.line("return;\n}");
+            writer.past_is_in_step = true;
+        }
+        writer.write_all(self);
     }
 
     pub fn finish(&mut self, label: &'static str, header: &'static str, threads: usize, min_blocks: usize) -> Emitted {
@@ -150,10 +168,14 @@ impl<'a, 'graph> Emitter<'a, 'graph> {
     /// A launch of sections alone.
     pub fn section_kernel(&mut self, sections: &[Section]) -> Emitted {
         // Decode wants the shortest chain of loads in each thread, and prefill several blocks on each multiprocessor.
-        let (items, most) = if self.plan.phase == Phase::Prefill { (4, 256) } else { (4, 512) };
+        let (items, most) = if self.plan.phase == Phase::Prefill { (8, 320) } else { (4, 640) };
         let wanted = |section: &Section| match team_for(section, most) {
             WARP => WARP * section.groups().min(4),
-            _ => longest_loop(section).div_ceil(items).next_multiple_of(WARP).min(most),
+            _ => {
+                let lanes = longest_loop(section);
+                let items = if lanes.is_multiple_of(items * WARP) { items } else { 4 };
+                lanes.div_ceil(items).next_multiple_of(WARP).min(most)
+            }
         };
         let threads = sections.iter().map(wanted).max().unwrap_or(WARP);
         self.begin(true);

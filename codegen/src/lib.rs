@@ -17,9 +17,9 @@ mod program;
 pub mod recipes;
 mod replay_route;
 mod resources;
+mod runs;
 mod section;
 mod traffic;
-mod tune;
 mod writer;
 
 use sinter_ir::{Graph, Weights};

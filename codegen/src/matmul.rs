@@ -7,17 +7,13 @@ use crate::arithmetic::scalar_type;
 use crate::emitter::{Emitter, plain};
 use crate::recipes::Grid;
 use crate::section::{Holes, SectionWriter};
-use crate::tune::tune;
 use crate::writer::{Emitted, Operand, constants};
 use crate::{MOST_SHARED_BYTES, format};
 
 /// `TOKEN_RUN` of `matmul.cuh`.
 const TOKEN_RUN: usize = 32;
-/// Rows with fewer records than this spend much of their time outside the main loop, so two small blocks that overlap
-/// beat one large block.
-const LONG_RECORDS: usize = 16;
-/// Tokens whose epilogue loads are in flight together.
-const EPILOGUE_TOKENS: usize = 8;
+/// A thread's results whose loads are in flight together.
+const EPILOGUE_RESULTS: usize = 32;
 const GROUPING_THREADS: usize = 1024;
 
 /// What the segments of a launch have in common.
@@ -76,26 +72,26 @@ impl Emitter<'_, '_> {
     /// A thread has registers for the sums of 256 tile-tokens, or of 192 when it loads the activations too.
     fn matmul_schedule(&self, segments: &[Segment]) -> Schedule {
         let wide = segments.iter().any(|segment| warp_tiles(segment) > 2);
-        let cols = segments.iter().map(|segment| self.resources.layout(segment.strands[0].matrix).cols);
-        let long = cols.max().unwrap_or(0) >= tune("LONG", LONG_RECORDS) * RECORD_COLS;
-        // The driver keeps a KiB of shared memory for each block.
+        // Two small blocks on a multiprocessor overlap each other's epilogues. The driver keeps a KiB for each.
         let most_bytes = self.options.most_shared_bytes();
-        let (warps, shared_bytes) = if long { (8, most_bytes) } else { (4, most_bytes / 2 - 1024) };
-        let in_groups = Schedule { warps, tokens: if wide { 64 } else { 128 }, warp_groups: true, shared_bytes };
+        let in_groups = [(4, most_bytes / 2 - 1024), (8, most_bytes)].map(|(warps, shared_bytes)| Schedule {
+            warps,
+            tokens: if wide { 64 } else { 128 },
+            warp_groups: true,
+            shared_bytes,
+        });
+        let has_groups = self.options.has_warp_groups() && segments.iter().all(|segment| self.is_interleaved(segment));
         let tokens = if wide || segments[0].route.is_some() { 64 } else { 96 };
         let portable = |warps| Schedule { warps, tokens, warp_groups: false, shared_bytes: MOST_SHARED_BYTES };
         let fits = |schedule: &Schedule| {
             let stages = if schedule.warp_groups { 3 } else { 2 };
             segments.iter().all(|segment| stages * self.stage_bytes(segment, *schedule) <= schedule.shared_bytes)
         };
-        let choices = self
-            .options
-            .has_warp_groups()
-            .then_some(in_groups)
-            .filter(|_| tune("GROUPS", 1) == 1)
-            .into_iter()
-            .chain([portable(4)]);
-        choices.into_iter().find(fits).unwrap_or(portable(2))
+        in_groups.into_iter().filter(|_| has_groups).chain([portable(4)]).find(fits).unwrap_or(portable(2))
+    }
+
+    fn is_interleaved(&self, segment: &Segment) -> bool {
+        matches!(segment.input, MatmulInput::Buffer { buffer, .. } if self.plan.buffer(buffer).interleaved)
     }
 
     fn grouping_kernel(&mut self, route: ValueId, buffer: BufferId, tokens: usize, most_batches: usize) -> Emitted {
@@ -139,6 +135,7 @@ impl Emitter<'_, '_> {
             ("TOKENS", schedule.tokens),
             ("STAGES", stages),
             ("STAGE_BYTES", stage_bytes),
+            ("INTERLEAVED", self.is_interleaved(segment).into()),
             ("WARP_GROUPS", schedule.warp_groups.into()),
         ]);
         let format = format::define(&mut self.writer, layout);
@@ -162,7 +159,7 @@ impl Emitter<'_, '_> {
         self.close_part();
     }
 
-    /// A thread keeps one output column and walks down the tokens, storing only after each batch of loads.
+    /// A warp takes a few tokens at a time across all the block's columns, and stores only after all their loads.
     fn matmul_epilogue(
         &mut self,
         segment: &Segment,
@@ -171,45 +168,44 @@ impl Emitter<'_, '_> {
         block_groups: usize,
         chosen: usize,
     ) {
-        let (columns, stores) = (block_groups * TILE_ROWS, &segment.epilogue.stores);
-        let stride = schedule.warps * WARP / columns;
+        let (stores, warps, (within, bound)) = (&segment.epilogue.stores, schedule.warps, &segment.within);
         let strand = format!("matmul.total(own * {} + STRAND, token, lane)", segment.strands.len());
-        let writer =
-            SectionWriter::new(self.plan.phase, &segment.epilogue, 1, Holes { strand: &strand, ..Holes::default() });
-        let batch = (EPILOGUE_TOKENS / stores.len().div_ceil(4)).max(1);
-        let locate = match segment.route {
-            None => "const int row = first_row + token, group = tile;".into(),
+        let holes = Holes { strand: &strand, ..Holes::default() };
+        let writer = SectionWriter::new(self.plan, &segment.epilogue, 1, holes);
+        let each = block_groups * TILE_ROWS / WARP;
+        let batch = (EPILOGUE_RESULTS / each / stores.len()).max(1);
+        let (row, first_group) = match segment.route {
+            None => ("first_row + token".into(), String::new()),
             Some(_) => {
-                format!("const int row = own_picks[i] / {chosen}, group = own_picks[i] % {chosen} * {groups} + tile;")
+                (format!("own_picks[i / {each}] / {chosen}"), format!("own_picks[i / {each}] % {chosen} * {groups} + "))
             }
         };
-        self.line(format!(
-            "const int own = thread_index() % {columns} / TILE_ROWS, lane = thread_index() % TILE_ROWS;"
-        ));
-        self.line(format!("const int tile = block * {block_groups} + own;\n{{\nconst int group = tile;"));
-        self.line(format!("if (tile >= {groups} || {} >= {}) return;\n}}", plain(&segment.within.0), segment.within.1));
-        self.line(format!(
-            "NO_UNROLL for (int first = thread_index() / {columns}; first < tokens; first += {}) {{",
-            batch * stride
-        ));
+        let is_whole = groups.is_multiple_of(block_groups) && within.max_value() < *bound as i64;
+        let exists = if is_whole { "true".into() } else { format!("tile < {groups} && {} < {bound}", plain(within)) };
+        let locate = format!(
+            "const int own = i % {each} * 2 + lane_index() / TILE_ROWS, tile = block * {block_groups} + own;\n\
+             const int row = {row};\nint group = {first_group}tile, lane = lane_index() % TILE_ROWS;"
+        );
+        self.line(format!("NO_UNROLL for (int first = warp_index(); first < tokens; first += {}) {{", batch * warps));
         for (number, store) in stores.iter().enumerate() {
-            self.line(format!(
-                "{} result{number}[{batch}];",
-                scalar_type(segment.epilogue.exprs.get(store.value).dtype)
-            ));
+            let c_type = scalar_type(segment.epilogue.exprs.get(store.value).dtype);
+            self.line(format!("{c_type} result{number}[{}];", batch * each));
         }
         if segment.route.is_some() {
-            self.line(format!("int own_picks[{batch}];"));
-            self.line(format!("UNROLL for (int i = 0; i < {batch}; i++) own_picks[i] = picks[lesser(first + i * {stride}, tokens - 1)];"));
+            self.line(format!("u32 own_picks[{batch}];\nUNROLL for (int i = 0; i < {batch}; i++) {{"));
+            self.line(format!("own_picks[i] = picks[lesser(first + i * {warps}, tokens - 1)];\n}}"));
         }
-        self.line(format!("UNROLL for (int i = 0; i < {batch}; i++) {{"));
-        self.line(format!("const int token = lesser(first + i * {stride}, tokens - 1);\n{locate}"));
+        let each_result = format!("UNROLL for (int i = 0; i < {}; i++) {{", batch * each);
+        self.line(format!(
+            "{each_result}\nconst int token = lesser(first + i / {each} * {warps}, tokens - 1);\n{locate}"
+        ));
+        self.line(format!("if (!({exists})) group = lane = 0;"));
         writer.write_levels(self, ..);
         for (number, store) in stores.iter().enumerate() {
             self.line(format!("result{number}[i] = {};", writer.name(store.value)));
         }
-        self.line(format!("}}\nUNROLL for (int i = 0; i < {batch}; i++) {{"));
-        self.line(format!("const int token = first + i * {stride};\nif (token >= tokens) break;\n{locate}"));
+        self.line(format!("}}\n{each_result}\nconst int token = first + i / {each} * {warps};"));
+        self.line(format!("if (token >= tokens) break;\n{locate}\nif (!({exists})) continue;"));
         for (number, store) in stores.iter().enumerate() {
             writer.write_store(self, store, &format!("result{number}[i]"));
         }

@@ -4,11 +4,16 @@ use sinter_lowering::{BufferId, MatmulInput, Phase, RECORD_COLS, Section, Segmen
 
 use crate::emitter::{Emitter, choose, plain};
 use crate::section::{BEFORE_SKELETON, Holes, SectionWriter, reduction_bytes};
-use crate::tune::tune;
 use crate::writer::{Emitted, constants};
 use crate::{Arg, DECODE_ROWS, format};
 
 const BLOCK_WARPS: usize = 8;
+/// Rows are sliced until each multiprocessor has this many warps. Two resident blocks then make one round.
+const WARPS_EACH: usize = 12;
+/// The registers in which a thread keeps weights that are on their way.
+const RING_WORDS: usize = 32;
+/// What a launch asks into L2 beyond those. On an H100, 0 and twice this are both about 1% slower.
+const PREFETCH_BYTES: usize = 16 << 20;
 /// Inputs up to this size are staged in shared memory.
 const MOST_STAGED_BYTES: usize = 48 * 1024;
 
@@ -50,17 +55,8 @@ impl Emitter<'_, '_> {
             self.tails(&segment.tails, number, blocks, warps);
             self.close_part();
         }
-        let min_blocks = if warps > 12 { 1 } else { tune("MIN_BLOCKS", 2) };
-        self.finish(
-            "matvec",
-            "matvec.cuh",
-            warps * WARP,
-            if self.plan.phase == Phase::Single || segments.iter().any(|segment| segment.route.is_some()) {
-                min_blocks
-            } else {
-                min_blocks.min(2)
-            },
-        )
+        // Measured on an H100: squeezing registers for a third or fourth resident block costs 13% to 25% of a step.
+        self.finish("matvec", "matvec.cuh", warps * WARP, if warps > 10 { 1 } else { 2 })
     }
 
     fn tails(&mut self, tails: &[Section], ticket: usize, blocks: usize, warps: usize) {
@@ -71,7 +67,7 @@ impl Emitter<'_, '_> {
         self.line(format!("if (!last_block::arrive({tickets} + {ticket}, {blocks}, *(u32*)shared_memory())) return;"));
         for tail in tails {
             self.line(format!("for (int row = warp_index(); row < {rows}; row += {warps}) {{"));
-            let writer = SectionWriter::new(self.plan.phase, tail, WARP, Holes::default());
+            let writer = SectionWriter::new(self.plan, tail, WARP, Holes::default());
             writer.write_levels(self, ..);
             writer.write_stores(self);
             self.line("}");
@@ -81,8 +77,7 @@ impl Emitter<'_, '_> {
     fn schedule(&self, segment: &Segment, warps: usize, launch_tiles: usize) -> Schedule {
         let layout = self.resources.layout(segment.strands[0].matrix);
         let records = layout.cols.div_ceil(RECORD_COLS) / segment.splits;
-        let (each, wanted_warps) =
-            (warps / segment.strands.len(), tune("WARPS_EACH", 12) * self.options.multiprocessors);
+        let (each, wanted_warps) = (warps / segment.strands.len(), WARPS_EACH * self.options.multiprocessors);
         let choices = (1..=each).filter(|&slices| each.is_multiple_of(slices) && slices <= records);
         let slices =
             choices.clone().find(|slices| launch_tiles * slices >= wanted_warps).or(choices.max()).unwrap_or(1);
@@ -93,9 +88,8 @@ impl Emitter<'_, '_> {
             _ => 1,
         };
         let fits = rows == 1 && vectors * records * RECORD_COLS * 2 <= MOST_STAGED_BYTES;
-        let depth =
-            (tune("RING_WORDS", 32) / layout.planes[0].elem.bits()).clamp(1, if fits { tune("DEPTH", 4) } else { 3 });
-        let prefetch = (tune("PREFETCH_MB", 16) << 20) / (launch_tiles * slices * layout.record_bytes);
+        let depth = (RING_WORDS / layout.planes[0].elem.bits()).clamp(1, if fits { 4 } else { 3 });
+        let prefetch = PREFETCH_BYTES / (launch_tiles * slices * layout.record_bytes);
         Schedule {
             block_groups: each / slices,
             slices,
@@ -164,7 +158,7 @@ impl Emitter<'_, '_> {
             MatmulInput::Prologue(prologue) => {
                 let holes = Holes { local: "matvec.staged()", ..Holes::default() };
                 self.line("{\nconst int group = matvec.split;");
-                SectionWriter::new(self.plan.phase, prologue, threads, holes).write_all(self);
+                SectionWriter::new(self.plan, prologue, threads, holes).write_all(self);
                 self.line("matvec.pad_staged();\n}");
                 "matvec.staged()".into()
             }
@@ -187,7 +181,7 @@ impl Emitter<'_, '_> {
         let strand = format!("matvec.total(own, STRAND, {}, lane)", if schedule.rows == 1 { "0" } else { "row" });
         let part = if segment.splits > 1 { format!(" + matvec.split * {}", segment.within.1) } else { String::new() };
         let holes = Holes { strand: &strand, store_offset: &part, ..Holes::default() };
-        let writer = SectionWriter::new(self.plan.phase, &segment.epilogue, 1, holes);
+        let writer = SectionWriter::new(self.plan, &segment.epilogue, 1, holes);
         let exists =
             format!("group < {} && {} < {}", segment.epilogue.groups(), plain(&segment.within.0), segment.within.1);
         if schedule.rows == 1 {

@@ -78,6 +78,8 @@ pub struct Region {
     pub storage: Storage,
     pub elements: usize,
     pub parts: usize,
+    /// Elements lie at their `interleaved_position`.
+    pub interleaved: bool,
 }
 
 impl Region {

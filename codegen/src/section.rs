@@ -6,11 +6,14 @@
 use std::ops::RangeBounds;
 
 use sinter_ir::{DType, MatrixId, Reduction};
-use sinter_lowering::{Expr, ExprId, Index, Phase, Section, Source, Store, TableRow, Target, Var, WARP};
+use sinter_lowering::{
+    BufferId, Expr, ExprId, Index, Phase, Plan, Section, Source, Store, TableRow, Target, Var, WARP,
+};
 
 use crate::Arg;
 use crate::arithmetic::{self, scalar_type};
 use crate::emitter::Emitter;
+use crate::runs::{buffer_read, run_length};
 use crate::writer::Operand;
 
 /// Needs nothing from this step's earlier launches.
@@ -53,10 +56,14 @@ pub(crate) struct SectionWriter<'a> {
     team: usize,
     holes: Holes<'a>,
     levels: Vec<usize>,
+    /// By variable.
+    runs: Vec<usize>,
+    /// The row is far enough into its span that no tap reaches a ring.
+    pub past_is_in_step: bool,
 }
 
 impl<'a> SectionWriter<'a> {
-    pub fn new(phase: Phase, section: &'a Section, team: usize, holes: Holes<'a>) -> Self {
+    pub fn new(plan: &Plan, section: &'a Section, team: usize, holes: Holes<'a>) -> Self {
         let mut levels: Vec<usize> = Vec::new();
         for (_, scalar) in section.exprs.iter() {
             let operands = scalar.expr.operands().iter().map(|id| levels[id.0 as usize]).max().unwrap_or(BEFORE_INPUTS);
@@ -64,11 +71,13 @@ impl<'a> SectionWriter<'a> {
                 Expr::Reduce { .. } => operands.max(BEFORE_SKELETON) + 1,
                 Expr::Strand(_) | Expr::Load(Source::Local, _) => BEFORE_SKELETON + 1,
                 Expr::Load(Source::Buffer(_), _) => BEFORE_SKELETON,
-                Expr::Past { tap, .. } if !only_in_ring(phase, tap) => BEFORE_SKELETON,
+                Expr::Past { tap, .. } if !only_in_ring(plan.phase, tap) => BEFORE_SKELETON,
                 _ => BEFORE_INPUTS,
             }));
         }
-        SectionWriter { section, team, holes, levels }
+        let runs =
+            (0..section.exprs.extents.len()).map(|var| run_length(plan, section, Var(var as u8), team)).collect();
+        SectionWriter { section, team, holes, levels, runs, past_is_in_step: false }
     }
 
     /// The whole section, with the wait for its inputs in the right place.
@@ -111,10 +120,7 @@ impl<'a> SectionWriter<'a> {
                 }
                 if !ids.is_empty() {
                     self.open_loop(out, var, false);
-                    for id in ids {
-                        let value = self.expression(out, id);
-                        out.line(format!("{} = {value};", self.name(id)));
-                    }
+                    ids.into_iter().for_each(|id| self.write_in_loop(out, var, id));
                     out.line("}");
                 }
             }
@@ -144,7 +150,12 @@ impl<'a> SectionWriter<'a> {
                 self.write_store(out, store, &value);
             } else {
                 self.open_loop(out, Var::LANE, true);
-                self.write_store(out, store, &value);
+                match store.target {
+                    Target::Buffer(buffer) if self.run(Var::LANE) > 1 && self.loop_var(store.value).is_some() => {
+                        self.move_run(out, "store", Var::LANE, (buffer, "row", &store.index), store.value);
+                    }
+                    _ => self.write_store(out, store, &value),
+                }
                 out.line("}");
             }
         }
@@ -153,7 +164,7 @@ impl<'a> SectionWriter<'a> {
     pub fn write_store(&self, out: &mut Emitter, store: &Store, value: &str) {
         let index = format!("{}{}", self.index(&store.index), self.holes.store_offset);
         let (guard, address) = match store.target {
-            Target::Buffer(buffer) => (String::new(), format!("{} + ({index})", out.row_of(buffer, "row"))),
+            Target::Buffer(buffer) => (String::new(), format!("&{}", out.element_of(buffer, "row", &index))),
             Target::Local => (String::new(), format!("{} + lane", self.holes.local)),
             Target::Ring(past) => {
                 let (ring, shape) = out.ring(past);
@@ -175,23 +186,67 @@ impl<'a> SectionWriter<'a> {
         self.section.exprs.lane_var(id).filter(|_| self.team > 1)
     }
 
+    fn run(&self, var: Var) -> usize {
+        self.runs[var.0 as usize]
+    }
+
+    /// Moves `value` and the rest of its run with one access. Interleaving keeps only pairs together.
+    fn move_run(
+        &self,
+        out: &mut Emitter,
+        how: &str,
+        var: Var,
+        (buffer, row, index): (BufferId, &str, &Index),
+        value: ExprId,
+    ) {
+        let run = if out.plan.buffer(buffer).interleaved { 2 } else { self.run(var) };
+        let (memory, registers) = (out.element_of(buffer, row, &self.index(index)), self.name(value));
+        let (to, from) = if how == "load" { (registers, memory) } else { (memory, registers) };
+        out.line(format!("if (i % {run} == 0) {how}_lanes<{run}>(&{to}, &{from});"));
+    }
+
+    fn write_in_loop(&self, out: &mut Emitter, var: Var, id: ExprId) {
+        let expr = &self.section.exprs.get(id).expr;
+        let row = match expr {
+            Expr::Load(..) => Some("row".into()),
+            Expr::Past { tap, stride, reach, .. } if self.past_is_in_step => {
+                tap.as_constant().map(|tap| format!("row - {}", reach - tap as usize * stride))
+            }
+            _ => None,
+        };
+        match (buffer_read(expr), row) {
+            (Some((buffer, index)), Some(row)) if self.run(var) > 1 => {
+                self.move_run(out, "load", var, (buffer, &row, index), id)
+            }
+            _ => {
+                let value = self.expression(out, id);
+                out.line(format!("{} = {value};", self.name(id)));
+            }
+        }
+    }
+
     fn items(&self, var: Var) -> usize {
-        self.section.exprs.extent(var).div_ceil(self.team)
+        self.section.exprs.extent(var).div_ceil(self.team * self.run(var)) * self.run(var)
     }
 
     fn member(&self) -> &'static str {
         if self.team == WARP { "lane_index()" } else { "thread_index()" }
     }
 
-    /// Members past the extent repeat its last lane, which keeps loads in bounds, unless the loop is `guarded`.
+    /// Members past the extent repeat its last run, which keeps loads in bounds, unless the loop is `guarded`.
     fn open_loop(&self, out: &mut Emitter, var: Var, guarded: bool) {
-        let (extent, lane) = (self.section.exprs.extent(var), format!("{} + i * {}", self.member(), self.team));
+        let (extent, run) = (self.section.exprs.extent(var), self.run(var));
+        let turn = format!("{} + i / {run} * {}", self.member(), self.team);
         out.line(format!("UNROLL for (int i = 0; i < {}; i++) {{", self.items(var)));
-        out.line(match (extent.is_multiple_of(self.team), guarded) {
-            (true, _) => format!("const int {var} = {lane};"),
-            (false, false) => format!("const int {var} = lesser({lane}, {});", extent - 1),
-            (false, true) => format!("const int {var} = {lane};\nif ({var} >= {extent}) break;"),
-        });
+        let turn = match (extent.is_multiple_of(self.team * run), guarded) {
+            (true, _) => turn,
+            (false, false) => format!("lesser({turn}, {})", extent / run - 1),
+            (false, true) => {
+                out.line(format!("if (i % {run} == 0 && {turn} >= {}) break;", extent / run));
+                turn
+            }
+        };
+        out.line(format!("const int {var} = ({turn}) * {run} + i % {run};"));
     }
 
     fn write_reduction(&self, out: &mut Emitter, id: ExprId, kind: Reduction, var: Var, body: ExprId) {
@@ -235,10 +290,12 @@ impl<'a> SectionWriter<'a> {
             Expr::Load(source, index) => {
                 let pointer = format!("const {c_type}*");
                 let array = match *source {
-                    Source::Buffer(buffer) => out.row_of(buffer, "row"),
+                    Source::Buffer(buffer) => {
+                        return format!("widen({})", out.element_of(buffer, "row", &self.index(index)));
+                    }
                     Source::Param(param) => {
                         let arg = out.resources.param(param);
-                        out.fixed(arg, &pointer, "param")
+                        format!("aligned({})", out.fixed(arg, &pointer, "param"))
                     }
                     Source::Const(value) => {
                         let arg = out.resources.constant(value);
@@ -258,10 +315,14 @@ impl<'a> SectionWriter<'a> {
                 }
                 let then = format!("row - {distance}");
                 let from_step = match &history.rows {
-                    Some((buffer, index)) => format!("widen({}[{}])", out.row_of(*buffer, &then), self.index(index)),
+                    Some((buffer, index)) => format!("widen({})", out.element_of(*buffer, &then, &self.index(index))),
                     None => format!("(i64)step_row({}, {then}).token", out.fixed(Arg::Step, "const Step*", "step")),
                 };
-                format!("{then} >= at.span_first_row ? {from_step} : {from_ring}")
+                if self.past_is_in_step {
+                    from_step
+                } else {
+                    format!("{then} >= at.span_first_row ? {from_step} : {from_ring}")
+                }
             }
             Expr::Table { table, row, col } => self.table_element(out, *table, row, col),
             Expr::Unary(op, x) => arithmetic::unary(*op, dtype(*x), &self.name(*x)),

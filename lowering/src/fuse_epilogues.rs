@@ -36,10 +36,11 @@ impl Planner<'_> {
         let is_wide = self.graph.node(value).elements() >= WIDE_ELEMENTS;
         let reads_buffers =
             fused.1.exprs.iter().any(|(_, scalar)| matches!(scalar.expr, Expr::Load(Source::Buffer(_), _)));
+        let may_be_residual = reads_buffers && self.linear(node).route.is_none();
         let storage = match self.storage_for(value) {
             _ if splits > 1 => Storage::F32,
             // Wide projections make most of a prefill's traffic. A residual is spared, as its errors would add up.
-            Storage::F32 if self.phase == Phase::Prefill && is_wide && !reads_buffers => Storage::Bf16,
+            Storage::F32 if self.phase == Phase::Prefill && is_wide && !may_be_residual => Storage::Bf16,
             storage => storage,
         };
         aim(&mut fused.1, self.stored.allocate(self.graph, value, storage, splits));

@@ -94,7 +94,8 @@ impl Planner<'_> {
         let cone = if self.phase == Phase::Prefill { self.cone(roots) } else { BTreeSet::new() };
         cone.iter().copied().find(|&value| {
             let is_broadcast = |user| cone.contains(&user) && elements(user) >= 2 * elements(value);
-            !roots.contains(&value)
+            elements(value) >= PLAIN_LANES
+                && !roots.contains(&value)
                 && self.flow.users(value).any(is_broadcast)
                 && self.cone(&[value]).iter().any(is_sum)
         })

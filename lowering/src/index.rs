@@ -77,6 +77,16 @@ impl Index {
         self.terms.is_empty().then_some(self.constant)
     }
 
+    /// Whether each aligned run of `run` values of `var` gives an aligned run of elements.
+    pub fn keeps_runs(&self, var: Var, run: usize) -> bool {
+        let is_var = |atom: &Atom| matches!(atom, Atom::Var { var: own, .. } if *own == var);
+        let (own, others): (Vec<_>, Vec<_>) = self.terms.iter().partition(|(atom, _)| is_var(atom));
+        let stays_aligned = |(atom, coefficient): &&(Atom, i64)| {
+            coefficient % run as i64 == 0 && Index::atom(atom.clone()).vars() & var.bit() == 0
+        };
+        matches!(own[..], [(_, 1)]) && others.iter().all(stays_aligned) && self.constant % run as i64 == 0
+    }
+
     /// Calls `visit` on every variable and value, however deep.
     fn leaves(&self, visit: &mut dyn FnMut(&Atom)) {
         for (atom, _) in &self.terms {

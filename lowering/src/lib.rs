@@ -13,6 +13,7 @@ mod fuse_tails;
 mod host_index;
 mod index;
 mod inline;
+mod interleave_operands;
 mod merge_projections;
 mod normal_form;
 mod plan;
@@ -28,6 +29,7 @@ use sinter_ir::{Graph, Op, ValueId, Weights};
 
 pub use host_index::HostIndex;
 pub use index::{Atom, Index, Var};
+pub use interleave_operands::interleaved_position;
 pub use normal_form::{Inner, NormalForm};
 pub use plan::*;
 pub use plan_memory::{Arena, plan_memory};
@@ -84,7 +86,10 @@ pub fn lower(graph: &Graph, weights: &dyn Weights, options: &LowerOptions) -> Re
     let logits = (graph.output, Storage::F32);
     let cut = head_input(graph).map_or(logits, |value| (value, Storage::Bf16));
     let plan = |phase, given, root| {
-        let plan = planner::plan(graph, weights, options, phase, given, root);
+        let mut plan = planner::plan(graph, weights, options, phase, given, root);
+        if phase == Phase::Prefill {
+            interleave_operands::interleave_operands(graph, &mut plan);
+        }
         verify::verify(graph, &plan).map(|()| plan)
     };
     Ok(Plans {

@@ -47,6 +47,8 @@ pub struct Buffer {
     pub storage: Storage,
     pub elements: usize,
     pub parts: usize,
+    /// Elements lie at their `interleaved_position`.
+    pub interleaved: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

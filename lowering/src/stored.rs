@@ -21,7 +21,7 @@ impl Stored {
 
     /// A buffer that no expression reads until it is marked as written.
     pub fn allocate(&mut self, graph: &Graph, value: ValueId, storage: Storage, parts: usize) -> BufferId {
-        self.buffers.push(Buffer { value, storage, elements: graph.node(value).elements(), parts });
+        self.buffers.push(Buffer { value, storage, elements: graph.node(value).elements(), parts, interleaved: false });
         BufferId(self.buffers.len() as u32 - 1)
     }
 

@@ -171,7 +171,9 @@ pub fn read_region(device: &dyn Device, address: u64, region: &Region, rows: usi
 
 fn sum_parts<T: Copy + std::iter::Sum>(stored: impl Iterator<Item = T>, region: &Region) -> Vec<T> {
     let stored: Vec<T> = stored.collect();
-    if region.parts == 1 {
+    if region.interleaved {
+        return (0..stored.len()).map(|element| stored[sinter_lowering::interleaved_position(element)]).collect();
+    } else if region.parts == 1 {
         return stored;
     }
     let rows = stored.chunks_exact(region.parts * region.elements);
