@@ -91,6 +91,7 @@ DEVICE void advance(float (&state)[S::KEY_SIZE / 8][4], Inputs<S>& in) {
     to_operand(a, delta[k], delta[k + 1]);
     UNROLL for (int n = 0; n < S::KEY_SIZE / 8; n += 2) multiply(state[n], state[n + 1], a, in.key, 8 * k, 8 * n);
   }
+  sync_warp();  // Every lane has read the values that the outputs replace.
   UNROLL for (int n = 0; n < CHUNK / 8; n++) {
     UNROLL for (int i = 0; i < 4; i++) {
       store(&in.value.at[8 * n + fragment_column() + i % 2][column + fragment_row() + i / 2 * 8], output[n][i]);

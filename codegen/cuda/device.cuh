@@ -161,7 +161,8 @@ template <int PENDING>
 DEVICE void wait_group_mma() { GROUP_ASM("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
 
 // Keeps the compiler from moving work on these registers across this point.
-DEVICE void hold(u32 (&r)[4]) { asm volatile("" : "+r"(r[0]), "+r"(r[1]), "+r"(r[2]), "+r"(r[3])); }
+template <int N>
+DEVICE void hold(u32 (&r)[N]) { UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(r[i])); }
 DEVICE void hold(float (&r)[4]) { asm volatile("" : "+f"(r[0]), "+f"(r[1]), "+f"(r[2]), "+f"(r[3])); }
 
 // For each n, mma(c[n], a, ..) with pieces 2 * step and 2 * step + 1 of rows 8n..8n + 8 of `b`. Its rows have eight

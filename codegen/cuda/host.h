@@ -194,8 +194,8 @@ DEVICE void begin_group_mma() {}
 DEVICE void commit_group_mma() {}
 template <int PENDING>
 DEVICE void wait_group_mma() {}
-template <class T>
-DEVICE void hold(T (&)[4]) {}
+template <class T, int N>
+DEVICE void hold(T (&)[N]) {}
 
 template <int EIGHTS>
 DEVICE void group_mma(float (&c)[EIGHTS][4], const u32 (&a)[4], const u8* b, int step) {

@@ -1,13 +1,13 @@
 // Matrix times many tokens, on tensor cores.
 //
 // A block takes TOKENS tokens, and each of its warps takes WARP_TILES weight tiles across all of them, so a weight is
-// decoded once for every TOKENS tokens. Packed records and activations pass through shared memory, STAGES deep. The
+// decoded once for every TOKENS tokens. Packed records and activations pass through stages in shared memory. The
 // sums then take their place there, so that the epilogue's stores are coalesced.
 //
 // With WARP_GROUPS, four warps multiply together and asynchronously, which overlaps with decoding. Only sm_90 can,
 // and only with an INTERLEAVED input, which is already in the order of the mma.
 //
-// Shape: Format, COLS, WARPS, WARP_TILES, TOKENS, STAGES, STAGE_BYTES, INTERLEAVED, WARP_GROUPS.
+// Shape: Format, COLS, WARPS, WARP_TILES, TOKENS, PIPELINE_BYTES, INTERLEAVED, WARP_GROUPS.
 #pragma once
 #include "decode.cuh"
 #include "section.cuh"
@@ -22,12 +22,24 @@ template <int TOKENS> DEVICE int tokens_per_block(int rows) {
 
 template <class Shape> struct Matmul {
   using Format = typename Shape::Format;
-  static constexpr int TILES = Shape::WARP_TILES, TOKENS = Shape::TOKENS, STAGES = Shape::STAGES;
+  static constexpr int TILES = Shape::WARP_TILES, TOKENS = Shape::TOKENS;
   static constexpr int RECORDS = (Shape::COLS + RECORD_COLS - 1) / RECORD_COLS, TOKEN_BYTES = 2 * RECORD_COLS;
   static constexpr int SUM_PITCH = Shape::WARPS * TILES * TILE_ROWS + 4;
   // A warp copies its own tokens, four at a time.
   static constexpr int WARP_TOKENS = TOKENS / Shape::WARPS, ROUNDS = WARP_TOKENS / 4;
-  static_assert(TOKENS * TOKEN_BYTES + Shape::WARPS * TILES * Format::RECORD_BYTES <= Shape::STAGE_BYTES, "");
+
+  // For USED tokens. Fewer leave room for more stages, which a block with little to multiply needs to hide latency.
+  // A warp group's operand must start on a multiple of 1,024 bytes.
+  template <int USED> struct Pipeline {
+    static constexpr int BYTES = (USED * TOKEN_BYTES + Shape::WARPS * TILES * Format::RECORD_BYTES + 1023) / 1024 * 1024;
+    static constexpr int STAGES = Shape::PIPELINE_BYTES / BYTES < 8 ? Shape::PIPELINE_BYTES / BYTES : 8;
+
+    static DEVICE u8* after(u8* stage) { return stage == shared_memory() + (STAGES - 1) * BYTES ? shared_memory() : stage + BYTES; }
+
+    static DEVICE u8* own_record(u8* stage, int own) {
+      return stage + USED * TOKEN_BYTES + (warp_index() * TILES + own) * Format::RECORD_BYTES;
+    }
+  };
 
   const u8* matrices[TILES];
   int tiles[TILES];
@@ -43,29 +55,19 @@ template <class Shape> struct Matmul {
     weights[own] = matrix + (u64)tile * RECORDS * Format::RECORD_BYTES + 16 * lane_index();
   }
 
-  static DEVICE u8* after(u8* stage) {
-    return stage == shared_memory() + (STAGES - 1) * Shape::STAGE_BYTES ? shared_memory() : stage + Shape::STAGE_BYTES;
-  }
-
   // One of a token's eight pieces of 16 bytes. The swizzle spreads eight tokens over all the banks.
   static DEVICE Words4* piece(u8* stage, u32 token, u32 number) {
     return (Words4*)(stage + token * TOKEN_BYTES) + (number ^ token % 8);
   }
 
-  static DEVICE u8* own_record(u8* stage, int own) {
-    return stage + TOKENS * TOKEN_BYTES + (warp_index() * TILES + own) * Format::RECORD_BYTES;
-  }
-
   static DEVICE int copied_token(int round) { return warp_index() * WARP_TOKENS + round * 4 + lane_index() / 8; }
 
-  // `used` is the token count, rounded up to a run.
-  DEVICE void fetch(int used) {
+  template <int USED> DEVICE void fetch() {
     if (fetched < RECORDS) {
       const int col = fetched * RECORD_COLS + lane_index() % 8 * 8;
-      const bool has_tokens = used == TOKENS || warp_index() * WARP_TOKENS < used;
       UNROLL for (int round = 0; round < ROUNDS; round++) {
         Words4* to = piece(filling, copied_token(round), lane_index() % 8);
-        if (!has_tokens) continue;
+        if (USED < TOKENS && warp_index() * WARP_TOKENS >= USED) break;
         if constexpr (Shape::COLS % RECORD_COLS == 0) copy_async(to, x + (starts[round] + col));
         else if constexpr (Shape::COLS % 8 == 0) copy_async(to, x + (starts[round] + lesser(col, Shape::COLS - 8)), col < Shape::COLS);
         else *to = load_activations<Shape::COLS>(x + starts[round], col);
@@ -73,11 +75,11 @@ template <class Shape> struct Matmul {
       UNROLL for (int own = 0; own < TILES; own++) {
         UNROLL for (int first = 0; first < Format::RECORD_BYTES; first += 16 * WARP) {
           if (first + 16 * WARP <= Format::RECORD_BYTES || first + 16 * lane_index() < Format::RECORD_BYTES)
-            copy_async(own_record(filling, own) + first + 16 * lane_index(), weights[own] + first);
+            copy_async(Pipeline<USED>::own_record(filling, own) + first + 16 * lane_index(), weights[own] + first);
         }
         weights[own] += Format::RECORD_BYTES;
       }
-      fetched++, filling = after(filling);
+      fetched++, filling = Pipeline<USED>::after(filling);
     }
     commit_copies();
   }
@@ -101,16 +103,19 @@ template <class Shape> struct Matmul {
     else run_warps(ceil_div(tokens, TOKEN_RUN) * TOKEN_RUN);
   }
 
+  // `used` is the token count, rounded up to a run.
   DEVICE void run_warps(int used) {
-    UNROLL for (int record = 0; record < STAGES - 1; record++) fetch(used);
+    using Own = Pipeline<TOKENS>;
+    constexpr int STAGES = Own::STAGES;
+    NO_UNROLL for (int record = 0; record < STAGES - 1; record++) fetch<TOKENS>();
     float sums[TILES][TOKENS / 8][4] = {};
     u8* stage = shared_memory();
-    NO_UNROLL for (int record = 0; record < RECORDS; record++, stage = after(stage)) {
+    NO_UNROLL for (int record = 0; record < RECORDS; record++, stage = Own::after(stage)) {
       wait_copies<STAGES - 2>();
       sync_block();  // This stage has landed, and everyone has left the one that is refilled next.
-      fetch(used);
+      fetch<TOKENS>();
       Record<Format> packed[TILES];
-      UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(own_record(stage, own));
+      UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(Own::own_record(stage, own));
       // Half a record at a time, since the sums leave few registers for decoded weights.
       UNROLL for (int half = 0; half < 2; half++) {
         u32 fragments[TILES][4][4];
@@ -134,22 +139,30 @@ template <class Shape> struct Matmul {
     if constexpr (USED > TOKEN_RUN) {
       if (tokens <= USED - TOKEN_RUN) return run_warp_groups<USED - TOKEN_RUN>(tokens);
     }
-    UNROLL for (int record = 0; record < STAGES - 2; record++) fetch(USED);
+    using Own = Pipeline<USED>;
+    constexpr int STAGES = Own::STAGES;
+    NO_UNROLL for (int record = 0; record < STAGES - 2; record++) fetch<USED>();
     float sums[TILES][USED / 8][4] = {};
     u8* stage = shared_memory();
-    NO_UNROLL for (int record = 0; record < RECORDS; record++, stage = after(stage)) {
+    NO_UNROLL for (int record = 0; record < RECORDS; record++, stage = Own::after(stage)) {
       wait_copies<STAGES - 3>();
       fence_for_group_mma();
       sync_warp();  // A warp copies its own weights, so it can decode them before the block's tokens are all there.
+      Record<Format> packed[TILES];
+      const auto load = [&] {
+        UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(Own::own_record(stage, own));
+      };
+      constexpr bool NARROW = Format::BITS < 16;
+      if (NARROW) load();
       UNROLL for (int half = 0; half < 2; half++) {
-        // This half's registers are free after the wait, while the other half's products run. Even the loads must
-        // follow it: bf16 weights go straight into the registers that products read.
+        // This half's registers are free after the wait, while the other half's products run. Nothing may fill them
+        // earlier, and wide weights go straight into them, so those are even loaded only now.
         wait_group_mma<1>();
+        if (!NARROW) load();
         u32 fragments[TILES][4][4];
         UNROLL for (int own = 0; own < TILES; own++) {
-          Record<Format> packed;
-          packed.template load<false>(own_record(stage, own));
-          packed.decode(fragments[own]);
+          if (NARROW) hold(packed[own].words);
+          packed[own].decode(fragments[own]);
         }
         UNROLL for (int own = 0; own < TILES; own++)
           UNROLL for (int s = 2 * half; s < 2 * half + 2; s++) hold(fragments[own][s]);
@@ -159,7 +172,7 @@ template <class Shape> struct Matmul {
         UNROLL for (int s = 2 * half; s < 2 * half + 2; s++)
           UNROLL for (int own = 0; own < TILES; own++) group_mma(sums[own], fragments[own][s], stage, s);
         commit_group_mma();
-        if (half == 0) fetch(USED);
+        if (half == 0) fetch<USED>();
       }
     }
     wait_group_mma<0>();

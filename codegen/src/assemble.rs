@@ -44,6 +44,7 @@ impl Assembler<'_> {
                 traffic: Traffic::default(),
             });
         }
+        let batches_bytes = emitter.batches_bytes.next_multiple_of(256);
         let arena = plan_memory(plan, rows, &all.iter().map(|stages| stages.scratch_bytes).collect::<Vec<_>>());
         let region = |buffer| region(plan, &arena, buffer);
         let mut launches = Vec::new();
@@ -53,6 +54,7 @@ impl Assembler<'_> {
                 let arg = |operand: &Operand| match *operand {
                     Operand::Buffer(buffer) => Arg::Arena(region(buffer).offset),
                     Operand::Scratch => Arg::Arena(scratch),
+                    Operand::Batches => Arg::Arena(arena.bytes),
                     Operand::Fixed(arg) => arg,
                 };
                 let mut launch = Launch {
@@ -72,7 +74,12 @@ impl Assembler<'_> {
                 launches.push(launch);
             }
         }
-        Ok(Routine { launches, arena_bytes: arena.bytes, input: plan.input.map(region), output: region(plan.output) })
+        Ok(Routine {
+            launches,
+            arena_bytes: arena.bytes + batches_bytes,
+            input: plan.input.map(region),
+            output: region(plan.output),
+        })
     }
 
     fn intern(&mut self, kernel: Emitted) -> Result<usize, String> {
@@ -126,8 +133,7 @@ fn write_kernels(out: &mut Emitter) -> Result<Vec<Stages>, CompileError> {
             Work::Matmul(segments) if plan.phase == Phase::Prefill => {
                 let route = segments[0].route.filter(|&route| out.options.replay_routing && replayed.insert(route));
                 let replay = route.map(|(value, buffer)| out.replay_kernel(value, buffer));
-                let (kernels, scratch_bytes) = out.matmul_kernels(segments);
-                Ok((replay.into_iter().chain(kernels).collect(), scratch_bytes))
+                Ok((replay.into_iter().chain(out.matmul_kernels(segments)).collect(), 0))
             }
             Work::Matmul(segments) => {
                 let mut stages = (Vec::new(), 0);

@@ -18,6 +18,9 @@ pub(crate) struct Emitter<'a, 'graph> {
     pub writer: Writer,
     /// The next kernel may not start until this one has its inputs, and so may trust what came before this one.
     pub release_late: bool,
+    /// The route and batch size that `Operand::Batches` now holds, and the most room that it needs.
+    pub batched: Option<(ValueId, usize)>,
+    pub batches_bytes: usize,
     /// The blocks along x that earlier parts of the kernel have taken.
     taken: usize,
     /// Whether the grid's y counts rows. Otherwise parts that work row by row are repeated along x.
@@ -33,7 +36,19 @@ impl<'a, 'graph> Emitter<'a, 'graph> {
         resources: &'a mut Resources<'graph>,
     ) -> Self {
         let writer = Writer::default();
-        Emitter { graph, weights, options, plan, resources, writer, release_late: false, taken: 0, rows_along_y: true }
+        Emitter {
+            graph,
+            weights,
+            options,
+            plan,
+            resources,
+            writer,
+            release_late: false,
+            batched: None,
+            batches_bytes: 0,
+            taken: 0,
+            rows_along_y: true,
+        }
     }
 
     pub fn max_rows(&self) -> usize {

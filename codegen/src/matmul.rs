@@ -30,21 +30,22 @@ fn warp_tiles(segment: &Segment) -> usize {
 }
 
 impl Emitter<'_, '_> {
-    /// The kernels, and the scratch that they share.
-    pub fn matmul_kernels(&mut self, segments: &[Segment]) -> (Vec<Emitted>, usize) {
+    pub fn matmul_kernels(&mut self, segments: &[Segment]) -> Vec<Emitted> {
         let route = segments[0].route;
         let schedule = self.matmul_schedule(segments);
         let tokens = schedule.tokens;
         let mut kernels = Vec::new();
-        let (mut grid, mut scratch_bytes) = (Grid { x: 0, y_per_row: 1, y_rows_per_block: tokens, y_extra: 0 }, 0);
+        let mut grid = Grid { x: 0, y_per_row: 1, y_rows_per_block: tokens, y_extra: 0 };
         if let Some((route, buffer)) = route {
             let bank = &self.resources.banks[self.resources.bank(route)];
             (grid.y_per_row, grid.y_extra) = (bank.chosen, bank.experts);
             let most_batches = grid.blocks(self.max_rows())[1] as usize;
-            scratch_bytes = 16 * most_batches + 4 * self.max_rows() * grid.y_per_row;
-            kernels.push(self.grouping_kernel(route, buffer, tokens, most_batches));
+            self.batches_bytes = self.batches_bytes.max(16 * most_batches + 4 * self.max_rows() * grid.y_per_row);
+            if self.batched.replace((route, tokens)) != Some((route, tokens)) {
+                kernels.push(self.grouping_kernel(route, buffer, tokens, most_batches));
+            }
             self.begin(true);
-            let batches = self.writer.arg(Operand::Scratch, "Batch*", "batches");
+            let batches = self.writer.arg(Operand::Batches, "Batch*", "batches");
             self.line(format!("await_inputs();\nconst Batch batch = {batches}[block_y()];"));
             self.line("const int expert = batch.expert, tokens = batch.tokens;\nif (tokens == 0) return;");
             self.line(format!("const int* picks = sorted_picks<{most_batches}>({batches}) + batch.first;"));
@@ -66,7 +67,7 @@ impl Emitter<'_, '_> {
         }
         kernel.headers.push("group_picks.cuh");
         kernels.push(Emitted { grid: Grid { x: kernel.grid.x, ..grid }, ..kernel });
-        (kernels, scratch_bytes)
+        kernels
     }
 
     /// A thread has registers for the sums of 256 tile-tokens, or of 192 when it loads the activations too.
@@ -98,7 +99,7 @@ impl Emitter<'_, '_> {
         let bank = &self.resources.banks[self.resources.bank(route)];
         let (experts, chosen) = (bank.experts, bank.chosen);
         let (ids, rows) = (self.buffer(buffer), self.writer.rows());
-        let batches = self.writer.arg(Operand::Scratch, "Batch*", "batches");
+        let batches = self.writer.arg(Operand::Batches, "Batch*", "batches");
         self.line(format!(
             "group_picks<{GROUPING_THREADS}, {experts}, {tokens}, {most_batches}>({ids}, {rows} * {chosen}, {batches});"
         ));
@@ -112,7 +113,7 @@ impl Emitter<'_, '_> {
         )
     }
 
-    /// A warp group's operand must start on a multiple of 1,024 bytes.
+    /// `Pipeline::BYTES` of `matmul.cuh`.
     fn stage_bytes(&self, segment: &Segment, schedule: Schedule) -> usize {
         let record_bytes = self.resources.layout(segment.strands[0].matrix).record_bytes;
         (schedule.tokens * 2 * RECORD_COLS + schedule.warps * warp_tiles(segment) * record_bytes).next_multiple_of(1024)
@@ -122,9 +123,8 @@ impl Emitter<'_, '_> {
         let MatmulInput::Buffer { buffer, per_pick } = segment.input else { unreachable!("prefill has no prologues") };
         let (strands, tiles, stage_bytes) =
             (segment.strands.len(), warp_tiles(segment), self.stage_bytes(segment, schedule));
-        let stages = (schedule.shared_bytes / stage_bytes).clamp(2, if schedule.warp_groups { 6 } else { 4 });
-        self.writer
-            .need_shared((stages * stage_bytes).max(schedule.tokens * (schedule.warps * tiles * TILE_ROWS + 4) * 4));
+        let pipeline_bytes = schedule.shared_bytes.min(if schedule.warp_groups { 8 } else { 4 } * stage_bytes);
+        self.writer.need_shared(pipeline_bytes.max(schedule.tokens * (schedule.warps * tiles * TILE_ROWS + 4) * 4));
         let layout = self.resources.layout(segment.strands[0].matrix);
         let chosen = segment.route.map_or(1, |(route, _)| self.graph.node(route).elements());
         let (groups, block_groups) = (segment.epilogue.groups() / chosen, schedule.warps * tiles / strands);
@@ -133,8 +133,7 @@ impl Emitter<'_, '_> {
             ("WARPS", schedule.warps),
             ("WARP_TILES", tiles),
             ("TOKENS", schedule.tokens),
-            ("STAGES", stages),
-            ("STAGE_BYTES", stage_bytes),
+            ("PIPELINE_BYTES", pipeline_bytes),
             ("INTERLEAVED", self.is_interleaved(segment).into()),
             ("WARP_GROUPS", schedule.warp_groups.into()),
         ]);

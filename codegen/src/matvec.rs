@@ -39,11 +39,8 @@ impl Emitter<'_, '_> {
         settled: &dyn Fn(BufferId) -> bool,
     ) -> Emitted {
         let warps = segments.iter().map(|segment| segment.strands.len()).fold(BLOCK_WARPS, usize::max);
-        // A batch is scheduled for the middle of its range of rows.
-        let rows = |segment: &Segment| if segment.route.is_some() { self.max_rows().div_ceil(2) } else { 1 };
         let tiles =
-            |segment: &Segment| segment.epilogue.groups() * segment.strands.len() * segment.splits * rows(segment);
-        let tiles = segments.iter().map(tiles).sum();
+            segments.iter().map(|segment| segment.epilogue.groups() * segment.strands.len() * segment.splits).sum();
         self.begin(segments.iter().all(|segment| segment.route.is_some()));
         // Sections are short, and later launches wait for them, so their blocks go first.
         self.sections(sections, warps * WARP);

@@ -12,6 +12,8 @@ use crate::recipes::Grid;
 pub(crate) enum Operand {
     Buffer(BufferId),
     Scratch,
+    /// A prefill's picks, sorted by expert. They outlive a launch, since the next on the same route reads them too.
+    Batches,
     Fixed(Arg),
 }
 
