@@ -58,7 +58,7 @@ pub fn allocate(device: &dyn Device, bytes: usize) -> Result<u64, EngineError> {
 impl Memory {
     /// Weights come last but for the cache, so that a refusal comes before the long wait.
     pub fn new(device: &dyn Device, model: &Model, plan: &MemoryPlan) -> Result<Memory, EngineError> {
-        let MemoryPlan { program, limits, cache, routing_trace } = plan;
+        let MemoryPlan { program, limits, cache, routing_trace, .. } = plan;
         let zeroed = |bytes: usize| {
             let address = allocate(device, bytes)?;
             device.zero(address, bytes as u64)?;

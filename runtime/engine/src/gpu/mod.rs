@@ -1,7 +1,7 @@
 //! Runs a compiled program on a GPU, or on the emulator.
 //!
 //! `plan` decides what goes where, `upload` places the weights and `memory` turns launches into commands. A decode
-//! step is then one replay of a graph. `prefill` launches kernel by kernel, since its row count varies.
+//! step is then replayed from graphs. `prefill` launches kernel by kernel, since its row count varies.
 
 mod bandwidth;
 mod expert_cache;
@@ -9,6 +9,7 @@ mod memory;
 mod plan;
 mod prefill;
 mod routing;
+mod scattered_reads;
 mod step;
 mod tables;
 mod upload;
@@ -17,7 +18,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::time::Instant;
 
-use sinter_codegen::{DECODE_ROWS, HEADERS, Program, State};
+use sinter_codegen::{Arg, DECODE_ROWS, HEADERS, Program, State};
 use sinter_device::{Command, Device, DeviceError, GraphId, KernelId, KernelSource};
 use sinter_ir::Data;
 use sinter_weights::Model;
@@ -42,7 +43,8 @@ pub struct GpuExecutor {
     limits: Limits,
     kernels: Vec<KernelId>,
     dependent: bool,
-    graphs: HashMap<(Stage, usize), GraphId>,
+    /// With staged tables there are two, and the host reads the rows while the first runs.
+    graphs: HashMap<(Stage, usize), (GraphId, Option<GraphId>)>,
     tables: Option<TableReader>,
     /// What the device's page table holds.
     page_table: Vec<u32>,
@@ -66,6 +68,7 @@ impl GpuExecutor {
         let kernels = device.compile(HEADERS, &plan.program.kernels.iter().map(source).collect::<Vec<_>>())?;
         let compiled = start.elapsed();
         let memory = Memory::new(&*device, model, &plan)?;
+        let tables = (!plan.program.staged.is_empty()).then(|| TableReader::holding(model, &plan.held_planes));
         tracing::info!(
             "planned in {planned:.1?}, compiled {} kernels in {:.1?}, loaded the weights in {:.1?}",
             kernels.len(),
@@ -78,7 +81,7 @@ impl GpuExecutor {
             kernels,
             dependent: !options.disabled_passes.iter().any(|name| name == DEPENDENT_LAUNCH),
             graphs: HashMap::new(),
-            tables: (!plan.program.staged.is_empty()).then(TableReader::new).transpose()?,
+            tables: tables.transpose()?,
             page_table: vec![0; plan.limits.sequences * plan.program.pages_per_sequence],
             last_stage: Stage::Single,
             last_rows: Vec::new(),
@@ -89,8 +92,8 @@ impl GpuExecutor {
         };
         let batches = (2..=executor.limits.sequences).map(|rows| (Stage::Batch, rows));
         for (stage, rows) in [(Stage::Single, 1), (Stage::Head, 1)].into_iter().chain(batches) {
-            let graph = executor.device.capture(&executor.commands(stage, rows))?;
-            executor.graphs.insert((stage, rows), graph);
+            let graphs = executor.capture(stage, rows)?;
+            executor.graphs.insert((stage, rows), graphs);
         }
         Ok(executor)
     }
@@ -104,11 +107,31 @@ impl GpuExecutor {
         self.memory.commands(&self.program, &self.kernels, &self.call(stage, rows))
     }
 
-    fn enqueue(&self, stage: Stage, rows: usize) -> Result<(), EngineError> {
-        match self.graphs.get(&(stage, rows)) {
-            Some(&graph) => Ok(self.device.replay(graph)?),
-            None => Ok(self.commands(stage, rows).iter().try_for_each(|command| self.device.run(command))?),
+    fn first_reader_of_tables(&self, stage: Stage) -> Option<usize> {
+        let is_staged = |arg: &Arg| matches!(arg, Arg::Staged { .. });
+        stage.routine(&self.program).launches.iter().position(|launch| launch.args.iter().any(is_staged))
+    }
+
+    fn capture(&self, stage: Stage, rows: usize) -> Result<(GraphId, Option<GraphId>), EngineError> {
+        let (mut commands, layout) = (self.commands(stage, rows), self.call(stage, rows).layout);
+        let Some(at) = self.first_reader_of_tables(stage) else { return Ok((self.device.capture(&commands)?, None)) };
+        commands[0] = self.memory.upload(stage, 0..layout.step_bytes);
+        commands.insert(1 + at, self.memory.upload(stage, layout.step_bytes..layout.bytes));
+        let (before, after) = commands.split_at(1 + at);
+        Ok((self.device.capture(before)?, Some(self.device.capture(after)?)))
+    }
+
+    /// Any stage but prefill. The head needs no spans.
+    fn enqueue(&mut self, spans: &[Span], stage: Stage, rows: usize) -> Result<(), EngineError> {
+        let Some(&(first, second)) = self.graphs.get(&(stage, rows)) else {
+            return Ok(self.commands(stage, rows).iter().try_for_each(|command| self.device.run(command))?);
+        };
+        self.device.replay(first)?;
+        if let Some(second) = second {
+            self.read_tables(spans, stage, rows).inspect_err(|_| _ = self.device.synchronize())?;
+            self.device.replay(second)?;
         }
+        Ok(())
     }
 
     /// Writes the step's inputs, but for table rows, and updates the page table. The device is idle, as after every
@@ -199,10 +222,9 @@ impl Executor for GpuExecutor {
         if stage == Stage::Prefill {
             self.enqueue_prefill(spans, rows)?;
             self.prepare_head(rows - 1..rows, spans[0].draw)?;
-            self.enqueue(Stage::Head, 1)?;
+            self.enqueue(&[], Stage::Head, 1)?;
         } else {
-            self.read_tables(spans, stage, rows)?;
-            self.enqueue(stage, rows)?;
+            self.enqueue(spans, stage, rows)?;
         }
         self.device.synchronize()?;
         Ok(self.memory.sampled.bytes().as_chunks().0[..spans.len()]
@@ -220,7 +242,7 @@ impl Executor for GpuExecutor {
         if stage == Stage::Prefill {
             if !self.head_rows.contains(&row) {
                 self.prepare_head(row..rows.min(row + DECODE_ROWS), Draw::GREEDY)?;
-                self.enqueue(Stage::Head, self.head_rows.len())?;
+                self.enqueue(&[], Stage::Head, self.head_rows.len())?;
             }
             (stage, row) = (Stage::Head, row - self.head_rows.start);
         }

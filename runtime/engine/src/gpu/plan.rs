@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use sinter_codegen::{CompileOptions, Program, State, Static};
 use sinter_device::{DeviceInfo, TRANSFER_LANES};
-use sinter_ir::{DType, Data};
+use sinter_ir::{DType, Data, MatrixId};
 use sinter_weights::Model;
 
 use super::expert_cache::CacheSize;
 use super::prefill::streams;
 use super::routing::ReplayedRouting;
 use super::step::InputLayout;
+use super::tables::{MOST_HELD_BYTES, planes_to_hold};
 use crate::{EngineError, EngineOptions, Limits, MoeStrategy, RoutingTrace, TableBackend};
 
 pub const ALIGN: usize = 256;
@@ -42,6 +43,8 @@ pub struct MemoryPlan {
     pub limits: Limits,
     /// `None` when every expert is resident.
     pub cache: Option<CacheSize>,
+    /// As `planes_to_hold` gives them.
+    pub held_planes: Vec<(MatrixId, usize, usize)>,
     pub routing_trace: Option<Arc<RoutingTrace>>,
 }
 
@@ -265,6 +268,9 @@ impl Planner<'_> {
                 size(available),
             )));
         }
+        let host_used = host_experts + needs.host_tables;
+        let room_bytes = MOST_HELD_BYTES.min(host_bytes.map_or(0, |available| (available - host_used) / 4));
+        let held_planes = planes_to_hold(self.model, &candidate.program.staged, room_bytes);
         let mut spare = self.usable_bytes - candidate.least_bytes(self.options);
         let cache_slots = offload.then(|| match candidate.slots_asked_for(self.options) {
             Some(slots) => slots,
@@ -303,9 +309,15 @@ impl Planner<'_> {
             size(needs.fixed_state + needs.page * limits.pages as u64),
             limits.context_tokens,
             limits.pages * limits.page_tokens,
-            size(host_experts + needs.host_tables),
+            size(host_used + held_planes.iter().map(|held| held.2 as u64).sum::<u64>()),
         );
-        Ok(MemoryPlan { program: candidate.program, limits, cache, routing_trace: self.options.routing_trace.clone() })
+        Ok(MemoryPlan {
+            program: candidate.program,
+            limits,
+            cache,
+            held_planes,
+            routing_trace: self.options.routing_trace.clone(),
+        })
     }
 
     fn refuse(&self, candidate: &Candidate) -> EngineError {

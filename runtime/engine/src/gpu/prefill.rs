@@ -82,8 +82,7 @@ impl GpuExecutor {
         transfers: &[(Turn, Vec<Transfer>)],
     ) -> Result<(), EngineError> {
         let call = Call { streams: !transfers.is_empty(), ..self.call(Stage::Prefill, rows) };
-        let is_staged = |arg: &Arg| matches!(arg, Arg::Staged { .. });
-        let tables_at = self.program.prefill.launches.iter().position(|launch| launch.args.iter().any(is_staged));
+        let tables_at = self.first_reader_of_tables(Stage::Prefill);
         self.device.run(&self.memory.upload(Stage::Prefill, 0..call.layout.step_bytes))?;
         for at in 0..self.program.prefill.launches.len() {
             let mut launch = self.memory.launch(&self.program, &self.kernels, &call, at);
