@@ -100,36 +100,87 @@ pub enum Op {
     Unary(Unary, ValueId),
     /// Operands broadcast against each other from the last axis, here and in `Where`.
     Binary(Binary, ValueId, ValueId),
-    Where { condition: ValueId, then: ValueId, otherwise: ValueId },
+    Where {
+        condition: ValueId,
+        then: ValueId,
+        otherwise: ValueId,
+    },
     /// The reduced axis stays, with size 1.
-    Reduce { kind: Reduction, x: ValueId, axis: usize },
+    Reduce {
+        kind: Reduction,
+        x: ValueId,
+        axis: usize,
+    },
     Reshape(ValueId),
     /// Swaps two axes.
-    Transpose { x: ValueId, axes: (usize, usize) },
+    Transpose {
+        x: ValueId,
+        axes: (usize, usize),
+    },
     /// The length is that of the node's own shape along `axis`.
-    Slice { x: ValueId, axis: usize, start: usize },
-    Concat { parts: Vec<ValueId>, axis: usize },
+    Slice {
+        x: ValueId,
+        axis: usize,
+        start: usize,
+    },
+    Concat {
+        parts: Vec<ValueId>,
+        axis: usize,
+    },
     /// `x[n]` at each `index`, clamped to `0..n`. It has the shape of `index`.
-    Take { x: ValueId, index: ValueId },
+    Take {
+        x: ValueId,
+        index: ValueId,
+    },
     /// Without a route, `[cols]` to `[rows]`. With a route `i64[k]` of distinct expert ids, `[cols]` (shared) or
     /// `[k, cols]` (one input per expert) to `[k, rows]`.
-    Linear { x: ValueId, matrix: MatrixId, route: Option<ValueId> },
+    Linear {
+        x: ValueId,
+        matrix: MatrixId,
+        route: Option<ValueId>,
+    },
     /// Rows of `table`, with `index` clamped to its rows. The shape is that of `index`, then `cols`.
-    Gather { index: ValueId, table: MatrixId },
+    Gather {
+        index: ValueId,
+        table: MatrixId,
+    },
     /// Indices of the `k` largest of `x[n]`, largest first, ties to the lower index: `i64[k]`.
-    TopK { x: ValueId },
+    TopK {
+        x: ValueId,
+    },
     /// `[taps, ..x]`: entry `j` is `x` as it was `(taps - 1 - j) * stride` tokens ago, or `fill` before the sequence.
-    Past { x: ValueId, stride: usize, fill: f64 },
+    Past {
+        x: ValueId,
+        stride: usize,
+        fill: f64,
+    },
     /// Each complete run of `block_tokens` tokens keeps the `key[d]` of its last token. A block's score is the sum over
     /// the heads of `query[heads, d]` of `score(query[h] . key)`. The result `i64[count]` lists the best blocks (ties
     /// to the lower index) in ascending order, padded with -1.
-    SelectBlocks { query: ValueId, key: ValueId, block_tokens: usize, score: Formula },
+    SelectBlocks {
+        query: ValueId,
+        key: ValueId,
+        block_tokens: usize,
+        score: Formula,
+    },
     /// Causal softmax attention of `query[heads, d]` over `key[kv_heads, d]` and `value[kv_heads, d]`. With `blocks`,
     /// a `SelectBlocks` node, it sees only those blocks and the tokens after the last complete one.
-    Attention { query: ValueId, key: ValueId, value: ValueId, scale: f32, blocks: Option<ValueId> },
+    Attention {
+        query: ValueId,
+        key: ValueId,
+        value: ValueId,
+        scale: f32,
+        blocks: Option<ValueId>,
+    },
     /// The gated delta rule on `query, key: [key_heads, dk]`, `value: [heads, dv]` and `beta, log_decay: [heads]`,
     /// giving `[heads, dv]`. Head `h` uses key head `h / (heads / key_heads)`.
-    DeltaRule { query: ValueId, key: ValueId, value: ValueId, beta: ValueId, log_decay: ValueId },
+    DeltaRule {
+        query: ValueId,
+        key: ValueId,
+        value: ValueId,
+        beta: ValueId,
+        log_decay: ValueId,
+    },
 }
 
 impl Op {

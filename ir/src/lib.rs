@@ -6,22 +6,22 @@
 mod dialect;
 mod elaborate;
 mod expr;
+mod graph;
 mod interpreter;
 mod library;
 mod primitive;
 mod print;
-mod syntax;
-mod verify;
-mod graph;
 mod scheme;
 mod source;
+mod syntax;
+mod verify;
 mod weights;
 
 pub use dialect::{Dialect, Layout, TableManifest};
 pub use graph::*;
 pub use interpreter::{Candidate, InterpretError, Interpreter, Pin, Roundoff, Row};
 pub use library::{ElaborateOptions, Library};
-pub use verify::verify;
 pub use scheme::{Codec, CodecPart, Origin, Scheme, StoredPlane, ValidValues};
 pub use source::{Diagnostic, Source};
+pub use verify::verify;
 pub use weights::*;
