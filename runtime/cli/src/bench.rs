@@ -52,7 +52,7 @@ pub fn run(flags: Flags) -> Result<()> {
         } else {
             terminal::result(profile)?
         }
-        if flags.columns.is_empty() && !flags.json {
+        if flags.columns.is_empty() && !flags.json && flags.routing_trace.is_none() {
             return Ok(());
         }
     }

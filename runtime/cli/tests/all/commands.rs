@@ -155,3 +155,20 @@ fn check_exits_with_1_and_names_a_broken_kernel() {
     let names_it = String::from_utf8_lossy(&output.stdout).contains("FAILED: the first difference is in logits");
     assert!(output.status.code() == Some(1) && names_it, "{output:?}");
 }
+
+#[test]
+fn bench_replays_a_trace_beside_a_profile_and_takes_the_peers_flags() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), golden("qwen3.6-bf16"));
+    let (path, header) = (folder.path().join("t.npy"), "{'descr': '<u2', 'fortran_order': False, 'shape': (2, 1, 4)}");
+    let ids = [0, 1, 12, 13, 4, 5, 6, 7].map(u16::to_le_bytes);
+    let file = [&b"\x93NUMPY\x01\x00"[..], &[header.len() as u8, 0], header.as_bytes(), ids.as_flattened()];
+    std::fs::write(&path, file.concat()).unwrap();
+    let flags = "--layers 1 --device emulator --runs 1 --profile 8 --max-running-requests 1 --moe-backend offload \
+                 --moe-cache-auto --moe-prefill-hit-d2d --kv-reserve-tokens 256 --vram-limit 1GiB --memory-ratio 0.9";
+    let path = text(&path);
+    let mut args = vec!["bench", "--model", &model, "--routing-trace", &path];
+    args.extend(flags.split(' '));
+    let outcome = succeed(SINTER, &args);
+    assert!(outcome.out.contains("replay_route") && outcome.out.contains("100.0 %"), "{outcome:?}");
+    assert!(outcome.log.contains("context 256"), "{outcome:?}");
+}
