@@ -99,29 +99,30 @@ template <class Shape> struct Matmul {
     x = input;
     UNROLL for (int round = 0; round < ROUNDS; round++)
       starts[round] = (u32)vector_of(lesser(copied_token(round), tokens - 1)) * Shape::COLS;
-    if constexpr (Shape::WARP_GROUPS) run_warp_groups<TOKENS>(tokens);
-    else run_warps(ceil_div(tokens, TOKEN_RUN) * TOKEN_RUN);
+    if constexpr (!Shape::WARP_GROUPS) run_warps<TOKENS>(tokens);
+    // So few products take less time than a warp group's waits and fences.
+    else if (tokens <= TOKEN_RUN) run_warps<TOKEN_RUN>(tokens);
+    else run_warp_groups<TOKENS>(tokens);
   }
 
-  // `used` is the token count, rounded up to a run.
-  DEVICE void run_warps(int used) {
-    using Own = Pipeline<TOKENS>;
+  template <int USED> DEVICE void run_warps(int tokens) {
+    using Own = Pipeline<USED>;
     constexpr int STAGES = Own::STAGES;
-    NO_UNROLL for (int record = 0; record < STAGES - 1; record++) fetch<TOKENS>();
-    float sums[TILES][TOKENS / 8][4] = {};
+    NO_UNROLL for (int record = 0; record < STAGES - 1; record++) fetch<USED>();
+    float sums[TILES][USED / 8][4] = {};
     u8* stage = shared_memory();
     NO_UNROLL for (int record = 0; record < RECORDS; record++, stage = Own::after(stage)) {
       wait_copies<STAGES - 2>();
       sync_block();  // This stage has landed, and everyone has left the one that is refilled next.
-      fetch<TOKENS>();
+      fetch<USED>();
       Record<Format> packed[TILES];
       UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(Own::own_record(stage, own));
       // Half a record at a time, since the sums leave few registers for decoded weights.
       UNROLL for (int half = 0; half < 2; half++) {
         u32 fragments[TILES][4][4];
         UNROLL for (int own = 0; own < TILES; own++) packed[own].decode(fragments[own]);
-        UNROLL for (int first = 0; first < TOKENS / 8; first += 2) {
-          if (first > 0 && first * 8 % TOKEN_RUN == 0 && first * 8 >= used) break;
+        UNROLL for (int first = 0; first < USED / 8; first += 2) {
+          if (first > 0 && first * 8 % TOKEN_RUN == 0 && first * 8 >= tokens) break;
           u32 b[2][4];
           UNROLL for (int n = 0; n < 2; n++) load_inputs(b[n], stage, (first + n) * 8, half);
           UNROLL for (int s = 0; s < 2; s++)
@@ -136,7 +137,7 @@ template <class Shape> struct Matmul {
 
   // The width of a product is fixed in its instruction, so each number of runs has a loop of its own.
   template <int USED> DEVICE void run_warp_groups(int tokens) {
-    if constexpr (USED > TOKEN_RUN) {
+    if constexpr (USED > 2 * TOKEN_RUN) {
       if (tokens <= USED - TOKEN_RUN) return run_warp_groups<USED - TOKEN_RUN>(tokens);
     }
     using Own = Pipeline<USED>;

@@ -131,6 +131,9 @@ impl<'a, 'graph> Emitter<'a, 'graph> {
             return;
         }
         self.line(format!("const int block = block_x() - {first};"));
+        if !per_row && self.rows_along_y && self.plan.phase == Phase::Batch {
+            self.line("if (block_y() > 0) return;");
+        }
         if per_row {
             self.line(if self.plan.phase == Phase::Single {
                 "const int row = 0;"

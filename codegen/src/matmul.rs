@@ -14,19 +14,24 @@ use crate::{MOST_SHARED_BYTES, format};
 const TOKEN_RUN: usize = 32;
 /// A thread's results whose loads are in flight together.
 const EPILOGUE_RESULTS: usize = 32;
+/// A launch with fewer tiles gives each warp only one, so that a short prompt has twice the blocks.
+const FEW_TILES: usize = 32;
 const GROUPING_THREADS: usize = 1024;
 
 /// What the segments of a launch have in common.
 #[derive(Clone, Copy)]
 struct Schedule {
     warps: usize,
+    least_warp_tiles: usize,
     tokens: usize,
     warp_groups: bool,
     shared_bytes: usize,
 }
 
-fn warp_tiles(segment: &Segment) -> usize {
-    segment.strands.len().max(2)
+impl Schedule {
+    fn warp_tiles(self, segment: &Segment) -> usize {
+        segment.strands.len().max(self.least_warp_tiles)
+    }
 }
 
 impl Emitter<'_, '_> {
@@ -72,18 +77,22 @@ impl Emitter<'_, '_> {
 
     /// A thread has registers for the sums of 256 tile-tokens, or of 192 when it loads the activations too.
     fn matmul_schedule(&self, segments: &[Segment]) -> Schedule {
-        let wide = segments.iter().any(|segment| warp_tiles(segment) > 2);
+        let wide = segments.iter().any(|segment| segment.strands.len() > 2);
+        let tiles: usize = segments.iter().map(|segment| segment.epilogue.groups() * segment.strands.len()).sum();
+        let least_warp_tiles = if tiles < FEW_TILES { 1 } else { 2 };
         // Two small blocks on a multiprocessor overlap each other's epilogues. The driver keeps a KiB for each.
         let most_bytes = self.options.most_shared_bytes();
         let in_groups = [(4, most_bytes / 2 - 1024), (8, most_bytes)].map(|(warps, shared_bytes)| Schedule {
             warps,
+            least_warp_tiles,
             tokens: if wide { 64 } else { 128 },
             warp_groups: true,
             shared_bytes,
         });
         let has_groups = self.options.has_warp_groups() && segments.iter().all(|segment| self.is_interleaved(segment));
         let tokens = if wide || segments[0].route.is_some() { 64 } else { 96 };
-        let portable = |warps| Schedule { warps, tokens, warp_groups: false, shared_bytes: MOST_SHARED_BYTES };
+        let portable =
+            |warps| Schedule { warps, least_warp_tiles, tokens, warp_groups: false, shared_bytes: MOST_SHARED_BYTES };
         let fits = |schedule: &Schedule| {
             let stages = if schedule.warp_groups { 3 } else { 2 };
             segments.iter().all(|segment| stages * self.stage_bytes(segment, *schedule) <= schedule.shared_bytes)
@@ -116,13 +125,14 @@ impl Emitter<'_, '_> {
     /// `Pipeline::BYTES` of `matmul.cuh`.
     fn stage_bytes(&self, segment: &Segment, schedule: Schedule) -> usize {
         let record_bytes = self.resources.layout(segment.strands[0].matrix).record_bytes;
-        (schedule.tokens * 2 * RECORD_COLS + schedule.warps * warp_tiles(segment) * record_bytes).next_multiple_of(1024)
+        (schedule.tokens * 2 * RECORD_COLS + schedule.warps * schedule.warp_tiles(segment) * record_bytes)
+            .next_multiple_of(1024)
     }
 
     fn matmul_segment(&mut self, segment: &Segment, schedule: Schedule) {
         let MatmulInput::Buffer { buffer, per_pick } = segment.input else { unreachable!("prefill has no prologues") };
         let (strands, tiles, stage_bytes) =
-            (segment.strands.len(), warp_tiles(segment), self.stage_bytes(segment, schedule));
+            (segment.strands.len(), schedule.warp_tiles(segment), self.stage_bytes(segment, schedule));
         let pipeline_bytes = schedule.shared_bytes.min(if schedule.warp_groups { 8 } else { 4 } * stage_bytes);
         self.writer.need_shared(pipeline_bytes.max(schedule.tokens * (schedule.warps * tiles * TILE_ROWS + 4) * 4));
         let layout = self.resources.layout(segment.strands[0].matrix);

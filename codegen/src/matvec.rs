@@ -41,7 +41,7 @@ impl Emitter<'_, '_> {
         let warps = segments.iter().map(|segment| segment.strands.len()).fold(BLOCK_WARPS, usize::max);
         let tiles =
             segments.iter().map(|segment| segment.epilogue.groups() * segment.strands.len() * segment.splits).sum();
-        self.begin(segments.iter().all(|segment| segment.route.is_some()));
+        self.begin(segments.iter().any(|segment| segment.route.is_some()));
         // Sections are short, and later launches wait for them, so their blocks go first.
         self.sections(sections, warps * WARP);
         for (number, segment) in segments.iter().enumerate() {

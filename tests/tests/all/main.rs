@@ -1,7 +1,16 @@
 //! Tests that span Sinter's crates.
 
 mod broken_kernel;
+mod check;
+mod cpu;
+mod element_types;
+mod fixtures;
+mod interpreter;
 mod kernels;
+mod lowering;
+mod models;
+mod offload;
+mod random_graphs;
 
 /// Notes that a test could not run, or fails if `SINTER_REQUIRE` names what it lacked.
 fn skip(need: &str, why: impl std::fmt::Display) {
@@ -9,10 +18,3 @@ fn skip(need: &str, why: impl std::fmt::Display) {
     assert!(!required.split(',').any(|name| name == need), "{need} is required: {why}");
     eprintln!("skipped for want of {need}: {why}");
 }
-mod check;
-mod cpu;
-mod fixtures;
-mod interpreter;
-mod models;
-mod offload;
-mod random_graphs;

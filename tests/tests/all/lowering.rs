@@ -1,0 +1,130 @@
+//! What each pass does to a plan, and that the answers stay the same.
+
+use sinter_device::{Cuda, Emulator};
+use sinter_engine::{CheckOptions, Device, EngineOptions, check, load_on};
+use sinter_ir::Elem;
+use sinter_lowering::{LowerOptions, MatmulInput, OPTIONAL_PASSES, Plan, Plans, Segment, Target, Work, lower};
+use sinter_weights::{Model, ModelOptions};
+
+use crate::fixtures::golden_dir;
+
+/// A long, thin projection of a normed input, and then routed experts.
+const MIXTURE: &str = r#"Model(version: 1, imports: ["blocks/math.ron"], main: {
+    "e": Gather(index: "token", at: "embed", table: "[32, 4096]"),
+    "normed": Let("flat(rms(reshape(e + float(position), [2, 2048]), 1e-6))"),
+    "narrow": Linear(x: "normed", at: "narrow", out: "[32]"),
+    "x": Let("tanh(narrow)"),
+    "scores": Linear(x: "x", at: "router", out: "[8]"),
+    "skip": Linear(x: "x", at: "skip", out: "[32]"),
+    "ids": TopK(x: "scores", k: "2"),
+    "gate": Experts(x: "x", at: "{e}.gate", out: "[64]", experts: "8", route: "ids"),
+    "up": Experts(x: "x", at: "{e}.up", out: "[64]", experts: "8", route: "ids"),
+    "down": Experts(x: "silu(gate) * up", at: "{e}.down", out: "[32]", experts: "8", route: "ids"),
+    "y": Let("skip + flat(sum(down * reshape(softmax(take(scores, ids)), [2, 1]), 0))"),
+    "logits": Linear(x: "y", at: "head", out: "[32]"),
+})"#;
+
+fn in_bf16(ron: &str) -> Model {
+    Model::standalone_text(ron, 0, |_, _| 0).unwrap()
+}
+
+fn plans(model: &Model, disabled: &[&str]) -> Plans {
+    let disabled_passes = disabled.iter().map(|&name| name.into()).collect();
+    lower(&model.graph, &*model.weights, &LowerOptions { multiprocessors: 8, stage_tables: true, disabled_passes })
+        .unwrap()
+}
+
+fn segment_of<'a>(model: &Model, plan: &'a Plan, matrix: &str) -> &'a Segment {
+    let segments = plan.launches.iter().flat_map(|launch| match &launch.work {
+        Work::Matmul(segments) => &segments[..],
+        _ => &[],
+    });
+    let reads =
+        |segment: &&Segment| segment.strands.iter().any(|strand| model.graph.matrix(strand.matrix).name == matrix);
+    segments.into_iter().find(reads).unwrap()
+}
+
+fn assert_checks(device: Box<dyn sinter_device::Device>, model: &Model, disabled: &[&str], tokens: usize) {
+    let disabled_passes = disabled.iter().map(|&name| name.into()).collect();
+    let options = EngineOptions { device: Device::Emulator, disabled_passes, sequences: 1, ..EngineOptions::default() };
+    let executor = &mut *load_on(device, model, &options).unwrap();
+    let options = CheckOptions { tokens, decode_steps: 2, ..CheckOptions::default() };
+    let report = check(&model.graph, &*model.weights, executor, &options).unwrap();
+    assert!(report.passed(), "without {disabled:?}:\n{report}");
+}
+
+#[test]
+fn each_pass_leaves_its_mark_unless_switched_off() {
+    let model = in_bf16(MIXTURE);
+    let marks = |plan: &Plan| {
+        let segment = |matrix| segment_of(&model, plan, matrix);
+        let is_merged = |work: &Work| matches!(work, Work::Matmul(segments) if segments.len() > 1);
+        [
+            plan.launches.iter().any(|launch| is_merged(&launch.work)),
+            segment("narrow").splits > 1,
+            segment("{e}.gate").strands.len() == 2 && segment("{e}.down").strands.len() == 2,
+            matches!(segment("router").input, MatmulInput::Prologue(_)),
+            segment("router").tails.len() == 1,
+        ]
+    };
+    assert_eq!(marks(&plans(&model, &[]).single), [true; OPTIONAL_PASSES.len()]);
+    for (number, pass) in OPTIONAL_PASSES.iter().enumerate() {
+        assert!(!marks(&plans(&model, &[pass]).single)[number], "{pass} still ran");
+    }
+}
+
+#[test]
+fn kernels_match_the_interpreter_without_each_pass() {
+    let model = in_bf16(MIXTURE);
+    for disabled in OPTIONAL_PASSES.chunks(1).chain([OPTIONAL_PASSES, &[]]) {
+        assert_checks(Box::new(Emulator::new()), &model, disabled, 5);
+    }
+}
+
+#[test]
+fn a_value_and_its_reshape_share_a_buffer() {
+    let model = Model::open(&golden_dir("flash-next-bf16"), &ModelOptions::default()).unwrap();
+    let plan = plans(&model, &[]).prefill;
+    for section in plan.launches.iter().flat_map(|launch| &launch.sections) {
+        let stored = section.stores.iter().filter_map(|store| match store.target {
+            Target::Buffer(buffer) => Some((store.value, plan.buffer(buffer).storage)),
+            _ => None,
+        });
+        let stored: Vec<_> = stored.collect();
+        assert!(stored.iter().enumerate().all(|(at, copy)| !stored[..at].contains(copy)), "{stored:?}");
+    }
+}
+
+#[test]
+fn an_unknown_pass_is_named() {
+    let model = in_bf16(MIXTURE);
+    let options = LowerOptions { multiprocessors: 8, stage_tables: true, disabled_passes: vec!["fuse_all".into()] };
+    assert!(lower(&model.graph, &*model.weights, &options).unwrap_err().0.contains("fuse_all"));
+}
+
+#[test]
+fn dummy_experts_load_as_the_interpreter_reads_them() {
+    let options = ModelOptions { dummy_weight: true, layers: Some(1), ..ModelOptions::default() };
+    assert_checks(Box::new(Emulator::new()), &Model::open(&golden_dir("qwen3.6-bf16"), &options).unwrap(), &[], 3);
+}
+
+/// Products run while the next weights load, so only many records in a row show a register that is reused too early.
+#[test]
+fn long_rows_of_wide_and_narrow_weights_match_on_the_gpu() {
+    let ron = r#"Model(version: 1, main: {
+        "e": Gather(index: "token", at: "embed", table: "[32, 10240]"),
+        "thin": Linear(x: "e", at: "thin", out: "[320]"),
+        "wide": Linear(x: "e", at: "wide", out: "[8192]"),
+        "logits": Linear(x: "thin * sum(wide)", at: "head", out: "[32]"),
+    })"#;
+    for elem in [Elem::BF16, Elem::Float { exp: 4, man: 3 }, Elem::Float { exp: 2, man: 1 }] {
+        let cuda = match Cuda::open() {
+            Ok(cuda) => cuda,
+            Err(why) => return crate::skip("gpu", why),
+        };
+        let choose = |_: &_, formats: &[sinter_ir::Format]| {
+            formats.iter().position(|format| format.planes[0].elem == elem).unwrap()
+        };
+        assert_checks(Box::new(cuda), &Model::standalone_text(ron, 0, choose).unwrap(), &[], 128);
+    }
+}
