@@ -24,6 +24,7 @@ template <class Shape> struct Matmul {
   using Format = typename Shape::Format;
   static constexpr int TILES = Shape::WARP_TILES, TOKENS = Shape::TOKENS;
   static constexpr int RECORDS = (Shape::COLS + RECORD_COLS - 1) / RECORD_COLS, TOKEN_BYTES = 2 * RECORD_COLS;
+  static constexpr bool NARROW = Format::BITS < 16;
   static constexpr int SUM_PITCH = Shape::WARPS * TILES * TILE_ROWS + 4;
   // A warp copies its own tokens, four at a time.
   static constexpr int WARP_TOKENS = TOKENS / Shape::WARPS, ROUNDS = WARP_TOKENS / 4;
@@ -84,6 +85,10 @@ template <class Shape> struct Matmul {
     commit_copies();
   }
 
+  template <int USED> static DEVICE void load_records(Record<Format> (&packed)[TILES], u8* stage) {
+    UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(Pipeline<USED>::own_record(stage, own));
+  }
+
   // The second operand for eight tokens and two steps.
   static DEVICE void load_inputs(u32 (&b)[4], u8* stage, int first_token, int half) {
     if constexpr (Shape::INTERLEAVED) {
@@ -116,9 +121,9 @@ template <class Shape> struct Matmul {
       sync_block();  // This stage has landed, and everyone has left the one that is refilled next.
       fetch<USED>();
       Record<Format> packed[TILES];
-      UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(Own::own_record(stage, own));
-      // Half a record at a time, since the sums leave few registers for decoded weights.
+      // Half a record at a time, since the sums leave few registers for decoded or wide weights.
       UNROLL for (int half = 0; half < 2; half++) {
+        if (half == 0 || !NARROW) load_records<USED>(packed, stage);
         u32 fragments[TILES][4][4];
         UNROLL for (int own = 0; own < TILES; own++) packed[own].decode(fragments[own]);
         UNROLL for (int first = 0; first < USED / 8; first += 2) {
@@ -150,16 +155,12 @@ template <class Shape> struct Matmul {
       fence_for_group_mma();
       sync_warp();  // A warp copies its own weights, so it can decode them before the block's tokens are all there.
       Record<Format> packed[TILES];
-      const auto load = [&] {
-        UNROLL for (int own = 0; own < TILES; own++) packed[own].template load<false>(Own::own_record(stage, own));
-      };
-      constexpr bool NARROW = Format::BITS < 16;
-      if (NARROW) load();
+      if (NARROW) load_records<USED>(packed, stage);
       UNROLL for (int half = 0; half < 2; half++) {
         // This half's registers are free after the wait, while the other half's products run. Nothing may fill them
         // earlier, and wide weights go straight into them, so those are even loaded only now.
         wait_group_mma<1>();
-        if (!NARROW) load();
+        if (!NARROW) load_records<USED>(packed, stage);
         u32 fragments[TILES][4][4];
         UNROLL for (int own = 0; own < TILES; own++) {
           if (NARROW) hold(packed[own].words);

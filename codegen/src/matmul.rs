@@ -1,7 +1,7 @@
 //! Schedules a prefill launch of segments, and fills the holes of `matmul.cuh`.
 
 use sinter_ir::ValueId;
-use sinter_lowering::{BufferId, MatmulInput, RECORD_COLS, Segment, TILE_ROWS, WARP};
+use sinter_lowering::{BufferId, Expr, MatmulInput, RECORD_COLS, Segment, TILE_ROWS, WARP};
 
 use crate::arithmetic::scalar_type;
 use crate::emitter::{Emitter, plain};
@@ -12,7 +12,7 @@ use crate::{MOST_SHARED_BYTES, format};
 
 /// `TOKEN_RUN` of `matmul.cuh`.
 const TOKEN_RUN: usize = 32;
-/// A thread's results whose loads are in flight together.
+/// A thread has this many results under way at once, or twice as many loads.
 const EPILOGUE_RESULTS: usize = 32;
 /// A launch with fewer tiles gives each warp only one, so that a short prompt has twice the blocks.
 const FEW_TILES: usize = 32;
@@ -182,7 +182,8 @@ impl Emitter<'_, '_> {
         let holes = Holes { strand: &strand, ..Holes::default() };
         let writer = SectionWriter::new(self.plan, &segment.epilogue, 1, holes);
         let each = block_groups * TILE_ROWS / WARP;
-        let batch = (EPILOGUE_RESULTS / each / stores.len()).max(1);
+        let loads = segment.epilogue.exprs.iter().filter(|(_, scalar)| matches!(scalar.expr, Expr::Load(..))).count();
+        let batch = (EPILOGUE_RESULTS / each / stores.len().max(loads / 2)).max(1);
         let (row, first_group) = match segment.route {
             None => ("first_row + token".into(), String::new()),
             Some(_) => {
