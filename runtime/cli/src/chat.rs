@@ -48,6 +48,9 @@ pub fn run(flags: Flags) -> Result<()> {
     let thinking = flags.no_thinking.then_some(false);
     let folder = flags.model.folder()?;
     let (model, text_model) = (flags.model.definitions.open(&folder)?, TextModel::open(&folder)?);
+    if !text_model.has_chat_template() {
+        return Err(format!("{} has no chat template", folder.display()).into());
+    }
     let executor = sinter_engine::load(&model, &EngineOptions { sequences: 1, ..flags.engine.options() })?;
     let engine = Engine::start(executor, SchedulerOptions::default());
     let options = ChatOptions { system, max_tokens, temperature, top_k, top_p, seed, thinking };

@@ -30,6 +30,9 @@ pub struct Flags {
     /// The limit on reasoning for requests that set none
     #[arg(long, value_name = "TOKENS", value_parser = count(0, MOST_TOKENS))]
     thinking_budget: Option<usize>,
+    /// Template variables for requests that do not set them, as a JSON object
+    #[arg(long, value_name = "JSON")]
+    default_chat_template_kwargs: Option<String>,
     /// Requests that may wait for their turn
     #[arg(long, value_name = "N", value_parser = count(0, 1 << 16))]
     #[arg(default_value_t = SchedulerOptions::default().queue_requests)]
@@ -61,7 +64,9 @@ pub fn run(flags: Flags) -> Result<()> {
         thinking_budget: flags.thinking_budget,
         ..ServerOptions::default()
     };
-    let server = Server::bind(TextModel::open(&folder)?, options)?;
+    let mut text_model = TextModel::open(&folder)?;
+    flags.default_chat_template_kwargs.iter().try_for_each(|json| text_model.set_template_defaults(json))?;
+    let server = Server::bind(text_model, options)?;
     let executor = sinter_engine::load(&model, &flags.engine.options())?;
     let scheduling = SchedulerOptions {
         queue_requests: flags.max_queued_requests,

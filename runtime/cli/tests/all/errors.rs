@@ -37,6 +37,16 @@ fn unknown_model_type_is_named() {
 }
 
 #[test]
+fn template_faults_are_named_before_weights_load() {
+    let folder = copy_of_golden();
+    let model = text(folder.path());
+    let serve = ["serve", "--port", "0", "--model", &model, "--default-chat-template-kwargs", "[1"];
+    fail(SINTER, &serve, "no JSON object");
+    std::fs::write(folder.path().join("tokenizer_config.json"), "{}").unwrap();
+    fail(SINTER, &["chat", "--model", &model], "has no chat template");
+}
+
+#[test]
 fn control_codes_do_not_reach_the_terminal() {
     let outcome = fail(SINTER, &["chat", "--model", "/absent/\u{1b}[2J"], "absent");
     assert!(!outcome.log.contains('\u{1b}'));
