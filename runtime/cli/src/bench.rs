@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use sinter_engine::{BenchReport, Column, EngineOptions, RoutingTrace, TraceReport};
+use sinter_engine::{BenchReport, Column, ContextRates, EngineOptions, RoutingTrace, TraceReport};
 
 use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count, one_of};
-use crate::{Result, terminal};
+use crate::{Result, perfetto, terminal};
 
 const COLUMNS: &[(&str, Column)] = &[
     ("decode", Column::Decode),
@@ -28,10 +28,16 @@ pub struct Flags {
     /// Each figure is the median of this many runs
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count(1, 1000))]
     runs: usize,
-    /// Print the time of each kernel, in prefill and in decoding after a prompt of this length
-    #[arg(long, value_name = "TOKENS", num_args = 0..=1, default_missing_value = "128")]
+    /// Print the time of each kernel, in prefill and in decoding after a prompt of each of these lengths
+    #[arg(long, value_name = "TOKENS", num_args = 0..=1, default_missing_value = "128", value_delimiter = ',')]
     #[arg(value_parser = count(1, MOST_TOKENS))]
-    profile: Option<usize>,
+    profile: Vec<usize>,
+    /// Also write the profile as a trace that Perfetto opens
+    #[arg(long, value_name = "FILE.json", requires = "profile")]
+    profile_trace: Option<PathBuf>,
+    /// Fill the whole context with one sequence, and time prefill and decoding each time that its length doubles
+    #[arg(long, conflicts_with_all = ["columns", "routing_trace"])]
+    context_sweep: bool,
     /// Choose experts by this trace (uint16; tokens, layers, top-k), and report how the expert cache fares
     #[arg(long, value_name = "FILE.npy", conflicts_with = "columns")]
     routing_trace: Option<PathBuf>,
@@ -44,17 +50,27 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<()> {
     let routing_trace = flags.routing_trace.as_deref().map(RoutingTrace::read).transpose()?.map(Arc::new);
     let options = EngineOptions { routing_trace, ..flags.engine.options() };
-    let mut executor = sinter_engine::load(&flags.model.open()?, &options)?;
-    if let Some(prompt_tokens) = flags.profile {
+    let opened = flags.model.open()?;
+    let mut executor = sinter_engine::load(&opened, &options)?;
+    let mut profiles = Vec::new();
+    for &prompt_tokens in &flags.profile {
         let profile = sinter_engine::profile(executor.as_mut(), prompt_tokens)?;
         if flags.json {
-            terminal::note(profile)
+            terminal::note(&profile)
         } else {
-            terminal::result(profile)?
+            terminal::result(&profile)?
         }
-        if flags.columns.is_empty() && !flags.json && flags.routing_trace.is_none() {
-            return Ok(());
-        }
+        profiles.push(profile);
+    }
+    if let Some(path) = &flags.profile_trace {
+        std::fs::write(path, perfetto::trace(&profiles).to_string())
+            .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+    }
+    if flags.context_sweep {
+        let rates = sinter_engine::sweep_context(executor.as_mut())?;
+        return Ok(terminal::result(if flags.json { sweep_json(&rates) } else { sweep_table(&rates) })?);
+    } else if !profiles.is_empty() && flags.columns.is_empty() && !flags.json && flags.routing_trace.is_none() {
+        return Ok(());
     }
     let model = flags.model.name();
     let strategy = if executor.expert_counts()?.is_some() { "offload" } else { "fused" };
@@ -70,12 +86,28 @@ pub fn run(flags: Flags) -> Result<()> {
     }
     let is_wanted = |column: &Column| flags.columns.is_empty() || flags.columns.contains(column);
     let columns: Vec<Column> = Column::ALL.into_iter().filter(is_wanted).collect();
-    let report = sinter_engine::bench(executor, &columns, flags.runs)?;
+    let mut distinct_experts = None;
+    if columns.contains(&Column::DecodeStreams) {
+        distinct_experts = sinter_engine::distinct_experts(executor.as_mut(), &opened.graph)?;
+    }
+    let report = BenchReport { distinct_experts, ..sinter_engine::bench(executor, &columns, flags.runs)? };
     Ok(terminal::result(if flags.json {
         as_json(&model, strategy, &report)
     } else {
         as_table(&model, strategy, &report)
     })?)
+}
+
+fn sweep_json(rates: &[ContextRates]) -> String {
+    let entry = |&ContextRates { tokens, prefill, prefill_at_end, decode }| json!({ "tokens": tokens, "prefill": prefill, "prefill_at_end": prefill_at_end, "decode": decode });
+    json!({ "context_sweep": Value::from_iter(rates.iter().map(entry)) }).to_string()
+}
+
+fn sweep_table(rates: &[ContextRates]) -> String {
+    let line = |&ContextRates { tokens, prefill, prefill_at_end, decode }| {
+        format!("\n{tokens:>9}{prefill:>15.1}{prefill_at_end:>12.1}{decode:>14.1}")
+    };
+    "   tokens  prefill tok/s  at its end  decode tok/s".to_owned() + &String::from_iter(rates.iter().map(line))
 }
 
 /// Each with its key in JSON, its title and its unit.
@@ -116,6 +148,7 @@ fn as_json(model: &str, strategy: &str, report: &BenchReport) -> String {
     for &(column, figure) in &report.columns {
         object[names(column, report.streams).0] = json!(figure);
     }
+    object["distinct_experts"] = json!(report.distinct_experts);
     object["bytes_per_token"] = json!(report.bytes_per_token);
     object["bandwidth_gb_s"] = json!(report.bandwidth_bytes_per_second / 1e9);
     object["bandwidth_share"] = json!(report.bandwidth_share());
@@ -129,6 +162,7 @@ fn as_table(model: &str, strategy: &str, report: &BenchReport) -> String {
         let (_, title, unit) = names(column, report.streams);
         figure.into_iter().for_each(|figure| line(&title, figure, unit));
     }
+    report.distinct_experts.into_iter().for_each(|count| line("Distinct experts in a batch", count, "a layer"));
     line("Bytes per token", report.bytes_per_token as f64 / 1e6, "MB");
     line("Measured bandwidth", report.bandwidth_bytes_per_second / 1e9, "GB/s");
     line("Limit for 1 stream", report.bandwidth_bytes_per_second / report.bytes_per_token as f64, "tok/s");

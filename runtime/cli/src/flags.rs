@@ -155,6 +155,9 @@ pub struct EngineFlags {
     /// Hold keys and values for exactly this many tokens on the GPU; also the default and the longest context
     #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
     num_tokens: Option<usize>,
+    /// Run the kernels that an older GPU would get, from their PTX
+    #[arg(long, value_name = "SM", value_parser = one_of(&[("sm_86", 86u32), ("sm_89", 89)]))]
+    target: Option<u32>,
     /// Threads for --device cpu [default: one for each core]
     #[arg(long, value_name = "N", value_parser = count(1, 1024))]
     cpu_threads: Option<usize>,
@@ -179,6 +182,7 @@ impl EngineFlags {
             capacity_tokens: self.num_tokens,
             table_backend: self.plan.ple_backend,
             disabled_passes: self.plan.no_pass.clone(),
+            older_sm: self.target,
             cpu_threads: self.cpu_threads,
             routing_trace: None,
         }

@@ -8,6 +8,7 @@ mod chat;
 mod check;
 mod compile;
 mod flags;
+mod perfetto;
 mod serve;
 mod terminal;
 

@@ -9,7 +9,7 @@ use crate::{Engine, EngineError, Event, Executor, Request, SchedulerOptions};
 
 pub(crate) const SHORT_PROMPT_TOKENS: usize = 128;
 pub(crate) const LONG_PROMPT_TOKENS: usize = 8192;
-const SHORT_DECODE_TOKENS: usize = 256;
+pub(crate) const SHORT_DECODE_TOKENS: usize = 256;
 const LONG_DECODE_TOKENS: usize = 128;
 /// Tokens at the start of a stream that are not timed.
 const SETTLING_TOKENS: usize = 16;
@@ -55,6 +55,8 @@ pub struct BenchReport {
     /// Each is the median of its runs, or `None` if the context is too short for it.
     pub columns: Vec<(Column, Option<f64>)>,
     pub streams: usize,
+    /// For the caller to fill from `distinct_experts`, which needs the executor before the scheduler takes it.
+    pub distinct_experts: Option<f64>,
     /// In the middle of `Column::Decode`.
     pub bytes_per_token: u64,
     pub bandwidth_bytes_per_second: f64,
@@ -88,7 +90,13 @@ pub fn bench(mut executor: Box<dyn Executor>, columns: &[Column], runs: usize) -
         tracing::info!("{column:?}: {figures:.1?}");
         measured.push((column, Some(median)));
     }
-    Ok(BenchReport { columns: measured, streams: limits.sequences, bytes_per_token, bandwidth_bytes_per_second })
+    Ok(BenchReport {
+        columns: measured,
+        streams: limits.sequences,
+        distinct_experts: None,
+        bytes_per_token,
+        bandwidth_bytes_per_second,
+    })
 }
 
 pub(crate) fn median(figures: &mut [f64]) -> f64 {

@@ -57,15 +57,14 @@ pub struct Captured {
     pub data: Data,
 }
 
-/// What the launches of one kernel took in a step.
+/// What a launch added to a step: the time from the end of the one before it to its own.
 #[derive(Clone, Debug)]
-pub struct KernelTime {
+pub struct LaunchTime {
     pub kernel: String,
-    /// The RON path of its first launch.
-    pub first_launch: String,
-    pub launches: usize,
+    /// The RON path of what it computes.
+    pub launch: String,
     pub seconds: f64,
-    /// The weights and state that they move for one row.
+    /// The weights and state that it moves for one row.
     pub bytes: u64,
 }
 
@@ -105,7 +104,7 @@ pub trait Executor: Send {
     fn measure_bandwidth(&mut self) -> Result<f64, EngineError>;
 
     /// Advances the spans as `step` does, and times each launch.
-    fn profile(&mut self, _spans: &[Span]) -> Result<Vec<KernelTime>, EngineError> {
+    fn profile(&mut self, _spans: &[Span]) -> Result<Vec<LaunchTime>, EngineError> {
         Err(EngineError("only generated kernels can be profiled: use --device cuda".into()))
     }
 

@@ -5,6 +5,7 @@
 
 mod bench;
 mod check;
+mod context_sweep;
 mod cpu;
 mod executor;
 mod gpu;
@@ -13,6 +14,7 @@ mod load;
 mod options;
 mod profile;
 mod request;
+mod routing_spread;
 mod routing_trace;
 mod sampling;
 mod scheduler;
@@ -20,12 +22,14 @@ mod trace_bench;
 
 pub use bench::{BenchReport, Column, bench};
 pub use check::{CheckOptions, CheckReport, check};
+pub use context_sweep::{ContextRates, sweep_context};
 pub use executor::*;
 pub use gpu::DEPENDENT_LAUNCH;
 pub use load::{load, load_on};
 pub use options::*;
 pub use profile::{Profile, StepProfile, profile};
 pub use request::*;
+pub use routing_spread::distinct_experts;
 pub use routing_trace::RoutingTrace;
 pub use scheduler::{Engine, Health, SchedulerOptions, Stats, Ticket};
 pub use trace_bench::{Timed, TraceReport, bench_trace};

@@ -16,7 +16,10 @@ pub fn load(model: &Model, options: &EngineOptions) -> Result<Box<dyn Executor>,
         Device::Cpu => on_cpu(),
         Device::Emulator => load_on(Box::new(Emulator::new()), model, options),
         Device::Cuda | Device::Auto => match Cuda::open() {
-            Ok(cuda) => load_on(Box::new(cuda), model, options),
+            Ok(cuda) => match options.older_sm {
+                Some(sm) => load_on(Box::new(cuda.posing_as(sm)?), model, options),
+                None => load_on(Box::new(cuda), model, options),
+            },
             Err(error) if options.device == Device::Auto && !has_gpu() => {
                 tracing::info!("running on the CPU, as there is no GPU: {error}");
                 on_cpu()

@@ -58,6 +58,8 @@ pub struct EngineOptions {
     pub capacity_tokens: Option<usize>,
     pub table_backend: TableBackend,
     pub disabled_passes: Vec<String>,
+    /// Runs the kernels of this older compute capability, times ten, in place of the card's own.
+    pub older_sm: Option<u32>,
     pub cpu_threads: Option<usize>,
     /// For timing generated kernels: the routers still run, but this chooses the experts.
     pub routing_trace: Option<Arc<RoutingTrace>>,
@@ -80,6 +82,7 @@ impl Default for EngineOptions {
             capacity_tokens: None,
             table_backend: TableBackend::Disk,
             disabled_passes: Vec::new(),
+            older_sm: None,
             cpu_threads: None,
             routing_trace: None,
         }

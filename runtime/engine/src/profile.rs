@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Instant;
 
 use crate::sampling::random_bits;
-use crate::{Draw, EngineError, Executor, ExpertCounts, KernelTime, Span};
+use crate::{Draw, EngineError, Executor, ExpertCounts, LaunchTime, Span};
 
 /// Each figure is the median of this many steps.
 const RUNS: usize = 9;
@@ -14,11 +14,27 @@ pub struct StepProfile {
     pub title: String,
     /// The whole step as the host sees it.
     pub seconds: f64,
-    /// The largest loss against the bandwidth comes first.
-    pub kernels: Vec<KernelTime>,
+    /// In the order in which they ran.
+    pub launches: Vec<LaunchTime>,
 }
 
-/// Its `Display` is a table for each step.
+impl StepProfile {
+    /// Each kernel's count of launches, and their sum under the name of the first.
+    fn kernels(&self) -> Vec<(usize, LaunchTime)> {
+        let mut kernels: Vec<(usize, LaunchTime)> = Vec::new();
+        for time in &self.launches {
+            match kernels.iter_mut().find(|(_, sum)| sum.kernel == time.kernel) {
+                Some((count, sum)) => {
+                    (*count, sum.seconds, sum.bytes) = (*count + 1, sum.seconds + time.seconds, sum.bytes + time.bytes);
+                }
+                None => kernels.push((1, time.clone())),
+            }
+        }
+        kernels
+    }
+}
+
+/// Its `Display` is a table for each step, with the largest loss against the bandwidth first.
 #[derive(Clone, Debug)]
 pub struct Profile {
     pub bandwidth_bytes_per_second: f64,
@@ -57,37 +73,32 @@ pub fn profile(executor: &mut dyn Executor, prompt_tokens: usize) -> Result<Prof
 
     let last_chunk = (prompt_tokens - 1) / limits.chunk_tokens * limits.chunk_tokens;
     let title = format!("prefill of tokens {last_chunk}..{prompt_tokens}");
-    let mut steps = vec![measure(executor, title, 2, |executor, _| {
-        for start in (0..last_chunk).step_by(limits.chunk_tokens) {
-            executor.step(&[span(0, start, start + limits.chunk_tokens)])?;
-        }
-        Ok(vec![span(0, last_chunk, prompt_tokens)])
-    })?];
+    for start in (0..last_chunk).step_by(limits.chunk_tokens) {
+        executor.step(&[span(0, start, start + limits.chunk_tokens)])?;
+    }
+    // Running the chunk again spoils the sequence's state, which changes no timing.
+    let mut steps = vec![measure(executor, title, 2, |_| vec![span(0, last_chunk, prompt_tokens)])?];
     let title = format!("one stream, decoding at position {prompt_tokens}");
-    steps.push(measure(executor, title, RUNS, |_, step| {
-        Ok(vec![span(0, prompt_tokens + step, prompt_tokens + step + 1)])
-    })?);
+    steps.push(measure(executor, title, RUNS, |step| vec![span(0, prompt_tokens + step, prompt_tokens + step + 1)])?);
     if streams > 1 {
-        steps.push(measure(executor, format!("{streams} streams, decoding"), RUNS, |_, step| {
+        steps.push(measure(executor, format!("{streams} streams, decoding"), RUNS, |step| {
             let position = |sequence| if sequence == 0 { prompt_tokens + 2 * RUNS + step } else { step };
-            Ok((0..streams).map(|sequence| span(sequence, position(sequence), position(sequence) + 1)).collect())
+            (0..streams).map(|sequence| span(sequence, position(sequence), position(sequence) + 1)).collect()
         })?);
     }
-    let loss = |time: &KernelTime| time.seconds - time.bytes as f64 / bandwidth;
-    steps.iter_mut().for_each(|step| step.kernels.sort_by(|a, b| loss(b).total_cmp(&loss(a))));
     Ok(Profile { bandwidth_bytes_per_second: bandwidth, steps, experts: executor.expert_counts()? })
 }
 
-/// Runs `runs` plain steps and as many profiled ones, on the spans that `prepare` gives for each.
+/// Runs `runs` plain steps and as many profiled ones, on the spans that `spans_of` gives for each.
 fn measure<'a>(
     executor: &mut dyn Executor,
     title: String,
     runs: usize,
-    prepare: impl Fn(&mut dyn Executor, usize) -> Result<Vec<Span<'a>>, EngineError>,
+    spans_of: impl Fn(usize) -> Vec<Span<'a>>,
 ) -> Result<StepProfile, EngineError> {
     let (mut wholes, mut profiles) = (Vec::new(), Vec::new());
     for step in 0..2 * runs {
-        let spans = prepare(executor, step)?;
+        let spans = spans_of(step);
         if step < runs {
             let start = Instant::now();
             executor.step(&spans)?;
@@ -100,31 +111,33 @@ fn measure<'a>(
         seconds.sort_by(f64::total_cmp);
         seconds[(seconds.len() - 1) / 2]
     };
-    let typical = |(index, time): (usize, &KernelTime)| KernelTime {
+    let typical = |(index, time): (usize, &LaunchTime)| LaunchTime {
         seconds: median(profiles.iter().map(|profile| profile[index].seconds).collect()),
         ..time.clone()
     };
-    Ok(StepProfile { title, seconds: median(wholes), kernels: profiles[0].iter().enumerate().map(typical).collect() })
+    Ok(StepProfile { title, seconds: median(wholes), launches: profiles[0].iter().enumerate().map(typical).collect() })
 }
 
 impl fmt::Display for Profile {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let bandwidth = self.bandwidth_bytes_per_second;
         writeln!(out, "Measured bandwidth: {:.1} GB/s. Bytes are those of one row.", bandwidth / 1e9)?;
-        for StepProfile { title, seconds, kernels } in &self.steps {
-            let launches: usize = kernels.iter().map(|time| time.launches).sum();
-            let device_ms = kernels.iter().map(|time| 1e3 * time.seconds).sum::<f64>();
+        let loss = |time: &LaunchTime| time.seconds - time.bytes as f64 / bandwidth;
+        for step @ StepProfile { title, seconds, .. } in &self.steps {
+            let (launches, mut kernels) = (step.launches.len(), step.kernels());
+            kernels.sort_by(|a, b| loss(&b.1).total_cmp(&loss(&a.1)));
+            let device_ms = step.launches.iter().map(|time| 1e3 * time.seconds).sum::<f64>();
             writeln!(
                 out,
                 "\n{title}: {:.3} ms; its {launches} launches on the device: {device_ms:.3} ms",
                 1e3 * seconds
             )?;
             writeln!(out, "  loss µs   total µs  launches   µs each   MB each  bandwidth  kernel (first launch)")?;
-            for KernelTime { kernel, first_launch, launches, seconds, bytes } in kernels {
+            for (launches, LaunchTime { kernel, launch, seconds, bytes }) in &kernels {
                 let (ideal, count) = (*bytes as f64 / bandwidth, *launches as f64);
                 writeln!(
                     out,
-                    "{:9.0} {:10.0} {launches:9} {:9.1} {:9.2} {:9.0}%  {kernel} ({first_launch})",
+                    "{:9.0} {:10.0} {launches:9} {:9.1} {:9.2} {:9.0}%  {kernel} ({launch})",
                     1e6 * (seconds - ideal),
                     1e6 * seconds,
                     1e6 * seconds / count,

@@ -75,6 +75,26 @@ fn bench_prints_the_chosen_columns_as_one_object() {
 }
 
 #[test]
+fn bench_counts_distinct_experts_and_sweeps_the_context() {
+    let model = golden("qwen3.6-bf16");
+    let bench = |flags: &str| {
+        let mut args = vec!["bench", "--model", &model, "--json", "--dummy-weight", "--layers", "1", "--runs", "1"];
+        args.extend(flags.split(' '));
+        serde_json::from_str::<Value>(&succeed(SINTER, &args).out).unwrap()
+    };
+    let distinct = |streams| {
+        let report = bench(&format!("--columns streams --max-context 512 --max-running-requests {streams}"));
+        report["distinct_experts"].as_f64().unwrap()
+    };
+    // A token of this model takes 4 experts.
+    assert_eq!(distinct(1), 4.0);
+    assert!((4.1..=12.0).contains(&distinct(3)));
+    let sweep = &bench("--context-sweep --max-context 200")["context_sweep"];
+    assert_eq!((&sweep[0]["tokens"], &sweep[1]), (&Value::from(200), &Value::Null));
+    assert!(["prefill", "prefill_at_end", "decode"].iter().all(|key| sweep[0][key].as_f64().unwrap() > 0.0));
+}
+
+#[test]
 fn compile_dumps_plans_and_kernels_and_counts_launches() {
     let (folder, model) = (tempfile::tempdir().unwrap(), golden("flash-next-fp4-local"));
     let launches = |flags: &[&str]| {
@@ -166,9 +186,13 @@ fn bench_replays_a_trace_beside_a_profile_and_takes_the_peers_flags() {
     let flags = "--layers 1 --device emulator --runs 1 --profile 8 --max-running-requests 1 --moe-backend offload \
                  --moe-cache-auto --moe-prefill-hit-d2d --kv-reserve-tokens 256 --vram-limit 1GiB --memory-ratio 0.9";
     let path = text(&path);
-    let mut args = vec!["bench", "--model", &model, "--routing-trace", &path];
+    let events = text(&folder.path().join("profile.json"));
+    let mut args = vec!["bench", "--model", &model, "--routing-trace", &path, "--profile-trace", &events];
     args.extend(flags.split(' '));
     let outcome = succeed(SINTER, &args);
     assert!(outcome.out.contains("replay_route") && outcome.out.contains("100.0 %"), "{outcome:?}");
     assert!(outcome.log.contains("context 256"), "{outcome:?}");
+    let trace: Value = serde_json::from_slice(&std::fs::read(&events).unwrap()).unwrap();
+    let is_logits = |event: &&Value| event["ph"] == "X" && event["name"] == "logits.linear" && event["dur"].is_f64();
+    assert_eq!(trace["traceEvents"].as_array().unwrap().iter().filter(is_logits).count(), 1);
 }

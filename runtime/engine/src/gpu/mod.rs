@@ -26,7 +26,7 @@ use sinter_weights::Model;
 use self::memory::{Call, Memory, Stage, read_region};
 use self::step::{InputLayout, Row};
 use self::tables::TableReader;
-use crate::{Captured, Draw, EngineError, EngineOptions, Executor, ExpertCounts, KernelTime, Limits, Span};
+use crate::{Captured, Draw, EngineError, EngineOptions, Executor, ExpertCounts, LaunchTime, Limits, Span};
 
 /// In `EngineOptions::disabled_passes`, this makes every launch wait for the one before it.
 pub const DEPENDENT_LAUNCH: &str = "dependent_launch";
@@ -324,25 +324,18 @@ impl Executor for GpuExecutor {
         bandwidth::measure(&*self.device, self.memory.weights.largest)
     }
 
-    fn profile(&mut self, spans: &[Span]) -> Result<Vec<KernelTime>, EngineError> {
+    fn profile(&mut self, spans: &[Span]) -> Result<Vec<LaunchTime>, EngineError> {
         let (stage, rows) = self.prepare(spans)?;
         self.read_tables(spans, stage, rows)?;
         let position = self.last_rows[rows - 1].position as usize;
         let seconds = self.device.time(&self.commands(stage, rows))?;
-        let mut times: Vec<Option<KernelTime>> = vec![None; self.program.kernels.len()];
-        for (launch, seconds) in stage.routine(&self.program).launches.iter().zip(&seconds[1..]) {
-            let time = times[launch.kernel].get_or_insert_with(|| KernelTime {
-                kernel: self.program.kernels[launch.kernel].name.clone(),
-                first_launch: launch.name.clone(),
-                launches: 0,
-                seconds: 0.0,
-                bytes: 0,
-            });
-            time.launches += 1;
-            time.seconds += seconds;
-            time.bytes += launch.traffic.bytes(position);
-        }
-        Ok(times.into_iter().flatten().collect())
+        let time = |(launch, &seconds): (&sinter_codegen::Launch, &f64)| LaunchTime {
+            kernel: self.program.kernels[launch.kernel].name.clone(),
+            launch: launch.name.clone(),
+            seconds,
+            bytes: launch.traffic.bytes(position),
+        };
+        Ok(stage.routine(&self.program).launches.iter().zip(&seconds[1..]).map(time).collect())
     }
 
     fn seek_routing(&mut self, first_row: usize) -> Result<(), EngineError> {
