@@ -76,6 +76,12 @@ pub trait Weights: Send + Sync {
         out: &mut [u8],
     ) -> Result<(), WeightError>;
 
+    /// Fills equal parts of `out` with scattered rows of a table's plane. Those on a disk are awaited together.
+    fn read_rows(&self, table: MatrixId, plane: usize, rows: &[usize], out: &mut [u8]) -> Result<(), WeightError> {
+        let parts = out.chunks_mut(out.len().checked_div(rows.len()).unwrap_or(0).max(1));
+        rows.iter().zip(parts).try_for_each(|(&row, out)| self.read_plane(table, 0, plane, row..row + 1, out))
+    }
+
     fn read_param(&self, param: ParamId) -> Result<Data, WeightError>;
 
     /// Experts with equal shapes, formats and keys hold equal bytes, so a loader may copy one instead of reading it.

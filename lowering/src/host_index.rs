@@ -1,5 +1,7 @@
 //! The rows of a streamed table that a token needs, worked out on the host from token ids alone.
 
+use std::ops::Range;
+
 use sinter_ir::{Binary, DType, Data, Graph, Op, ParamId, Unary, ValueId, Weights};
 
 use crate::inline::{Enclosing, Inliner};
@@ -52,35 +54,53 @@ impl HostIndex {
         self.outputs.len()
     }
 
-    /// The table rows for `tokens[position]`, where `tokens` is the sequence from its beginning.
-    pub fn rows(&self, tokens: &[u32], position: usize) -> Vec<usize> {
-        let mut values: Vec<i64> = Vec::with_capacity(self.exprs.scalars.len());
-        for (_, scalar) in self.exprs.iter() {
-            let of = |id: ExprId| values[id.0 as usize];
-            let at = |index: &Index| index.evaluate(&|_| 0, &of) as usize;
-            values.push(match &scalar.expr {
-                Expr::Int(value) => *value,
-                Expr::Token => tokens[position].into(),
-                Expr::Position => position as i64,
-                Expr::Index(index) => at(index) as i64,
+    /// The table rows of each of `positions` in turn, where `tokens` is the sequence from its beginning. Each
+    /// expression is worked out for all positions at once, so a few hundred at a time are fastest.
+    pub fn rows(&self, tokens: &[u32], positions: Range<usize>) -> Vec<usize> {
+        let count = positions.len();
+        let mut values = vec![0; self.exprs.scalars.len() * count];
+        for (id, scalar) in self.exprs.iter() {
+            let (earlier, own) = values.split_at_mut(id.0 as usize * count);
+            let (own, of) = (&mut own[..count], |id: ExprId| &earlier[id.0 as usize * count..][..count]);
+            let at = |index: &Index, n: usize| {
+                index.as_constant().unwrap_or_else(|| index.evaluate(&|_| 0, &|id| of(id)[n])) as usize
+            };
+            match &scalar.expr {
+                Expr::Int(value) => own.fill(*value),
+                Expr::Token => fill(own, |n| tokens[positions.start + n].into()),
+                Expr::Position => fill(own, |n| (positions.start + n) as i64),
+                Expr::Index(index) => fill(own, |n| at(index, n) as i64),
                 Expr::Load(source, index) => {
-                    self.constants.iter().find(|(known, _)| known == source).map_or(0, |(_, table)| table[at(index)])
+                    let table = self.constants.iter().find(|(known, _)| known == source);
+                    fill(own, |n| table.map_or(0, |(_, table)| table[at(index, n)]));
                 }
-                Expr::Past { tap, stride, reach, fill, .. } => {
-                    (position + at(tap) * stride).checked_sub(*reach).map_or(of(*fill), |then| tokens[then].into())
+                Expr::Past { tap, stride, reach, fill: before, .. } => fill(own, |n| {
+                    let then = (positions.start + n + at(tap, n) * stride).checked_sub(*reach);
+                    then.map_or(of(*before)[n], |then| tokens[then].into())
+                }),
+                Expr::Unary(Unary::Neg, x) => fill(own, |n| of(*x)[n].wrapping_neg()),
+                Expr::Unary(Unary::Abs, x) => fill(own, |n| of(*x)[n].wrapping_abs()),
+                Expr::Unary(_, x) => own.copy_from_slice(of(*x)),
+                Expr::Binary(op, a, b) => {
+                    own.iter_mut().zip(of(*a).iter().zip(of(*b))).for_each(|(out, (&a, &b))| *out = binary(*op, a, b));
                 }
-                Expr::Unary(Unary::Neg, x) => of(*x).wrapping_neg(),
-                Expr::Unary(Unary::Abs, x) => of(*x).wrapping_abs(),
-                Expr::Unary(_, x) => of(*x),
-                Expr::Binary(op, a, b) => binary(*op, of(*a), of(*b)),
-                Expr::Where(condition, then, otherwise) => of(if of(*condition) != 0 { *then } else { *otherwise }),
+                Expr::Where(condition, then, otherwise) => {
+                    fill(own, |n| of(if of(*condition)[n] != 0 { *then } else { *otherwise })[n]);
+                }
                 other => unreachable!("`new` refuses {other:?}"),
-            });
+            }
         }
-        self.outputs.iter().map(|id| values[id.0 as usize].clamp(0, self.table_rows as i64 - 1) as usize).collect()
+        let row =
+            |id: &ExprId, n: usize| values[id.0 as usize * count + n].clamp(0, self.table_rows as i64 - 1) as usize;
+        (0..count).flat_map(|n| self.outputs.iter().map(move |id| row(id, n))).collect()
     }
 }
 
+fn fill(values: &mut [i64], value: impl Fn(usize) -> i64) {
+    values.iter_mut().enumerate().for_each(|(n, out)| *out = value(n));
+}
+
+#[inline(always)]
 fn binary(op: Binary, a: i64, b: i64) -> i64 {
     match op {
         Binary::Add => a.wrapping_add(b),

@@ -10,6 +10,7 @@ mod hub;
 mod index;
 mod json;
 mod manifest;
+mod scattered;
 mod tensors;
 
 pub use error::Error;

@@ -31,6 +31,16 @@ pub struct Tensor {
     pub(crate) row_stride: Option<u64>,
 }
 
+impl Tensor {
+    fn row_bytes(&self) -> u64 {
+        (self.shape.last().unwrap_or(&1) * self.dtype.bitsize() / 8) as u64
+    }
+
+    fn place(&self, row_stride: u64, byte: u64) -> u64 {
+        self.offset + byte / self.row_bytes() * row_stride + byte % self.row_bytes()
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct DataFile {
     pub path: PathBuf,
@@ -118,9 +128,21 @@ impl Checkpoint {
     }
 
     /// Tells the system that the tensor's file will from now on be read in small, scattered pieces.
-    pub fn stop_readahead(&self, tensor: &Tensor) {
+    pub(crate) fn stop_readahead(&self, tensor: &Tensor) {
         let DataFile { file, readahead_stopped, .. } = &self.files[tensor.file];
         readahead_stopped.call_once(|| advise_random(file));
+    }
+
+    /// The file and offset of some bytes of a tensor, if they lie together in its first file.
+    pub(crate) fn contiguous(&self, tensor: &Tensor, start: u64, bytes: usize) -> Option<(&File, u64)> {
+        let (DataFile { file, continues_after, .. }, bytes) = (&self.files[tensor.file], bytes as u64);
+        let offset = match tensor.row_stride {
+            _ if start.saturating_add(bytes) > tensor.bytes => return None,
+            None => tensor.offset + start,
+            Some(stride) if start % tensor.row_bytes() + bytes <= tensor.row_bytes() => tensor.place(stride, start),
+            Some(_) => return None,
+        };
+        (offset + bytes <= continues_after.unwrap_or(u64::MAX)).then_some((file, offset))
     }
 
     /// All the bytes of a tensor.
@@ -148,8 +170,7 @@ impl Checkpoint {
     }
 
     fn read_strided(&self, tensor: &Tensor, stride: u64, start: u64, out: &mut [u8]) -> io::Result<()> {
-        let row_bytes = (tensor.shape.last().unwrap_or(&1) * tensor.dtype.bitsize() / 8) as u64;
-        let place = |byte: u64| tensor.offset + byte / row_bytes * stride + byte % row_bytes;
+        let (row_bytes, place) = (tensor.row_bytes(), |byte| tensor.place(stride, byte));
         if start % row_bytes + out.len() as u64 <= row_bytes {
             return self.read_span(tensor.file, place(start), out);
         }

@@ -24,7 +24,7 @@ pub use bench::{BenchReport, Column, bench};
 pub use check::{CheckOptions, CheckReport, check};
 pub use context_sweep::{ContextRates, sweep_context};
 pub use executor::*;
-pub use gpu::DEPENDENT_LAUNCH;
+pub use gpu::{DEPENDENT_LAUNCH, Machine, Parts, PlanSummary};
 pub use load::{load, load_on};
 pub use options::*;
 pub use profile::{Profile, StepProfile, profile};

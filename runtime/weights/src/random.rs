@@ -109,6 +109,16 @@ impl Weights for RandomWeights {
         Ok(())
     }
 
+    fn read_rows(&self, id: MatrixId, plane: usize, rows: &[usize], out: &mut [u8]) -> Result<(), WeightError> {
+        let matrix = self.graph.matrix(id);
+        let varies = self.format(id).planes.get(plane).is_some_and(|grid| grid.rows(matrix.rows) > 1);
+        if let Some(files) = self.files.as_ref().filter(|_| matrix.streamed && varies) {
+            return files.read_rows(id, plane, rows, out);
+        }
+        let parts = out.chunks_mut(out.len().checked_div(rows.len()).unwrap_or(0).max(1));
+        rows.iter().zip(parts).try_for_each(|(&row, out)| self.read_plane(id, 0, plane, row..row + 1, out))
+    }
+
     fn read_param(&self, id: ParamId) -> Result<Data, WeightError> {
         let param = self.graph.param(id);
         let seed = hash_text(self.seed, &param.name);

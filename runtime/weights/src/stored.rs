@@ -126,14 +126,34 @@ impl Weights for StoredWeights {
                 &mut out[(row - rows.start) * plane.row_bytes..(end.min(rows.end) - rows.start) * plane.row_bytes];
             // A matrix has experts or shards, never both.
             let piece = &plane.pieces[expert + shard];
-            if self.graph.matrix(matrix).streamed && rows.len() == 1 && end - start > 1 {
-                self.checkpoint.stop_readahead(self.tensor(piece.tensors()[0]));
-            }
             self.read_piece(piece, [end - start, plane.row_bytes], row - start, out)?;
             check_values(elem, plane.values, out).map_err(|complaint| self.damaged(piece.tensors()[0], complaint))?;
             row = end;
         }
         Ok(())
+    }
+
+    fn read_rows(&self, table: MatrixId, number: usize, rows: &[usize], out: &mut [u8]) -> Result<()> {
+        let (bound, mut places) = (&self.binding.matrices[table.0 as usize], Vec::with_capacity(rows.len()));
+        let row_bytes = out.len().checked_div(rows.len()).unwrap_or(0).max(1);
+        for (&row, out) in rows.iter().zip(out.chunks_mut(row_bytes)) {
+            check_request(self.graph.matrix(table), &bound.format, 0, number, &(row..row + 1), out)?;
+            let plane = &bound.planes[number];
+            let shard = plane.shard_ends.partition_point(|&end| end <= row);
+            if let Piece::Stored { tensor, start_byte } = plane.pieces[shard] {
+                let row = row - shard.checked_sub(1).map_or(0, |earlier| plane.shard_ends[earlier]);
+                places.push((self.tensor(tensor), start_byte + (row * row_bytes) as u64));
+            }
+        }
+        if !rows.is_empty() && places.len() == rows.len() {
+            self.checkpoint.read_scattered(&places, out).map_err(|error| WeightError(error.0))?;
+            if check_values(bound.format.planes[number].elem, bound.planes[number].values, out).is_ok() {
+                return Ok(());
+            }
+        }
+        // One at a time, rows go through their codec, and a damaged one is named by its tensor.
+        let mut parts = rows.iter().zip(out.chunks_mut(row_bytes));
+        parts.try_for_each(|(&row, out)| self.read_plane(table, 0, number, row..row + 1, out))
     }
 
     fn read_param(&self, param: ParamId) -> Result<Data> {

@@ -9,7 +9,6 @@ mod memory;
 mod plan;
 mod prefill;
 mod routing;
-mod scattered_reads;
 mod step;
 mod tables;
 mod upload;
@@ -24,6 +23,7 @@ use sinter_ir::Data;
 use sinter_weights::Model;
 
 use self::memory::{Call, Memory, Stage, read_region};
+pub use self::plan::{Machine, Parts, PlanSummary};
 use self::step::{InputLayout, Row};
 use self::tables::TableReader;
 use crate::{Captured, Draw, EngineError, EngineOptions, Executor, ExpertCounts, LaunchTime, Limits, Span};
@@ -58,10 +58,10 @@ pub struct GpuExecutor {
 
 impl GpuExecutor {
     pub fn load(device: Box<dyn Device>, model: &Model, options: &EngineOptions) -> Result<GpuExecutor, EngineError> {
-        let defaults = if options.device == crate::Device::Emulator { plan::EMULATOR_SIZES } else { plan::GPU_SIZES };
-        let start = Instant::now();
-        let plan = plan::plan(model, options, &device.info()?, defaults, crate::host_memory::available_bytes())?;
-        plan.program.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let (start, machine) = (Instant::now(), Machine::with_device(device.info()?));
+        let plan = plan::plan(model, options, &machine)?;
+        tracing::info!("{}: {}", machine.name, plan.summary);
+        plan.summary.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let planned = start.elapsed();
         let source =
             |kernel: &sinter_codegen::Kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() };

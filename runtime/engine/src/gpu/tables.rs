@@ -1,47 +1,81 @@
 //! Fetches from the checkpoint's files the rows of streamed tables that a step needs, still packed.
 
 use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 use sinter_codegen::{StagedRows, Static};
-use sinter_ir::MatrixId;
+use sinter_ir::{MatrixId, WeightError};
 use sinter_lowering::HostIndex;
 use sinter_weights::Model;
 
 use super::plan::static_bytes;
-use super::scattered_reads::{READER_THREADS, ScatteredReads};
 use super::step::InputLayout;
 use crate::{EngineError, Span};
 
-/// Fewer than these are not worth another thread.
-const TOKENS_PER_THREAD: usize = 256;
-const COPIES_PER_THREAD: usize = 4096;
+/// A step that wants no more rows than this reads them itself, in less time than other cores take to wake.
+const ROWS_PER_JOB: usize = 256;
+const TOKENS_PER_JOB: usize = 128;
 
 /// Planes beside the codes, such as scales, are held whole up to this size in all: a row is then one read.
 pub const MOST_HELD_BYTES: u64 = 4 << 30;
 const LOADING_BYTES: usize = 8 << 20;
 
 fn rows_wanted(index: &HostIndex, span: &Span) -> Vec<usize> {
-    let (positions, rows) = (span.start..span.tokens.len(), |position| index.rows(span.tokens, position));
-    if positions.len() < 2 * TOKENS_PER_THREAD {
-        return positions.flat_map(rows).collect();
+    let end = span.tokens.len();
+    if end - span.start <= TOKENS_PER_JOB {
+        return index.rows(span.tokens, span.start..end);
     }
-    positions.into_par_iter().with_min_len(TOKENS_PER_THREAD).flat_map_iter(rows).collect()
+    let firsts = (span.start..end).into_par_iter().step_by(TOKENS_PER_JOB);
+    firsts.map(|first| index.rows(span.tokens, first..end.min(first + TOKENS_PER_JOB))).collect::<Vec<_>>().concat()
 }
 
-fn gather<'a>(wanted: &[usize], row_bytes: usize, bytes_of: impl Fn(usize) -> &'a [u8] + Sync, out: &mut [u8]) {
-    let copy = |(wanted, out): (&[usize], &mut [u8])| {
-        wanted.iter().zip(out.chunks_exact_mut(row_bytes)).for_each(|(&row, out)| out.copy_from_slice(bytes_of(row)));
+/// Hands `job` some of `rows` at a time, with their part of `out`.
+fn in_jobs(
+    rows: &[usize],
+    row_bytes: usize,
+    out: &mut [u8],
+    job: impl Fn(&[usize], &mut [u8]) -> Result<(), WeightError> + Sync,
+) -> Result<(), EngineError> {
+    let out = &mut out[..rows.len() * row_bytes];
+    let done = if rows.len() <= ROWS_PER_JOB {
+        job(rows, out)
+    } else {
+        let jobs = rows.par_chunks(ROWS_PER_JOB).zip(out.par_chunks_mut(ROWS_PER_JOB * row_bytes));
+        jobs.try_for_each(|(rows, out)| job(rows, out))
     };
-    if wanted.len() <= COPIES_PER_THREAD {
-        return copy((wanted, out));
+    done.map_err(|error| EngineError(error.0))
+}
+
+fn gather(from: &[u8], rows: &[usize], row_bytes: usize, out: &mut [u8]) -> Result<(), EngineError> {
+    in_jobs(rows, row_bytes, out, |rows, out| {
+        let parts = rows.iter().zip(out.chunks_exact_mut(row_bytes));
+        parts.for_each(|(&row, out)| out.copy_from_slice(&from[row * row_bytes..][..row_bytes]));
+        Ok(())
+    })
+}
+
+/// The distinct rows in order, and where each of `rows` is among them.
+fn distinct(rows: &[usize]) -> (Vec<usize>, Vec<usize>) {
+    let mut sorted: Vec<(usize, usize)> = rows.iter().copied().zip(0..).collect();
+    match rows.len() > 16 * ROWS_PER_JOB {
+        true => sorted.par_sort_unstable_by_key(|pair| pair.0),
+        false => sorted.sort_unstable_by_key(|pair| pair.0),
     }
-    wanted.par_chunks(COPIES_PER_THREAD).zip(out.par_chunks_mut(COPIES_PER_THREAD * row_bytes)).for_each(copy);
+    let (mut distinct, mut places) = (Vec::with_capacity(rows.len()), vec![0; rows.len()]);
+    for (row, at) in sorted {
+        if distinct.last() != Some(&row) {
+            distinct.push(row);
+        }
+        places[at] = distinct.len() - 1;
+    }
+    (distinct, places)
 }
 
 pub struct TableReader {
-    readers: rayon::ThreadPool,
     held: HashMap<(MatrixId, usize), Vec<u8>>,
+    /// Kept, since fresh memory costs about as much as the reads.
+    distinct_rows: Mutex<Vec<u8>>,
 }
 
 /// Each is a table and one of its planes, with the plane's bytes.
@@ -61,8 +95,6 @@ pub fn planes_to_hold(model: &Model, staged: &[StagedRows], mut room_bytes: u64)
 
 impl TableReader {
     pub fn holding(model: &Model, planes: &[(MatrixId, usize, usize)]) -> Result<TableReader, EngineError> {
-        let readers = rayon::ThreadPoolBuilder::new().num_threads(READER_THREADS).build();
-        let readers = readers.map_err(|error| EngineError(format!("cannot start table readers: {error}")))?;
         let mut held = HashMap::new();
         for &(table, plane, bytes) in planes {
             let row_bytes = model.weights.format(table).planes[plane].row_bytes(model.graph.matrix(table).cols);
@@ -73,7 +105,7 @@ impl TableReader {
             read.map_err(|error| EngineError(error.0))?;
             held.insert((table, plane), whole);
         }
-        Ok(TableReader { readers, held })
+        Ok(TableReader { held, distinct_rows: Mutex::default() })
     }
 
     /// Reads each distinct row once.
@@ -85,27 +117,23 @@ impl TableReader {
         layout: &InputLayout,
         out: &mut [u8],
     ) -> Result<(), EngineError> {
+        let mut read = self.distinct_rows.lock().unwrap_or_else(PoisonError::into_inner);
         for (&StagedRows { table, ref index }, offsets) in staged.iter().zip(&layout.staged) {
-            let wanted: Vec<usize> = spans.iter().flat_map(|span| rows_wanted(index, span)).collect();
+            let wanted = spans.iter().map(|span| rows_wanted(index, span)).collect::<Vec<_>>().concat();
             for (plane, (grid, &offset)) in model.weights.format(table).planes.iter().zip(offsets).enumerate() {
                 let (row_bytes, out) = (grid.row_bytes(model.graph.matrix(table).cols), &mut out[offset..]);
+                let tiles: Option<Vec<_>> =
+                    (grid.tile_rows > 1).then(|| wanted.iter().map(|row| row / grid.tile_rows).collect());
+                let wanted = tiles.as_ref().unwrap_or(&wanted);
                 if let Some(whole) = self.held.get(&(table, plane)) {
-                    gather(&wanted, row_bytes, |row| &whole[row / grid.tile_rows * row_bytes..][..row_bytes], out);
+                    gather(whole, wanted, row_bytes, out)?;
                     continue;
                 }
-                let mut rows: Vec<_> = wanted.iter().map(|row| row / grid.tile_rows).collect();
-                if rows.len() > COPIES_PER_THREAD {
-                    rows.par_sort_unstable()
-                } else {
-                    rows.sort_unstable()
-                }
-                rows.dedup();
-                let weights = model.weights.clone();
-                let read_row = move |row, out: &mut [u8]| {
-                    weights.read_plane(table, 0, plane, row..row + 1, out).map_err(|error| EngineError(error.0))
-                };
-                let reads = ScatteredReads::run(&self.readers, rows, row_bytes, Box::new(read_row))?;
-                gather(&wanted, row_bytes, |row| reads.bytes_of(row / grid.tile_rows), out);
+                let (rows, places) = distinct(wanted);
+                let bytes = read.len().max(rows.len() * row_bytes);
+                read.resize(bytes, 0);
+                in_jobs(&rows, row_bytes, &mut read, |rows, out| model.weights.read_rows(table, plane, rows, out))?;
+                gather(&read, &places, row_bytes, out)?;
             }
         }
         Ok(())
@@ -138,11 +166,12 @@ mod tests {
     }
 
     #[test]
-    fn many_rows_are_gathered_in_the_order_wanted() {
-        let bytes: Vec<u8> = (0..=255).collect();
-        let wanted: Vec<usize> = (0..3 * COPIES_PER_THREAD + 5).map(|at| at * 7919 % 251).collect();
-        let mut out = vec![0; 2 * wanted.len()];
-        gather(&wanted, 2, |row| &bytes[row..row + 2], &mut out);
-        assert!(out.into_iter().eq(wanted.iter().flat_map(|&row| [row as u8, row as u8 + 1])));
+    fn repeated_rows_are_read_once_and_gathered_in_the_order_wanted() {
+        let wanted: Vec<usize> = (0..20 * ROWS_PER_JOB + 5).map(|at| at * 7919 % 251).collect();
+        let (rows, places) = distinct(&wanted);
+        assert!(rows.iter().copied().eq(0..251));
+        let (read, mut out) = (Vec::from_iter(rows.iter().flat_map(|&row| [row as u8, 7])), vec![0; 2 * wanted.len()]);
+        gather(&read, &places, 2, &mut out).unwrap();
+        assert!(out.into_iter().eq(wanted.iter().flat_map(|&row| [row as u8, 7])));
     }
 }

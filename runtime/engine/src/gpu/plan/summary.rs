@@ -1,0 +1,59 @@
+//! A plan as its reader sees it.
+
+use std::fmt;
+
+use crate::Limits;
+
+/// Named parts of memory, in bytes.
+#[derive(Clone, Debug, Default)]
+pub struct Parts(pub Vec<(&'static str, u64)>);
+
+impl Parts {
+    pub fn bytes(&self) -> u64 {
+        self.0.iter().map(|part| part.1).sum()
+    }
+}
+
+impl FromIterator<(&'static str, u64)> for Parts {
+    fn from_iter<I: IntoIterator<Item = (&'static str, u64)>>(parts: I) -> Parts {
+        Parts(parts.into_iter().filter(|part| part.1 > 0).collect())
+    }
+}
+
+impl fmt::Display for Parts {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let parts: Vec<_> = self.0.iter().map(|&(name, bytes)| format!("{name} {}", size(bytes))).collect();
+        write!(f, "{}", size(self.bytes()))?;
+        if parts.is_empty() { Ok(()) } else { write!(f, " ({})", parts.join(", ")) }
+    }
+}
+
+/// It prints as one line.
+#[derive(Clone, Debug)]
+pub struct PlanSummary {
+    pub device: Parts,
+    pub host: Parts,
+    pub limits: Limits,
+    pub experts: usize,
+    /// `None` when every expert is resident.
+    pub cache_slots: Option<usize>,
+    /// One line for each slow fallback.
+    pub warnings: Vec<String>,
+}
+
+impl fmt::Display for PlanSummary {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Limits { context_tokens, chunk_tokens, pages, page_tokens, .. } = self.limits;
+        write!(f, "context {context_tokens} ({} tokens in all), chunks of {chunk_tokens}", pages * page_tokens)?;
+        if let Some(slots) = self.cache_slots {
+            write!(f, ", {slots} of {} experts cached", self.experts)?;
+        }
+        write!(f, "; device {}; host {}", self.device, self.host)
+    }
+}
+
+pub fn size(bytes: u64) -> String {
+    let (unit, scale) =
+        [("GiB", 1u64 << 30), ("MiB", 1 << 20)].into_iter().find(|unit| bytes >= unit.1).unwrap_or(("KiB", 1 << 10));
+    format!("{:.1} {unit}", bytes as f64 / scale as f64)
+}
