@@ -302,7 +302,7 @@ fn profile_accounts_for_every_byte_of_a_step() {
     for device in devices() {
         let executor = &mut *load(&golden.model, &options(device)).unwrap();
         let profile = profile(executor, 8).unwrap();
-        let bytes: u64 = profile.steps[1].kernels.iter().map(|time| time.bytes).sum();
+        let bytes: u64 = profile.steps[1].launches.iter().map(|time| time.bytes).sum();
         assert!((executor.bytes_per_token(8)..executor.bytes_per_token(40)).contains(&bytes));
         assert!(profile.bandwidth_bytes_per_second.is_normal() && profile.to_string().contains("3 streams"));
     }
