@@ -34,6 +34,8 @@ struct DialectSyntax<'a> {
     layouts: Vec<LayoutSyntax<'a>>,
     #[serde(default)]
     fixes: Entries<'a, Text<'a>>,
+    #[serde(default)]
+    groups: Entries<'a, Text<'a>>,
     manifest: Option<ManifestSyntax<'a>>,
 }
 
@@ -123,6 +125,7 @@ pub struct Dialect {
     layers: Vec<String>,
     layouts: Vec<(Pattern, Layout)>,
     fixes: Vec<(Pattern, Formula)>,
+    groups: Vec<(Pattern, String)>,
 }
 
 impl Dialect {
@@ -199,6 +202,11 @@ impl Dialect {
         self.fixes.iter().filter(|(pattern, _)| pattern.capture(param).is_some()).map(|(_, fix)| fix.clone()).collect()
     }
 
+    /// The group that `--quantize` and `sinter inspect` count a graph's matrix in.
+    pub fn group(&self, matrix: &str) -> &str {
+        self.groups.iter().rfind(|(pattern, _)| pattern.capture(matrix).is_some()).map_or("other", |(_, group)| group)
+    }
+
     fn extend<'a>(&mut self, syntax: &DialectSyntax<'a>) -> Result<(), Fault<'a>> {
         for &Text(prefix) in &syntax.prefixes {
             if prefix.is_empty() {
@@ -208,6 +216,9 @@ impl Dialect {
         }
         for &(from, to) in &syntax.renames.0 {
             self.renames.push((Pattern::parse(Text(from))?, Pattern::parse(to)?.0));
+        }
+        for &(pattern, Text(group)) in &syntax.groups.0 {
+            self.groups.push((Pattern::parse(Text(pattern))?, group.to_owned()));
         }
         for &pattern in &syntax.skip {
             self.skip.push(Pattern::parse(pattern)?);

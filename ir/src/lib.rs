@@ -21,7 +21,7 @@ pub use dialect::{Dialect, Layout, TableManifest};
 pub use graph::*;
 pub use interpreter::{Candidate, InterpretError, Interpreter, Pin, Roundoff, Row};
 pub use library::{ElaborateOptions, Library};
-pub use scheme::{Codec, CodecPart, Origin, Scheme, StoredPlane, ValidValues};
+pub use scheme::{Codec, CodecPart, EncoderInput, EncoderStep, Origin, Scheme, StoredPlane, ValidValues};
 pub use source::{Diagnostic, Source};
 pub use verify::verify;
 pub use weights::*;

@@ -3,12 +3,15 @@
 //! A file with choices stands for one `Scheme` per combination of them.
 
 mod codec;
+mod encoder;
 mod integer;
 mod lanes;
+mod spelling;
 
 use serde::Deserialize;
 
 pub use self::codec::{Codec, CodecPart};
+pub use self::encoder::{EncoderInput, EncoderStep};
 use self::integer::{Program, Reg, Scope};
 use crate::expr::{Expr, ExprKind, Infix};
 use crate::source::{Entries, Fault, Text, Version};
@@ -28,6 +31,8 @@ struct SchemeSyntax<'a> {
     requires: Vec<Text<'a>>,
     planes: Entries<'a, PlaneSyntax<'a>>,
     value: Text<'a>,
+    #[serde(default)]
+    encode: Entries<'a, Text<'a>>,
     #[serde(default)]
     unused: Vec<String>,
 }
@@ -79,6 +84,8 @@ pub struct Scheme {
     pub planes: Vec<StoredPlane>,
     /// Suffixes of tensors that may lie beside the planes, and are not read.
     pub unused: Vec<String>,
+    /// Empty if weights cannot be written in this scheme.
+    pub encoder: Vec<EncoderStep>,
     value: Formula,
     requires: Vec<(String, Reg)>,
     program: Program,
@@ -150,8 +157,9 @@ impl Scheme {
         }
         let requires = scope.conditions(&syntax.requires)?;
         let value = formula(&Expr::parse(syntax.value.0)?, &names)?;
+        let encoder = encoder::parse(&syntax.encode, &names)?;
         let (name, unused) = (name.to_owned(), syntax.unused.clone());
-        Ok(Scheme { name, planes, unused, value, requires, program: scope.program })
+        Ok(Scheme { name, planes, unused, encoder, value, requires, program: scope.program })
     }
 }
 
@@ -170,19 +178,8 @@ fn combinations<'a>(choices: &Entries<'a, Vec<Text<'a>>>) -> Result<Vec<Chosen<'
 }
 
 fn parse_elem(text: &str) -> Result<Elem, Fault<'_>> {
-    Ok(match text {
-        "e2m1" => Elem::Float { exp: 2, man: 1 },
-        "e4m3" => Elem::Float { exp: 4, man: 3 },
-        "e5m2" => Elem::Float { exp: 5, man: 2 },
-        "e8m0" => Elem::PowerOfTwo,
-        "bf16" => Elem::BF16,
-        "f16" => Elem::F16,
-        "f32" => Elem::F32,
-        "u2" => Elem::UInt { bits: 2 },
-        "u4" => Elem::UInt { bits: 4 },
-        "u8" => Elem::UInt { bits: 8 },
-        _ => return Err(Fault::new(text, "expected e2m1, e4m3, e5m2, e8m0, bf16, f16, f32, u2, u4, u8 or a choice")),
-    })
+    let expected = "expected e2m1, e4m3, e5m2, e8m0, bf16, f16, f32, u2, u4, u8 or a choice";
+    Elem::named(text).ok_or_else(|| Fault::new(text, expected))
 }
 
 /// Arithmetic on numbers and on `inputs`, which are numbered in order.

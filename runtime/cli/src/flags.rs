@@ -6,7 +6,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use sinter_engine::{DEPENDENT_LAUNCH, Device, EngineOptions, MoeStrategy, TableBackend};
 use sinter_lowering::OPTIONAL_PASSES;
-use sinter_weights::{Model, ModelOptions};
+use sinter_weights::{Model, ModelOptions, Requantization};
 
 use crate::Result;
 
@@ -78,13 +78,16 @@ pub struct DefinitionFlags {
     /// Use random weights, in the checkpoint's own formats
     #[arg(long)]
     dummy_weight: bool,
+    /// Re-encode a group (dense, mixers, head, experts) in a scheme, as in dense=bf16; may be repeated
+    #[arg(long, value_name = "GROUP=SCHEME", value_delimiter = ',')]
+    pub quantize: Vec<Requantization>,
 }
 
 impl DefinitionFlags {
     pub fn open(&self, folder: &Path) -> Result<Model> {
         let (graph, models_dir) = (self.graph.clone(), self.models_dir.clone());
         let options = ModelOptions { graph, models_dir, layers: self.layers, dummy_weight: self.dummy_weight };
-        Ok(Model::open(folder, &options)?)
+        Ok(Model::open(folder, &options)?.requantized(&self.quantize, self.models_dir.as_deref())?)
     }
 }
 

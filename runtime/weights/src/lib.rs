@@ -12,8 +12,10 @@ mod library;
 mod model;
 mod names;
 mod noise;
+mod quantize;
 mod random;
 mod stored;
 
 pub use error::Error;
 pub use model::{Model, ModelOptions};
+pub use quantize::Requantization;

@@ -6,6 +6,7 @@ mod containers;
 mod definitions;
 mod fixture;
 mod mutations;
+mod quantize;
 mod random;
 mod reference;
 mod schemes;
