@@ -14,7 +14,7 @@ use crate::{Arg, CompileError, CompileOptions, Kernel, Launch, Region, Routine, 
 pub(crate) struct Assembler<'a> {
     pub graph: &'a Graph,
     pub weights: &'a dyn Weights,
-    pub options: &'a CompileOptions,
+    pub options: CompileOptions,
     pub resources: Resources<'a>,
     pub kernels: Vec<Kernel>,
     pub by_text: HashMap<String, usize>,
@@ -29,9 +29,15 @@ struct Stages {
     traffic: Traffic,
 }
 
-impl Assembler<'_> {
+impl<'a> Assembler<'a> {
+    /// Later routines are of this graph, and share the weights and kernels of earlier ones.
+    pub fn enter(&mut self, graph: &'a Graph, options: CompileOptions) -> Result<(), CompileError> {
+        (self.graph, self.options) = (graph, options);
+        self.resources.enter(graph, self.weights, &self.options)
+    }
+
     pub fn routine(&mut self, plan: &Plan) -> Result<Routine, CompileError> {
-        let mut emitter = Emitter::new(self.graph, self.weights, self.options, plan, &mut self.resources);
+        let mut emitter = Emitter::new(self.graph, self.weights, &self.options, plan, &mut self.resources);
         let rows = emitter.max_rows();
         let mut all = write_kernels(&mut emitter)?;
         if plan.phase != Phase::Prefill {
@@ -47,12 +53,14 @@ impl Assembler<'_> {
         let batches_bytes = emitter.batches_bytes.next_multiple_of(256);
         let arena = plan_memory(plan, rows, &all.iter().map(|stages| stages.scratch_bytes).collect::<Vec<_>>());
         let region = |buffer| region(plan, &arena, buffer);
+        let feed = |&buffer| (buffer, self.resources.input(plan.buffer(buffer), rows));
+        let fed: HashMap<BufferId, Arg> = plan.fed.iter().map(feed).collect();
         let mut launches = Vec::new();
         for (stages, &scratch) in all.into_iter().zip(&arena.scratch_offsets) {
             let count = stages.kernels.len();
             for (number, kernel) in stages.kernels.into_iter().enumerate() {
                 let arg = |operand: &Operand| match *operand {
-                    Operand::Buffer(buffer) => Arg::Arena(region(buffer).offset),
+                    Operand::Buffer(buffer) => fed.get(&buffer).copied().unwrap_or(Arg::Arena(region(buffer).offset)),
                     Operand::Scratch => Arg::Arena(scratch),
                     Operand::Batches => Arg::Arena(arena.bytes),
                     Operand::Fixed(arg) => arg,
@@ -79,6 +87,7 @@ impl Assembler<'_> {
             arena_bytes: arena.bytes + batches_bytes,
             input: plan.input.map(region),
             output: region(plan.output),
+            exports: plan.exports.iter().copied().map(region).collect(),
         })
     }
 

@@ -23,7 +23,7 @@ mod traffic;
 mod writer;
 
 use sinter_ir::{Graph, Weights};
-use sinter_lowering::{LowerOptions, LoweringError, OPTIONAL_PASSES, lower};
+use sinter_lowering::{LowerOptions, LoweringError, OPTIONAL_PASSES, Phase, lower, lower_entry};
 
 pub use layout::Layout;
 pub use program::*;
@@ -67,11 +67,24 @@ impl CompileOptions {
 pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -> Result<Program, CompileError> {
     let resources = Resources::new(graph, weights, options)?;
     let plans = lower(graph, weights, &options.lowering())?;
-    let mut assembler =
-        Assembler { graph, weights, options, resources, kernels: Vec::new(), by_text: Default::default() };
+    let mut assembler = Assembler {
+        graph,
+        weights,
+        options: options.clone(),
+        resources,
+        kernels: Vec::new(),
+        by_text: Default::default(),
+    };
     let (single, batch) = (assembler.routine(&plans.single)?, assembler.routine(&plans.batch)?);
     let (prefill, head) = (assembler.routine(&plans.prefill)?, assembler.routine(&plans.head)?);
-    let Resources { statics, banks, states, staged, page_tokens, pages_per_sequence, warnings, .. } =
+    let mut entries = Vec::new();
+    for (name, entry) in &graph.entries {
+        let options = CompileOptions { stage_tables: false, replay_routing: false, ..options.clone() };
+        let plan = lower_entry(entry, weights, &options.lowering(), Phase::Prefill)?;
+        assembler.enter(entry, options)?;
+        entries.push((name.clone(), assembler.routine(&plan)?));
+    }
+    let Resources { statics, banks, states, staged, inputs, page_tokens, pages_per_sequence, warnings, .. } =
         assembler.resources;
     let kernels = assembler.kernels;
     Ok(Program {
@@ -80,6 +93,8 @@ pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -
         batch,
         prefill,
         head,
+        entries,
+        inputs,
         statics,
         banks,
         states,

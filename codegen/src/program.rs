@@ -42,6 +42,9 @@ pub struct Program {
     /// Turns rows of `prefill.output`, copied into `head.input`, into logits, and samples. It touches no state, and
     /// needs a `Step` of its own for the draws and positions.
     pub head: Routine,
+    /// For each of the graph's entries, a routine that runs one span up to the entry's output.
+    pub entries: Vec<(String, Routine)>,
+    pub inputs: Vec<Input>,
     pub statics: Vec<Static>,
     pub banks: Vec<Bank>,
     pub states: Vec<State>,
@@ -69,6 +72,17 @@ pub struct Routine {
     pub input: Option<Region>,
     /// The `f32` logits, except in `prefill`.
     pub output: Region,
+    /// In the order of the graph's exports.
+    pub exports: Vec<Region>,
+}
+
+/// `[row][row_bytes]` of `f32` or `i64`, which kernels only read. Equal `Input` nodes of several graphs share one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Input {
+    pub name: String,
+    pub row_bytes: usize,
+    /// The most that a routine reads.
+    pub rows: usize,
 }
 
 /// `[row][parts][elements]` in the arena. The value is the sum of its parts.
@@ -131,6 +145,7 @@ pub enum Arg {
     Sampled,
     /// A byte offset into the routine's arena.
     Arena(usize),
+    Input(usize),
     Static(usize),
     State(usize),
     /// Resident: the bank's experts, one after another. Offloaded: the bank's part of `ExpertCache::addresses`, that

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use sinter_ir::{DType, Graph, MatrixId, Op, ParamId, ValueId, Weights};
-use sinter_lowering::{HostIndex, Inner, Pool};
+use sinter_lowering::{Buffer, HostIndex, Inner, Pool};
 
-use crate::{Arg, Bank, CompileError, CompileOptions, Layout, StagedRows, State, Static};
+use crate::{Arg, Bank, CompileError, CompileOptions, Input, Layout, StagedRows, State, Static};
 
 /// Short enough that a sequence wastes little, and long enough that a page table stays small.
 const PAGE_TOKENS: usize = 64;
@@ -25,12 +25,14 @@ pub(crate) struct Resources<'a> {
     graph: &'a Graph,
     layouts: HashMap<MatrixId, Layout>,
     known: HashMap<Key, Arg>,
-    routes: Vec<ValueId>,
-    gathers: Vec<ValueId>,
+    /// The bank of each route, and the entry in `staged` of each `Gather`.
+    routes: HashMap<ValueId, usize>,
+    gathers: HashMap<ValueId, usize>,
     pub statics: Vec<Static>,
     pub states: Vec<State>,
     pub banks: Vec<Bank>,
     pub staged: Vec<StagedRows>,
+    pub inputs: Vec<Input>,
     pub warnings: Vec<String>,
     pub page_tokens: usize,
     pub pages_per_sequence: usize,
@@ -38,8 +40,13 @@ pub(crate) struct Resources<'a> {
 
 impl<'a> Resources<'a> {
     pub fn new(graph: &'a Graph, weights: &dyn Weights, options: &CompileOptions) -> Result<Self, CompileError> {
-        let (layouts, known, routes, gathers, statics, states, banks, staged, warnings) = Default::default();
-        let (page_tokens, pages_per_sequence) = (PAGE_TOKENS, 0);
+        let (layouts, known, routes, gathers, statics, states, banks, staged, inputs, warnings) = Default::default();
+        // A block never straddles two pages.
+        let page_tokens = graph.with_entries().flat_map(|graph| &graph.nodes).fold(PAGE_TOKENS, |page, node| {
+            let Op::SelectBlocks { block_tokens, .. } = node.op else { return page };
+            (1..=block_tokens).map(|times| times * page).find(|tokens| tokens % block_tokens == 0).unwrap_or(1)
+        });
+        let pages_per_sequence = options.context_tokens.div_ceil(page_tokens);
         let mut all = Resources {
             graph,
             layouts,
@@ -50,27 +57,36 @@ impl<'a> Resources<'a> {
             states,
             banks,
             staged,
+            inputs,
             warnings,
             page_tokens,
             pages_per_sequence,
         };
+        all.enter(graph, weights, options)?;
+        Ok(all)
+    }
+
+    /// Turns to another graph of the model. Weights stay known, and whatever is named by a node is forgotten.
+    pub fn enter(
+        &mut self,
+        graph: &'a Graph,
+        weights: &dyn Weights,
+        options: &CompileOptions,
+    ) -> Result<(), CompileError> {
+        self.graph = graph;
+        self.known.retain(|key, _| matches!(key, Key::Param(_) | Key::Packed(_) | Key::Plane(..)));
+        (self.routes, self.gathers) = Default::default();
         for value in graph.values() {
             match graph.node(value).op {
-                Op::Linear { matrix, route, .. } => all.add_linear(weights, matrix, route)?,
+                Op::Linear { matrix, route, .. } => self.add_linear(weights, matrix, route)?,
                 Op::Gather { table, .. } if options.stage_tables && graph.matrix(table).streamed => {
-                    all.gathers.push(value);
-                    all.staged.push(StagedRows { table, index: HostIndex::new(graph, weights, value)? });
-                }
-                // A block never straddles two pages.
-                Op::SelectBlocks { block_tokens, .. } => {
-                    let multiples = (1..=block_tokens).map(|times| times * all.page_tokens);
-                    all.page_tokens = multiples.into_iter().find(|tokens| tokens % block_tokens == 0).unwrap_or(1);
+                    self.gathers.insert(value, self.staged.len());
+                    self.staged.push(StagedRows { table, index: HostIndex::new(graph, weights, value)? });
                 }
                 _ => {}
             }
         }
-        all.pages_per_sequence = options.context_tokens.div_ceil(all.page_tokens);
-        Ok(all)
+        Ok(())
     }
 
     fn add_linear(&mut self, weights: &dyn Weights, id: MatrixId, route: Option<ValueId>) -> Result<(), CompileError> {
@@ -82,10 +98,10 @@ impl<'a> Resources<'a> {
         }
         if let Some(route) = route {
             let experts = matrix.experts.unwrap_or(1);
-            if !self.routes.contains(&route) {
+            if !self.routes.contains_key(&route) {
                 let first_expert = self.banks.iter().map(|bank| bank.experts).sum();
                 let chosen = self.graph.node(route).elements();
-                self.routes.push(route);
+                self.routes.insert(route, self.banks.len());
                 self.banks.push(Bank { experts, expert_bytes: 0, matrices: Vec::new(), first_expert, chosen });
             }
             let number = self.bank(route);
@@ -106,7 +122,7 @@ impl<'a> Resources<'a> {
     }
 
     pub fn bank(&self, route: ValueId) -> usize {
-        self.routes.iter().position(|&known| known == route).expect("every route has a bank")
+        self.routes[&route]
     }
 
     pub fn offset_in_expert(&self, route: ValueId, matrix: MatrixId) -> usize {
@@ -115,7 +131,19 @@ impl<'a> Resources<'a> {
     }
 
     pub fn staged_plane(&self, gather: ValueId, plane: usize) -> Arg {
-        Arg::Staged { table: self.gathers.iter().position(|&known| known == gather).expect("it is staged"), plane }
+        Arg::Staged { table: self.gathers[&gather], plane }
+    }
+
+    pub fn input(&mut self, buffer: &Buffer, rows: usize) -> Arg {
+        let Op::Input { name, .. } = &self.graph.node(buffer.value).op else { unreachable!("only inputs are fed") };
+        let row_bytes = buffer.elements * buffer.storage.bytes();
+        let known = self.inputs.iter().position(|input| input.name == *name && input.row_bytes == row_bytes);
+        let at = known.unwrap_or_else(|| {
+            self.inputs.push(Input { name: name.clone(), row_bytes, rows });
+            self.inputs.len() - 1
+        });
+        self.inputs[at].rows = self.inputs[at].rows.max(rows);
+        Arg::Input(at)
     }
 
     fn add_static(&mut self, key: Key, make: impl FnOnce() -> Static) -> Arg {

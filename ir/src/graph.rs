@@ -93,6 +93,11 @@ pub enum Op {
     Token,
     /// The token's index in its sequence: `i64[]`.
     Position,
+    /// A value that the caller gives for each token. It is zero where nobody does.
+    Input {
+        name: String,
+        dtype: DType,
+    },
     Const(Data),
     Param(ParamId),
     /// `0, 1, ..` as `i64[n]`.
@@ -186,7 +191,7 @@ pub enum Op {
 impl Op {
     pub fn inputs(&self) -> Vec<ValueId> {
         match *self {
-            Op::Token | Op::Position | Op::Const(_) | Op::Param(_) | Op::Iota => vec![],
+            Op::Token | Op::Position | Op::Input { .. } | Op::Const(_) | Op::Param(_) | Op::Iota => vec![],
             Op::Unary(_, x) | Op::Reshape(x) | Op::TopK { x } | Op::Gather { index: x, .. } => vec![x],
             Op::Reduce { x, .. } | Op::Slice { x, .. } | Op::Transpose { x, .. } | Op::Past { x, .. } => vec![x],
             Op::Binary(_, a, b) | Op::Take { x: a, index: b } | Op::SelectBlocks { query: a, key: b, .. } => vec![a, b],
@@ -237,14 +242,18 @@ pub struct Param {
     pub dummy_range: (f32, f32),
 }
 
-/// Nodes refer only to earlier nodes, and every node contributes to `output`.
+/// Nodes refer only to earlier nodes, and every node contributes to `output` or to an export.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Graph {
     pub nodes: Vec<Node>,
     pub matrices: Vec<Matrix>,
     pub params: Vec<Param>,
-    /// The logits: `f32[vocabulary]`.
+    /// An `f32` vector: in a model's main graph, the logits.
     pub output: ValueId,
+    /// Further `f32` results, by name.
+    pub exports: Vec<(String, ValueId)>,
+    /// The model's other graphs, by name. All have the same `matrices` and `params`, so one `Weights` serves them.
+    pub entries: Vec<(String, Graph)>,
 }
 
 impl Graph {
@@ -258,6 +267,37 @@ impl Graph {
 
     pub fn param(&self, param: ParamId) -> &Param {
         &self.params[param.0 as usize]
+    }
+
+    pub fn entry(&self, name: &str) -> Option<&Graph> {
+        self.entries.iter().find(|entry| entry.0 == name).map(|entry| &entry.1)
+    }
+
+    /// This graph, and then its entries.
+    pub fn with_entries(&self) -> impl Iterator<Item = &Graph> {
+        [self].into_iter().chain(self.entries.iter().map(|entry| &entry.1))
+    }
+
+    pub fn input(&self, wanted: &str) -> Option<ValueId> {
+        self.values().find(|&value| matches!(&self.node(value).op, Op::Input { name, .. } if name == wanted))
+    }
+
+    pub fn export(&self, name: &str) -> Option<ValueId> {
+        self.exports.iter().find(|export| export.0 == name).map(|export| export.1)
+    }
+
+    /// The output, and then the exports.
+    pub fn results(&self) -> impl Iterator<Item = ValueId> {
+        [self.output].into_iter().chain(self.exports.iter().map(|export| export.1))
+    }
+
+    /// The matrices that its own nodes read.
+    pub fn used_matrices(&self) -> std::collections::BTreeSet<MatrixId> {
+        let read = self.nodes.iter().filter_map(|node| match node.op {
+            Op::Linear { matrix, .. } | Op::Gather { table: matrix, .. } => Some(matrix),
+            _ => None,
+        });
+        read.collect()
     }
 
     pub fn values(&self) -> impl DoubleEndedIterator<Item = ValueId> + use<> {

@@ -19,6 +19,8 @@ pub struct ElaborateOptions {
     pub layers: Option<usize>,
     /// The library path of the model to use, whatever the config's `model_type`.
     pub graph: Option<String>,
+    /// The entries to build, where the model has them and their conditions hold.
+    pub entries: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -58,7 +60,7 @@ impl Library {
         if definitions.main.is_empty() {
             return Err(source.error("", "expected a `Model` with at least one node in `main`"));
         }
-        elaborate(&definitions, &merged, options.layers).map_err(|fault| self.locate(fault))
+        elaborate(&definitions, &merged, options).map_err(|fault| self.locate(fault))
     }
 
     fn file(&self, path: &str) -> Option<&Source> {

@@ -25,7 +25,9 @@ impl Display for Graph {
             }
             writeln!(f, "  // {}", node.path)?;
         }
-        writeln!(f, "output %{}", self.output.0)
+        self.exports.iter().try_for_each(|(name, value)| writeln!(f, "export {name} %{}", value.0))?;
+        writeln!(f, "output %{}", self.output.0)?;
+        self.entries.iter().try_for_each(|(name, entry)| write!(f, "\nentry {name}\n{entry}"))
     }
 }
 
@@ -38,6 +40,7 @@ fn describe(graph: &Graph, op: &Op) -> String {
     };
     match op {
         Op::Token | Op::Position | Op::Iota => format!("{op:?}"),
+        Op::Input { name, .. } => format!("Input({name})"),
         Op::Const(Data::F32(values)) => constants(values),
         Op::Const(Data::I64(values)) => constants(values),
         Op::Param(param) => format!("Param({})", graph.param(*param).name),

@@ -23,6 +23,8 @@ pub(crate) enum File<'a> {
         functions: Entries<'a, Text<'a>>,
         #[serde(default)]
         blocks: Entries<'a, Block<'a>>,
+        #[serde(default)]
+        entries: Entries<'a, Entry<'a>>,
         main: Entries<'a, Step<'a>>,
     },
     Blocks {
@@ -38,7 +40,18 @@ pub(crate) enum File<'a> {
         functions: Entries<'a, Text<'a>>,
         #[serde(default)]
         blocks: Entries<'a, Block<'a>>,
+        #[serde(default)]
+        entries: Entries<'a, Entry<'a>>,
     },
+}
+
+/// A graph beside `main`, which is built only on request.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, bound(deserialize = "'de: 'a"))]
+pub(crate) struct Entry<'a> {
+    /// A condition on the config.
+    pub when: Option<Text<'a>>,
+    pub nodes: Entries<'a, Step<'a>>,
 }
 
 #[derive(Deserialize)]
@@ -54,6 +67,16 @@ pub(crate) struct Block<'a> {
 #[serde(deny_unknown_fields, bound(deserialize = "'de: 'a"))]
 pub(crate) enum Step<'a> {
     Let(Text<'a>),
+    Input {
+        name: Text<'a>,
+        shape: Text<'a>,
+        #[serde(default)]
+        integer: bool,
+    },
+    Export {
+        name: Text<'a>,
+        x: Text<'a>,
+    },
     Weight {
         at: Text<'a>,
         shape: Text<'a>,

@@ -20,16 +20,22 @@ macro_rules! require {
     };
 }
 
-/// Checks that every node refers only to earlier ones, has the type that its op gives, and contributes to the output.
+/// Checks that every node refers only to earlier ones, has the type that its op gives, and contributes to a result.
 pub fn verify(graph: &Graph) -> Result<(), Diagnostic> {
-    if graph.nodes.len() > MAX_NODES || graph.output.0 as usize >= graph.nodes.len() {
+    if graph.nodes.len() > MAX_NODES || graph.results().any(|result| result.0 as usize >= graph.nodes.len()) {
         return Err(Diagnostic::new(format!("a graph has at most {MAX_NODES} nodes, and its output is one of them")));
+    }
+    for (name, entry) in &graph.entries {
+        if !entry.entries.is_empty() || entry.matrices != graph.matrices || entry.params != graph.params {
+            return Err(Diagnostic::new(format!("entry `{name}` must share the model's weights, and have no entries")));
+        }
+        verify(entry)?;
     }
     let fail = |value: ValueId, message: &str| {
         Err(Diagnostic::new(format!("%{} ({}): {message}", value.0, graph.node(value).path)))
     };
     let mut used = vec![false; graph.nodes.len()];
-    used[graph.output.0 as usize] = true;
+    graph.results().for_each(|result| used[result.0 as usize] = true);
     for value in graph.values() {
         let node = graph.node(value);
         for input in node.op.inputs() {
@@ -46,6 +52,9 @@ pub fn verify(graph: &Graph) -> Result<(), Diagnostic> {
     }
     if let Some(value) = graph.values().find(|value| !used[value.0 as usize]) {
         return fail(value, "nothing uses it");
+    }
+    if let Some(&(_, value)) = graph.exports.iter().find(|export| graph.node(export.1).dtype != DType::F32) {
+        return fail(value, "an export must be f32");
     }
     vector("the output", graph.node(graph.output), DType::F32).map(drop).or_else(|text| fail(graph.output, &text))
 }
@@ -78,6 +87,7 @@ fn infer_primitive(graph: &Graph, op: &Op, declared: &[usize]) -> Result<Type, S
     let leading = declared.first().copied().unwrap_or(0);
     Ok(match *op {
         Op::Token | Op::Position => (DType::I64, vec![]),
+        Op::Input { dtype, .. } => (dtype, declared.to_vec()),
         Op::Iota => (DType::I64, vec![leading]),
         Op::Const(ref data) => {
             let (dtype, length) = match data {

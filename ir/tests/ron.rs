@@ -6,7 +6,8 @@ use sinter_ir::{DType, Data, ElaborateOptions, Graph, Library, Op, ValueId, veri
 fn build(text: &str, config: &Value, layers: Option<usize>) -> Result<Graph, String> {
     let mut library = Library::new();
     library.add("m.ron", text);
-    let graph = library.elaborate(config, &ElaborateOptions { layers, graph: Some("m.ron".into()) });
+    let graph = library
+        .elaborate(config, &ElaborateOptions { layers, graph: Some("m.ron".into()), entries: vec!["side".into()] });
     graph.inspect(|graph| verify(graph).unwrap()).map_err(|error| error.to_string())
 }
 
@@ -185,4 +186,21 @@ fn verify_refuses_a_damaged_graph() {
     assert!(error(|graph| graph.nodes[2].op = Op::Reshape(ValueId(7))).contains("does not come before"));
     assert!(error(|graph| graph.output = ValueId(1)).contains("nothing uses it"));
     assert!(error(|graph| graph.matrices.clear()).contains("no such matrix"));
+}
+
+#[test]
+fn an_entry_shares_weights_and_changes_main_only_when_it_is_built() {
+    let main = r#""kept": Export(name: "kept", x: "has_entry('side') ? 2 * x : absent"),
+                  "y": Linear(x: "x", at: "head", out: "[3]")"#;
+    let side = r#"entries: { "side": Entry(when: "config.side", nodes: {
+        "given": Input(name: "given", shape: "[2, 4]"),
+        "rows": Linear(x: "given", at: "own", out: "[4]"),
+        "y": Linear(x: "flat(sum(rows, 0))", at: "head", out: "[3]") }) }"#;
+    let [without, with] = [false, true].map(|on| build(&model(main, side), &json!({ "side": on }), None).unwrap());
+    assert!(without.entries.is_empty() && without.exports.is_empty() && without.matrices.len() == 2);
+    let entry = with.entry("side").unwrap();
+    assert!(with.export("kept").is_some() && entry.input("given").is_some() && entry.exports.is_empty());
+    let names = |graph: &Graph| Vec::from_iter(graph.used_matrices().iter().map(|&id| graph.matrix(id).name.clone()));
+    assert_eq!([names(&with), names(entry)], [["table", "head"], ["head", "own"]]);
+    assert!(error(r#""a": Export(name: "n", x: "x"), "b": Export(name: "n", x: "x")"#, "").contains("exported twice"));
 }

@@ -17,13 +17,14 @@ pub(crate) fn is_structured(op: &Op) -> bool {
     )
 }
 
-/// The part of a graph between an optional given value and a root.
+/// The part of a graph between an optional given value and its results.
 pub(crate) struct Dataflow {
-    /// Edges point from a user to its operand.
+    /// Edges point from a user to its operand. The last vertex stands for the caller, who uses the results.
     edges: DiGraph<(), ()>,
     dominators: Dominators<NodeIndex>,
     wave: Vec<usize>,
     varies: Vec<bool>,
+    exports: Vec<ValueId>,
     /// The values of each wave. A structured op is one wave after its operands; a primitive is in that of its latest.
     pub waves: Vec<Vec<ValueId>>,
 }
@@ -38,14 +39,18 @@ fn value(vertex: NodeIndex) -> ValueId {
 
 impl Dataflow {
     /// With `tails`, a node that can be a tail joins the wave of its operand.
-    pub fn new(graph: &Graph, given: Option<ValueId>, root: ValueId, tails: bool) -> Dataflow {
+    pub fn new(graph: &Graph, given: Option<ValueId>, root: ValueId, exports: &[ValueId], tails: bool) -> Dataflow {
         let count = graph.nodes.len();
         let mut edges = DiGraph::new();
         for _ in 0..count {
             edges.add_node(());
         }
         let mut live = vec![false; count];
-        live[root.0 as usize] = true;
+        let caller = edges.add_node(());
+        for &result in exports.iter().chain([&root]) {
+            live[result.0 as usize] = true;
+            edges.update_edge(caller, vertex(result), ());
+        }
         for user in graph.values().rev().filter(|&user| Some(user) != given) {
             if live[user.0 as usize] {
                 for operand in graph.node(user).op.inputs() {
@@ -61,12 +66,20 @@ impl Dataflow {
             wave[at] = operands().map(|operand| wave[operand]).max().unwrap_or(0)
                 + usize::from(is_structured(op) && !(tails && tail_of(graph, user).is_some_and(|x| Some(x) != given)));
             varies[at] = is_structured(op)
-                || matches!(op, Op::Token | Op::Position | Op::Past { .. })
+                || matches!(op, Op::Token | Op::Position | Op::Input { .. } | Op::Past { .. })
                 || operands().any(|operand| varies[operand]);
             waves.resize(waves.len().max(wave[at] + 1), Vec::new());
             waves[wave[at]].push(user);
         }
-        Dataflow { dominators: simple_fast(&edges, vertex(root)), edges, wave, varies, waves }
+        Dataflow { dominators: simple_fast(&edges, caller), edges, wave, varies, exports: exports.to_vec(), waves }
+    }
+
+    pub fn is_exported(&self, value: ValueId) -> bool {
+        self.exports.contains(&value)
+    }
+
+    fn is_node(&self, vertex: &NodeIndex) -> bool {
+        vertex.index() < self.wave.len()
     }
 
     pub fn wave(&self, value: ValueId) -> usize {
@@ -79,12 +92,13 @@ impl Dataflow {
     }
 
     pub fn users(&self, of: ValueId) -> impl Iterator<Item = ValueId> {
-        self.edges.neighbors_directed(vertex(of), Direction::Incoming).map(value)
+        self.edges.neighbors_directed(vertex(of), Direction::Incoming).filter(|at| self.is_node(at)).map(value)
     }
 
     /// The primitives of the same wave through which every use of `of` passes, nearest first.
     pub fn funnels(&self, of: ValueId) -> Vec<ValueId> {
-        let chain = self.dominators.strict_dominators(vertex(of)).into_iter().flatten().map(value);
+        let chain = self.dominators.strict_dominators(vertex(of)).into_iter().flatten();
+        let chain = chain.filter(|at| self.is_node(at)).map(value);
         chain.take_while(|&later| self.wave(later) == self.wave(of)).collect()
     }
 

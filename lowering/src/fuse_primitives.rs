@@ -141,7 +141,9 @@ impl Planner<'_> {
         };
         let for_pool = |value, user| roots.contains(&value) && self.pools_read(user, value);
         let escapes = |&value: &ValueId| self.flow.users(value).any(|user| later(user) && !for_pool(value, user));
-        cone.iter().copied().filter(escapes).map(|value| self.keep(value)).collect()
+        let exported = cone.iter().filter(|&&value| self.flow.is_exported(value));
+        let exported = exported.map(|&value| Request { value, sink: Sink::Buffer(Storage::F32) });
+        cone.iter().copied().filter(escapes).map(|value| self.keep(value)).chain(exported).collect()
     }
 
     fn pools_read(&self, user: ValueId, operand: ValueId) -> bool {

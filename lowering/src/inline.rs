@@ -116,6 +116,7 @@ impl<'a> Inliner<'a> {
         let expr = match &node.op {
             Op::Token => Expr::Token,
             Op::Position => Expr::Position,
+            Op::Input { .. } => return Err(NeedsStored(value)),
             Op::Const(data) => match (data, index.as_constant()) {
                 (Data::F32(values), Some(at)) => Expr::Float(values[at as usize].to_bits()),
                 (Data::I64(values), Some(at)) => Expr::Int(values[at as usize]),

@@ -85,19 +85,38 @@ pub fn lower(graph: &Graph, weights: &dyn Weights, options: &LowerOptions) -> Re
     }
     let logits = (graph.output, Storage::F32);
     let cut = head_input(graph).map_or(logits, |value| (value, Storage::Bf16));
-    let plan = |phase, given, root| {
-        let mut plan = planner::plan(graph, weights, options, phase, given, root);
-        if phase == Phase::Prefill {
-            interleave_operands::interleave_operands(graph, &mut plan);
-        }
-        verify::verify(graph, &plan).map(|()| plan)
-    };
+    let plan = |phase, given, root| verified_plan(graph, weights, options, phase, given, root);
     Ok(Plans {
         single: plan(Phase::Single, None, logits)?,
         batch: plan(Phase::Batch, None, logits)?,
         prefill: plan(Phase::Prefill, None, cut)?,
         head: plan(Phase::Batch, Some(cut), logits)?,
     })
+}
+
+/// One plan of a whole graph, up to its output.
+pub fn lower_entry(
+    graph: &Graph,
+    weights: &dyn Weights,
+    options: &LowerOptions,
+    phase: Phase,
+) -> Result<Plan, LoweringError> {
+    verified_plan(graph, weights, options, phase, None, (graph.output, Storage::F32))
+}
+
+fn verified_plan(
+    graph: &Graph,
+    weights: &dyn Weights,
+    options: &LowerOptions,
+    phase: Phase,
+    given: Option<(ValueId, Storage)>,
+    root: (ValueId, Storage),
+) -> Result<Plan, LoweringError> {
+    let mut plan = planner::plan(graph, weights, options, phase, given, root);
+    if phase == Phase::Prefill {
+        interleave_operands::interleave_operands(graph, &mut plan);
+    }
+    verify::verify(graph, &plan).map(|()| plan)
 }
 
 /// The input of the last dense linear, if the logits depend on the sequence through nothing else.
@@ -109,9 +128,8 @@ fn head_input(graph: &Graph) -> Option<ValueId> {
         match &graph.node(value).op {
             _ if !needed[value.0 as usize] => {}
             Op::Linear { x, route: None, .. } if input.is_none() => input = Some(*x),
-            op if dataflow::is_structured(op) || matches!(op, Op::Token | Op::Position | Op::Past { .. }) => {
-                return None;
-            }
+            Op::Token | Op::Position | Op::Input { .. } | Op::Past { .. } => return None,
+            op if dataflow::is_structured(op) => return None,
             op => op.inputs().into_iter().for_each(|operand| needed[operand.0 as usize] = true),
         }
     }

@@ -252,6 +252,10 @@ pub struct Plan {
     /// Filled by the caller before the first launch.
     pub input: Option<BufferId>,
     pub output: BufferId,
+    /// The buffers of the graph's `Input` nodes, which lie outside the arena.
+    pub fed: Vec<BufferId>,
+    /// The graph's exports in `f32`, in its order. A plan that starts from `input` has none.
+    pub exports: Vec<BufferId>,
 }
 
 impl Plan {

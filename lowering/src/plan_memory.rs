@@ -25,7 +25,7 @@ pub fn plan_memory(plan: &Plan, rows: usize, scratch_bytes: &[usize]) -> Arena {
             last_use[buffer.0 as usize] = at;
         }
     }
-    last_use[plan.output.0 as usize] = usize::MAX;
+    plan.exports.iter().chain([&plan.output]).for_each(|result| last_use[result.0 as usize] = usize::MAX);
 
     let mut live = Live::default();
     let (mut offsets, mut scratch_offsets) = (vec![0; plan.buffers.len()], Vec::new());

@@ -31,10 +31,17 @@ pub(crate) fn plan(
     root: (ValueId, Storage),
 ) -> Plan {
     let tails = phase != Phase::Prefill && options.runs(Pass::FuseTails);
-    let flow = Dataflow::new(graph, given.map(|(value, _)| value), root.0, tails);
+    let exports: Vec<ValueId> = graph.results().skip(1).filter(|_| given.is_none()).collect();
+    let flow = Dataflow::new(graph, given.map(|(value, _)| value), root.0, &exports, tails);
     let mut stored = Stored::new(options.stage_tables);
     let input = given.map(|(value, storage)| stored.allocate(graph, value, storage, 1));
-    input.inspect(|&buffer| stored.mark_written(buffer));
+    let fed = flow.waves[0].iter().filter_map(|&value| match graph.node(value).op {
+        Op::Input { dtype: DType::F32, .. } => Some(stored.allocate(graph, value, Storage::F32, 1)),
+        Op::Input { dtype: DType::I64, .. } => Some(stored.allocate(graph, value, Storage::I64, 1)),
+        _ => None,
+    });
+    let fed: Vec<BufferId> = fed.collect();
+    input.iter().chain(&fed).for_each(|&buffer| stored.mark_written(buffer));
     let (launches, filled_pools) = Default::default();
     let mut planner = Planner { graph, weights, options, phase, flow, stored, launches, filled_pools, wave: 0 };
     for wave in 1..planner.flow.waves.len() {
@@ -43,8 +50,9 @@ pub(crate) fn plan(
     }
     planner.wave = planner.flow.waves.len();
     let [output] = planner.operands([root]);
+    let exports = exports.iter().map(|&value| planner.operands([(value, Storage::F32)])[0]).collect();
     planner.commit_rings();
-    Plan { phase, buffers: planner.stored.buffers, launches: planner.launches, input, output }
+    Plan { phase, buffers: planner.stored.buffers, launches: planner.launches, input, output, fed, exports }
 }
 
 impl Planner<'_> {

@@ -7,9 +7,12 @@ use sinter_ir::Graph;
 use crate::{Expr, Launch, LoweringError, Phase, Plan, Pool, Section, Source, Target, Var, Work};
 
 pub(crate) fn verify(graph: &Graph, plan: &Plan) -> Result<(), LoweringError> {
-    let mut written: HashSet<_> = plan.input.into_iter().collect();
+    let mut written: HashSet<_> = plan.input.iter().chain(&plan.fed).copied().collect();
     let (mut filled, mut rings) = (HashSet::new(), HashSet::new());
     let fault = |path: &str, what: &str| Err(LoweringError(format!("the plan for {path} is invalid: {what}")));
+    if plan.exports.iter().chain([&plan.output]).any(|result| plan.fed.contains(result)) {
+        return Err(LoweringError("a graph's results cannot be its inputs unchanged".into()));
+    }
     for launch in &plan.launches {
         let path = &graph.node(launch.value).path;
         if !launch.reads().iter().all(|buffer| written.contains(buffer)) {

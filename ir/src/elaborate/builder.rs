@@ -1,6 +1,6 @@
 //! Adds nodes to a graph: checks their types, folds constants, shares equal nodes, and at the end drops dead ones.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use crate::primitive::{self, Operand, Wide};
 use crate::verify::{MAX_NODES, infer};
@@ -23,10 +23,28 @@ pub(super) struct Builder {
     pub path: String,
 }
 
+/// Where one of a model's graphs ends.
+pub(super) struct Results {
+    pub output: ValueId,
+    pub exports: Vec<(String, ValueId)>,
+}
+
+fn empty_graph() -> Graph {
+    let (nodes, matrices, params, exports, entries) = Default::default();
+    Graph { nodes, matrices, params, output: ValueId(0), exports, entries }
+}
+
+/// The old ids of the weights that are kept, each with its new one.
+#[derive(Default)]
+struct Kept {
+    matrices: HashMap<MatrixId, MatrixId>,
+    params: HashMap<ParamId, ParamId>,
+}
+
 impl Builder {
     pub fn new() -> Builder {
         Builder {
-            graph: Graph { nodes: Vec::new(), matrices: Vec::new(), params: Vec::new(), output: ValueId(0) },
+            graph: empty_graph(),
             known: Vec::new(),
             shared: HashMap::new(),
             matrices: HashMap::new(),
@@ -155,46 +173,56 @@ impl Builder {
         self.add(Op::Param(id), &[])
     }
 
-    /// The nodes, matrices and params that `output` needs, in the order of their first use.
-    pub fn finish(self, output: ValueId) -> Graph {
-        let old = self.graph;
+    /// The main graph with its entries. They hold the weights that any of them needs, in the order of their first use.
+    pub fn finish(self, main: Results, entries: Vec<(String, Results)>) -> Graph {
+        let mut kept = Kept::default();
+        let mut graph = self.extract(main, &mut kept);
+        graph.entries = entries.into_iter().map(|(name, results)| (name, self.extract(results, &mut kept))).collect();
+        let matrices: BTreeMap<_, _> = kept.matrices.iter().map(|(&old, new)| (new, self.graph.matrix(old))).collect();
+        let params: BTreeMap<_, _> = kept.params.iter().map(|(&old, new)| (new, self.graph.param(old))).collect();
+        graph.matrices = matrices.into_values().cloned().collect();
+        graph.params = params.into_values().cloned().collect();
+        for (_, entry) in &mut graph.entries {
+            (entry.matrices, entry.params) = (graph.matrices.clone(), graph.params.clone());
+        }
+        graph
+    }
+
+    /// The nodes that the results need.
+    fn extract(&self, Results { output, exports }: Results, kept: &mut Kept) -> Graph {
+        let old = &self.graph;
+        let mut graph = Graph { output, exports, ..empty_graph() };
         let mut live = vec![false; old.nodes.len()];
-        live[output.0 as usize] = true;
+        graph.results().for_each(|result| live[result.0 as usize] = true);
         for value in old.values().rev() {
             if live[value.0 as usize] {
                 old.node(value).op.inputs().iter().for_each(|input| live[input.0 as usize] = true);
             }
         }
-        let mut graph = Graph { nodes: Vec::new(), matrices: Vec::new(), params: Vec::new(), output };
         let mut renamed = vec![ValueId(0); old.nodes.len()];
-        let mut matrices = HashMap::new();
         for value in old.values().filter(|value| live[value.0 as usize]) {
             let mut node = old.node(value).clone();
             inputs_mut(&mut node.op).into_iter().for_each(|input| *input = renamed[input.0 as usize]);
+            let (next_matrix, next_param) = (MatrixId(kept.matrices.len() as u32), ParamId(kept.params.len() as u32));
             match &mut node.op {
                 Op::Linear { matrix: id, .. } | Op::Gather { table: id, .. } => {
-                    *id = *matrices.entry(*id).or_insert_with(|| {
-                        graph.matrices.push(old.matrix(*id).clone());
-                        MatrixId(graph.matrices.len() as u32 - 1)
-                    });
+                    *id = *kept.matrices.entry(*id).or_insert(next_matrix);
                 }
-                Op::Param(id) => {
-                    graph.params.push(old.param(*id).clone());
-                    *id = ParamId(graph.params.len() as u32 - 1);
-                }
+                Op::Param(id) => *id = *kept.params.entry(*id).or_insert(next_param),
                 _ => {}
             }
             renamed[value.0 as usize] = ValueId(graph.nodes.len() as u32);
             graph.nodes.push(node);
         }
         graph.output = renamed[output.0 as usize];
+        graph.exports.iter_mut().for_each(|(_, value)| *value = renamed[value.0 as usize]);
         graph
     }
 }
 
 fn inputs_mut(op: &mut Op) -> Vec<&mut ValueId> {
     match op {
-        Op::Token | Op::Position | Op::Const(_) | Op::Param(_) | Op::Iota => vec![],
+        Op::Token | Op::Position | Op::Input { .. } | Op::Const(_) | Op::Param(_) | Op::Iota => vec![],
         Op::Unary(_, x) | Op::Reshape(x) | Op::TopK { x } | Op::Gather { index: x, .. } => vec![x],
         Op::Reduce { x, .. } | Op::Slice { x, .. } | Op::Transpose { x, .. } | Op::Past { x, .. } => vec![x],
         Op::Binary(_, a, b) | Op::Take { x: a, index: b } | Op::SelectBlocks { query: a, key: b, .. } => vec![a, b],

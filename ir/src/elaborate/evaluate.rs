@@ -103,6 +103,9 @@ impl<'a> Elaborator<'a> {
     }
 
     fn call(&mut self, name: &'a str, args: Vec<Value<'a>>, at: &'a str) -> Outcome<'a, Value<'a>> {
+        if let ("has_entry", [Value { kind: Kind::Str(entry), .. }]) = (name, &args[..]) {
+            return self.int_value(self.entries.contains(entry).into(), at);
+        }
         let Some(function) = self.definitions.functions.get(name) else { return self.builtin(name, &args, at) };
         if args.len() != function.inputs.len() {
             let expected = function.inputs.join(", ");

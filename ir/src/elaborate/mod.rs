@@ -9,16 +9,16 @@ mod evaluate;
 mod steps;
 mod value;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Map, Value as Json};
 
 use crate::expr::{Expr, ExprKind};
 use crate::source::{Fault, Text};
-use crate::syntax::{Block, File, Step};
+use crate::syntax::{Block, Entry, File, Step};
 use crate::verify::type_of;
-use crate::{DType, Graph};
-use builder::Builder;
+use crate::{DType, ElaborateOptions, Graph, ValueId};
+use builder::{Builder, Results};
 use value::Value;
 
 /// How deep blocks, functions, params and expressions may nest in one another.
@@ -39,17 +39,20 @@ pub(crate) struct Definitions<'a> {
     requires: Vec<(&'a str, Text<'a>)>,
     functions: HashMap<&'a str, Function<'a>>,
     blocks: HashMap<&'a str, Block<'a>>,
+    entries: BTreeMap<&'a str, Entry<'a>>,
     pub main: Vec<(&'a str, Step<'a>)>,
 }
 
 impl<'a> Definitions<'a> {
     /// Later definitions replace earlier ones of the same name.
     pub fn add(&mut self, file: File<'a>) -> Outcome<'a, ()> {
-        let (params, requires, functions, blocks, main) = match file {
-            File::Model { params, requires, functions, blocks, main, .. } => {
-                (params, requires, functions, blocks, main.0)
+        let (params, requires, functions, blocks, entries, main) = match file {
+            File::Model { params, requires, functions, blocks, entries, main, .. } => {
+                (params, requires, functions, blocks, entries, main.0)
             }
-            File::Blocks { params, requires, functions, blocks, .. } => (params, requires, functions, blocks, vec![]),
+            File::Blocks { params, requires, functions, blocks, entries, .. } => {
+                (params, requires, functions, blocks, entries, vec![])
+            }
         };
         for (name, text) in params.0 {
             self.params.insert(plain_name(name)?, Expr::parse(text.0)?);
@@ -63,6 +66,7 @@ impl<'a> Definitions<'a> {
         }
         self.requires.extend(requires.0);
         self.blocks.extend(blocks.0);
+        self.entries.extend(entries.0);
         self.main = main;
         Ok(())
     }
@@ -97,6 +101,10 @@ struct Elaborator<'a> {
     /// Params are evaluated when first used; `None` marks one under way.
     params: HashMap<&'a str, Option<Value<'a>>>,
     depth: usize,
+    /// The entries that are being built.
+    entries: Vec<&'a str>,
+    /// Those of the graph under way.
+    exports: Vec<(String, ValueId)>,
 }
 
 impl<'a> Elaborator<'a> {
@@ -110,30 +118,55 @@ impl<'a> Elaborator<'a> {
         self.depth -= 1;
         result
     }
+
+    fn holds(&mut self, condition: Text<'a>) -> Outcome<'a, bool> {
+        let value = self.text(condition, &Locals::new())?;
+        self.truth(&value)
+    }
+
+    /// Runs `main` or an entry, which must end as `expected`.
+    fn graph(&mut self, steps: &'a [(&'a str, Step<'a>)], at: &'a str, expected: &str) -> Outcome<'a, Results> {
+        let result = self.run(steps, Locals::new(), &steps::Place::default(), at).map_err(|mut fault| {
+            fault.message = format!("{} (in {})", fault.message, self.builder.path);
+            fault
+        })?;
+        let output = self.tensor(&result)?;
+        let node = self.builder.node(output);
+        if node.dtype != DType::F32 || node.shape.len() != 1 {
+            return Err(Fault::new(result.at, format!("expected {expected}, found {}", type_of(node))));
+        }
+        Ok(Results { output, exports: std::mem::take(&mut self.exports) })
+    }
 }
 
 pub(crate) fn elaborate<'a>(
     definitions: &'a Definitions<'a>,
     config: &'a Map<String, Json>,
-    layers: Option<usize>,
+    options: &ElaborateOptions,
 ) -> Outcome<'a, Graph> {
-    let mut elaborator =
-        Elaborator { definitions, config, layers, builder: Builder::new(), params: HashMap::new(), depth: 0 };
+    let (params, entries, exports) = Default::default();
+    let (layers, builder) = (options.layers, Builder::new());
+    let mut elaborator = Elaborator { definitions, config, layers, builder, params, depth: 0, entries, exports };
     for &(condition, message) in &definitions.requires {
-        let holds = elaborator.text(Text(condition), &Locals::new())?;
-        if !elaborator.truth(&holds)? {
+        if !elaborator.holds(Text(condition))? {
             return Err(Fault::new(condition, format!("this config is not supported: {}", message.0)));
         }
     }
-    let result =
-        elaborator.run(&definitions.main, Locals::new(), &steps::Place::default(), "").map_err(|mut fault| {
-            fault.message = format!("{} (in {})", fault.message, elaborator.builder.path);
-            fault
-        })?;
-    let output = elaborator.tensor(&result)?;
-    let node = elaborator.builder.node(output);
-    if node.dtype != DType::F32 || node.shape.len() != 1 {
-        return Err(Fault::new(result.at, format!("expected main to end in f32[n] logits, found {}", type_of(node))));
+    let mut built = Vec::new();
+    for (&name, entry) in definitions.entries.iter().filter(|entry| options.entries.iter().any(|name| name == entry.0))
+    {
+        if entry.when.map_or(Ok(true), |condition| elaborator.holds(condition))? {
+            built.push(name);
+        }
     }
-    Ok(elaborator.builder.finish(output))
+    // Params may ask which entries there are.
+    elaborator.params.clear();
+    elaborator.entries.clone_from(&built);
+    let main = elaborator.graph(&definitions.main, "", "main to end in f32[n] logits")?;
+    let entries = built.into_iter().map(|name| {
+        let results = elaborator.graph(&definitions.entries[name].nodes.0, name, "an entry to end in f32[n]")?;
+        Ok((name.to_owned(), results))
+    });
+    let entries = entries.collect::<Outcome<_>>()?;
+    Ok(elaborator.builder.finish(main, entries))
 }

@@ -8,6 +8,8 @@ use crate::verify::type_of;
 use crate::{Binary, DType, Formula, Matrix, Op, Param, ValueId};
 
 const MAX_REPEATS: usize = 4096;
+/// A `Linear` of several rows becomes a node for each.
+const MAX_LINEAR_ROWS: usize = 16;
 const MAX_NAME_BYTES: usize = 512;
 const MAX_SCORE_NODES: usize = 64;
 const DEFAULT_DUMMY_RANGE: (f32, f32) = (-1.0, 1.0);
@@ -167,6 +169,11 @@ impl<'a> Elaborator<'a> {
     fn op(&mut self, step: &'a Step<'a>, site: Site<'_, 'a>) -> Outcome<'a, Value<'a>> {
         let Site { key, locals, place } = site;
         let (op, declared) = match *step {
+            Step::Input { name, shape, integer } => {
+                let (name, dtype) = (plain_name(name.0)?.to_owned(), if integer { DType::I64 } else { DType::F32 });
+                (Op::Input { name, dtype }, self.shape_of(shape, locals)?)
+            }
+            Step::Export { name, x } => return self.export(plain_name(name.0)?, x, locals),
             Step::Weight { at, shape, integer, dummy } => {
                 let dummy_range @ (low, high) = dummy.unwrap_or(DEFAULT_DUMMY_RANGE);
                 if !(low <= high && (high - low).is_finite()) {
@@ -178,7 +185,8 @@ impl<'a> Elaborator<'a> {
             }
             Step::Linear { x, at, out, bias } => {
                 let shape = self.shape_of(out, locals)?;
-                let mut y = self.linear(x, at, &shape, None, site)?;
+                let x = self.tensor_of(x, locals)?;
+                let mut y = self.linear_of_rows(x, at, &shape, site)?;
                 if let Some(bias) = bias.map(|bias| self.text(bias, locals)).transpose()?
                     && self.truth(&bias)?
                 {
@@ -187,7 +195,8 @@ impl<'a> Elaborator<'a> {
                     let bias = self.builder.param(param).at(at.0)?;
                     y = self.builder.add(Op::Binary(Binary::Add, y, bias), &[]).at(key)?;
                 }
-                (Op::Reshape(y), shape)
+                let rows = &self.builder.node(y).shape;
+                (Op::Reshape(y), [&rows[..rows.len() - 1], &shape].concat())
             }
             Step::Experts { x, at, out, experts, route } => {
                 let shape = self.shape_of(out, locals)?;
@@ -197,6 +206,7 @@ impl<'a> Elaborator<'a> {
                 {
                     return Err(Fault::new(route.0, format!("expected a TopK of at most {} scores", bank.0)));
                 }
+                let x = self.tensor_of(x, locals)?;
                 let y = self.linear(x, at, &shape, Some(bank), site)?;
                 (Op::Reshape(y), [&self.builder.node(y).shape[..1], &shape].concat())
             }
@@ -241,16 +251,42 @@ impl<'a> Elaborator<'a> {
         self.emit(op, &declared, key)
     }
 
+    /// An absent value is not exported.
+    fn export(&mut self, name: &'a str, x: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, Value<'a>> {
+        let value = self.text(x, locals)?;
+        if self.exports.iter().any(|export| export.0 == name) {
+            return Err(Fault::new(name, format!("`{name}` is exported twice")));
+        } else if !matches!(value.kind, Kind::Absent(_)) {
+            let node = self.float_tensor(&value)?;
+            self.exports.push((name.to_owned(), node));
+        }
+        Ok(value)
+    }
+
+    /// One matrix times a vector, or times each row of `[rows, n]`.
+    fn linear_of_rows(&mut self, x: ValueId, at: Text<'a>, out: &[usize], site: Site<'_, 'a>) -> Outcome<'a, ValueId> {
+        let [rows @ ..=MAX_LINEAR_ROWS, cols] = self.builder.node(x).shape[..] else {
+            return self.linear(x, at, out, None, site);
+        };
+        let mut parts = Vec::new();
+        for start in 0..rows {
+            let row = self.builder.add(Op::Slice { x, axis: 0, start }, &[1, cols]).at(site.key)?;
+            let row = self.builder.add(Op::Reshape(row), &[cols]).at(site.key)?;
+            parts.push(self.linear(row, at, out, None, site)?);
+        }
+        let joined = self.builder.add(Op::Concat { parts, axis: 0 }, &[]).at(site.key)?;
+        self.builder.add(Op::Reshape(joined), &[rows, out.iter().product()]).at(site.key)
+    }
+
     /// `bank` is the number of experts and the route.
     fn linear(
         &mut self,
-        input: Text<'a>,
+        x: ValueId,
         at: Text<'a>,
         out: &[usize],
         bank: Option<(usize, ValueId)>,
         site: Site<'_, 'a>,
     ) -> Outcome<'a, ValueId> {
-        let x = self.tensor_of(input, site.locals)?;
         let (experts, route) = bank.unzip();
         let (rows, cols) = (out.iter().product(), self.builder.node(x).shape.last().copied().unwrap_or(1));
         let matrix = Matrix { name: site.place.name(at)?, experts, rows, cols, streamed: false };

@@ -2,7 +2,7 @@
 //!
 //! It runs one sequence, a step of tokens at a time. A step goes backwards over the graph to find which rows of each
 //! value are needed, then forwards to compute each of them once. A pinned row is taken from the caller instead, which
-//! cuts off whatever lies behind it.
+//! cuts off whatever lies behind it. Inputs are given as pins too.
 
 mod decode;
 mod matrices;
@@ -123,7 +123,8 @@ impl<'a> Interpreter<'a> {
         let histories: Vec<History> = graph.nodes.iter().map(|node| History::new(&node.op)).collect();
         let mut varies: Vec<bool> = Vec::new();
         for (node, history) in graph.nodes.iter().zip(&histories) {
-            let source = matches!(node.op, Op::Token | Op::Position) || !matches!(history, History::None);
+            let source =
+                matches!(node.op, Op::Token | Op::Position | Op::Input { .. }) || !matches!(history, History::None);
             varies.push(source || node.op.inputs().iter().any(|input| varies[input.0 as usize]));
         }
         Ok(Interpreter {
@@ -242,6 +243,8 @@ impl<'a> Interpreter<'a> {
         Ok(match node.op {
             Op::Token => rows.iter().map(|&row| integer(tokens[row] as usize)).collect(),
             Op::Position => rows.iter().map(|&row| integer(inputs.start + row)).collect(),
+            Op::Input { dtype: DType::F32, .. } => vec![Row::exact(Data::F32(vec![0.0; node.elements()])); rows.len()],
+            Op::Input { dtype: DType::I64, .. } => vec![Row::exact(Data::I64(vec![0; node.elements()])); rows.len()],
             Op::Param(param) => {
                 let data = weights.read_param(param)?;
                 if count_rows(&data, node) != Some(1) {

@@ -86,7 +86,13 @@ pub struct DefinitionFlags {
 impl DefinitionFlags {
     pub fn open(&self, folder: &Path) -> Result<Model> {
         let (graph, models_dir) = (self.graph.clone(), self.models_dir.clone());
-        let options = ModelOptions { graph, models_dir, layers: self.layers, dummy_weight: self.dummy_weight };
+        let options = ModelOptions {
+            graph,
+            models_dir,
+            layers: self.layers,
+            dummy_weight: self.dummy_weight,
+            entries: Vec::new(),
+        };
         Ok(Model::open(folder, &options)?.requantized(&self.quantize, self.models_dir.as_deref())?)
     }
 }

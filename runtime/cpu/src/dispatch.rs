@@ -65,6 +65,8 @@ impl<'a> Dispatch<'a> {
     pub fn run(&self, task: &Task, state: &mut State, out: &mut Data) -> Result<(), WeightError> {
         match (&self.graph.node(task.value).op, out) {
             (Op::Const(data), out) => out.clone_from(data),
+            (Op::Input { .. }, Data::F32(out)) => out.fill(0.0),
+            (Op::Input { .. }, Data::I64(out)) => out.fill(0),
             (&Op::Param(param), out) => *out = self.weights.read_param(param)?,
             (&Op::Gather { index, table }, Data::F32(out)) => {
                 gather(self.isa, self.pool, &self.matrices[table.0 as usize], self.weights, self.view(index), out)?;

@@ -1,6 +1,7 @@
 //! A loaded graph, with the state of its sequences.
 
-use std::sync::{Arc, OnceLock};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use sinter_ir::{Data, Graph, MatrixId, ValueId, WeightError, Weights};
 
@@ -9,7 +10,7 @@ use crate::matrix::PackedMatrix;
 use crate::pool::Pool;
 use crate::schedule::{Phase, Schedule};
 use crate::state::{Row, Run, State, Step, fixed_bytes};
-use crate::tensor::{Element, Spares, pick_rows};
+use crate::tensor::{Element, Spares, kind, pick_rows};
 use crate::{Isa, bandwidth, footprint};
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -43,9 +44,10 @@ pub struct Machine {
     graph: Graph,
     weights: Arc<dyn Weights>,
     options: Options,
-    pool: Pool,
+    /// A pool takes one caller at a time.
+    pool: Arc<Mutex<Pool>>,
     schedule: Schedule,
-    matrices: Vec<PackedMatrix>,
+    matrices: Arc<[PackedMatrix]>,
     /// One for each node, as are `values`.
     states: Vec<State>,
     values: Vec<Option<Data>>,
@@ -53,6 +55,8 @@ pub struct Machine {
     /// The rows of the last step, and what the head needs of them.
     rows: Vec<Row>,
     carried: Vec<Data>,
+    /// The inputs of the next step.
+    fed: HashMap<ValueId, Data>,
 }
 
 fn load_matrices(
@@ -86,8 +90,25 @@ impl Machine {
     pub fn load(graph: &Graph, weights: Arc<dyn Weights>, options: Options) -> Result<Machine, Error> {
         require(options.sequences > 0 && options.page_tokens > 0, "sequences and page_tokens must be above 0")?;
         let pool = Pool::new(options.threads);
+        let matrices = load_matrices(graph, weights.as_ref(), &options, &pool)?;
+        Machine::start(graph, weights, options, Arc::new(Mutex::new(pool)), matrices.into())
+    }
+
+    /// A machine for one of the graph's entries, with state of its own. It shares the weights and the threads.
+    pub fn entry(&self, name: &str) -> Result<Machine, Error> {
+        let graph = self.graph.entry(name).ok_or_else(|| Error::Usage(format!("the model has no entry `{name}`")))?;
+        Machine::start(graph, self.weights.clone(), self.options, self.pool.clone(), self.matrices.clone())
+    }
+
+    fn start(
+        graph: &Graph,
+        weights: Arc<dyn Weights>,
+        options: Options,
+        pool: Arc<Mutex<Pool>>,
+        matrices: Arc<[PackedMatrix]>,
+    ) -> Result<Machine, Error> {
         let mut machine = Machine {
-            matrices: load_matrices(graph, weights.as_ref(), &options, &pool)?,
+            matrices,
             states: graph
                 .nodes
                 .iter()
@@ -102,6 +123,7 @@ impl Machine {
             spares: Spares::default(),
             rows: Vec::new(),
             carried: Vec::new(),
+            fed: HashMap::new(),
         };
         machine.run(Phase::Constant, &[], &[Row { run: 0, token: 0, position: 0 }], None)?;
         Ok(machine)
@@ -124,12 +146,13 @@ impl Machine {
             Phase::Body => &self.schedule.body,
             Phase::Head => &self.schedule.head,
         };
+        let pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
         for task in tasks {
             let (index, node) = (task.value.0 as usize, self.graph.node(task.value));
             let mut out = self.spares.take(node.dtype, rows.len() * node.elements());
             let dispatch = Dispatch {
                 isa: self.options.isa,
-                pool: &self.pool,
+                pool: &pool,
                 graph: &self.graph,
                 schedule: &self.schedule,
                 weights: self.weights.as_ref(),
@@ -137,7 +160,13 @@ impl Machine {
                 values: &self.values,
                 step: Step { runs, rows, page_tokens: self.options.page_tokens },
             };
-            dispatch.run(task, &mut self.states[index], &mut out)?;
+            match self.fed.remove(&task.value) {
+                Some(fed) => {
+                    require(kind(&fed) == kind(&out), "an input needs its own dtype, and a row for each token")?;
+                    out = fed;
+                }
+                None => dispatch.run(task, &mut self.states[index], &mut out)?,
+            }
             if let Some(observer) = &mut observer {
                 observer(task.value, &out);
             }
@@ -153,6 +182,22 @@ impl Machine {
 
     fn check_pages(&self, pages: &[u32]) -> Result<(), Error> {
         require(pages.iter().all(|&page| (page as usize) < self.options.pages), "there is no such page")
+    }
+
+    /// Gives an input for every row of the next step. A graph that does not read it ignores it.
+    pub fn feed(&mut self, name: &str, rows: Data) {
+        self.fed.extend(self.graph.input(name).map(|value| (value, rows)));
+    }
+
+    /// An export at a row of the last step.
+    pub fn export(&self, name: &str, row: usize) -> Result<&[f32], Error> {
+        require(row < self.rows.len(), "the last step had no such row")?;
+        let value = self.graph.export(name).ok_or_else(|| Error::Usage(format!("the graph exports no `{name}`")))?;
+        let (home, elements) = (self.schedule.homes[value.0 as usize], self.graph.node(value).elements());
+        Ok(match self.schedule.carried.iter().position(|&carried| carried == home) {
+            Some(at) => &f32::of(&self.carried[at])[row * elements..][..elements],
+            None => self.values[home].as_ref().map(f32::of).unwrap_or_default(),
+        })
     }
 
     /// Advances each sequence by its tokens. Their logits are left for `logits` to compute.
@@ -225,6 +270,6 @@ impl Machine {
 
     /// How fast this machine's threads read main memory, in bytes per second.
     pub fn measure_bandwidth(&self) -> f64 {
-        bandwidth::measure(self.options.isa, &self.pool)
+        bandwidth::measure(self.options.isa, &self.pool.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }

@@ -8,7 +8,7 @@ use crate::rearrange::Walk;
 pub(crate) enum Phase {
     /// The same for every token: once, at load.
     Constant,
-    /// State depends on it: for every row of a step.
+    /// State or an export depends on it, or it is an input: for every row of a step.
     Body,
     /// Only the logits depend on it: for the rows whose logits are asked for.
     Head,
@@ -28,7 +28,7 @@ pub(crate) struct Schedule {
     pub constants: Vec<Task>,
     pub body: Vec<Task>,
     pub head: Vec<Task>,
-    /// Values of the body that the head reads.
+    /// Values of the body that the head or the caller reads.
     pub carried: Vec<usize>,
 }
 
@@ -56,11 +56,15 @@ impl Schedule {
             let varies = node.op.inputs().iter().any(|input| phases[input.0 as usize] != Phase::Constant);
             phases.push(match node.op {
                 _ if is_stateful(&node.op) => Phase::Body,
-                Op::Token | Op::Position => Phase::Head,
+                Op::Token | Op::Position | Op::Input { .. } => Phase::Head,
                 _ if varies => Phase::Head,
                 _ => Phase::Constant,
             });
             homes.push(if let Op::Reshape(x) = node.op { homes[x.0 as usize] } else { index });
+        }
+        let inputs = graph.values().filter(|&value| matches!(graph.node(value).op, Op::Input { .. }));
+        for value in graph.results().skip(1).chain(inputs) {
+            phases[value.0 as usize] = phases[value.0 as usize].min(Phase::Body);
         }
         for (index, node) in graph.nodes.iter().enumerate().rev() {
             if phases[index] == Phase::Body {
@@ -69,9 +73,12 @@ impl Schedule {
         }
         // Walking backwards through the order of execution, a value dies at the first reader met.
         let mut is_read = vec![false; phases.len()];
-        let output = homes[graph.output.0 as usize];
-        is_read[output] = true;
-        let mut carried = Vec::from_iter((phases[output] == Phase::Body).then_some(output));
+        let mut carried = Vec::new();
+        for result in graph.results().map(|result| homes[result.0 as usize]) {
+            if !std::mem::replace(&mut is_read[result], true) && phases[result] == Phase::Body {
+                carried.push(result);
+            }
+        }
         let [head, body, constants] = [Phase::Head, Phase::Body, Phase::Constant].map(|phase| {
             let mut tasks = Vec::new();
             for value in graph.values().rev() {

@@ -5,7 +5,7 @@
 
 use rayon::prelude::*;
 use sinter_checkpoint::{Checkpoint, Dtype};
-use sinter_ir::{DType, Format, Formula, Graph, Layout, Matrix, Param, Scheme, ValidValues};
+use sinter_ir::{DType, Format, Formula, Graph, Layout, Matrix, MatrixId, Op, Param, ParamId, Scheme, ValidValues};
 
 use crate::definitions::Definitions;
 use crate::elem::wide_float;
@@ -40,6 +40,23 @@ pub(crate) struct BoundParam {
     pub fixes: Vec<Formula>,
 }
 
+/// Why binding failed, and the entry whose absence would avoid that.
+pub(crate) struct Unbound {
+    pub error: Error,
+    pub entry: Option<String>,
+}
+
+impl From<Error> for Unbound {
+    fn from(error: Error) -> Unbound {
+        Unbound { error, entry: None }
+    }
+}
+
+fn blame(graph: &Graph, error: Error, needs: impl Fn(&Graph) -> bool) -> Unbound {
+    let entry = graph.entries.iter().find(|(_, entry)| !needs(graph) && needs(entry));
+    Unbound { error, entry: entry.map(|(name, _)| name.clone()) }
+}
+
 /// A matrix in one scheme, with the distinct tensors that this explains.
 struct Candidate {
     matrix: BoundMatrix,
@@ -58,7 +75,7 @@ pub(crate) fn bind(
     checkpoint: &Checkpoint,
     definitions: &Definitions,
     kept_layers: Option<usize>,
-) -> Result<Binding> {
+) -> std::result::Result<Binding, Unbound> {
     let dialect = &definitions.dialect;
     let names = Names::new(checkpoint, dialect)?;
     let rows = graph.matrices.iter().map(|matrix| (&*matrix.name, matrix.rows)).collect();
@@ -67,13 +84,15 @@ pub(crate) fn bind(
 
     let mut claimed = vec![false; checkpoint.tensors().len()];
     let mut binding = Binding { matrices: Vec::new(), params: Vec::new() };
-    for (matrix, candidate) in graph.matrices.iter().zip(candidates) {
-        let candidate = candidate.map_err(|reason| explain(&fitter, matrix, reason))?;
+    for ((id, matrix), candidate) in (0..).map(MatrixId).zip(&graph.matrices).zip(candidates) {
+        let needs = |graph: &Graph| graph.used_matrices().contains(&id);
+        let candidate = candidate.map_err(|reason| blame(graph, explain(&fitter, matrix, reason), needs))?;
         candidate.claims.iter().for_each(|id| claimed[id.0] = true);
         binding.matrices.push(candidate.matrix);
     }
-    for param in &graph.params {
-        let tensor = bind_param(&names, param)?;
+    for (id, param) in (0..).map(ParamId).zip(&graph.params) {
+        let needs = |graph: &Graph| graph.nodes.iter().any(|node| node.op == Op::Param(id));
+        let tensor = bind_param(&names, param).map_err(|error| blame(graph, error, needs))?;
         claimed[tensor.0] = true;
         binding.params.push(BoundParam { tensor, fixes: dialect.fixes(&param.name) });
     }
@@ -92,7 +111,8 @@ pub(crate) fn bind(
         "nothing in the model or its schemes claims {} of the checkpoint's tensors: {listed:?}; \
          if they are not needed, add them to `skip` in a dialect",
         unclaimed.len()
-    )))
+    ))
+    .into())
 }
 
 fn bind_param(names: &Names, param: &Param) -> Result<TensorId> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use sinter_checkpoint::{Checkpoint, read_json};
 use sinter_ir::{ElaborateOptions, Format, Graph, Library, Matrix, Weights};
 
-use crate::bind::bind;
+use crate::bind::{Unbound, bind};
 use crate::definitions::Definitions;
 use crate::error::{Error, Result};
 use crate::library;
@@ -24,6 +24,8 @@ pub struct ModelOptions {
     pub layers: Option<usize>,
     /// Random weights in the checkpoint's formats. Integer parameters and streamed tables still come from its files.
     pub dummy_weight: bool,
+    /// The entries to load beside the main graph. One whose weights the checkpoint lacks is left out.
+    pub entries: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -38,6 +40,8 @@ pub struct Model {
     pub eos_tokens: Vec<u32>,
     /// `generation_config.json`, or null.
     pub generation_config: Value,
+    /// The entries that were left out because a weight could not be bound, each with the reason.
+    pub unbound_entries: Vec<(String, String)>,
 }
 
 impl Model {
@@ -50,7 +54,8 @@ impl Model {
 
         let mut library = library::load(options.models_dir.as_deref())?;
         let graph = options.graph.as_deref().map(|file| library::add_graph(&mut library, file)).transpose()?;
-        let graph = Arc::new(library.elaborate(&config, &ElaborateOptions { layers: options.layers, graph })?);
+        let mut wanted = ElaborateOptions { layers: options.layers, graph, entries: options.entries.clone() };
+        let mut graph = library.elaborate(&config, &wanted)?;
         let mut checkpoint = Checkpoint::open(dir)?;
         let definitions = Definitions::parse(&library, &config, checkpoint.tensors())?;
         for matrix in &graph.matrices {
@@ -58,8 +63,19 @@ impl Model {
                 checkpoint.add_manifest(dir, &manifest.file, &matrix.name, &manifest.modes)?;
             }
         }
-        let binding = bind(&graph, &checkpoint, &definitions, options.layers)
-            .map_err(|error| Error(format!("{}: {error}", dir.display())))?;
+        let mut unbound_entries = Vec::new();
+        let binding = loop {
+            match bind(&graph, &checkpoint, &definitions, options.layers) {
+                Ok(binding) => break binding,
+                Err(Unbound { entry: None, error }) => return Err(Error(format!("{}: {error}", dir.display()))),
+                Err(Unbound { entry: Some(entry), error }) => {
+                    wanted.entries.retain(|name| *name != entry);
+                    unbound_entries.push((entry, error.0));
+                    graph = library.elaborate(&config, &wanted)?;
+                }
+            }
+        };
+        let graph = Arc::new(graph);
         let stored = StoredWeights::new(graph.clone(), checkpoint, binding);
         let weights: Arc<dyn Weights> =
             if options.dummy_weight { Arc::new(RandomWeights::dummy(graph.clone(), stored)) } else { Arc::new(stored) };
@@ -68,7 +84,7 @@ impl Model {
         let context_tokens = [text_config, &config].iter().find_map(|c| c["max_position_embeddings"].as_u64());
         let context_tokens = context_tokens.map(|tokens| tokens as usize).filter(|&tokens| tokens > 0);
         let eos_tokens = eos_tokens([&generation_config, text_config, &config]);
-        Ok(Model { graph, weights, config, context_tokens, eos_tokens, generation_config })
+        Ok(Model { graph, weights, config, context_tokens, eos_tokens, generation_config, unbound_entries })
     }
 
     /// A self-contained graph file, with weights as in [`Model::with_random_weights`].
@@ -81,7 +97,7 @@ impl Model {
         let mut library = library::load(models_dir)?;
         let graph = Some(library::add_graph(&mut library, file)?);
         Model::random(
-            library.elaborate(&Value::Null, &ElaborateOptions { layers: None, graph })?,
+            library.elaborate(&Value::Null, &ElaborateOptions { graph, ..ElaborateOptions::default() })?,
             &library,
             seed,
             choose,
@@ -92,7 +108,7 @@ impl Model {
     pub fn standalone_text(ron: &str, seed: u64, choose: impl FnMut(&Matrix, &[Format]) -> usize) -> Result<Model> {
         let (mut library, path) = (library::load(None)?, "<text>");
         library.add(path, ron);
-        let options = ElaborateOptions { layers: None, graph: Some(path.into()) };
+        let options = ElaborateOptions { graph: Some(path.into()), ..ElaborateOptions::default() };
         Model::random(library.elaborate(&Value::Null, &options)?, &library, seed, choose)
     }
 
@@ -132,6 +148,7 @@ impl Model {
             context_tokens: None,
             eos_tokens: Vec::new(),
             generation_config: Value::Null,
+            unbound_entries: Vec::new(),
         })
     }
 }

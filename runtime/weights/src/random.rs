@@ -46,7 +46,7 @@ impl Variants {
 impl RandomWeights {
     /// Every expert differs. `formats` has each matrix's format and the valid values of its planes.
     pub fn new(graph: Arc<Graph>, seed: u64, formats: Vec<(Format, Vec<ValidValues>)>) -> RandomWeights {
-        let multiplied = graph.nodes.iter().filter_map(|node| match node.op {
+        let multiplied = graph.with_entries().flat_map(|graph| &graph.nodes).filter_map(|node| match node.op {
             Op::Linear { matrix, .. } => Some(matrix.0 as usize),
             _ => None,
         });

@@ -104,7 +104,8 @@ impl Fixture {
         }
         let width = parts.iter().map(|part| self.nodes[part.0 as usize].elements()).sum();
         let output = self.float(Op::Concat { parts, axis: 0 }, &[width]);
-        Graph { nodes: self.nodes.clone(), matrices: self.matrices.clone(), params: Vec::new(), output }
+        let (params, exports, entries) = Default::default();
+        Graph { nodes: self.nodes.clone(), matrices: self.matrices.clone(), params, output, exports, entries }
     }
 
     pub fn machine(&self, graph: &Graph, isa: Isa) -> Machine {

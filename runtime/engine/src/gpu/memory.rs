@@ -43,6 +43,8 @@ pub struct Memory {
     pub routing: Option<ReplayedRouting>,
     pub states: Vec<u64>,
     pub pages: u64,
+    /// For each of `Program::inputs`. They start as zeros.
+    pub fed: Vec<u64>,
     /// The head has its own, which the host may write while a prefill is running.
     inputs: [Inputs; 2],
     /// The sampler writes straight to the host, which spares a copy.
@@ -78,6 +80,7 @@ impl Memory {
             routing: routing.transpose()?,
             states: program.states.iter().map(state).collect::<Result<_, _>>()?,
             pages: zeroed(4 * limits.sequences * program.pages_per_sequence)?,
+            fed: program.inputs.iter().map(|input| zeroed(input.rows * input.row_bytes)).collect::<Result<_, _>>()?,
             inputs: [inputs(limits.chunk_tokens.max(DECODE_ROWS))?, inputs(DECODE_ROWS)?],
             sampled: device.alloc_host(ALIGN as u64)?,
             arenas: Stage::ALL.iter().map(arena).collect::<Result<_, _>>()?,
@@ -121,6 +124,7 @@ impl Memory {
             Arg::Tickets => self.tickets,
             Arg::Sampled => self.sampled.address(),
             Arg::Arena(offset) => self.arenas[call.stage as usize] + offset as u64,
+            Arg::Input(index) => self.fed[index],
             Arg::Static(index) => self.weights.statics[index],
             Arg::State(index) => self.states[index],
             Arg::Bank(index) => match &self.cache {
