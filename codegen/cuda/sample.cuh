@@ -3,11 +3,12 @@
 // Each warp summarises one group of 256 logits, and the row's last block to finish does the rest. Every filter keeps
 // the tokens from some rank up, so a pass over the row reads only the groups whose best token reaches that floor.
 // Top-p is by rejection: a drawn token stands if the tokens above it weigh less than p of the total, and otherwise the
-// next draw is from those tokens. NaN counts as minus infinity.
+// next draw is from those tokens. A steered row is drawn from a copy of its logits, which the warps adjust as they
+// summarise. A row with NaN, infinity or no finite logit gives NO_TOKEN.
 #pragma once
 #include "last_block.cuh"
 #include "ranking.cuh"
-#include "step.cuh"
+#include "steer.cuh"
 
 namespace sample {
 using namespace ranking;
@@ -16,6 +17,7 @@ struct Group;
 
 struct Args {
   const Step* step;
+  // [MAX_ROWS][GROUPS], and then the steered logits.
   Group* groups;
   u32* tickets;
   const float* logits;
@@ -23,6 +25,8 @@ struct Args {
 };
 
 constexpr int GROUP_TOKENS = 256, PER_LANE = GROUP_TOKENS / WARP;
+
+constexpr u32 NO_TOKEN = ~0u;
 
 struct alignas(16) Group {
   u64 best;
@@ -54,6 +58,7 @@ struct Sampler {
   Workspace& space;
   Group* groups;
   const float* logits;
+  int drawable_tokens;
   // log2(e) over the temperature.
   float sharpness;
 
@@ -61,9 +66,9 @@ struct Sampler {
     return logit == peak ? 1.0f : approx_exp2((logit - peak) * sharpness);
   }
 
-  // Tokens past the vocabulary have the lowest ranks of all.
+  // Padding, and tokens past the vocabulary, have the lowest ranks of all. NaN has the highest, and so is noticed.
   DEVICE float logit(int token) const {
-    return token < S::VOCABULARY ? fmaxf(logits[token], negative_infinity()) : negative_infinity();
+    return token < drawable_tokens ? fminf(logits[token], -negative_infinity()) : negative_infinity();
   }
 
   // Calls `visit(logit, token)` for this lane's share of a group.
@@ -195,11 +200,28 @@ DEVICE void run(const Args& args) {
   const Draw rule = args.step->draws[row];
   const bool random = rule.temperature > 0.0f;
   const float sharpness = fminf(fmaxf(1.44269504f / rule.temperature, 1e-30f), 1e30f);
-  const Sampler<S> sampler = {space, (Group*)(&space + 1), args.logits + row * S::VOCABULARY, sharpness};
+  const Steering& steering = args.step->steering[row];
+  const float* logits = args.logits + row * S::VOCABULARY;
+  Sampler<S> sampler = {space, (Group*)(&space + 1), logits, S::VOCABULARY - steering.padding_tokens, sharpness};
   Group* summaries = args.groups + row * S::GROUPS;
-  await_inputs();
-
   const int own_group = block_x() * (S::THREADS / WARP) + warp_index();
+
+  if (steer::changes_logits(steering)) {
+    const int first = own_group * GROUP_TOKENS + lane_index();
+    steer::Adjustments<PER_LANE> adjustments(steering, first, S::VOCABULARY);
+    float* steered = (float*)(args.groups + S::MAX_ROWS * S::GROUPS) + row * S::VOCABULARY;
+    await_inputs();
+    if (steering.counts) adjustments.count_later_rows(args.step, row, first);
+    float own[PER_LANE];
+    UNROLL for (int i = 0; i < PER_LANE; i++) own[i] = sampler.logit(first + i * WARP);
+    UNROLL for (int i = 0; i < PER_LANE; i++) {
+      if (first + i * WARP < S::VOCABULARY) steered[first + i * WARP] = adjustments.apply(steering, i, own[i]);
+    }
+    sampler.logits = steered;
+  } else {
+    await_inputs();
+  }
+
   if (own_group < S::GROUPS) {
     const Group summary = sampler.summarise(own_group, random);
     if (lane_index() == 0) summaries[own_group] = summary;
@@ -213,10 +235,9 @@ DEVICE void run(const Args& args) {
     rank = greater(rank, summary.best);
   }
   rank = block_best<S::THREADS>(space, rank);
-  if (random && fabsf(value_of(rank)) < -negative_infinity()) {
-    rank = sampler.draw(rule, rank, random_bits(random_bits(rule.seed, 0), position));
-  }
-  if (thread_index() == 0) args.output[row] = index_of(rank);
+  const bool finite = fabsf(value_of(rank)) < -negative_infinity();
+  if (random && finite) rank = sampler.draw(rule, rank, random_bits(random_bits(rule.seed, 0), position));
+  if (thread_index() == 0) args.output[row] = finite ? index_of(rank) : NO_TOKEN;
 }
 
 }  // namespace sample

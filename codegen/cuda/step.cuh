@@ -4,8 +4,21 @@
 
 constexpr int MAX_SPANS = 8;
 
-// Consecutive rows that continue one sequence from position `start`.
-struct Span { int first_row, rows, sequence, start; };
+struct CountEdit { int token; u32 count; };
+
+// What changes a row's logits before its draw. All zeros change nothing.
+struct Steering {
+  // A bit for each token that is allowed, and tables with an entry for each token.
+  const u32* mask;
+  const float* biases;
+  u32* counts;
+  float presence, frequency, repetition;
+  // The last ids of the vocabulary that are never drawn.
+  int padding_tokens;
+  // The counts that have changed since the last step.
+  int edit_count;
+  alignas(8) CountEdit edits[8];
+};
 
 struct Draw { float temperature; u32 top_k; float top_p, min_p; u64 seed; };
 
@@ -13,7 +26,7 @@ struct alignas(16) Row { int token, position, sequence, span_first_row; };
 
 // The rows follow it in memory.
 struct alignas(16) Step {
-  Span spans[MAX_SPANS];
+  Steering steering[MAX_SPANS];
   Draw draws[MAX_SPANS];
 };
 

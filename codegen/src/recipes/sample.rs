@@ -7,7 +7,8 @@ use super::{Context, Grid, Instance, Recipe, Slot, check_size};
 const GROUP_TOKENS: usize = 256;
 const WARPS: usize = 32;
 
-/// Operands: 0 logits `f32[row][vocabulary]`; 1 output `u32[row]`. Row `r` follows the step's draw `r`.
+/// Operands: 0 logits `f32[row][vocabulary]`; 1 output `u32[row]`. Row `r` follows the step's steering and
+/// draw `r`, and gives `u32::MAX` if it has nothing to draw from.
 pub fn sample(context: &Context, vocabulary: usize) -> Result<Recipe, String> {
     context.check()?;
     check_size("the rows that are sampled", context.max_rows, 1, 8)?;
@@ -15,7 +16,7 @@ pub fn sample(context: &Context, vocabulary: usize) -> Result<Recipe, String> {
     let groups = vocabulary.div_ceil(GROUP_TOKENS);
     let instance = Instance {
         namespace: "sample",
-        constants: &[("VOCABULARY", vocabulary), ("GROUPS", groups)],
+        constants: &[("VOCABULARY", vocabulary), ("GROUPS", groups), ("MAX_ROWS", context.max_rows)],
         members: "",
         threads: 32 * WARPS,
         min_blocks: 1,
@@ -23,5 +24,5 @@ pub fn sample(context: &Context, vocabulary: usize) -> Result<Recipe, String> {
     };
     let args = vec![Slot::Step, Slot::Scratch, Slot::Tickets, Slot::Operand(0), Slot::Operand(1)];
     let stages = vec![instance.stage("sample.cuh", Grid::per_row(groups.div_ceil(WARPS)), args)];
-    Ok(Recipe { stages, scratch_bytes: context.max_rows * groups * 16 })
+    Ok(Recipe { stages, scratch_bytes: context.max_rows * (16 * groups + 4 * vocabulary) })
 }

@@ -136,12 +136,12 @@ impl Step {
 
     /// The layout of `step.cuh`.
     fn bytes(&self) -> Vec<u8> {
-        let mut words = vec![0; 8 * 4];
+        let mut words = vec![0; 8 * 28];
         for &Draw { temperature, top_k, top_p, min_p, seed } in &self.draws {
             words.extend([temperature.to_bits(), top_k, top_p.to_bits(), min_p.to_bits()]);
             words.extend([seed as u32, (seed >> 32) as u32]);
         }
-        words.resize(8 * 4 + 8 * 6, 0);
+        words.resize(8 * 28 + 8 * 6, 0);
         for (row, &(sequence, position)) in self.rows.iter().enumerate() {
             words.extend([0, position, sequence, if self.context.decode { row } else { 0 }].map(|word| word as u32));
         }

@@ -4,6 +4,7 @@ use sinter_codegen::recipes::sample;
 
 use crate::rig::*;
 
+const NO_TOKEN: usize = u32::MAX as usize;
 const GREEDY: Draw = Draw { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0 };
 const PLAIN: Draw = Draw { temperature: 1.0, seed: 0x1234_5678_9ABC, ..GREEDY };
 
@@ -103,17 +104,18 @@ fn filters_hold_on_flat_logits_and_draws_repeat() {
 }
 
 #[test]
-fn broken_logits_and_extreme_rules_still_give_a_token() {
+fn extreme_rules_give_a_token_and_broken_logits_none() {
     let rules = [GREEDY, PLAIN, Draw { top_k: 5, top_p: 0.5, min_p: 2.0, ..PLAIN }, Draw { top_p: f32::NAN, ..PLAIN }];
     let rules =
         [rules, [1e-44, f32::INFINITY, f32::NAN, -1.0].map(|temperature| Draw { temperature, ..PLAIN })].concat();
     for rig in samplers(97) {
         for (most, one, expected) in [
-            (f32::NAN, f32::NAN, 0),
-            (f32::NEG_INFINITY, f32::NEG_INFINITY, 0),
-            (f32::NAN, -3e38, 50),
+            (f32::NAN, f32::NAN, NO_TOKEN),
+            (f32::NEG_INFINITY, f32::NEG_INFINITY, NO_TOKEN),
+            (0.0, f32::NAN, NO_TOKEN),
+            (0.0, f32::INFINITY, NO_TOKEN),
+            (f32::NEG_INFINITY, -3e38, 50),
             (f32::NEG_INFINITY, 1.0, 50),
-            (0.0, f32::INFINITY, 50),
         ] {
             let mut logits = [most; 97];
             logits[50] = one;

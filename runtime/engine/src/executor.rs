@@ -2,6 +2,8 @@
 
 use sinter_ir::{Data, ValueId};
 
+use crate::{Steering, Store};
+
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct EngineError(pub String);
@@ -84,6 +86,17 @@ pub trait Executor: Send {
     /// Runs either one span of any length or several spans of one token, and draws the token that follows each.
     fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError>;
 
+    /// Sets what changes a sequence's logits before each draw, until the next call. An executor that returns false
+    /// leaves that, and `allow`, to its caller.
+    fn steer(&mut self, _sequence: usize, _steering: &Steering) -> Result<bool, EngineError> {
+        Ok(false)
+    }
+
+    /// Restricts the draw after the token at `position`, in the sequence's next step, to a `Constraint::mask`.
+    fn allow(&mut self, _sequence: usize, _position: usize, _mask: &[u32]) -> Result<(), EngineError> {
+        Ok(())
+    }
+
     /// The logits of a row of the last step. Rows count the tokens of its spans in order.
     fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError>;
 
@@ -96,6 +109,11 @@ pub trait Executor: Send {
     fn restore(&mut self, sequence: usize, snapshot: &[u8]) -> Result<(), EngineError>;
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<(), EngineError>;
+
+    /// A store of at most `bytes`, if the executor has a better one than `snapshot` and `restore` make.
+    fn open_store(&mut self, _bytes: usize) -> Option<Box<dyn Store>> {
+        None
+    }
 
     /// Bytes of weights and state that decoding one token at `position` moves.
     fn bytes_per_token(&self, position: usize) -> u64;

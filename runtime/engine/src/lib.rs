@@ -18,6 +18,8 @@ mod routing_spread;
 mod routing_trace;
 mod sampling;
 mod scheduler;
+mod steering;
+mod store;
 mod trace_bench;
 
 pub use bench::{BenchReport, Column, bench};
@@ -32,4 +34,6 @@ pub use request::*;
 pub use routing_spread::distinct_experts;
 pub use routing_trace::RoutingTrace;
 pub use scheduler::{Engine, Health, SchedulerOptions, Stats, Ticket};
+pub use steering::Steering;
+pub use store::{Direction, Store, StoreSize};
 pub use trace_bench::{Timed, TraceReport, bench_trace};

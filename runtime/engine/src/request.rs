@@ -1,5 +1,6 @@
 //! What a caller asks of the engine, and what it hears back.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use crate::Draw;
@@ -9,11 +10,15 @@ pub const MAX_TOP_LOGPROBS: usize = 100;
 
 pub struct Request {
     pub prompt: Vec<u32>,
+    /// The runs of the prompt whose ids do not say what they hold.
+    pub contents: Vec<Content>,
     /// Generation also ends, with `FinishReason::Length`, when the context is full. 0 only runs the prompt.
     pub max_tokens: usize,
     pub draw: Draw,
     pub penalties: Penalties,
     pub logit_bias: Vec<(u32, f32)>,
+    /// Ids from this one up are padding, and are never drawn.
+    pub drawable_tokens: usize,
     /// A stop token counts as generated, but is reported only by `FinishReason::Stop`.
     pub stop_tokens: Vec<u32>,
     /// Reports each token's log-probability, with this many of the likeliest alternatives.
@@ -32,10 +37,12 @@ impl Request {
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Request {
         Request {
             prompt,
+            contents: Vec::new(),
             max_tokens,
             draw: Draw::GREEDY,
             penalties: Penalties::NONE,
             logit_bias: Vec::new(),
+            drawable_tokens: usize::MAX,
             stop_tokens: Vec::new(),
             logprobs: None,
             prompt_logprobs: false,
@@ -44,6 +51,13 @@ impl Request {
             constraint: None,
         }
     }
+}
+
+/// Tokens of a prompt that stand for something else, such as an image. The prefix cache tells them apart by `hash`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Content {
+    pub tokens: Range<usize>,
+    pub hash: u64,
 }
 
 /// Presence and frequency count generated tokens only; repetition counts the prompt as well.
@@ -110,7 +124,11 @@ pub struct Finish {
     pub prompt_tokens: usize,
     /// Prompt tokens that were not computed.
     pub cached_tokens: usize,
+    /// How far the prompt agreed with any in the prefix cache. It resumed at the last snapshot up to there.
+    pub matched_tokens: usize,
     pub completion_tokens: usize,
+    /// The share of experts found in the cache while it ran, by it and by those beside it. `None` without offloading.
+    pub expert_hit_rate: Option<f64>,
     /// The three times count from submission.
     pub queued: Duration,
     pub first_token: Option<Duration>,
@@ -137,6 +155,8 @@ impl Request {
         if self.prompt.len() + self.max_tokens.min(1) > context_tokens {
             return Err(SubmitError::ContextOverflow { prompt_tokens: self.prompt.len(), context_tokens });
         }
+        let is_within = |content: &Content| self.prompt.get(content.tokens.clone()).is_some();
+        require(self.contents.iter().all(is_within), "a run of content lies outside the prompt")?;
         let in_prompt = self.prompt.iter().map(|&token| ("the prompt", token));
         let in_bias = self.logit_bias.iter().map(|&(token, _)| ("logit_bias", token));
         if let Some((place, token)) = in_prompt.chain(in_bias).find(|&(_, token)| token as usize >= vocabulary) {

@@ -1,9 +1,8 @@
 //! Choosing a token from logits on the host.
 
 use std::cmp::Ordering;
-use std::collections::HashMap;
 
-use crate::{Draw, Logprobs, Penalties};
+use crate::{Draw, Logprobs};
 
 pub(crate) const NOT_NUMBERS: &str = "the model's logits are not finite numbers";
 
@@ -11,39 +10,6 @@ pub(crate) const NOT_NUMBERS: &str = "the model's logits are not finite numbers"
 pub(crate) fn are_numbers(logits: &[f32]) -> bool {
     logits.iter().fold(true, |all, &logit| all & (logit < f32::INFINITY))
         && logits.iter().any(|logit| logit.is_finite())
-}
-
-pub(crate) fn bias(logits: &mut [f32], biases: &[(u32, f32)]) {
-    for &(token, bias) in biases {
-        logits[token as usize] += bias;
-    }
-}
-
-pub(crate) fn penalise(logits: &mut [f32], penalties: Penalties, tokens: &[u32], prompt_tokens: usize) {
-    if penalties.repetition != 1.0 {
-        let mut seen = vec![false; logits.len()];
-        for &token in tokens {
-            if !std::mem::replace(&mut seen[token as usize], true) {
-                let logit = &mut logits[token as usize];
-                *logit = if *logit > 0.0 { *logit / penalties.repetition } else { *logit * penalties.repetition };
-            }
-        }
-    }
-    let mut counts = HashMap::<u32, f32>::new();
-    for &token in &tokens[prompt_tokens..] {
-        *counts.entry(token).or_default() += 1.0;
-    }
-    for (token, count) in counts {
-        logits[token as usize] -= penalties.presence + penalties.frequency * count;
-    }
-}
-
-pub(crate) fn mask(logits: &mut [f32], allowed: &[u32]) {
-    for (token, logit) in logits.iter_mut().enumerate() {
-        if allowed.get(token / 32).is_none_or(|word| word >> (token % 32) & 1 == 0) {
-            *logit = f32::NEG_INFINITY;
-        }
-    }
 }
 
 fn likelier_first(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
@@ -155,13 +121,6 @@ mod tests {
                 assert!((share - expected).abs() < 0.015 && (share == 0.0) == (expected == 0.0), "{draw:?}");
             }
         }
-    }
-
-    #[test]
-    fn only_repetition_counts_the_prompt() {
-        let mut logits = [2.0, -2.0, 4.0, 1.0];
-        penalise(&mut logits, Penalties { presence: 0.5, frequency: 0.25, repetition: 2.0 }, &[0, 0, 1, 2, 2], 3);
-        assert_eq!(logits, [1.0, -4.0, 1.0, 1.0]);
     }
 
     #[test]

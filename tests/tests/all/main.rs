@@ -11,6 +11,7 @@ mod lowering;
 mod models;
 mod offload;
 mod random_graphs;
+mod scheduling;
 
 /// Notes that a test could not run, or fails if `SINTER_REQUIRE` names what it lacked.
 fn skip(need: &str, why: impl std::fmt::Display) {

@@ -6,15 +6,18 @@
 mod bandwidth;
 mod expert_cache;
 mod memory;
+mod pinned_store;
 mod plan;
 mod prefill;
 mod routing;
+mod steering;
 mod step;
 mod tables;
 mod upload;
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use sinter_codegen::{Arg, DECODE_ROWS, HEADERS, Program, State};
@@ -23,10 +26,14 @@ use sinter_ir::Data;
 use sinter_weights::Model;
 
 use self::memory::{Call, Memory, Stage, read_region};
+use self::pinned_store::PinnedStore;
 pub use self::plan::{Machine, Parts, PlanSummary};
+use self::steering::SteeringTables;
 use self::step::{InputLayout, Row};
 use self::tables::TableReader;
-use crate::{Captured, Draw, EngineError, EngineOptions, Executor, ExpertCounts, LaunchTime, Limits, Span};
+use crate::{
+    Captured, Draw, EngineError, EngineOptions, Executor, ExpertCounts, LaunchTime, Limits, Span, Steering, Store,
+};
 
 /// In `EngineOptions::disabled_passes`, this makes every launch wait for the one before it.
 pub const DEPENDENT_LAUNCH: &str = "dependent_launch";
@@ -52,8 +59,9 @@ pub struct GpuExecutor {
     last_rows: Vec<Row>,
     /// The rows of the last prefill whose logits are in the head's arena.
     head_rows: Range<usize>,
+    steering: SteeringTables,
     memory: Memory,
-    device: Box<dyn Device>,
+    device: Arc<dyn Device>,
 }
 
 impl GpuExecutor {
@@ -87,8 +95,9 @@ impl GpuExecutor {
             last_rows: Vec::new(),
             head_rows: 0..0,
             program: plan.program,
+            steering: SteeringTables::new(&*device, &plan.limits)?,
             memory,
-            device,
+            device: device.into(),
         };
         let batches = (2..=executor.limits.sequences).map(|rows| (Stage::Batch, rows));
         for (stage, rows) in [(Stage::Single, 1), (Stage::Head, 1)].into_iter().chain(batches) {
@@ -222,8 +231,11 @@ impl Executor for GpuExecutor {
         if stage == Stage::Prefill {
             self.enqueue_prefill(spans, rows)?;
             self.prepare_head(rows - 1..rows, spans[0].draw)?;
+            let last = Span { start: spans[0].tokens.len() - 1, ..spans[0] };
+            self.steering.encode(&*self.device, &[last], self.memory.inputs_mut(Stage::Head))?;
             self.enqueue(&[], Stage::Head, 1)?;
         } else {
+            self.steering.encode(&*self.device, spans, self.memory.inputs_mut(stage))?;
             self.enqueue(spans, stage, rows)?;
         }
         self.device.synchronize()?;
@@ -231,6 +243,18 @@ impl Executor for GpuExecutor {
             .iter()
             .map(|&word| u32::from_le_bytes(word))
             .collect())
+    }
+
+    fn steer(&mut self, sequence: usize, steering: &Steering) -> Result<bool, EngineError> {
+        self.steering.steer(&*self.device, sequence, steering).map(|()| true)
+    }
+
+    fn allow(&mut self, sequence: usize, position: usize, mask: &[u32]) -> Result<(), EngineError> {
+        self.steering.allow(sequence, position, mask)
+    }
+
+    fn open_store(&mut self, bytes: usize) -> Option<Box<dyn Store>> {
+        Some(Box::new(PinnedStore::open(self, bytes)?))
     }
 
     fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {

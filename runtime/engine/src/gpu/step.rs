@@ -4,12 +4,12 @@ use sinter_codegen::{DECODE_ROWS, StagedRows};
 use sinter_weights::Model;
 
 use super::plan::ALIGN;
+use super::steering::STEERING_BYTES;
 use crate::{Draw, EngineError, Limits, Span};
 
-const SPAN_BYTES: usize = 16;
 const DRAW_BYTES: usize = 24;
 const ROW_BYTES: usize = 16;
-const DRAWS_OFFSET: usize = DECODE_ROWS * SPAN_BYTES;
+const DRAWS_OFFSET: usize = DECODE_ROWS * STEERING_BYTES;
 const ROWS_OFFSET: usize = DRAWS_OFFSET + DECODE_ROWS * DRAW_BYTES;
 
 /// One block, so that one copy uploads it. The `Step` comes first.
@@ -82,15 +82,14 @@ pub fn rows_of(spans: &[Span]) -> Vec<Row> {
     rows
 }
 
-/// `draws` has an entry for each span.
+pub fn put_words(out: &mut [u8], words: &[u32]) {
+    out.as_chunks_mut().0.iter_mut().zip(words).for_each(|(bytes, word)| *bytes = word.to_le_bytes());
+}
+
+/// `draws` has an entry for each span. No row is steered until `SteeringTables::encode` says so.
 pub fn encode(rows: &[Row], draws: &[Draw], out: &mut [u8]) {
     out[..ROWS_OFFSET].fill(0);
-    let mut put = |offset: usize, words: &[u32]| {
-        out[offset..].as_chunks_mut().0.iter_mut().zip(words).for_each(|(bytes, word)| *bytes = word.to_le_bytes());
-    };
-    for (index, span) in rows.chunk_by(|a, b| a.span_first_row == b.span_first_row).enumerate() {
-        put(index * SPAN_BYTES, &[span[0].span_first_row, span.len() as u32, span[0].sequence, span[0].position]);
-    }
+    let mut put = |offset: usize, words: &[u32]| put_words(&mut out[offset..], words);
     for (index, &Draw { temperature, top_k, top_p, min_p, seed }) in draws.iter().enumerate() {
         let words = [temperature.to_bits(), top_k, top_p.to_bits(), min_p.to_bits(), seed as u32, (seed >> 32) as u32];
         put(DRAWS_OFFSET + index * DRAW_BYTES, &words);

@@ -4,19 +4,29 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use super::prefix_tree::Key;
 use crate::sampling;
-use crate::{EngineError, Event, Executor, Finish, FinishReason, Logprobs, Penalties, Request, Sink, Span};
+use crate::{
+    EngineError, Event, Executor, ExpertCounts, Finish, FinishReason, Logprobs, Request, Sink, Span, Steering,
+};
 
 /// A chat template ends with a few tokens that open the reply, which the next turn's prompt may spell differently.
 const REPLY_OPENING_TOKENS: usize = 8;
 /// A shorter prefix is quicker to compute again than to snapshot.
 const MIN_SNAPSHOT_TOKENS: usize = 32;
-/// Each snapshot splits a chunk and copies the state, so only the first and the last few are taken.
-const MAX_SNAPSHOTS: usize = 4;
+/// Each snapshot splits a chunk, so a prompt gets no more than these: its first two places, and its last.
+const MAX_SNAPSHOTS: usize = 8;
+/// Where a prompt leaves a known one, a snapshot pays if it would have saved this many tokens.
+const MIN_BRANCH_TOKENS: usize = 512;
 
 pub(super) struct Job {
-    /// Its prompt has moved to `tokens`.
+    /// Its prompt has moved to `tokens`, and its bias to `steering`.
     request: Request,
+    steering: Steering,
+    /// Whether the executor applies `steering` and `mask`. If not, the token is drawn again here.
+    executor_steers: bool,
+    /// For the draw of the step that is running.
+    mask: Option<Vec<u32>>,
     sink: Sink,
     cancelled: Arc<AtomicBool>,
     pub tokens: Vec<u32>,
@@ -30,6 +40,9 @@ pub(super) struct Job {
     /// `None` once sent, or if not wanted.
     prompt_logprobs: Option<Vec<Logprobs>>,
     cached_tokens: usize,
+    matched_tokens: usize,
+    /// The executor's counts when it first ran.
+    experts_before: Option<ExpertCounts>,
     submitted: Instant,
     queued: Option<Duration>,
     first_token: Option<Duration>,
@@ -46,9 +59,20 @@ impl Job {
         points.sort_unstable();
         points.dedup();
         if points.len() > MAX_SNAPSHOTS {
-            points.drain(1..points.len() + 1 - MAX_SNAPSHOTS);
+            points.drain(2..points.len() + 2 - MAX_SNAPSHOTS);
         }
+        let steering = Steering {
+            logit_bias: std::mem::take(&mut request.logit_bias),
+            penalties: request.penalties,
+            prompt_tokens: tokens.len(),
+            drawable_tokens: request.drawable_tokens,
+        };
         Job {
+            steering,
+            executor_steers: false,
+            mask: None,
+            matched_tokens: 0,
+            experts_before: None,
             prompt_logprobs: request.prompt_logprobs.then(Vec::new),
             request,
             sink,
@@ -87,13 +111,48 @@ impl Job {
         &self.request.snapshot_at
     }
 
-    /// Returns whether this is the first time, and not a return after preemption.
-    pub fn admit(&mut self, sequence: usize, computed: usize) -> bool {
-        (self.sequence, self.computed) = (sequence, computed);
-        let first = self.queued.is_none();
-        self.cached_tokens = if first { computed } else { self.cached_tokens.min(computed) };
-        self.queued.get_or_insert(self.submitted.elapsed());
-        first
+    /// What the prefix cache knows the first `length` tokens by.
+    pub fn keys(&self, length: usize) -> Vec<Key> {
+        let mut keys: Vec<Key> = self.tokens[..length].iter().map(|&token| token.into()).collect();
+        for content in &self.request.contents {
+            let run = keys.iter_mut().take(content.tokens.end).skip(content.tokens.start);
+            run.zip(0..).for_each(|(key, offset)| *key = sampling::random_bits(content.hash, offset) | 1 << 63);
+        }
+        keys
+    }
+
+    /// Starts on `self.sequence`, which holds `computed` tokens where `matched` were known. Returns whether this is
+    /// the first time, and not a return after preemption.
+    pub fn admit(&mut self, executor: &mut dyn Executor, computed: usize, matched: usize) -> Result<bool, EngineError> {
+        self.computed = computed;
+        self.executor_steers = executor.steer(self.sequence, &self.steering)?;
+        if self.queued.is_some() {
+            self.cached_tokens = self.cached_tokens.min(computed);
+            return Ok(false);
+        }
+        (self.cached_tokens, self.matched_tokens) = (computed, matched);
+        (self.queued, self.experts_before) = (Some(self.submitted.elapsed()), executor.expert_counts()?);
+        let points = &mut self.request.snapshot_at;
+        let next = points.partition_point(|&point| point <= matched);
+        if matched >= points[..next].last().map_or(computed, |&before| before.max(computed)) + MIN_BRANCH_TOKENS {
+            points.insert(next, matched);
+        }
+        Ok(true)
+    }
+
+    /// Asks the constraint what may follow, if a step that runs up to `end` draws a token.
+    pub fn constrain(&mut self, executor: &mut dyn Executor, end: usize) -> Result<(), EngineError> {
+        let Some(constraint) = self.request.constraint.as_mut().filter(|_| end == self.tokens.len()) else {
+            return Ok(());
+        };
+        match constraint.mask() {
+            Ok(Some(mask)) if mask.iter().all(|&word| word == 0) => {
+                self.outcome = Some(Err("the request's constraints allow no token".into()));
+            }
+            Ok(mask) => self.mask = mask,
+            Err(cause) => self.outcome = Some(Err(cause)),
+        }
+        self.mask.as_ref().map_or(Ok(()), |mask| executor.allow(self.sequence, end - 1, mask))
     }
 
     pub fn span(&self, end: usize) -> Span<'_> {
@@ -152,15 +211,11 @@ impl Job {
         row: usize,
         drawn: u32,
     ) -> Result<Result<(u32, Option<Logprobs>), String>, EngineError> {
-        let request = &mut self.request;
-        let mask = match request.constraint.as_mut().map_or(Ok(None), |constraint| constraint.mask()) {
-            Ok(mask) => mask,
-            Err(cause) => return Ok(Err(cause)),
-        };
-        if drawn as usize >= executor.limits().vocabulary {
+        let (request, mask, vocabulary) = (&self.request, self.mask.take(), executor.limits().vocabulary);
+        if drawn as usize >= vocabulary {
             return Ok(Err(sampling::NOT_NUMBERS.into()));
         }
-        let adjusts = mask.is_some() || request.penalties != Penalties::NONE || !request.logit_bias.is_empty();
+        let adjusts = !self.executor_steers && (mask.is_some() || !self.steering.is_neutral(vocabulary));
         if !adjusts && request.logprobs.is_none() {
             return Ok(Ok((drawn, None)));
         }
@@ -171,11 +226,7 @@ impl Job {
         let mut token = drawn;
         if adjusts {
             let mut adjusted = logits.clone();
-            sampling::bias(&mut adjusted, &request.logit_bias);
-            sampling::penalise(&mut adjusted, request.penalties, &self.tokens, self.prompt_tokens);
-            if let Some(mask) = &mask {
-                sampling::mask(&mut adjusted, mask);
-            }
+            self.steering.apply(&mut adjusted, &self.tokens, mask.as_deref());
             match sampling::draw(&adjusted, request.draw, self.tokens.len() - 1) {
                 Some(allowed) => token = allowed,
                 None => return Ok(Err("the request's constraint and penalties allow no token".into())),
@@ -208,7 +259,12 @@ impl Job {
         }
     }
 
-    pub fn finish(mut self) {
+    /// `experts` are the executor's counts now.
+    pub fn finish(mut self, experts: Option<ExpertCounts>) {
+        let expert_hit_rate = experts.zip(self.experts_before).and_then(|(now, before)| {
+            let (hits, misses) = (now.hits - before.hits, now.misses - before.misses);
+            (hits + misses > 0).then(|| hits as f64 / (hits + misses) as f64)
+        });
         let total = self.submitted.elapsed();
         let event = match self.outcome.take().unwrap_or(Ok(FinishReason::Cancelled)) {
             Err(cause) => Event::Failed(cause),
@@ -216,6 +272,8 @@ impl Job {
                 reason,
                 prompt_tokens: self.prompt_tokens,
                 cached_tokens: self.cached_tokens,
+                matched_tokens: self.matched_tokens,
+                expert_hit_rate,
                 completion_tokens: self.tokens.len() - self.prompt_tokens,
                 queued: self.queued.unwrap_or(total),
                 first_token: self.first_token,
@@ -228,6 +286,6 @@ impl Job {
     /// A request that had already reached its end keeps it.
     pub fn abort(mut self, cause: &str) {
         self.outcome.get_or_insert_with(|| Err(cause.into()));
-        self.finish();
+        self.finish(None);
     }
 }

@@ -4,7 +4,8 @@ use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
 
 use crate::sampling::{draw, random_bits};
-use crate::{Captured, EngineError, Executor, Limits, Span};
+use crate::store::HeapStore;
+use crate::{Captured, Direction, EngineError, Executor, Limits, Span, Store, StoreSize};
 
 pub const VOCABULARY: usize = 40;
 /// Tokens that make a step fail, panic, or give logits that are not numbers. The mock never generates them.
@@ -17,7 +18,9 @@ pub type Steps = Arc<Mutex<Vec<Vec<(usize, usize, usize)>>>>;
 
 pub struct Mock {
     pub limits: Limits,
-    pages: Vec<u32>,
+    pages: Arc<Mutex<Vec<u32>>>,
+    /// The pages that its store holds.
+    pub spill_pages: usize,
     /// A running hash for each sequence, if the mock has fixed-size state.
     hashes: Option<Vec<u64>>,
     rows: Vec<Vec<f32>>,
@@ -42,7 +45,39 @@ impl Mock {
         let limits =
             Limits { vocabulary: VOCABULARY, sequences, chunk_tokens, context_tokens: 4096, page_tokens: 4, pages };
         let hashes = has_fixed_state.then(|| vec![1; sequences]);
-        Mock { limits, pages: vec![0; 4 * pages], hashes, rows: Vec::new(), steps: Steps::default(), gate: None }
+        let pages = Arc::new(Mutex::new(vec![0; 4 * pages]));
+        Mock { limits, pages, spill_pages: 0, hashes, rows: Vec::new(), steps: Steps::default(), gate: None }
+    }
+}
+
+struct MockStore {
+    snapshots: HeapStore,
+    slots: Vec<[u32; 4]>,
+    pages: Arc<Mutex<Vec<u32>>>,
+}
+
+impl Store for MockStore {
+    fn size(&self) -> StoreSize {
+        StoreSize { page_bytes: 16, pages: self.slots.len(), ..self.snapshots.size() }
+    }
+
+    fn copy_snapshot(
+        &mut self,
+        executor: &mut dyn Executor,
+        direction: Direction,
+        sequence: usize,
+        slot: u32,
+    ) -> Result<(), EngineError> {
+        self.snapshots.copy_snapshot(executor, direction, sequence, slot)
+    }
+
+    fn copy_pages(&mut self, direction: Direction, pairs: &[(u32, u32)]) -> Result<(), EngineError> {
+        let mut pages = self.pages.lock().unwrap();
+        for &(page, slot) in pairs {
+            let (page, slot) = (&mut pages.as_chunks_mut().0[page as usize], &mut self.slots[slot as usize]);
+            if direction == Direction::ToStore { *slot = *page } else { *page = *slot }
+        }
+        Ok(())
     }
 }
 
@@ -58,6 +93,7 @@ impl Executor for Mock {
             .push(spans.iter().map(|span| (span.sequence, span.start, span.tokens.len())).collect());
         let _ = self.gate.as_ref().map(Receiver::recv);
         self.rows.clear();
+        let mut pages = self.pages.lock().unwrap();
         let mut drawn = Vec::new();
         for span in spans {
             let most_tokens = if spans.len() == 1 { self.limits.chunk_tokens } else { 1 };
@@ -69,8 +105,8 @@ impl Executor for Mock {
             }
             let place = |position: usize| span.pages[position / 4] as usize * 4 + position % 4;
             for position in span.start..span.tokens.len() {
-                self.pages[place(position)] = span.tokens[position];
-                let held: Vec<u32> = (0..=position).map(|position| self.pages[place(position)]).collect();
+                pages[place(position)] = span.tokens[position];
+                let held: Vec<u32> = (0..=position).map(|position| pages[place(position)]).collect();
                 if let Some(hashes) = &mut self.hashes {
                     let before = if position == 0 { 0 } else { hashes[span.sequence] };
                     hashes[span.sequence] = random_bits(before, span.tokens[position].into());
@@ -103,8 +139,13 @@ impl Executor for Mock {
     }
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<(), EngineError> {
-        self.pages.copy_within(4 * from as usize..4 * from as usize + 4, 4 * to as usize);
+        self.pages.lock().unwrap().copy_within(4 * from as usize..4 * from as usize + 4, 4 * to as usize);
         Ok(())
+    }
+
+    fn open_store(&mut self, bytes: usize) -> Option<Box<dyn Store>> {
+        let (snapshots, slots) = (HeapStore::new(self, bytes).ok()?, vec![[0; 4]; self.spill_pages]);
+        Some(Box::new(MockStore { snapshots, slots, pages: self.pages.clone() }))
     }
 
     fn bytes_per_token(&self, position: usize) -> u64 {

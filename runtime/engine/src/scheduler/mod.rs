@@ -1,13 +1,14 @@
 //! Turns requests into steps of an executor, on a thread of its own.
 //!
 //! This file is the handle that callers hold. `worker` decides what each step runs, `job` follows one request, and
-//! `pages` and `prefix_cache` keep account of state.
+//! `prefix_cache` keeps account of state, with `pages` and `prefix_tree`.
 
 mod job;
 #[cfg(test)]
 mod mock;
 mod pages;
 mod prefix_cache;
+mod prefix_tree;
 #[cfg(test)]
 mod tests;
 mod worker;
@@ -17,20 +18,23 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
-use crate::{Executor, Limits, Request, Sink, SubmitError};
+use crate::store::HeapStore;
+use crate::{EngineError, Executor, ExpertCounts, Limits, Request, Sink, Store, SubmitError};
 use job::Job;
+use prefix_cache::PrefixCache;
 
 #[derive(Clone, Copy, Debug)]
 pub struct SchedulerOptions {
     /// Requests that may wait for their turn.
     pub queue_requests: usize,
-    /// Host memory for the prefix cache's snapshots. 0 switches the cache off.
+    /// Host memory for the prefix cache's snapshots and spilled pages. It takes no more than half of what the loaded
+    /// model leaves available. 0 switches the cache off.
     pub prefix_cache_bytes: usize,
 }
 
 impl Default for SchedulerOptions {
     fn default() -> SchedulerOptions {
-        SchedulerOptions { queue_requests: 256, prefix_cache_bytes: 2 << 30 }
+        SchedulerOptions { queue_requests: 256, prefix_cache_bytes: 8 << 30 }
     }
 }
 
@@ -51,6 +55,8 @@ pub struct Stats {
     pub pages_used: usize,
     /// Held only by the prefix cache, which gives them up on demand.
     pub pages_cached: usize,
+    /// In host memory, and not among `pages`.
+    pub pages_spilled: usize,
     pub snapshot_bytes: usize,
     /// This and the rest are totals since the start. It includes `cached_tokens`.
     pub prompt_tokens: u64,
@@ -59,6 +65,8 @@ pub struct Stats {
     pub steps: u64,
     /// Times that a request gave up its pages, to be computed again later.
     pub preemptions: u64,
+    /// `None` when no expert is offloaded.
+    pub experts: Option<ExpertCounts>,
 }
 
 struct State {
@@ -124,18 +132,39 @@ impl Drop for Ticket {
     }
 }
 
+fn open_store(executor: &mut dyn Executor, most_bytes: usize) -> Result<Box<dyn Store>, EngineError> {
+    let spare_bytes = crate::host_memory::available_bytes().map_or(usize::MAX, |available| (available / 2) as usize);
+    let bytes = most_bytes.min(spare_bytes);
+    let store = match executor.open_store(bytes) {
+        Some(store) => store,
+        None => Box::new(HeapStore::new(executor, bytes)?),
+    };
+    let size = store.size();
+    if most_bytes > 0 && size.snapshot_bytes > 0 && size.snapshots == 0 {
+        let (snapshot_mib, mib) = (size.snapshot_bytes.div_ceil(1 << 20), bytes >> 20);
+        tracing::warn!("no prefix is cached: a snapshot takes {snapshot_mib} MiB, and the cache may have {mib} MiB");
+    } else if size.bytes() > 0 {
+        let (mib, tokens) = (size.bytes().div_ceil(1 << 20), size.pages * executor.limits().page_tokens);
+        tracing::info!("prefix cache: {mib} MiB of host memory for {} snapshots and {tokens} tokens", size.snapshots);
+    }
+    Ok(store)
+}
+
 impl Engine {
-    pub fn start(executor: Box<dyn Executor>, options: SchedulerOptions) -> Engine {
+    pub fn start(mut executor: Box<dyn Executor>, options: SchedulerOptions) -> Engine {
         let mut limits = executor.limits();
         limits.context_tokens = limits.context_tokens.min(limits.pages.saturating_mul(limits.page_tokens));
         let stats = Stats { pages: limits.pages, ..Stats::default() };
         let state = Mutex::new(State { arrivals: VecDeque::new(), stats, health: Health::Ready });
         let shared = Arc::new(Shared { state, wake: Condvar::new() });
         let for_thread = shared.clone();
-        let thread = std::thread::Builder::new()
-            .name("engine".into())
-            .spawn(move || worker::run(executor, limits, options, &for_thread))
-            .map_err(|error| shared.lock().health = Health::Failed(format!("cannot start a thread: {error}")));
+        let thread = open_store(executor.as_mut(), options.prefix_cache_bytes).and_then(|store| {
+            let cache = PrefixCache::new(store, limits.pages, limits.page_tokens);
+            let run = move || worker::run(executor, limits, cache, options.prefix_cache_bytes > 0, &for_thread);
+            let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
+            thread.map_err(|error| EngineError(format!("cannot start a thread: {error}")))
+        });
+        let thread = thread.map_err(|error| shared.lock().health = Health::Failed(error.0));
         let owner = Arc::new(Owner { shared, thread: Mutex::new(thread.ok()) });
         Engine { owner, limits, queue_requests: options.queue_requests }
     }

@@ -71,12 +71,14 @@ fn reusing(prompt: &[u32], max_tokens: usize) -> Request {
 #[test]
 fn tokens_do_not_depend_on_batching_preemption_or_the_cache() {
     let (mut preemptions, mut cached_tokens) = (0, 0);
-    for seed in 0..60 {
+    for seed in 0..300 {
         let mut picks = (0..).map(|at| random_bits(seed, at) as usize);
         let mut pick = |below: usize| picks.next().unwrap() % below;
         let pages = 1 + pick(40);
-        let (engine, _, gate) =
-            start_gated(Mock::new(1 + pick(8), 1 + pick(20), pages, seed % 2 == 0), SchedulerOptions::default());
+        let mut mock = Mock::new(1 + pick(8), 1 + pick(20), pages, seed % 2 == 0);
+        mock.spill_pages = pick(3) * pick(40);
+        let options = SchedulerOptions { prefix_cache_bytes: 4 + 8 * pick(20), ..SchedulerOptions::default() };
+        let (engine, _, gate) = start_gated(mock, options);
         let mut clients = Vec::new();
         for index in 0..40 {
             let mut tokens = prompt(pick(3) as u64, 1 + pick(4 * pages - 1));
@@ -308,6 +310,45 @@ fn snapshot_of_the_system_turn_outlasts_a_long_conversation() {
     let turn = |tokens: &[u32]| run(&engine, Request { snapshot_at: vec![40, tokens.len() - 2], ..reusing(tokens, 2) });
     (5..20).for_each(|turns| drop(turn(&prompt(1, 10 * turns)).unwrap()));
     assert_eq!(turn(&[prompt(1, 40), prompt(2, 10)].concat()).unwrap().1.cached_tokens, 40);
+}
+
+#[test]
+fn conversation_outlasts_side_requests_that_fill_the_pool_and_the_snapshots() {
+    for has_fixed_state in [false, true] {
+        let mut mock = Mock::new(1, 64, 130, has_fixed_state);
+        mock.spill_pages = 300;
+        let options = SchedulerOptions { prefix_cache_bytes: 12 * size_of::<u64>(), ..SchedulerOptions::default() };
+        let (engine, main) = (Engine::start(Box::new(mock), options), prompt(1, 500));
+        run(&engine, reusing(&main, 1)).unwrap();
+        (2..14).for_each(|seed| drop(run(&engine, reusing(&prompt(seed, 40), 3)).unwrap()));
+        assert!(engine.stats().pages_spilled > 30);
+        let next = [main, prompt(20, 10)].concat();
+        let (tokens, finish) = run(&engine, reusing(&next, 4)).unwrap();
+        assert_eq!((tokens, finish.cached_tokens), (expected(&next, 4, Draw::GREEDY), 500));
+    }
+}
+
+#[test]
+fn place_where_prompts_part_gets_a_snapshot() {
+    let engine = start(Mock::new(1, 256, 1000, true));
+    let turn = |ending| run(&engine, reusing(&[prompt(1, 601), vec![ending; 50]].concat(), 1)).unwrap().1;
+    let found = [1, 2, 3].map(turn).map(|finish| (finish.matched_tokens, finish.cached_tokens));
+    assert_eq!(found, [(0, 0), (601, 0), (601, 601)]);
+}
+
+#[test]
+fn content_is_cached_by_its_hash() {
+    let engine = start(Mock::new(1, 16, 100, false));
+    let request = |hash| Request { contents: vec![Content { tokens: 10..30, hash }], ..reusing(&prompt(1, 40), 1) };
+    assert_eq!([1, 2, 1].map(|hash| run(&engine, request(hash)).unwrap().1.cached_tokens), [0, 10, 39]);
+}
+
+#[test]
+fn padding_is_never_drawn() {
+    let request =
+        Request { drawable_tokens: 3, draw: Draw { temperature: 9.0, ..Draw::GREEDY }, ..Request::new(vec![1], 50) };
+    let tokens = run(&start(Mock::new(1, 8, 100, false)), request).unwrap().0;
+    assert_eq!((tokens.iter().min(), tokens.iter().max()), (Some(&0), Some(&2)));
 }
 
 #[test]

@@ -9,13 +9,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use super::job::Job;
-use super::pages::Pages;
-use super::prefix_cache::{Hit, PrefixCache};
-use super::{Health, SchedulerOptions, Shared, Stats};
+use super::prefix_cache::PrefixCache;
+use super::{Health, Shared, Stats};
 use crate::{EngineError, Executor, Limits, Span};
 
 /// After a chunk of prefill, decoding runs for the chunk's time divided by this, and at least one step.
 const PREFILL_TO_DECODE_TIME: u32 = 4;
+/// Reading the expert counts waits for the device, so a long reply does it only once in this many steps.
+const EXPERT_COUNT_STEPS: u64 = 128;
 
 struct Worker {
     executor: Box<dyn Executor>,
@@ -25,25 +26,21 @@ struct Worker {
     running: Vec<Job>,
     /// Those that are owed their last event.
     retired: Vec<Job>,
-    pages: Pages,
     cache: PrefixCache,
     caches: bool,
-    has_fixed_state: bool,
     decode_credit: Duration,
     stats: Stats,
 }
 
-pub(super) fn run(executor: Box<dyn Executor>, limits: Limits, options: SchedulerOptions, shared: &Shared) {
+pub(super) fn run(executor: Box<dyn Executor>, limits: Limits, cache: PrefixCache, caches: bool, shared: &Shared) {
     let mut worker = Worker {
         executor,
         limits,
         waiting: VecDeque::new(),
         running: Vec::new(),
         retired: Vec::new(),
-        pages: Pages::new(limits.pages),
-        cache: PrefixCache::new(options.prefix_cache_bytes, limits.page_tokens),
-        caches: options.prefix_cache_bytes > 0,
-        has_fixed_state: false,
+        cache,
+        caches,
         decode_credit: Duration::ZERO,
         stats: shared.lock().stats,
     };
@@ -59,7 +56,8 @@ pub(super) fn run(executor: Box<dyn Executor>, limits: Limits, options: Schedule
         tracing::error!("the engine has stopped: {cause}");
         state.health = Health::Failed(cause.clone());
     }
-    state.stats = Stats { running: 0, waiting: 0, pages_used: 0, pages_cached: 0, snapshot_bytes: 0, ..state.stats };
+    state.stats = Stats { running: 0, waiting: 0, pages_used: 0, pages_cached: 0, ..state.stats };
+    (state.stats.snapshot_bytes, state.stats.pages_spilled) = (0, 0);
     let arrivals = std::mem::take(&mut state.arrivals);
     drop(state);
     for job in worker.retired.into_iter().chain(worker.running).chain(worker.waiting).chain(arrivals) {
@@ -69,7 +67,7 @@ pub(super) fn run(executor: Box<dyn Executor>, limits: Limits, options: Schedule
 
 impl Worker {
     fn serve(&mut self, shared: &Shared) -> Result<(), EngineError> {
-        self.has_fixed_state = self.caches && !self.executor.snapshot(0)?.is_empty();
+        self.stats.experts = self.executor.expert_counts()?;
         while self.collect_arrivals(shared) {
             self.retire(shared)?;
             while self.admit()? {}
@@ -93,32 +91,25 @@ impl Worker {
     }
 
     fn publish(&mut self, shared: &Shared) {
-        let pages_used = self.pages_used();
+        let (pages_used, stored) = (self.cache.pages.held(), self.cache.stored());
         shared.lock().stats = Stats {
             running: self.running.len(),
             waiting: self.waiting.len(),
             pages_used,
-            pages_cached: self.limits.pages - self.pages.free() - pages_used,
-            snapshot_bytes: self.cache.snapshot_bytes(),
+            pages_cached: self.limits.pages - self.cache.pages.free() - pages_used,
+            pages_spilled: stored.pages,
+            snapshot_bytes: stored.snapshots * stored.snapshot_bytes,
             ..self.stats
         };
-    }
-
-    /// Sequences share only leading pages, so each adds what follows its longest overlap with an older one.
-    fn pages_used(&self) -> usize {
-        let overlap = |a: &Job, b: &Job| a.pages.iter().zip(&b.pages).take_while(|(a, b)| a == b).count();
-        let own = |(index, job): (usize, &Job)| {
-            job.pages.len() - self.running[..index].iter().map(|older| overlap(older, job)).max().unwrap_or(0)
-        };
-        self.running.iter().enumerate().map(own).sum()
     }
 
     /// The statistics are up to date by the time a request hears that it is over.
     fn retire(&mut self, shared: &Shared) -> Result<(), EngineError> {
         while let Some(index) = self.running.iter().position(Job::is_over) {
+            self.stats.experts = self.executor.expert_counts()?;
             self.remember(index)?;
             let mut job = self.running.remove(index);
-            self.pages.release(std::mem::take(&mut job.pages));
+            self.cache.pages.release(std::mem::take(&mut job.pages));
             self.retired.push(job);
         }
         while let Some(index) = self.waiting.iter().position(Job::is_over) {
@@ -128,7 +119,7 @@ impl Worker {
             self.publish(shared);
         }
         while let Some(job) = self.retired.pop() {
-            job.finish();
+            job.finish(self.stats.experts);
         }
         Ok(())
     }
@@ -136,17 +127,12 @@ impl Worker {
     /// Adds what a running job has computed to the prefix cache.
     fn remember(&mut self, index: usize) -> Result<(), EngineError> {
         let job = &self.running[index];
-        let tokens = &job.tokens[..job.computed];
-        if self.caches && job.writes_cache() && !tokens.is_empty() && !self.cache.holds(tokens) {
-            let snapshot = if self.has_fixed_state { self.executor.snapshot(job.sequence)? } else { Vec::new() };
-            self.cache.insert(tokens, &job.pages, snapshot, &mut self.pages);
+        if self.caches && job.writes_cache() && job.computed > 0 {
+            let keys = job.keys(job.computed);
+            self.cache.refresh(&keys, job.snapshot_points());
+            self.cache.insert(self.executor.as_mut(), job.sequence, &keys, &job.pages)?;
         }
         Ok(())
-    }
-
-    fn allocate(&mut self) -> Option<u32> {
-        while self.pages.free() == 0 && self.cache.shrink(&mut self.pages) {}
-        self.pages.allocate()
     }
 
     /// Starts the request at the head of the queue, if there is room for it.
@@ -157,44 +143,24 @@ impl Worker {
         };
         let needed = job.tokens.len().div_ceil(self.limits.page_tokens);
         // A spare page for each running request keeps a newcomer from being preempted at once.
-        let available = (self.limits.pages - self.pages_used()).saturating_sub(self.running.len());
+        let available = (self.limits.pages - self.cache.pages.held()).saturating_sub(self.running.len());
         if needed > available {
             return Ok(false);
         }
-        // Earlier branch points are not passed again, so their snapshots must outlast those of later turns.
-        job.snapshot_points().iter().for_each(|&point| self.cache.refresh(&job.tokens[..point]));
         // The last token always runs, for its logits.
-        let resumable = &job.tokens[..job.tokens.len() - 1];
-        let hit = if job.reads_cache() { self.cache.find(resumable, &mut self.pages) } else { None };
-        let (computed, mut pages) = match hit {
-            Some(hit) => self.resume(sequence, hit)?,
-            None => (0, Vec::new()),
-        };
-        while pages.len() < needed {
-            pages.push(self.allocate().ok_or_else(|| EngineError("the scheduler lost count of its pages".into()))?);
-        }
-        let Some(mut job) = self.waiting.pop_front() else { return Ok(false) };
-        job.pages = pages;
-        if job.admit(sequence, computed) {
+        let keys = job.keys(if self.caches && job.reads_cache() { job.tokens.len() - 1 } else { 0 });
+        // Earlier branch points are not passed again, so their snapshots must outlast those of later turns.
+        self.cache.refresh(&keys, job.snapshot_points());
+        let (hit, matched) = self.cache.find(&keys);
+        let pages = self.cache.start(self.executor.as_mut(), sequence, hit, needed)?;
+        self.running.extend(self.waiting.pop_front());
+        let Some(job) = self.running.last_mut() else { return Ok(false) };
+        (job.sequence, job.pages) = (sequence, pages);
+        if job.admit(self.executor.as_mut(), hit.map_or(0, |hit| hit.tokens), matched)? {
             self.stats.prompt_tokens += job.prompt_tokens as u64;
-            self.stats.cached_tokens += computed as u64;
+            self.stats.cached_tokens += job.computed as u64;
         }
-        self.running.push(job);
         Ok(true)
-    }
-
-    /// Returns the tokens that the sequence now holds, and their pages. Its last page is its own if partly filled.
-    fn resume(&mut self, sequence: usize, mut hit: Hit) -> Result<(usize, Vec<u32>), EngineError> {
-        let whole = hit.tokens / self.limits.page_tokens;
-        if let Some(&partial) = hit.pages.get(whole) {
-            // With no page left, the cache is empty and nothing is running, so the partial page has no other holder.
-            if let Some(copy) = self.allocate() {
-                self.executor.copy_page(partial, copy)?;
-                self.pages.release(vec![std::mem::replace(&mut hit.pages[whole], copy)]);
-            }
-        }
-        self.executor.restore(sequence, &hit.snapshot)?;
-        Ok((hit.tokens, hit.pages))
     }
 
     fn step(&mut self) -> Result<(), EngineError> {
@@ -218,7 +184,8 @@ impl Worker {
     fn prefill(&mut self, index: usize) -> Result<(), EngineError> {
         let job = &self.running[index];
         let mut end = job.tokens.len().min(job.computed + self.limits.chunk_tokens);
-        let points = if self.has_fixed_state && job.writes_cache() { job.snapshot_points() } else { &[] };
+        let takes_snapshots = self.caches && self.cache.needs_snapshots() && job.writes_cache();
+        let points = if takes_snapshots { job.snapshot_points() } else { &[] };
         let point = points.iter().copied().find(|&point| job.computed < point && point <= end);
         end = point.unwrap_or(end);
         self.run(&[(index, end)])?;
@@ -230,7 +197,7 @@ impl Worker {
         while let Some(job) = self.running.get(index) {
             if job.tokens.len() <= job.pages.len() * self.limits.page_tokens {
                 index += 1;
-            } else if let Some(page) = self.allocate() {
+            } else if let Some(page) = self.cache.allocate()? {
                 self.running[index].pages.push(page);
             } else {
                 self.preempt_youngest()?;
@@ -242,11 +209,9 @@ impl Worker {
     }
 
     fn preempt_youngest(&mut self) -> Result<(), EngineError> {
-        if !self.has_fixed_state {
-            self.remember(self.running.len() - 1)?;
-        }
+        self.remember(self.running.len() - 1)?;
         if let Some(mut job) = self.running.pop() {
-            self.pages.release(std::mem::take(&mut job.pages));
+            self.cache.pages.release(std::mem::take(&mut job.pages));
             self.stats.preemptions += 1;
             self.waiting.push_front(job);
         }
@@ -255,12 +220,16 @@ impl Worker {
 
     /// Runs each listed job up to the given length.
     fn run(&mut self, work: &[(usize, usize)]) -> Result<(), EngineError> {
+        work.iter().try_for_each(|&(index, end)| self.running[index].constrain(self.executor.as_mut(), end))?;
         let spans: Vec<Span> = work.iter().map(|&(index, end)| self.running[index].span(end)).collect();
         let drawn = self.executor.step(&spans)?;
         if drawn.len() != work.len() {
             return Err(EngineError(format!("a step of {} spans drew {} tokens", work.len(), drawn.len())));
         }
         self.stats.steps += 1;
+        if self.stats.steps.is_multiple_of(EXPERT_COUNT_STEPS) {
+            self.stats.experts = self.executor.expert_counts()?;
+        }
         for (row, (&(index, end), token)) in work.iter().zip(drawn).enumerate() {
             let job = &mut self.running[index];
             let before = job.tokens.len();
