@@ -37,6 +37,11 @@ impl<'a> Assembler<'a> {
     }
 
     pub fn routine(&mut self, plan: &Plan) -> Result<Routine, CompileError> {
+        Ok(self.routine_and_commit(plan)?.0)
+    }
+
+    /// With the launches that apply what a plan of long spans has only logged.
+    pub fn routine_and_commit(&mut self, plan: &Plan) -> Result<(Routine, Vec<Launch>), CompileError> {
         let mut emitter = Emitter::new(self.graph, self.weights, &self.options, plan, &mut self.resources);
         let rows = emitter.max_rows();
         let mut all = write_kernels(&mut emitter)?;
@@ -50,11 +55,13 @@ impl<'a> Assembler<'a> {
                 traffic: Traffic::default(),
             });
         }
+        let (commits, log_bytes) = (emitter.commit_kernels(), emitter.log_bytes);
         let batches_bytes = emitter.batches_bytes.next_multiple_of(256);
         let arena = plan_memory(plan, rows, &all.iter().map(|stages| stages.scratch_bytes).collect::<Vec<_>>());
         let region = |buffer| region(plan, &arena, buffer);
         let feed = |&buffer| (buffer, self.resources.input(plan.buffer(buffer), rows));
         let fed: HashMap<BufferId, Arg> = plan.fed.iter().map(feed).collect();
+        let log = |offset: usize| Arg::Arena(arena.bytes + batches_bytes + offset);
         let mut launches = Vec::new();
         for (stages, &scratch) in all.into_iter().zip(&arena.scratch_offsets) {
             let count = stages.kernels.len();
@@ -63,6 +70,7 @@ impl<'a> Assembler<'a> {
                     Operand::Buffer(buffer) => fed.get(&buffer).copied().unwrap_or(Arg::Arena(region(buffer).offset)),
                     Operand::Scratch => Arg::Arena(scratch),
                     Operand::Batches => Arg::Arena(arena.bytes),
+                    Operand::Log(offset) => log(offset),
                     Operand::Fixed(arg) => arg,
                 };
                 let mut launch = Launch {
@@ -82,12 +90,38 @@ impl<'a> Assembler<'a> {
                 launches.push(launch);
             }
         }
-        Ok(Routine {
+        let commit = commits.into_iter().map(|mut kernel| {
+            for operand in &mut kernel.operands {
+                if let Operand::Log(offset) = *operand {
+                    *operand = Operand::Fixed(log(offset));
+                }
+            }
+            self.lone_launch(kernel)
+        });
+        let commit = commit.collect::<Result<_, _>>()?;
+        let routine = Routine {
             launches,
-            arena_bytes: arena.bytes + batches_bytes,
+            arena_bytes: arena.bytes + batches_bytes + log_bytes,
             input: plan.input.map(region),
             output: region(plan.output),
             exports: plan.exports.iter().copied().map(region).collect(),
+        };
+        Ok((routine, commit))
+    }
+
+    /// For a kernel that stands outside any plan, and so has only fixed operands.
+    pub fn lone_launch(&mut self, kernel: Emitted) -> Result<Launch, CompileError> {
+        let arg = |operand: &Operand| match *operand {
+            Operand::Fixed(arg) => arg,
+            _ => unreachable!("only a plan has buffers and scratch"),
+        };
+        Ok(Launch {
+            name: kernel.label.into(),
+            grid: kernel.grid,
+            args: kernel.operands.iter().map(arg).collect(),
+            kernel: self.intern(kernel).map_err(CompileError)?,
+            writes: Vec::new(),
+            traffic: Traffic::default(),
         })
     }
 
@@ -161,6 +195,9 @@ fn write_kernels(out: &mut Emitter) -> Result<Vec<Stages>, CompileError> {
                 stages.0.push(out.matvec_kernel(segments, &launch.sections, &|route| settled.contains(&route)));
                 out.release_late = false;
                 Ok(stages)
+            }
+            Work::DeltaStep { node, inputs, epilogue } if plan.long_spans => {
+                out.delta_span_kernel(*node, inputs, epilogue, &launch.sections).map(alone)
             }
             Work::DeltaStep { node, inputs, epilogue } => {
                 out.delta_step_kernel(*node, inputs, epilogue, &launch.sections).map(alone)

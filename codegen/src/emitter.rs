@@ -3,6 +3,7 @@
 use sinter_ir::{Graph, ValueId, Weights};
 use sinter_lowering::{BufferId, Expr, Index, Phase, Plan, Section, Segment, Target, WARP};
 
+use crate::delta_span::Logged;
 use crate::recipes::Grid;
 use crate::resources::Resources;
 use crate::section::{Holes, SectionWriter, longest_loop, team_for};
@@ -21,6 +22,9 @@ pub(crate) struct Emitter<'a, 'graph> {
     /// The route and batch size that `Operand::Batches` now holds, and the most room that it needs.
     pub batched: Option<(ValueId, usize)>,
     pub batches_bytes: usize,
+    /// The states that `Operand::Log` holds updates for, and its size.
+    pub logged: Vec<Logged>,
+    pub log_bytes: usize,
     /// The blocks along x that earlier parts of the kernel have taken.
     taken: usize,
     /// Whether the grid's y counts rows. Otherwise parts that work row by row are repeated along x.
@@ -46,6 +50,8 @@ impl<'a, 'graph> Emitter<'a, 'graph> {
             release_late: false,
             batched: None,
             batches_bytes: 0,
+            logged: Vec::new(),
+            log_bytes: 0,
             taken: 0,
             rows_along_y: true,
         }

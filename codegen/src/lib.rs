@@ -5,7 +5,9 @@
 
 mod arithmetic;
 mod assemble;
+mod delta_span;
 mod delta_step;
+mod drafting;
 mod emitter;
 mod expert_cache;
 mod format;
@@ -22,9 +24,10 @@ mod section;
 mod traffic;
 mod writer;
 
-use sinter_ir::{Graph, Weights};
+use sinter_ir::{DRAFT_ENTRY, Graph, Weights};
 use sinter_lowering::{LowerOptions, LoweringError, OPTIONAL_PASSES, Phase, lower, lower_entry};
 
+pub use drafting::{Drafting, HIDDEN_TOKENS, RoundArg};
 pub use layout::Layout;
 pub use program::*;
 pub use recipes::TICKETS;
@@ -75,10 +78,11 @@ pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -
         kernels: Vec::new(),
         by_text: Default::default(),
     };
-    let (single, batch) = (assembler.routine(&plans.single)?, assembler.routine(&plans.batch)?);
-    let (prefill, head) = (assembler.routine(&plans.prefill)?, assembler.routine(&plans.head)?);
+    let (mut single, mut batch) = (assembler.routine(&plans.single)?, assembler.routine(&plans.batch)?);
+    let (mut prefill, head) = (assembler.routine(&plans.prefill)?, assembler.routine(&plans.head)?);
+    let drafting = assembler.drafting(&plans, [&mut single, &mut batch, &mut prefill])?;
     let mut entries = Vec::new();
-    for (name, entry) in &graph.entries {
+    for (name, entry) in graph.entries.iter().filter(|entry| entry.0 != DRAFT_ENTRY) {
         let options = CompileOptions { stage_tables: false, replay_routing: false, ..options.clone() };
         let plan = lower_entry(entry, weights, &options.lowering(), Phase::Prefill)?;
         assembler.enter(entry, options)?;
@@ -93,6 +97,7 @@ pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -
         batch,
         prefill,
         head,
+        drafting,
         entries,
         inputs,
         statics,

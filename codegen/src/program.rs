@@ -3,8 +3,8 @@
 use sinter_ir::{Data, MatrixId, ParamId, ValueId};
 use sinter_lowering::{HostIndex, Storage};
 
-use crate::Layout;
 use crate::recipes::Grid;
+use crate::{Drafting, Layout, RoundArg};
 
 /// The most rows of a decode step: the columns of one `mma`.
 pub const DECODE_ROWS: usize = 8;
@@ -42,7 +42,8 @@ pub struct Program {
     /// Turns rows of `prefill.output`, copied into `head.input`, into logits, and samples. It touches no state, and
     /// needs a `Step` of its own for the draws and positions.
     pub head: Routine,
-    /// For each of the graph's entries, a routine that runs one span up to the entry's output.
+    pub drafting: Option<Drafting>,
+    /// For each of the graph's other entries, a routine that runs one span up to the entry's output.
     pub entries: Vec<(String, Routine)>,
     pub inputs: Vec<Input>,
     pub statics: Vec<Static>,
@@ -143,6 +144,7 @@ pub enum Arg {
     Tickets,
     /// `u32[DECODE_ROWS]`: the sampled tokens.
     Sampled,
+    Round(RoundArg),
     /// A byte offset into the routine's arena.
     Arena(usize),
     Input(usize),
@@ -170,6 +172,8 @@ pub enum Static {
     Const(Data),
     /// `Layout::bytes` bytes, from `Layout::pack`.
     Packed(MatrixId, Layout),
+    /// A bank that is always resident, and is not among `Program::banks`.
+    Experts(Bank),
     /// A whole plane of a table, exactly as `Weights::read_plane` gives it. That of a streamed table belongs in host
     /// memory that kernels can read.
     Plane {

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use sinter_ir::{DType, Graph, MatrixId, Op, ParamId, ValueId, Weights};
+use sinter_ir::{DRAFT_ENTRY, DType, Graph, MatrixId, Op, ParamId, ValueId, Weights};
 use sinter_lowering::{Buffer, HostIndex, Inner, Pool};
 
-use crate::{Arg, Bank, CompileError, CompileOptions, Input, Layout, StagedRows, State, Static};
+use crate::{Arg, Bank, CompileError, CompileOptions, DECODE_ROWS, Input, Layout, StagedRows, State, Static};
 
 /// Short enough that a sequence wastes little, and long enough that a page table stays small.
 const PAGE_TOKENS: usize = 64;
@@ -34,6 +34,8 @@ pub(crate) struct Resources<'a> {
     pub staged: Vec<StagedRows>,
     pub inputs: Vec<Input>,
     pub warnings: Vec<String>,
+    /// The rows that a ring must hold beyond its reach: those of one sequence in a decode step.
+    span_rows: usize,
     pub page_tokens: usize,
     pub pages_per_sequence: usize,
 }
@@ -59,6 +61,7 @@ impl<'a> Resources<'a> {
             staged,
             inputs,
             warnings,
+            span_rows: if graph.entry(DRAFT_ENTRY).is_some() { DECODE_ROWS } else { 1 },
             page_tokens,
             pages_per_sequence,
         };
@@ -182,7 +185,7 @@ impl<'a> Resources<'a> {
     pub fn ring(&mut self, past: ValueId) -> (Arg, usize, usize) {
         let node = self.graph.node(past);
         let Op::Past { stride, .. } = node.op else { unreachable!("rings are named by `Past` nodes") };
-        let (entries, elements) = ((node.shape[0] - 1) * stride + 1, node.elements() / node.shape[0]);
+        let (entries, elements) = ((node.shape[0] - 1) * stride + self.span_rows, node.elements() / node.shape[0]);
         let bytes = entries * elements * if node.dtype == DType::I64 { 8 } else { 4 };
         (self.add_state(Key::Node(past), State::PerSequence { bytes }), entries, elements)
     }

@@ -71,7 +71,7 @@ impl<'a> SectionWriter<'a> {
                 Expr::Reduce { .. } => operands.max(BEFORE_SKELETON) + 1,
                 Expr::Strand(_) | Expr::Load(Source::Local, _) => BEFORE_SKELETON + 1,
                 Expr::Load(Source::Buffer(_), _) => BEFORE_SKELETON,
-                Expr::Past { tap, .. } if !only_in_ring(plan.phase, tap) => BEFORE_SKELETON,
+                Expr::Past { tap, .. } if !only_in_ring(plan, tap) => BEFORE_SKELETON,
                 _ => BEFORE_INPUTS,
             }));
         }
@@ -310,7 +310,7 @@ impl<'a> SectionWriter<'a> {
                 let ((ring, shape), fill) = (out.ring(history.ring), self.name(*fill));
                 let from_ring =
                     format!("from_ring{shape}({ring}, at, {distance}, {}, ({c_type}){fill})", self.index(index));
-                if only_in_ring(out.plan.phase, tap) {
+                if only_in_ring(out.plan, tap) {
                     return from_ring;
                 }
                 let then = format!("row - {distance}");
@@ -360,7 +360,7 @@ impl<'a> SectionWriter<'a> {
     }
 }
 
-/// A decode row is alone in its span, and a fixed tap is never the current token, which lowering reads directly.
-fn only_in_ring(phase: Phase, tap: &Index) -> bool {
-    phase != Phase::Prefill && tap.as_constant().is_some()
+/// A plain decode row is alone in its span, and a fixed tap is never the current token, which lowering reads directly.
+fn only_in_ring(plan: &Plan, tap: &Index) -> bool {
+    plan.phase != Phase::Prefill && !plan.long_spans && tap.as_constant().is_some()
 }

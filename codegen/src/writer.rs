@@ -14,6 +14,8 @@ pub(crate) enum Operand {
     Scratch,
     /// A prefill's picks, sorted by expert. They outlive a launch, since the next on the same route reads them too.
     Batches,
+    /// An offset into the log of the delta rule's updates, which outlives the routine.
+    Log(usize),
     Fixed(Arg),
 }
 

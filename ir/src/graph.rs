@@ -4,6 +4,11 @@
 //! `SelectBlocks` and `DeltaRule` see earlier tokens, so one graph serves prefill and decode, and the state that a
 //! sequence needs follows from the ops.
 
+/// The entry that drafts. From `HIDDEN` at a position and the token after it, it gives the logits of the token after
+/// that. The main graph exports `HIDDEN`, and so does the entry, to draft further.
+pub const DRAFT_ENTRY: &str = "draft";
+pub const HIDDEN: &str = "hidden";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ValueId(pub u32);
 

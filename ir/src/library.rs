@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use crate::elaborate::{Definitions, elaborate};
 use crate::source::Fault;
 use crate::syntax::File;
+use crate::verify::check_draft_entry;
 use crate::{Diagnostic, Graph, Source};
 
 const MAX_IMPORT_DEPTH: usize = 32;
@@ -60,7 +61,8 @@ impl Library {
         if definitions.main.is_empty() {
             return Err(source.error("", "expected a `Model` with at least one node in `main`"));
         }
-        elaborate(&definitions, &merged, options).map_err(|fault| self.locate(fault))
+        let graph = elaborate(&definitions, &merged, options).map_err(|fault| self.locate(fault))?;
+        check_draft_entry(&graph).map(|()| graph).map_err(|message| source.error("", message))
     }
 
     fn file(&self, path: &str) -> Option<&Source> {

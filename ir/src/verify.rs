@@ -1,6 +1,7 @@
 //! The typing rules of the ops, and the limits on a graph's sizes.
 
 use crate::{Binary, DType, Data, Diagnostic, Formula, Graph, Matrix, MatrixId, Node, Op, Reduction, Unary, ValueId};
+use crate::{DRAFT_ENTRY, HIDDEN};
 
 pub(crate) const MAX_NODES: usize = 1 << 18;
 const MAX_ELEMENTS: usize = 1 << 24;
@@ -31,6 +32,7 @@ pub fn verify(graph: &Graph) -> Result<(), Diagnostic> {
         }
         verify(entry)?;
     }
+    check_draft_entry(graph).map_err(Diagnostic::new)?;
     let fail = |value: ValueId, message: &str| {
         Err(Diagnostic::new(format!("%{} ({}): {message}", value.0, graph.node(value).path)))
     };
@@ -57,6 +59,21 @@ pub fn verify(graph: &Graph) -> Result<(), Diagnostic> {
         return fail(value, "an export must be f32");
     }
     vector("the output", graph.node(graph.output), DType::F32).map(drop).or_else(|text| fail(graph.output, &text))
+}
+
+pub(crate) fn check_draft_entry(main: &Graph) -> Result<(), String> {
+    let Some(head) = main.entry(DRAFT_ENTRY) else { return Ok(()) };
+    let places = [(main, main.export(HIDDEN)), (head, head.input(HIDDEN)), (head, head.export(HIDDEN))];
+    let [exported, read, passed_on] = places.map(|(graph, value)| value.map(|value| type_of(graph.node(value))));
+    require!(
+        exported.is_some() && exported == read && read == passed_on,
+        "main must export `{HIDDEN}`, and the entry `{DRAFT_ENTRY}` must read and export it, all in one shape"
+    );
+    let logits = |graph: &Graph| type_of(graph.node(graph.output));
+    require!(logits(head) == logits(main), "the entry `{DRAFT_ENTRY}` must end in {}, as main does", logits(main));
+    let is_recurrent = head.nodes.iter().any(|node| matches!(node.op, Op::DeltaRule { .. }));
+    require!(!is_recurrent, "the entry `{DRAFT_ENTRY}` cannot have a DeltaRule, since drafts are taken back");
+    Ok(())
 }
 
 pub(crate) fn type_of(node: &Node) -> String {

@@ -2,6 +2,7 @@
 //!
 //! A ring has one more entry than its readers reach back. So a decode row writes the one entry that nothing reads, and
 //! can do it beside the readers. A prefill chunk overwrites entries that its first rows read, so it commits afterwards.
+//! Where a decode step has several rows of one sequence, code generation makes the ring that much longer.
 
 use std::collections::BTreeMap;
 

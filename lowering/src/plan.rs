@@ -247,6 +247,8 @@ pub(crate) fn sorted_set<T: Ord>(mut items: Vec<T>) -> Vec<T> {
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub phase: Phase,
+    /// In `Phase::Batch`: a sequence may have several rows, which may be taken back. No pass depends on it.
+    pub long_spans: bool,
     pub buffers: Vec<Buffer>,
     pub launches: Vec<Launch>,
     /// Filled by the caller before the first launch.

@@ -52,7 +52,16 @@ pub(crate) fn plan(
     let [output] = planner.operands([root]);
     let exports = exports.iter().map(|&value| planner.operands([(value, Storage::F32)])[0]).collect();
     planner.commit_rings();
-    Plan { phase, buffers: planner.stored.buffers, launches: planner.launches, input, output, fed, exports }
+    Plan {
+        phase,
+        long_spans: false,
+        buffers: planner.stored.buffers,
+        launches: planner.launches,
+        input,
+        output,
+        fed,
+        exports,
+    }
 }
 
 impl Planner<'_> {

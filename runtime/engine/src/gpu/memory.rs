@@ -21,13 +21,16 @@ pub enum Stage {
     Batch,
     Prefill,
     Head,
+    /// Only in a program that drafts.
+    Verify,
 }
 
 impl Stage {
-    const ALL: [Stage; 4] = [Stage::Single, Stage::Batch, Stage::Prefill, Stage::Head];
+    const ALL: [Stage; 5] = [Stage::Single, Stage::Batch, Stage::Prefill, Stage::Head, Stage::Verify];
 
     pub fn routine(self, program: &Program) -> &Routine {
-        [&program.single, &program.batch, &program.prefill, &program.head][self as usize]
+        let verify = program.drafting.as_ref().map_or(&program.head, |drafting| &drafting.verify);
+        [&program.single, &program.batch, &program.prefill, &program.head, verify][self as usize]
     }
 }
 
@@ -74,7 +77,10 @@ impl Memory {
             State::PerSequence { bytes } => allocate(device, bytes * limits.sequences),
             State::PerPage { bytes } => allocate(device, bytes * limits.pages),
         };
-        let arena = |stage: &Stage| allocate(device, stage.routine(program).arena_bytes);
+        let arena = |stage: &Stage| match (stage, &program.drafting) {
+            (Stage::Verify, None) => Ok(0),
+            _ => allocate(device, stage.routine(program).arena_bytes),
+        };
         let routing = routing_trace.as_ref().map(|trace| ReplayedRouting::new(device, trace, &program.banks));
         let mut memory = Memory {
             routing: routing.transpose()?,
@@ -98,6 +104,11 @@ impl Memory {
         self.inputs[usize::from(stage == Stage::Head)].host.bytes_mut()
     }
 
+    /// Where the device sees `inputs_mut`.
+    pub fn host_inputs_address(&self, stage: Stage) -> u64 {
+        self.inputs[usize::from(stage == Stage::Head)].host.address()
+    }
+
     pub fn row_address(&self, stage: Stage, region: &Region, row: usize) -> u64 {
         self.arenas[stage as usize] + (region.offset + row * region.row_bytes()) as u64
     }
@@ -116,8 +127,23 @@ impl Memory {
     }
 
     pub fn launch(&self, program: &Program, kernels: &[KernelId], call: &Call, at: usize) -> Launch {
+        let launch = self.launch_with(program, kernels, call, &call.stage.routine(program).launches[at], |_| None);
+        Launch { dependent: call.dependent && at > 0, ..launch }
+    }
+
+    /// Any launch of the program, with the arguments that `own` gives in place of those of `call`.
+    pub fn launch_with(
+        &self,
+        program: &Program,
+        kernels: &[KernelId],
+        call: &Call,
+        launch: &sinter_codegen::Launch,
+        own: impl Fn(Arg) -> Option<u64>,
+    ) -> Launch {
         let inputs = &self.inputs[usize::from(call.stage == Stage::Head)];
         let resolve = |arg: &Arg| match *arg {
+            _ if let Some(value) = own(*arg) => value,
+            Arg::Round(_) => unreachable!("only a round has such launches, and it gives these itself"),
             Arg::Rows => call.rows as u64,
             Arg::Step => inputs.device,
             Arg::Pages => self.pages,
@@ -138,7 +164,6 @@ impl Memory {
             Arg::RoutingTrace(bank) => self.routing.as_ref().map_or(0, |routing| routing.address_of(bank)),
             Arg::Staged { table, plane } => inputs.device + call.layout.staged[table][plane] as u64,
         };
-        let launch = &call.stage.routine(program).launches[at];
         let kernel = &program.kernels[launch.kernel];
         Launch {
             kernel: kernels[launch.kernel],
@@ -146,7 +171,7 @@ impl Memory {
             threads: kernel.threads as u32,
             shared_bytes: kernel.shared_bytes as u32,
             args: launch.args.iter().map(resolve).collect(),
-            dependent: call.dependent && at > 0,
+            dependent: false,
         }
     }
 }

@@ -115,6 +115,14 @@ impl<'a> Allocation<'a> {
             Static::Param(param) => add(Content::Param(param), offset, bytes),
             Static::Const(ref data) => add(Content::Const(data), offset, bytes),
             Static::Packed(matrix, ref layout) => add(Content::Packed { matrix, expert: 0, layout }, offset, bytes),
+            Static::Experts(ref bank) => {
+                for expert in 0..bank.experts {
+                    for &(matrix, ref layout, within) in &bank.matrices {
+                        let start = offset + expert * bank.expert_bytes + within;
+                        add(Content::Packed { matrix, expert, layout }, start, layout.bytes());
+                    }
+                }
+            }
             Static::Plane { table, plane } => {
                 let row_bytes = model.weights.format(table).planes[plane].row_bytes(model.graph.matrix(table).cols);
                 let (all_rows, piece_rows) = (bytes / row_bytes, (STAGING_BYTES / row_bytes).max(1));

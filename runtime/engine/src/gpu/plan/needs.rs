@@ -1,7 +1,7 @@
 //! What a compiled model takes of memory, as a list of named parts. Whatever allocates has a part in `Needs::new`, and
 //! is then counted by the plan, its log line and its refusals.
 
-use sinter_codegen::{Program, State, Static};
+use sinter_codegen::{Drafting, Program, State, Static};
 use sinter_ir::{DType, Data};
 use sinter_weights::Model;
 
@@ -39,11 +39,19 @@ impl Needs {
             let bytes = static_bytes(model, content).next_multiple_of(ALIGN) as u64;
             match belongs_on_host(model, content) {
                 true => needs.add(Kind::Host, "pinned tables", bytes),
+                false if matches!(content, Static::Experts(_)) => needs.add(Kind::Weights, "draft experts", bytes),
                 false => needs.add(Kind::Weights, "dense weights", bytes),
             }
         }
         for routine in [&program.single, &program.batch, &program.prefill, &program.head] {
             needs.add(Kind::Working, "working memory", allocation(routine.arena_bytes));
+        }
+        for Drafting { verify, single, batch, absorb, .. } in program.drafting.iter() {
+            let arenas = [verify, single, batch, absorb].map(|routine| allocation(routine.arena_bytes));
+            needs.add(Kind::Working, "working memory", arenas.iter().sum());
+        }
+        for input in &program.inputs {
+            needs.add(Kind::Working, "working memory", allocation(input.rows * input.row_bytes));
         }
         let inputs = InputLayout::new(model, &program.staged, limits.chunk_tokens);
         needs.add(Kind::Working, "working memory", allocation(inputs.bytes));
@@ -97,6 +105,7 @@ pub fn static_bytes(model: &Model, content: &Static) -> usize {
         Static::Const(Data::F32(values)) => 4 * values.len(),
         Static::Const(Data::I64(values)) => 8 * values.len(),
         Static::Packed(_, layout) => layout.bytes(),
+        Static::Experts(bank) => bank.experts * bank.expert_bytes,
         Static::Plane { table, plane } => {
             let (matrix, plane) = (model.graph.matrix(*table), &model.weights.format(*table).planes[*plane]);
             plane.rows(matrix.rows) * plane.row_bytes(matrix.cols)
