@@ -29,6 +29,8 @@ pub struct Request {
     pub reuse_prefix: bool,
     /// Lengths of the prompt at which later prompts are likely to branch off, such as the ends of messages.
     pub snapshot_at: Vec<usize>,
+    /// Later prompts may also branch off just after the first of these that is generated.
+    pub snapshot_after: Vec<u32>,
     pub constraint: Option<Box<dyn Constraint>>,
 }
 
@@ -48,6 +50,7 @@ impl Request {
             prompt_logprobs: false,
             reuse_prefix: false,
             snapshot_at: Vec::new(),
+            snapshot_after: Vec::new(),
             constraint: None,
         }
     }

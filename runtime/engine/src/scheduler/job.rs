@@ -15,7 +15,7 @@ const REPLY_OPENING_TOKENS: usize = 8;
 /// A shorter prefix is quicker to compute again than to snapshot.
 const MIN_SNAPSHOT_TOKENS: usize = 32;
 /// Each snapshot splits a chunk, so a prompt gets no more than these: its first two places, and its last.
-const MAX_SNAPSHOTS: usize = 8;
+const MAX_SNAPSHOTS: usize = 16;
 /// Where a prompt leaves a known one, a snapshot pays if it would have saved this many tokens.
 const MIN_BRANCH_TOKENS: usize = 512;
 
@@ -39,6 +39,8 @@ pub(super) struct Job {
     outcome: Option<Result<FinishReason, String>>,
     /// `None` once sent, or if not wanted.
     prompt_logprobs: Option<Vec<Logprobs>>,
+    /// A length within the reply from which a snapshot is due.
+    reply_branch: Option<usize>,
     cached_tokens: usize,
     matched_tokens: usize,
     /// The executor's counts when it first ran.
@@ -83,6 +85,7 @@ impl Job {
             sequence: 0,
             pages: Vec::new(),
             outcome: None,
+            reply_branch: None,
             cached_tokens: 0,
             submitted: Instant::now(),
             queued: None,
@@ -109,6 +112,11 @@ impl Job {
 
     pub fn snapshot_points(&self) -> &[usize] {
         &self.request.snapshot_at
+    }
+
+    /// True once, when the state has reached a token of `Request::snapshot_after`.
+    pub fn passed_reply_branch(&mut self) -> bool {
+        self.reply_branch.take_if(|length| *length <= self.computed).is_some()
     }
 
     /// What the prefix cache knows the first `length` tokens by.
@@ -238,6 +246,11 @@ impl Job {
     fn push(&mut self, token: u32, logprobs: Option<Logprobs>, context_tokens: usize) -> Result<(), String> {
         self.first_token.get_or_insert(self.submitted.elapsed());
         self.tokens.push(token);
+        if self.tokens.len() >= self.prompt_tokens + MIN_SNAPSHOT_TOKENS && self.request.snapshot_after.contains(&token)
+        {
+            self.reply_branch = Some(self.tokens.len());
+            self.request.snapshot_after.clear();
+        }
         if self.request.stop_tokens.contains(&token) {
             self.outcome = Some(Ok(FinishReason::Stop(token)));
             return Ok(());

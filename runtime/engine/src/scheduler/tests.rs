@@ -337,6 +337,15 @@ fn place_where_prompts_part_gets_a_snapshot() {
 }
 
 #[test]
+fn reply_that_comes_back_changed_resumes_after_its_marker() {
+    let (engine, tokens) = (start(Mock::new(1, 16, 100, true)), prompt(1, 10));
+    let reply = expected(&tokens, 60, Draw::GREEDY);
+    run(&engine, Request { snapshot_after: vec![reply[31]], ..reusing(&tokens, 60) }).unwrap();
+    let changed = [&tokens, &reply[..40], &[(reply[40] + 1) % FAILS; 9][..]].concat();
+    assert_eq!(run(&engine, reusing(&changed, 1)).unwrap().1.cached_tokens, 42);
+}
+
+#[test]
 fn content_is_cached_by_its_hash() {
     let engine = start(Mock::new(1, 16, 100, false));
     let request = |hash| Request { contents: vec![Content { tokens: 10..30, hash }], ..reusing(&prompt(1, 40), 1) };

@@ -73,6 +73,9 @@ impl Worker {
             while self.admit()? {}
             self.publish(shared);
             self.step()?;
+            while let Some(index) = self.running.iter_mut().position(Job::passed_reply_branch) {
+                self.remember(index)?;
+            }
             self.retire(shared)?;
         }
         Ok(())
