@@ -53,14 +53,22 @@ DEVICE u32 scattered_pair(const u32* words, int pair) {
   return (pair % 4 < 3 ? word << pair % 4 * 3 : (word >> 7 & 0x00D800D8u) * (1 + (1 << 5) + (1 << 11))) & 0x81C081C0u;
 }
 
-// Under the exponent of 128, the mantissa of a bf16 counts in ones.
-template <int BITS> DEVICE u32 integer_pair(const u32* words, int pair) {
-  constexpr u32 ONE = 0x3F803F80u, PLUS_128 = 0x43004300u, MINUS_128 = 0xC300C300u;
-  const u32 codes = words[pair * BITS / 16] >> (pair * BITS % 16) & ((1u << BITS) - 1) * 0x10001u;
-  return fma_bf16x2(codes | PLUS_128, ONE, MINUS_128);
+DEVICE u32 both_halves(float value) { return pack_bf16(value, value); }
+DEVICE u32 both_halves(u32 pair, int half) { return permute_bytes(pair, 0, half == 0 ? 0x1010 : 0x3232); }
+
+// Exact, short of overflow and underflow.
+DEVICE u32 times_power_of_two(u32 pair, int exponent) {
+  return exponent == 0 ? pair : fma_bf16x2(pair, (u32)(127 + exponent) * 0x800080u, 0x80008000u);
 }
 
-DEVICE u32 both_halves(float value) { return pack_bf16(value, value); }
+// The low byte of a bf16 counts in steps of 2^-133, so integers need a mask, and a shift only once for each byte.
+template <int BITS> DEVICE u32 integer_pair(const u32* words, int pair) {
+  const int at = pair * BITS % 16;
+  return words[pair * BITS / 16] >> (at & 8) & ((1u << BITS) - 1) * 0x10001u << at % 8;
+}
+
+// Makes up for their place within the byte.
+template <int BITS> DEVICE u32 integer_scale(u32 scale, int pair) { return times_power_of_two(scale, -(pair * BITS % 8)); }
 
 // One inner plane's elements for a lane's two rows.
 template <int BYTES, int GROUPS> struct ScalePair {
@@ -76,6 +84,12 @@ template <int BYTES, int GROUPS> struct ScalePair {
   DEVICE u32 of(int half) const {
     if constexpr (BYTES == 4) return words[half];
     else return words[0] >> (8 * BYTES * half) & ((1u << 8 * BYTES) - 1);
+  }
+
+  // Both rows' minifloats, as a pair of bf16.
+  template <int EXP, int MAN> DEVICE u32 widened() const {
+    const u32 spread = permute_bytes(words[0], 0, 0x4140);
+    return times_power_of_two(minifloat_pair<EXP, MAN>(&spread, 0), 128 - (1 << (EXP - 1)));
   }
 };
 

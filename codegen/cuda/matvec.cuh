@@ -15,6 +15,8 @@ template <class Shape> struct Matvec {
   using Format = typename Shape::Format;
   static constexpr int RECORDS = (Shape::COLS + RECORD_COLS - 1) / RECORD_COLS, SPLIT_RECORDS = RECORDS / Shape::SPLITS;
   static constexpr int SPLIT_COLS = SPLIT_RECORDS * RECORD_COLS, DEPTH = Shape::DEPTH, ROWS = Shape::ROWS;
+  // With no test between the records of a round, the compiler overlaps their work.
+  static constexpr bool WHOLE_ROUNDS = SPLIT_RECORDS % (Shape::SLICES * DEPTH) == 0, REFILLS = SPLIT_RECORDS > Shape::SLICES * DEPTH;
 
   int first_group, split;  // of the block
   int group, strand;       // of this warp
@@ -81,15 +83,15 @@ template <class Shape> struct Matvec {
       };
       // Reads from L2 go out together; those from shared memory can wait until they are needed.
       UNROLL for (int d = 0; d < DEPTH; d++)
-        if (!STAGED && done + d < count) load_inputs(d);
+        if (!STAGED && (WHOLE_ROUNDS || done + d < count)) load_inputs(d);
       UNROLL for (int d = 0; d < DEPTH; d++) {
-        if (done + d >= count) break;
+        if (!WHOLE_ROUNDS && done + d >= count) break;
         if (STAGED) load_inputs(d);
         u32 fragments[4][4];
         ring[d].decode(fragments);
         UNROLL for (int s = 0; s < 4; s++)
           mma(sums[s % 2], fragments[s], inputs[d][s / 2].w[s % 2 * 2], inputs[d][s / 2].w[s % 2 * 2 + 1]);
-        if (done + d + DEPTH < count) ring[d].template load<true>(records + (done + d + DEPTH) * Format::RECORD_BYTES);
+        if (REFILLS && done + (WHOLE_ROUNDS ? 0 : d) + DEPTH < count) ring[d].template load<true>(records + (done + d + DEPTH) * Format::RECORD_BYTES);
       }
     }
     UNROLL for (int i = 0; i < 4; i++) {

@@ -7,9 +7,9 @@ use crate::Layout;
 use crate::arithmetic::{decode, float, formula};
 use crate::writer::{Writer, constants};
 
-/// A shifted minifloat is too small by up to 2^126. The scale makes up all but this many powers of two, so that scales
-/// up to 2^24 still fit a bf16, and the finished sum makes up the rest.
-const HEADROOM: i32 = 24;
+/// A shifted code is too small by up to 2^133. The scale makes up at most this many powers of two, so that scales up to
+/// 2^24 still fit a bf16, and the finished sum makes up the rest.
+const MOST_SCALE_POWER: i32 = 102;
 
 /// How a pair of codes becomes a pair of bf16 with no arithmetic on single weights, and how many powers of two it lacks.
 fn pair_trick(layout: &Layout) -> Option<(String, i32)> {
@@ -20,7 +20,19 @@ fn pair_trick(layout: &Layout) -> Option<(String, i32)> {
         Elem::Float { exp: exp @ 1..=7, man } if elem.bits() <= 8 => {
             Some((format!("minifloat_pair<{exp}, {man}>(words, pair)"), 128 - (1 << (exp - 1))))
         }
-        Elem::UInt { bits: bits @ ..=4 } => Some((format!("integer_pair<{bits}>(words, pair)"), 0)),
+        Elem::UInt { bits: bits @ ..=8 } => Some((format!("integer_pair<{bits}>(words, pair)"), 133)),
+        _ => None,
+    }
+}
+
+/// A factor that is one narrow plane as it stands, for both of a lane's rows at once, as a pair of bf16.
+fn stored_pair(layout: &Layout, factor: &Formula) -> Option<String> {
+    let Formula::Input(plane) = *factor else { return None };
+    match layout.planes[plane].elem {
+        Elem::BF16 => Some(format!("scales.plane{plane}.words[0]")),
+        Elem::Float { exp: exp @ 1..=7, man } if exp + man == 7 => {
+            Some(format!("scales.plane{plane}.widened<{exp}, {man}>()"))
+        }
         _ => None,
     }
 }
@@ -66,11 +78,18 @@ fn decode_row(layout: &Layout) -> (String, f32) {
         (Inner::Affine { scale: None, offset: None }, Some((pair, 0))) => (each(pair), 1.0),
         // An offset can cancel the scaled code, which would magnify the error of rounding either to bf16.
         (Inner::Affine { scale, offset }, Some((pair, lacking))) if offset.is_none() || inner_fits_bf16 => {
-            let headroom = HEADROOM.min(lacking);
-            let scale = format!("both_halves({} * {})", term(scale, 1.0), float(2f32.powi(lacking - headroom)));
-            let offset = format!("both_halves({} * {})", term(offset, -0.0), float(2f32.powi(-headroom)));
+            let power = MOST_SCALE_POWER.min(lacking);
+            let factor = |formula: &Option<Formula>, absent, power| {
+                let stored = formula.as_ref().and_then(|formula| stored_pair(layout, formula));
+                match stored {
+                    Some(pair) => format!("both_halves(times_power_of_two({pair}, {power}), half)"),
+                    None => format!("both_halves({} * {})", term(formula, absent), float(2f32.powi(power))),
+                }
+            };
+            let (scale, offset) = (factor(scale, 1.0, power), factor(offset, -0.0, power - lacking));
             let factors = format!("const u32 scale = {scale}, offset = {offset};\n");
-            (factors + &each(format!("fma_bf16x2({pair}, scale, offset)")), 2f32.powi(headroom))
+            let scale = if matches!(code, Elem::UInt { .. }) { "integer_scale<BITS>(scale, pair)" } else { "scale" };
+            (factors + &each(format!("fma_bf16x2({pair}, {scale}, offset)")), 2f32.powi(lacking - power))
         }
         (inner, _) => {
             let [even, odd] = [0, 1].map(|odd| {

@@ -10,6 +10,11 @@ use crate::{Arg, DECODE_ROWS, format};
 const BLOCK_WARPS: usize = 8;
 /// Rows are sliced until each multiprocessor has this many warps. Two resident blocks then make one round.
 const WARPS_EACH: usize = 12;
+/// A batch's experts take several rounds of blocks in any case, and shorter rounds waste less of the last.
+const ROUTED_WARPS_EACH: usize = 24;
+/// The most records in flight. An input that is not staged takes 8 more registers for each.
+const MOST_DEPTH: usize = 8;
+const MOST_UNSTAGED_DEPTH: usize = 4;
 /// The registers in which a thread keeps weights that are on their way.
 const RING_WORDS: usize = 32;
 /// What a launch asks into L2 beyond those. On an H100, 0 and twice this are both about 1% slower.
@@ -74,18 +79,22 @@ impl Emitter<'_, '_> {
     fn schedule(&self, segment: &Segment, warps: usize, launch_tiles: usize) -> Schedule {
         let layout = self.resources.layout(segment.strands[0].matrix);
         let records = layout.cols.div_ceil(RECORD_COLS) / segment.splits;
-        let (each, wanted_warps) = (warps / segment.strands.len(), WARPS_EACH * self.options.multiprocessors);
+        let per_row = segment.route.is_some();
+        let warps_each = if per_row && self.plan.phase == Phase::Batch { ROUTED_WARPS_EACH } else { WARPS_EACH };
+        let (each, wanted_warps) = (warps / segment.strands.len(), warps_each * self.options.multiprocessors);
         let choices = (1..=each).filter(|&slices| each.is_multiple_of(slices) && slices <= records);
         let slices =
             choices.clone().find(|slices| launch_tiles * slices >= wanted_warps).or(choices.max()).unwrap_or(1);
-        let per_row = segment.route.is_some();
         let rows = if per_row || self.plan.phase == Phase::Single { 1 } else { DECODE_ROWS };
         let vectors = match (&segment.input, segment.route) {
             (MatmulInput::Buffer { per_pick: true, .. }, Some((route, _))) => self.graph.node(route).elements(),
             _ => 1,
         };
         let fits = rows == 1 && vectors * records * RECORD_COLS * 2 <= MOST_STAGED_BYTES;
-        let depth = (RING_WORDS / layout.planes[0].elem.bits()).clamp(1, if fits { 4 } else { 3 });
+        let most =
+            (RING_WORDS / layout.planes[0].elem.bits()).clamp(1, if fits { MOST_DEPTH } else { MOST_UNSTAGED_DEPTH });
+        let whole_rounds = (most.div_ceil(2)..=most).rev().find(|depth| records.is_multiple_of(slices * depth));
+        let depth = whole_rounds.unwrap_or(most);
         let prefetch = PREFETCH_BYTES / (launch_tiles * slices * layout.record_bytes);
         Schedule {
             block_groups: each / slices,
