@@ -76,13 +76,15 @@ struct Softmax {
   float lane_total[2] = {};
   float sums[COLUMNS / 8][4] = {};
 
-  // Takes in a tile, given its base-2 scores, which are minus infinity for hidden keys.
-  template <int EIGHTS, class Values>
-  DEVICE void absorb(float (&scores)[EIGHTS][4], const Values& values, int first_column) {
+  // Turns a tile's scores into weights, and rescales the sums to match. Times `scale`, the scores are base-2
+  // logarithms, and they are minus infinity for hidden keys.
+  template <int EIGHTS>
+  DEVICE void weigh(float (&scores)[EIGHTS][4], float scale) {
     float shrink[2];
     UNROLL for (int half = 0; half < 2; half++) {
-      float top = peak[half];
-      UNROLL for (int n = 0; n < EIGHTS; n++) top = fmaxf(top, fmaxf(scores[n][2 * half], scores[n][2 * half + 1]));
+      float top = fmaxf(scores[0][2 * half], scores[0][2 * half + 1]);
+      UNROLL for (int n = 1; n < EIGHTS; n++) top = fmaxf(top, fmaxf(scores[n][2 * half], scores[n][2 * half + 1]));
+      top = fmaxf(top * scale, peak[half]);
       top = fmaxf(top, shuffle_xor(top, 1));
       top = fmaxf(top, shuffle_xor(top, 2));
       shrink[half] = approx_exp2(peak[half] - top);
@@ -96,10 +98,16 @@ struct Softmax {
     }
     UNROLL for (int n = 0; n < EIGHTS; n++) {
       UNROLL for (int i = 0; i < 4; i++) {
-        scores[n][i] = approx_exp2(scores[n][i] - peak[i / 2]);
+        scores[n][i] = approx_exp2(scores[n][i] * scale - peak[i / 2]);
         lane_total[i / 2] += scores[n][i];
       }
     }
+  }
+
+  // Takes in a tile, given its base-2 scores.
+  template <int EIGHTS, class Values>
+  DEVICE void absorb(float (&scores)[EIGHTS][4], const Values& values, int first_column) {
+    weigh(scores, 1.0f);
     UNROLL for (int k = 0; k < EIGHTS; k += 2) {
       u32 weights[4];
       to_operand(weights, scores[k], scores[k + 1]);

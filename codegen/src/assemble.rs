@@ -204,6 +204,7 @@ fn write_kernels(out: &mut Emitter) -> Result<Vec<Stages>, CompileError> {
             }
             Work::DeltaChunks { node, inputs, output } => out.delta_chunks(*node, *inputs, *output),
             Work::Attention { node, query, blocks, output } => out.attention(*node, *query, *blocks, *output),
+            Work::WholeAttention { node, inputs, output } => out.whole_attention(*node, *inputs, *output),
             Work::SelectBlocks { node, query, output } => out.select_blocks(*node, *query, *output),
         };
         settled = routes;

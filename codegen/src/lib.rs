@@ -83,7 +83,9 @@ pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -
     let drafting = assembler.drafting(&plans, [&mut single, &mut batch, &mut prefill])?;
     let mut entries = Vec::new();
     for (name, entry) in graph.entries.iter().filter(|entry| entry.0 != DRAFT_ENTRY) {
-        let options = CompileOptions { stage_tables: false, replay_routing: false, ..options.clone() };
+        let own_rows = options.entry_rows.iter().find(|rows| rows.0 == *name);
+        let chunk_tokens = own_rows.map_or(options.chunk_tokens, |rows| rows.1);
+        let options = CompileOptions { chunk_tokens, stage_tables: false, replay_routing: false, ..options.clone() };
         let plan = lower_entry(entry, weights, &options.lowering(), Phase::Prefill)?;
         assembler.enter(entry, options)?;
         entries.push((name.clone(), assembler.routine(&plan)?));

@@ -47,6 +47,14 @@ impl Emitter<'_, '_> {
         Ok(connect(recipes::attention(&self.context(), &shape)?, &[query, keys, values, output, selected]))
     }
 
+    pub fn whole_attention(&mut self, node: ValueId, [query, keys, values]: [BufferId; 3], output: BufferId) -> Stages {
+        let Op::WholeAttention { key, scale, .. } = self.graph.node(node).op else { unreachable!() };
+        let (own, kv_heads) = (&self.graph.node(node).shape, self.graph.node(key).shape[0]);
+        let shape = AttentionShape { heads: own[0], kv_heads, head_size: own[1], scale, blocks: None };
+        let recipe = recipes::whole_attention(&self.context(), &shape, self.options.has_warp_groups())?;
+        Ok(connect(recipe, &[query, keys, values, output].map(Operand::Buffer)))
+    }
+
     pub fn select_blocks(&mut self, node: ValueId, query_buffer: BufferId, output: BufferId) -> Stages {
         let Op::SelectBlocks { query, block_tokens, ref score, .. } = self.graph.node(node).op else { unreachable!() };
         let (query, count) = (&self.graph.node(query).shape, self.graph.node(node).elements());

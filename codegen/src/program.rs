@@ -17,6 +17,8 @@ pub struct CompileOptions {
     pub multiprocessors: usize,
     /// The most rows of a prefill step. It sizes the prefill arena, and is at most 8,192.
     pub chunk_tokens: usize,
+    /// The most rows of each entry's routine, for those that do not take `chunk_tokens`. They are at most 65,535.
+    pub entry_rows: Vec<(String, usize)>,
     /// The longest sequence. It fixes the width of the page table.
     pub context_tokens: usize,
     /// Experts live in host memory behind a cache, instead of all on the device.

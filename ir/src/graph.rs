@@ -182,6 +182,14 @@ pub enum Op {
         scale: f32,
         blocks: Option<ValueId>,
     },
+    /// Softmax attention in which each token sees all those of its step, and no others. It keeps no state, and its
+    /// result depends on where steps are cut, so it belongs in entries that run in one step.
+    WholeAttention {
+        query: ValueId,
+        key: ValueId,
+        value: ValueId,
+        scale: f32,
+    },
     /// The gated delta rule on `query, key: [key_heads, dk]`, `value: [heads, dv]` and `beta, log_decay: [heads]`,
     /// giving `[heads, dv]`. Head `h` uses key head `h / (heads / key_heads)`.
     DeltaRule {
@@ -204,6 +212,7 @@ impl Op {
             Op::Concat { ref parts, .. } => parts.clone(),
             Op::Linear { x, route, .. } => [x].into_iter().chain(route).collect(),
             Op::Attention { query, key, value, blocks, .. } => [query, key, value].into_iter().chain(blocks).collect(),
+            Op::WholeAttention { query, key, value, .. } => vec![query, key, value],
             Op::DeltaRule { query, key, value, beta, log_decay } => vec![query, key, value, beta, log_decay],
         }
     }

@@ -58,6 +58,7 @@ fn describe(graph: &Graph, op: &Op) -> String {
         Op::TopK { .. } => "TopK".to_owned(),
         Op::Past { stride, fill, .. } => format!("Past(stride {stride}, fill {fill})"),
         Op::SelectBlocks { block_tokens, score, .. } => format!("SelectBlocks({block_tokens} tokens, {score:?})"),
+        Op::WholeAttention { scale, .. } => format!("WholeAttention(scale {scale})"),
         Op::Attention { scale, .. } => format!("Attention(scale {scale})"),
         Op::DeltaRule { .. } => "DeltaRule".to_owned(),
     }

@@ -132,6 +132,12 @@ pub(crate) enum Step<'a> {
         scale: Text<'a>,
         blocks: Option<Text<'a>>,
     },
+    WholeAttention {
+        query: Text<'a>,
+        key: Text<'a>,
+        value: Text<'a>,
+        scale: Text<'a>,
+    },
     DeltaRule {
         query: Text<'a>,
         key: Text<'a>,

@@ -92,7 +92,9 @@ pub(crate) fn count_elements(shape: &[usize]) -> Result<usize, String> {
 pub(crate) fn infer(graph: &Graph, op: &Op, declared: &[usize]) -> Result<Type, String> {
     let result = match *op {
         Op::Linear { .. } | Op::Gather { .. } => infer_weighted(graph, op)?,
-        Op::SelectBlocks { .. } | Op::Attention { .. } | Op::DeltaRule { .. } => infer_mixing(graph, op, declared)?,
+        Op::SelectBlocks { .. } | Op::Attention { .. } | Op::WholeAttention { .. } | Op::DeltaRule { .. } => {
+            infer_mixing(graph, op, declared)?
+        }
         _ => infer_primitive(graph, op, declared)?,
     };
     count_elements(&result.1)?;
@@ -260,6 +262,9 @@ fn infer_mixing(graph: &Graph, op: &Op, declared: &[usize]) -> Result<Type, Stri
             let selected = blocks.is_none_or(|blocks| matches!(node(blocks).op, Op::SelectBlocks { .. }));
             require!(selected, "expected blocks to be the result of a SelectBlocks");
             Ok((DType::F32, vec![query_heads, size]))
+        }
+        Op::WholeAttention { query, key, value, scale } => {
+            infer_mixing(graph, &Op::Attention { query, key, value, scale, blocks: None }, declared)
         }
         Op::DeltaRule { query, key, value, beta, log_decay } => {
             let (key_heads, key_size) = heads("query", node(query))?;

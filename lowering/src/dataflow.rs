@@ -13,7 +13,12 @@ use crate::fuse_tails::tail_of;
 pub(crate) fn is_structured(op: &Op) -> bool {
     matches!(
         op,
-        Op::Linear { .. } | Op::TopK { .. } | Op::SelectBlocks { .. } | Op::Attention { .. } | Op::DeltaRule { .. }
+        Op::Linear { .. }
+            | Op::TopK { .. }
+            | Op::SelectBlocks { .. }
+            | Op::Attention { .. }
+            | Op::WholeAttention { .. }
+            | Op::DeltaRule { .. }
     )
 }
 

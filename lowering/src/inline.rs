@@ -163,6 +163,7 @@ impl<'a> Inliner<'a> {
             | Op::TopK { .. }
             | Op::SelectBlocks { .. }
             | Op::Attention { .. }
+            | Op::WholeAttention { .. }
             | Op::DeltaRule { .. } => self.provided(value, index).ok_or(NeedsStored(value))?,
         };
         Ok(self.push(expr, node.dtype))

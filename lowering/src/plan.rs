@@ -152,6 +152,12 @@ pub enum Work {
         blocks: Option<BufferId>,
         output: BufferId,
     },
+    /// On the query, the key and the value.
+    WholeAttention {
+        node: ValueId,
+        inputs: [BufferId; 3],
+        output: BufferId,
+    },
     SelectBlocks {
         node: ValueId,
         query: BufferId,
@@ -197,6 +203,7 @@ impl Launch {
             Work::DeltaStep { .. } => vec![],
             Work::DeltaChunks { inputs, .. } => inputs.to_vec(),
             Work::Attention { query, blocks, .. } => [*query].into_iter().chain(*blocks).collect(),
+            Work::WholeAttention { inputs, .. } => inputs.to_vec(),
             Work::SelectBlocks { query, .. } => vec![*query],
         };
         buffers.extend(self.exprs().filter_map(|expr| match expr {
@@ -214,7 +221,10 @@ impl Launch {
 
     pub fn writes(&self) -> Vec<BufferId> {
         let mut buffers = match self.work {
-            Work::DeltaChunks { output, .. } | Work::Attention { output, .. } | Work::SelectBlocks { output, .. } => {
+            Work::DeltaChunks { output, .. }
+            | Work::Attention { output, .. }
+            | Work::WholeAttention { output, .. }
+            | Work::SelectBlocks { output, .. } => {
                 vec![output]
             }
             _ => vec![],

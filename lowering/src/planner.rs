@@ -77,6 +77,7 @@ impl Planner<'_> {
                 }
                 Op::SelectBlocks { query, key, .. } => self.select_blocks(node, query, key),
                 Op::Attention { query, blocks, .. } => self.attention(node, query, blocks),
+                Op::WholeAttention { query, key, value, .. } => self.whole_attention(node, [query, key, value]),
                 Op::DeltaRule { query, key, value, beta, log_decay } => {
                     self.delta_rule(node, [query, key, value, beta, log_decay]);
                 }
@@ -105,7 +106,7 @@ impl Planner<'_> {
     /// What a tensor-core op reads is rounded to bf16 anyway, so it is stored that way.
     pub fn storage_for(&self, value: ValueId) -> Storage {
         let rounded = |user: ValueId| match self.graph.node(user).op {
-            Op::Linear { .. } => true,
+            Op::Linear { .. } | Op::WholeAttention { .. } => true,
             Op::Attention { query, .. } | Op::SelectBlocks { query, .. } => query == value,
             Op::Reshape(_) => self.storage_for(user) == Storage::Bf16,
             _ => false,
@@ -146,6 +147,12 @@ impl Planner<'_> {
         let blocks = blocks.map(|blocks| self.operands([(blocks, Storage::I64)])[0]);
         let output = self.stored.allocate(self.graph, node, Storage::Bf16, 1);
         self.emit(node, Work::Attention { node, query, blocks, output }, Vec::new());
+    }
+
+    fn whole_attention(&mut self, node: ValueId, inputs: [ValueId; 3]) {
+        let inputs = self.operands(inputs.map(|input| (input, Storage::Bf16)));
+        let output = self.stored.allocate(self.graph, node, Storage::Bf16, 1);
+        self.emit(node, Work::WholeAttention { node, inputs, output }, Vec::new());
     }
 
     fn delta_rule(&mut self, node: ValueId, inputs: [ValueId; 5]) {

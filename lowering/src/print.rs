@@ -50,7 +50,9 @@ impl Plan {
                     lines.push(format!("  epilogue {}", section(epilogue)));
                 }
                 Work::DeltaChunks { output, .. } => lines.push(format!("chunked delta rule -> {}", buffer(*output))),
-                Work::Attention { output, .. } => lines.push(format!("attention -> {}", buffer(*output))),
+                Work::Attention { output, .. } | Work::WholeAttention { output, .. } => {
+                    lines.push(format!("attention -> {}", buffer(*output)))
+                }
                 Work::SelectBlocks { output, .. } => lines.push(format!("select blocks -> {}", buffer(*output))),
             }
             lines.extend(launch.sections.iter().map(|beside| format!("section {}", section(beside))));

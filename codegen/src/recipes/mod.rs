@@ -7,11 +7,13 @@ mod attention;
 mod delta_rule;
 mod sample;
 mod select_blocks;
+mod whole_attention;
 
 pub use attention::{AttentionShape, BlockShape, attention};
 pub use delta_rule::{DeltaShape, delta_rule};
 pub use sample::sample;
 pub use select_blocks::{SelectShape, select_blocks};
+pub use whole_attention::whole_attention;
 
 /// The words behind `Slot::Tickets`.
 pub const TICKETS: usize = 4096;

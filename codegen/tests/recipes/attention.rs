@@ -21,7 +21,7 @@ fn select(random: &mut Random, blocks: Option<BlockShape>, position: usize) -> (
 
 /// With `counting`, all scores are equal and values are one-hot, so that one key too few or too many shows.
 fn compare(rig: &Rig, shape: &AttentionShape, step: &Step, counting: bool) {
-    let AttentionShape { heads, kv_heads, head_size: size, scale, blocks } = *shape;
+    let AttentionShape { heads, kv_heads, head_size: size, blocks, .. } = *shape;
     let random = &mut Random(2);
     let width = kv_heads * size;
     let query = random.values(step.rows.len() * heads * size, if counting { 0.0 } else { 8.0 });
@@ -34,12 +34,23 @@ fn compare(rig: &Rig, shape: &AttentionShape, step: &Step, counting: bool) {
     let selected = selected.concat().into_iter().flat_map(i64::to_le_bytes).collect();
     let operands = [bf16_bytes(&query), bf16_bytes(&keys), bf16_bytes(&values), poison(2 * query.len()), selected];
     let output = bf16_values(&rig.run(step, &operands)[3]);
+    let tokens = |row: usize| seen[row].iter().map(|&position| step.token(step.rows[row].0, position)).collect();
+    assert_attends(shape, [&query, &keys, &values], &output, tokens);
+}
 
+/// `seen` gives the places among `keys` and `values` of the tokens that a row sees.
+pub fn assert_attends(
+    shape: &AttentionShape,
+    [query, keys, values]: [&[f32]; 3],
+    output: &[f64],
+    seen: impl Fn(usize) -> Vec<usize>,
+) {
+    let AttentionShape { heads, kv_heads, head_size: size, scale, .. } = *shape;
     for (index, (query, output)) in query.chunks(size).zip(output.chunks(size)).enumerate() {
         let (row, head) = (index / heads, index % heads);
         let (mut total, mut sums, mut magnitudes) = (0.0, vec![0.0; size], vec![0.0; size]);
-        for &position in &seen[row] {
-            let start = step.token(step.rows[row].0, position) * width + head / (heads / kv_heads) * size;
+        for token in seen(row) {
+            let start = token * kv_heads * size + head / (heads / kv_heads) * size;
             let weight = (dot(query, &keys[start..][..size]) * f64::from(scale)).exp();
             total += weight;
             for (column, &value) in values[start..][..size].iter().enumerate() {
@@ -50,7 +61,7 @@ fn compare(rig: &Rig, shape: &AttentionShape, step: &Step, counting: bool) {
         for (column, found) in output.iter().enumerate() {
             // The weights, each split's mean and the output are rounded.
             let (expected, tolerance) = (sums[column] / total, 3.0 * BF16_ROUNDOFF * magnitudes[column] / total);
-            let place = (step.rows[row], head, column);
+            let place = (row, head, column);
             assert!((found - expected).abs() <= tolerance, "{shape:?} at {place:?}: {found}, not {expected}");
         }
     }

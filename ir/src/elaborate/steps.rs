@@ -239,6 +239,11 @@ impl<'a> Elaborator<'a> {
                 let scale = self.number_of(scale, locals)? as f32;
                 (Op::Attention { query: query?, key: key?, value: value?, scale, blocks }, vec![])
             }
+            Step::WholeAttention { query, key, value, scale } => {
+                let [query, key, value] = [query, key, value].map(|text| self.tensor_of(text, locals));
+                let scale = self.number_of(scale, locals)? as f32;
+                (Op::WholeAttention { query: query?, key: key?, value: value?, scale }, vec![])
+            }
             Step::DeltaRule { query, key, value, beta, log_decay } => {
                 let [query, key, value, beta, decay] =
                     [query, key, value, beta, log_decay].map(|text| self.tensor_of(text, locals));

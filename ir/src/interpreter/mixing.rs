@@ -16,6 +16,8 @@ pub(super) enum History {
     Window(VecDeque<Arc<Row>>),
     BlockKeys(Vec<Arc<Row>>),
     KeysAndValues(Vec<[Arc<Row>; 2]>),
+    /// Nothing outlasts the step.
+    Step,
     Recurrence(Recurrence),
 }
 
@@ -34,6 +36,7 @@ pub(super) fn rows_read(node: &Node, rows: &[usize], start: usize, length: usize
         Op::Attention { query, key, value, blocks, .. } => {
             [own(query), all(key), all(value)].into_iter().chain(blocks.map(own)).collect()
         }
+        Op::WholeAttention { query, key, value, .. } => vec![own(query), all(key), all(value)],
         Op::DeltaRule { query, key, value, beta, log_decay } => {
             vec![own(query), all(key), all(value), all(beta), all(log_decay)]
         }
@@ -51,6 +54,7 @@ impl History {
             Op::Past { .. } => History::Window(VecDeque::new()),
             Op::SelectBlocks { .. } => History::BlockKeys(Vec::new()),
             Op::Attention { .. } => History::KeysAndValues(Vec::new()),
+            Op::WholeAttention { .. } => History::Step,
             Op::DeltaRule { .. } => History::Recurrence(Recurrence::default()),
             _ => History::None,
         }
@@ -92,6 +96,14 @@ impl History {
                     Row::from_floats(&elements)
                 };
                 rows.par_iter().map(attend_row).collect()
+            }
+            (History::Step, &Op::WholeAttention { query, key, value, scale }) => {
+                let all: Vec<_> =
+                    (0..length).map(|row| [key, value].map(|input| inputs.row(input, row).clone())).collect();
+                let seen: Vec<_> = all.iter().collect();
+                let attend_row =
+                    |&row: &usize| attend(inputs.row(query, row), &seen, &node.shape, scale.into(), roundoff);
+                rows.par_iter().map(|row| Row::from_floats(&attend_row(row))).collect()
             }
             (History::Recurrence(recurrence), &Op::DeltaRule { query, key, value, beta, log_decay }) => {
                 let ids = [query, key, value, beta, log_decay];

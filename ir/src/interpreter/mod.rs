@@ -260,9 +260,11 @@ impl<'a> Interpreter<'a> {
                 matrices::gather(&decode::Reader::new(graph, weights, table)?, index, rows, inputs)?
             }
             Op::TopK { x } => rows.iter().map(|&row| mixing::top_k(inputs.row(x, row), node.elements())).collect(),
-            Op::Past { .. } | Op::SelectBlocks { .. } | Op::Attention { .. } | Op::DeltaRule { .. } => {
-                self.histories[index].advance(graph, node, rows, inputs)
-            }
+            Op::Past { .. }
+            | Op::SelectBlocks { .. }
+            | Op::Attention { .. }
+            | Op::WholeAttention { .. }
+            | Op::DeltaRule { .. } => self.histories[index].advance(graph, node, rows, inputs),
             _ => rows.par_iter().map(|&row| primitive_row(graph, node, row, inputs)).collect(),
         })
     }

@@ -12,6 +12,7 @@ mod json;
 mod manifest;
 mod scattered;
 mod tensors;
+pub mod web;
 
 pub use error::Error;
 pub use hub::resolve;

@@ -55,6 +55,7 @@ pub fn run(flags: Flags) -> Result<bool> {
         multiprocessors: flags.multiprocessors.unwrap_or(flags.target.multiprocessors),
         chunk_tokens: plan.prefill_chunk.unwrap_or(DEFAULT_CHUNK_TOKENS).min(context_tokens),
         context_tokens,
+        entry_rows: Vec::new(),
         offload_experts: plan.moe_strategy == MoeStrategy::Offload,
         stage_tables: plan.ple_backend == TableBackend::Disk,
         replay_routing: false,

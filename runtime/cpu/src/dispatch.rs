@@ -101,6 +101,11 @@ impl<'a> Dispatch<'a> {
                 let attention = Attention { query, key, value, kv_heads, scale, blocks };
                 attention.run(isa, self.pool, self.step, &mut state.paged, out);
             }
+            Op::WholeAttention { query, key, value, scale } => {
+                let kv_heads = self.graph.node(key).shape[0];
+                let [query, key, value] = [query, key, value].map(|operand| self.view(operand));
+                Attention { query, key, value, kv_heads, scale, blocks: None }.run_whole(isa, self.pool, out);
+            }
             Op::DeltaRule { query, key, value, beta, log_decay } => {
                 let key_heads = self.graph.node(key).shape[0];
                 let [query, key, value, beta, log_decay] = [query, key, value, beta, log_decay].map(|x| self.view(x));

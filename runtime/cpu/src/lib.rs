@@ -21,6 +21,7 @@ mod simd;
 mod state;
 mod tensor;
 mod vector;
+mod whole_attention;
 
 pub use footprint::Footprint;
 pub use machine::{Error, Machine, Observer, Options};

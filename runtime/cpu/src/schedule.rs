@@ -32,8 +32,15 @@ pub(crate) struct Schedule {
     pub carried: Vec<usize>,
 }
 
-fn is_stateful(op: &Op) -> bool {
-    matches!(op, Op::Past { .. } | Op::Attention { .. } | Op::SelectBlocks { .. } | Op::DeltaRule { .. })
+fn sees_other_rows(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Past { .. }
+            | Op::Attention { .. }
+            | Op::WholeAttention { .. }
+            | Op::SelectBlocks { .. }
+            | Op::DeltaRule { .. }
+    )
 }
 
 fn walk(graph: &Graph, value: ValueId) -> Walk {
@@ -55,7 +62,7 @@ impl Schedule {
         for (index, node) in graph.nodes.iter().enumerate() {
             let varies = node.op.inputs().iter().any(|input| phases[input.0 as usize] != Phase::Constant);
             phases.push(match node.op {
-                _ if is_stateful(&node.op) => Phase::Body,
+                _ if sees_other_rows(&node.op) => Phase::Body,
                 Op::Token | Op::Position | Op::Input { .. } => Phase::Head,
                 _ if varies => Phase::Head,
                 _ => Phase::Constant,

@@ -139,6 +139,8 @@ fn check_tensor(tensor: &Tensor, plane: &StoredPlane, grid: Grid) -> Result<(), 
         Some([]) => Some((1, 1)),
         Some(&[rows]) => Some((rows, 1)),
         Some(&([rows, cols] | [rows, 1, cols, 1])) => Some((rows, cols)),
+        // A convolution that steps by its own size is a matrix.
+        Some([rows, kernel @ ..]) if kernel.len() == 4 => Some((*rows, kernel.iter().product())),
         _ => None,
     };
     if found == Some((grid.rows, row_bits / word_bits)) && row_bits.is_multiple_of(word_bits) {

@@ -2,15 +2,14 @@
 
 use std::io::Read;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use ureq::http::{Response, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::http::Response;
 use ureq::{Agent, Body};
 
 use super::Fetched;
 use super::settings::Settings;
+use crate::web::{agent_config, header, origin, redirect};
 
 const MAX_REDIRECTS: usize = 8;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,17 +44,8 @@ pub(super) struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, repository: &'a str) -> Client<'a> {
-        #[allow(deprecated, reason = "it lacks post-quantum key exchange, but builds far faster than AWS-LC")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls =
-            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
+        let config = agent_config()
             .proxy(settings.proxy.clone())
-            .user_agent(concat!("sinter/", env!("CARGO_PKG_VERSION")))
-            .accept_encoding("identity")
-            .http_status_as_error(false)
-            .max_redirects(0)
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(settings.download_timeout))
@@ -135,30 +125,6 @@ impl<'a> Client<'a> {
         };
         request.call().map_err(|cause| Failure::Passing(format!("cannot reach {target}: {cause}")))
     }
-}
-
-/// The scheme, host and port.
-fn origin(url: &str) -> Option<String> {
-    let uri: Uri = url.parse().ok()?;
-    let port = uri.port_u16().map_or(String::new(), |port| format!(":{port}"));
-    Some(format!("{}://{}{port}", uri.scheme_str()?, uri.host()?).to_ascii_lowercase())
-}
-
-fn header<'r>(response: &'r Response<Body>, name: &str) -> Option<&'r str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-fn redirect(from: &str, response: &Response<Body>) -> Option<String> {
-    let location = header(response, "location").filter(|_| response.status().is_redirection())?;
-    Some(if location.starts_with("http://") || location.starts_with("https://") {
-        location.to_owned()
-    } else if location.starts_with("//") {
-        format!("{}:{location}", from.split_once(':')?.0)
-    } else if location.starts_with('/') {
-        origin(from)? + location
-    } else {
-        format!("{}/{location}", from.split('?').next()?.rsplit_once('/')?.0)
-    })
 }
 
 fn expect_success(response: &Response<Body>, file: &str) -> Fetched<()> {

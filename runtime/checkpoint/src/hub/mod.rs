@@ -24,9 +24,10 @@ use crate::json::read_text;
 
 const CONFIG_FILE: &str = "config.json";
 /// Fetched where they exist, and before the weights, so that a snapshot with all its weights is complete.
-const SMALL_FILES: [&str; 8] = [
+const SMALL_FILES: [&str; 9] = [
     CONFIG_FILE,
     "generation_config.json",
+    "preprocessor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -59,6 +59,7 @@ impl Candidate {
             multiprocessors: machine.multiprocessors,
             chunk_tokens: sizes.chunk,
             context_tokens: sizes.context,
+            entry_rows: Vec::new(),
             offload_experts: offload,
             stage_tables: options.table_backend == TableBackend::Disk,
             replay_routing: options.routing_trace.is_some(),

@@ -1,0 +1,88 @@
+//! Decodes an image, turns it upright, lays it over white and resizes it.
+
+use std::io::Cursor;
+
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8x4;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
+
+use crate::{MAX_IMAGE_PIXELS, MediaError, check_bytes};
+
+/// Red, green and blue bytes, row by row.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Bitmap {
+    pub height: usize,
+    pub width: usize,
+    pub rgb: Vec<u8>,
+}
+
+/// A PNG, JPEG, WebP or GIF whose header has been read. Of an animation, only the first frame counts.
+pub struct ImageFile<'a> {
+    decoder: Box<dyn ImageDecoder + 'a>,
+    orientation: Orientation,
+}
+
+fn damaged(cause: impl std::fmt::Display) -> MediaError {
+    MediaError(format!("it cannot be decoded: {cause}"))
+}
+
+impl<'a> ImageFile<'a> {
+    /// The format follows from the bytes, whatever a URL or a client calls it.
+    pub fn open(bytes: &'a [u8]) -> Result<ImageFile<'a>, MediaError> {
+        check_bytes(bytes.len())?;
+        let format = image::guess_format(bytes).ok().filter(ImageFormat::reading_enabled);
+        let format = format.ok_or_else(|| MediaError("it is not a PNG, JPEG, WebP or GIF".into()))?;
+        let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+        // Bounds what a decoder allocates for metadata and for frames, whose sizes the header does not give.
+        let mut limits = Limits::default();
+        limits.max_alloc = Some(4 * MAX_IMAGE_PIXELS as u64);
+        reader.limits(limits);
+        let mut decoder = reader.into_decoder().map_err(damaged)?;
+        let (width, height) = decoder.dimensions();
+        if u64::from(width) * u64::from(height) > MAX_IMAGE_PIXELS as u64 {
+            return Err(MediaError(format!("it is {width} x {height} pixels, and the limit is {MAX_IMAGE_PIXELS}")));
+        }
+        let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+        Ok(ImageFile { decoder: Box::new(decoder), orientation })
+    }
+
+    /// The height and width once it is upright.
+    pub fn size(&self) -> [usize; 2] {
+        use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+        let (width, height) = self.decoder.dimensions();
+        let is_turned = matches!(self.orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
+        if is_turned { [width, height] } else { [height, width] }.map(|side| side as usize)
+    }
+
+    /// Resizes as Pillow's bicubic filter does: across and then down, rounding to bytes after each.
+    pub fn decode(self, [height, width]: [usize; 2]) -> Result<Bitmap, MediaError> {
+        let mut size = self.size();
+        let mut image = DynamicImage::from_decoder(self.decoder).map_err(damaged)?;
+        image.apply_orientation(self.orientation);
+        let mut pixels: Vec<U8x4> = image.into_rgba8().into_raw().as_chunks().0.iter().map(over_white).collect();
+        for next in [[size[0], width], [height, width]] {
+            if next != size {
+                (pixels, size) = (resize(&pixels, size, next)?, next);
+            }
+        }
+        let mut rgb = Vec::with_capacity(3 * pixels.len());
+        pixels.iter().for_each(|pixel| rgb.extend_from_slice(&pixel.0[..3]));
+        Ok(Bitmap { height, width, rgb })
+    }
+}
+
+fn over_white(&[red, green, blue, alpha]: &[u8; 4]) -> U8x4 {
+    let blend = |level: u8| u8::MAX - ((u16::from(u8::MAX - level) * u16::from(alpha) + 127) / 255) as u8;
+    U8x4::new([blend(red), blend(green), blend(blue), u8::MAX])
+}
+
+fn resize(pixels: &[U8x4], from: [usize; 2], to: [usize; 2]) -> Result<Vec<U8x4>, MediaError> {
+    let source = TypedImageRef::new(from[1] as u32, from[0] as u32, pixels).map_err(damaged)?;
+    let mut resized = vec![U8x4::default(); to[0] * to[1]];
+    let mut target = TypedImage::from_pixels_slice(to[1] as u32, to[0] as u32, &mut resized).map_err(damaged)?;
+    let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::CatmullRom)).use_alpha(false);
+    Resizer::new().resize_typed(&source, &mut target, &options).map_err(damaged)?;
+    Ok(resized)
+}
