@@ -6,7 +6,9 @@
 //! word, neighbouring columns lie 16 bits apart, so one shift and mask yields a bf16 pair. Each inner plane follows, as
 //! `[g][group][row g, row g + 8]`.
 
-use sinter_ir::{Binary, Elem, Format, Formula, Matrix, MatrixId, Plane, Unary, WeightError, Weights};
+use sinter_ir::{
+    Binary, Elem, Format, Formula, Matrix, MatrixId, Plane, RecordWord, Records, Unary, WeightError, Weights,
+};
 use sinter_lowering::{Inner, NormalForm, RECORD_COLS, TILE_ROWS};
 
 const LANES: usize = 32;
@@ -35,6 +37,12 @@ pub(crate) struct InnerPlane {
     pub groups: usize,
     /// Narrower elements take a whole byte.
     pub elem_bytes: usize,
+}
+
+impl InnerPlane {
+    fn place(&self, row: usize, group: usize) -> usize {
+        self.offset + ((row % 8 * self.groups + group) * 2 + row / 8) * self.elem_bytes
+    }
 }
 
 impl Layout {
@@ -125,25 +133,56 @@ impl Layout {
         Ok(())
     }
 
+    /// `None` if the scheme is not linear in its codes.
+    pub fn records(&self) -> Option<Records> {
+        let Inner::Affine { scale, offset } = self.form.inner.clone() else { return None };
+        let bits = self.planes[0].elem.bits();
+        let word = |(row, index): (usize, usize)| {
+            let group = |inner: &InnerPlane| index * 32 / bits * inner.groups / RECORD_COLS;
+            let plane_offsets = self.inner.iter().map(|inner| inner.place(row, group(inner))).collect();
+            (word_position(bits, row, index), RecordWord { row, first_col: index * 32 / bits, plane_offsets })
+        };
+        let places = (0..TILE_ROWS).flat_map(|row| (0..RECORD_COLS * bits / 32).map(move |index| (row, index)));
+        let mut words: Vec<_> = places.map(word).collect();
+        words.sort_by_key(|word| word.0);
+        let moved: Vec<u32> = (0..32).map(|bit| self.shuffle(bits, 1 << bit).trailing_zeros()).collect();
+        Some(Records {
+            tiles: self.tiles(),
+            tile_rows: TILE_ROWS,
+            cols: self.cols,
+            record_cols: RECORD_COLS,
+            record_bytes: self.record_bytes,
+            code: self.planes[0].elem,
+            words: words.into_iter().map(|word| word.1).collect(),
+            code_bits: moved.chunks(bits).map(Vec::from).collect(),
+            scale,
+            offset,
+            planes: self.inner.iter().map(|inner| (inner.plane, self.planes[inner.plane].elem)).collect(),
+            outer_factors: self.outer_count(),
+        })
+    }
+
+    /// Moves the bits of a word of codes to where kernels want them.
+    #[inline(always)]
+    fn shuffle(&self, bits: usize, word: u32) -> u32 {
+        let word = pair_up(bits, word);
+        if self.scattered { scatter(word) } else { word }
+    }
+
     fn plane_row<'a>(&self, planes: &'a [Vec<u8>], plane: usize, row: usize) -> &'a [u8] {
         let row_bytes = self.planes[plane].row_bytes(self.cols);
         &planes[plane][row / self.planes[plane].tile_rows * row_bytes..][..row_bytes]
     }
 
     fn pack_codes<const BITS: usize>(&self, codes: &[u8], row: usize, tile: &mut [u8]) {
-        let row_words = LANE_COLS * BITS / 32;
-        let piece_words = (2 * row_words).min(4);
+        let record_words = RECORD_COLS * BITS / 32;
         for (index, bytes) in codes.chunks(4).enumerate() {
             let word = match bytes.try_into() {
                 Ok(whole) => u32::from_le_bytes(whole),
                 Err(_) => bytes.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte)),
             };
-            let (record, t) = (index / (4 * row_words), index / row_words % 4);
-            let (lane, lane_word) = (row % 8 * 4 + t, row / 8 * row_words + index % row_words);
-            let position = (lane_word / piece_words * LANES + lane) * piece_words + lane_word % piece_words;
-            let word = pair_up::<BITS>(word);
-            let word = if self.scattered { scatter(word) } else { word };
-            tile[record * self.record_bytes + 4 * position..][..4].copy_from_slice(&word.to_le_bytes());
+            let at = index / record_words * self.record_bytes + 4 * word_position(BITS, row, index % record_words);
+            tile[at..][..4].copy_from_slice(&self.shuffle(BITS, word).to_le_bytes());
         }
     }
 
@@ -157,7 +196,7 @@ impl Layout {
                 if col < self.cols && col >= (index + 1) * tile_cols {
                     index += 1;
                 }
-                let at = inner.offset + ((row % 8 * inner.groups + group) * 2 + row / 8) * inner.elem_bytes;
+                let at = inner.place(row, group);
                 match inner.elem_bytes {
                     1 => record[at] = element(source, bits, index) as u8,
                     bytes => record[at..at + bytes].copy_from_slice(&source[index * bytes..][..bytes]),
@@ -168,10 +207,20 @@ impl Layout {
     }
 }
 
+/// Where word `index` of a row's codes lies in its record, counted in words.
+#[inline(always)]
+fn word_position(bits: usize, row: usize, index: usize) -> usize {
+    let row_words = LANE_COLS * bits / 32;
+    let piece_words = (2 * row_words).min(4);
+    let (lane, lane_word) = (row % 8 * 4 + index / row_words, row / 8 * row_words + index % row_words);
+    (lane_word / piece_words * LANES + lane) * piece_words + lane_word % piece_words
+}
+
 /// Moves the even fields of a word to its low half, and the odd ones to its high half.
-fn pair_up<const BITS: usize>(mut word: u32) -> u32 {
+#[inline(always)]
+fn pair_up(bits: usize, mut word: u32) -> u32 {
     for (width, mask) in [(2, 0x0C0C_0C0C), (4, 0x00F0_00F0), (8, 0x0000_FF00)] {
-        if BITS <= width {
+        if bits <= width {
             let swapped = (word ^ word >> width) & mask;
             word ^= swapped ^ swapped << width;
         }
@@ -224,9 +273,9 @@ mod tests {
 
     #[test]
     fn neighbouring_codes_end_up_half_a_word_apart() {
-        assert_eq!(pair_up::<4>(0x7654_3210), 0x7531_6420);
-        assert_eq!(pair_up::<8>(0x3322_1100), 0x3311_2200);
-        assert_eq!(pair_up::<16>(0x1111_0000), 0x1111_0000);
-        assert_eq!(pair_up::<2>(0xCCCC_CCCC), 0xFFFF_0000);
+        assert_eq!(pair_up(4, 0x7654_3210), 0x7531_6420);
+        assert_eq!(pair_up(8, 0x3322_1100), 0x3311_2200);
+        assert_eq!(pair_up(16, 0x1111_0000), 0x1111_0000);
+        assert_eq!(pair_up(2, 0xCCCC_CCCC), 0xFFFF_0000);
     }
 }

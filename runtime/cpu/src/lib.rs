@@ -15,6 +15,7 @@ mod matmul;
 mod matrix;
 mod pool;
 mod rearrange;
+mod records;
 mod recurrent;
 mod schedule;
 mod simd;
@@ -25,5 +26,6 @@ mod whole_attention;
 
 pub use footprint::Footprint;
 pub use machine::{Error, Machine, Observer, Options};
+pub use records::{RecordMatrix, RecordMultiplier, RecordProduct};
 pub use simd::Isa;
 pub use state::Run;

@@ -8,7 +8,7 @@ use crate::matmul::Code;
 use crate::simd::MAX_LANES;
 
 /// The value of the element with these bits.
-fn element_value(elem: Elem, bits: u32) -> f32 {
+pub(crate) fn element_value(elem: Elem, bits: u32) -> f32 {
     match elem {
         Elem::BF16 => f32::from_bits(bits << 16),
         Elem::F16 => half::f16::from_bits(bits as u16).to_f32(),
@@ -29,7 +29,7 @@ fn exponent_bias(exp: u8) -> i32 {
     (1 << exp >> 1) - 1
 }
 
-struct PlaneReader {
+pub(crate) struct PlaneReader {
     plane: Plane,
     row_bytes: usize,
     /// Every value of an element of up to 8 bits.
@@ -37,6 +37,24 @@ struct PlaneReader {
 }
 
 impl PlaneReader {
+    fn new(plane: &Plane, cols: usize) -> PlaneReader {
+        let table = Box::new(std::array::from_fn(|bits| element_value(plane.elem, bits as u32)));
+        PlaneReader { plane: plane.clone(), row_bytes: plane.row_bytes(cols), table }
+    }
+
+    pub fn of_elements(elem: Elem) -> PlaneReader {
+        PlaneReader::new(&Plane { name: String::new(), elem, tile_rows: 1, tile_cols: 1 }, 1)
+    }
+
+    /// Fills `out` with the elements that begin at these bytes.
+    pub fn gather(&self, bytes: &[u8], offsets: &[usize], out: &mut [f32]) {
+        let places = out.iter_mut().zip(offsets);
+        match self.plane.elem.bits() {
+            8 => places.for_each(|(out, &at)| *out = self.table[usize::from(bytes[at])]),
+            _ => places.for_each(|(out, &at)| *out = self.element(&bytes[at..], 0)),
+        }
+    }
+
     fn element(&self, row: &[u8], index: usize) -> f32 {
         let from_bits = |bits| element_value(self.plane.elem, bits);
         match self.plane.elem.bits() {
@@ -111,16 +129,11 @@ pub(crate) fn expert_bytes(matrix: &Matrix, format: &Format) -> u64 {
 
 impl PackedMatrix {
     pub fn describe(id: MatrixId, matrix: &Matrix, format: &Format) -> PackedMatrix {
-        let reader = |plane: &Plane| PlaneReader {
-            plane: plane.clone(),
-            row_bytes: plane.row_bytes(matrix.cols),
-            table: Box::new(std::array::from_fn(|bits| element_value(plane.elem, bits as u32))),
-        };
         PackedMatrix {
             id,
             rows: matrix.rows,
             cols: matrix.cols,
-            readers: format.planes.iter().map(reader).collect(),
+            readers: format.planes.iter().map(|plane| PlaneReader::new(plane, matrix.cols)).collect(),
             value: format.value.clone(),
             vector_form: VectorForm::of(format, matrix.cols),
             experts: Vec::new(),

@@ -83,6 +83,16 @@ pub(crate) trait Simd: Copy {
     fn splat(value: f32) -> Self;
     fn mul_add(self, factor: Self, term: Self) -> Self;
     fn sum(self) -> f32;
+    fn min(self, other: Self) -> Self;
+    /// This and the next four take each lane's bits as an unsigned integer.
+    fn shift_right(self, counts: Self) -> Self;
+    fn shift_left(self, counts: Self) -> Self;
+    /// Its own bits where the mask has ones, and elsewhere those of `other`.
+    fn select(self, mask: Self, other: Self) -> Self;
+    /// By the low 4 bits.
+    fn look_up(self, table: &[f32; 16]) -> Self;
+    /// Of an integer below 2^31.
+    fn integer_value(self) -> Self;
     fn prefetch(_at: *const u8) {}
     unsafe fn store(self, at: *mut f32);
     unsafe fn load(at: *const f32) -> Self;
@@ -96,6 +106,18 @@ pub(crate) trait Simd: Copy {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable([f32; 8]);
+
+impl Portable {
+    #[inline(always)]
+    fn from_bits(bits: impl Fn(usize) -> u32) -> Self {
+        Portable(std::array::from_fn(|lane| f32::from_bits(bits(lane))))
+    }
+
+    #[inline(always)]
+    fn bits(self, lane: usize) -> u32 {
+        self.0[lane].to_bits()
+    }
+}
 
 impl Simd for Portable {
     const LANES: usize = 8;
@@ -112,6 +134,30 @@ impl Simd for Portable {
     #[inline(always)]
     fn sum(self) -> f32 {
         self.0.iter().sum()
+    }
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        Portable(std::array::from_fn(|lane| self.0[lane].min(other.0[lane])))
+    }
+    #[inline(always)]
+    fn shift_right(self, counts: Self) -> Self {
+        Portable::from_bits(|lane| self.bits(lane) >> counts.bits(lane))
+    }
+    #[inline(always)]
+    fn shift_left(self, counts: Self) -> Self {
+        Portable::from_bits(|lane| self.bits(lane) << counts.bits(lane))
+    }
+    #[inline(always)]
+    fn select(self, mask: Self, other: Self) -> Self {
+        Portable::from_bits(|lane| self.bits(lane) & mask.bits(lane) | other.bits(lane) & !mask.bits(lane))
+    }
+    #[inline(always)]
+    fn look_up(self, table: &[f32; 16]) -> Self {
+        Portable(self.0.map(|index| table[index.to_bits() as usize % 16]))
+    }
+    #[inline(always)]
+    fn integer_value(self) -> Self {
+        Portable(self.0.map(|integer| integer.to_bits() as f32))
     }
     #[inline(always)]
     unsafe fn store(self, at: *mut f32) {
@@ -186,6 +232,23 @@ pub(crate) mod x86 {
                 let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
                 _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
             }
+            fn min(self, other: Self) -> Self { Avx2(_mm256_min_ps(self.0, other.0)) }
+            fn shift_right(self, counts: Self) -> Self {
+                Avx2(_mm256_castsi256_ps(_mm256_srlv_epi32(_mm256_castps_si256(self.0), _mm256_castps_si256(counts.0))))
+            }
+            fn shift_left(self, counts: Self) -> Self {
+                Avx2(_mm256_castsi256_ps(_mm256_sllv_epi32(_mm256_castps_si256(self.0), _mm256_castps_si256(counts.0))))
+            }
+            fn select(self, mask: Self, other: Self) -> Self {
+                Avx2(_mm256_or_ps(_mm256_and_ps(mask.0, self.0), _mm256_andnot_ps(mask.0, other.0)))
+            }
+            fn look_up(self, table: &[f32; 16]) -> Self {
+                let indices = _mm256_castps_si256(self.0);
+                let low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr()), indices);
+                let high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr().add(8)), indices);
+                Avx2(_mm256_blendv_ps(low, high, _mm256_castsi256_ps(_mm256_slli_epi32::<28>(indices))))
+            }
+            fn integer_value(self) -> Self { Avx2(_mm256_cvtepi32_ps(_mm256_castps_si256(self.0))) }
             fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
             unsafe fn store(self, at: *mut f32) { _mm256_storeu_ps(at, self.0) }
             unsafe fn load(at: *const f32) -> Self { Avx2(_mm256_loadu_ps(at)) }
@@ -203,9 +266,7 @@ pub(crate) mod x86 {
             unsafe fn load_nibbles(at: *const u8, table: &[f32; 16]) -> Self {
                 let word = _mm256_set1_epi32(at.cast::<i32>().read_unaligned());
                 let codes = _mm256_srlv_epi32(word, _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
-                let low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr()), codes);
-                let high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr().add(8)), codes);
-                Avx2(_mm256_blendv_ps(low, high, _mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes))))
+                Avx2(_mm256_castsi256_ps(codes)).look_up(table)
             }
         }
     }
@@ -221,6 +282,23 @@ pub(crate) mod x86 {
             fn splat(value: f32) -> Self { Avx512(_mm512_set1_ps(value)) }
             fn mul_add(self, factor: Self, term: Self) -> Self { Avx512(_mm512_fmadd_ps(self.0, factor.0, term.0)) }
             fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
+            fn min(self, other: Self) -> Self { Avx512(_mm512_min_ps(self.0, other.0)) }
+            fn shift_right(self, counts: Self) -> Self {
+                let shifted = _mm512_srlv_epi32(_mm512_castps_si512(self.0), _mm512_castps_si512(counts.0));
+                Avx512(_mm512_castsi512_ps(shifted))
+            }
+            fn shift_left(self, counts: Self) -> Self {
+                let shifted = _mm512_sllv_epi32(_mm512_castps_si512(self.0), _mm512_castps_si512(counts.0));
+                Avx512(_mm512_castsi512_ps(shifted))
+            }
+            fn select(self, mask: Self, other: Self) -> Self {
+                let (own, other) = (_mm512_castps_si512(self.0), _mm512_castps_si512(other.0));
+                Avx512(_mm512_castsi512_ps(_mm512_ternarylogic_epi32::<0xCA>(_mm512_castps_si512(mask.0), own, other)))
+            }
+            fn look_up(self, table: &[f32; 16]) -> Self {
+                Avx512(_mm512_permutexvar_ps(_mm512_castps_si512(self.0), _mm512_loadu_ps(table.as_ptr())))
+            }
+            fn integer_value(self) -> Self { Avx512(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0))) }
             fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
             unsafe fn store(self, at: *mut f32) { _mm512_storeu_ps(at, self.0) }
             unsafe fn load(at: *const f32) -> Self { Avx512(_mm512_loadu_ps(at)) }
