@@ -18,7 +18,7 @@ mod syntax;
 mod verify;
 mod weights;
 
-pub use dialect::{Dialect, Layout, TableManifest};
+pub use dialect::{Dialect, Facts, Layout, Matching, ModuleList, Recipe, TableManifest, Trust};
 pub use graph::*;
 pub use interpreter::{Candidate, InterpretError, Interpreter, Pin, Roundoff, Row};
 pub use library::{ElaborateOptions, Library};

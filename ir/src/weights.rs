@@ -58,6 +58,10 @@ pub struct Format {
     pub value: Formula,
 }
 
+impl Format {
+    pub const MAX_PLANES: usize = 8;
+}
+
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct WeightError(pub String);

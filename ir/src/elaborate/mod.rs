@@ -153,8 +153,8 @@ pub(crate) fn elaborate<'a>(
         }
     }
     let mut built = Vec::new();
-    for (&name, entry) in definitions.entries.iter().filter(|entry| options.entries.iter().any(|name| name == entry.0))
-    {
+    let is_wanted = |entry: &str| options.entries.iter().any(|name| name == entry || name == "*");
+    for (&name, entry) in definitions.entries.iter().filter(|entry| is_wanted(entry.0)) {
         if entry.when.map_or(Ok(true), |condition| elaborator.holds(condition))? {
             built.push(name);
         }

@@ -18,7 +18,7 @@ use crate::source::{Entries, Fault, Text, Version};
 use crate::{Binary, Diagnostic, Elem, Format, Formula, Plane, Source, Unary};
 
 const MAX_COMBINATIONS: usize = 256;
-const MAX_PLANES: usize = 8;
+const MAX_PLANES: usize = Format::MAX_PLANES;
 
 #[derive(Deserialize)]
 #[serde(rename = "Scheme", deny_unknown_fields)]

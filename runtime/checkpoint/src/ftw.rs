@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::error::{Error, Result};
 use crate::header::{data_bytes, read_header};
 use crate::index::{MAX_FILES, stays_inside};
-use crate::json::{open_regular, read_json};
+use crate::json::{open_regular, read_json, wrong_length};
 use crate::tensors::{Checkpoint, DataFile, Tensor};
 
 pub(crate) const INDEX_FILE: &str = "freetoken_weight.json";
@@ -56,7 +56,7 @@ pub(crate) fn open(dir: &Path) -> Result<Checkpoint> {
     let path = dir.join(INDEX_FILE);
     let fail = |cause: String| Error::at(&path, cause);
     let index = parse(read_json(&path)?.unwrap_or_default()).map_err(fail)?;
-    let mut checkpoint = Checkpoint { files: Vec::new(), tensors: Vec::new() };
+    let mut checkpoint = Checkpoint::default();
     let mut end = 0u64;
     for shard in &index.shards {
         if shard.global_off != end {
@@ -65,7 +65,7 @@ pub(crate) fn open(dir: &Path) -> Result<Checkpoint> {
         let path = dir.join(&shard.file);
         let (file, file_bytes) = open_regular(&path)?;
         if file_bytes < shard.nbytes {
-            return Err(Error::at(&path, format!("cut short at {file_bytes} of {} bytes", shard.nbytes)));
+            return Err(wrong_length(&path, &file, file_bytes, shard.nbytes));
         }
         checkpoint.files.push(DataFile::new(path, file, Some(shard.nbytes)));
         end = end.saturating_add(shard.nbytes);

@@ -46,6 +46,16 @@ pub(crate) fn open_regular(path: &Path) -> Result<(File, u64)> {
     Ok((File::open(path).map_err(|cause| Error::at(path, cause))?, metadata.len()))
 }
 
+/// The error for a headerless file that should have `expected` bytes.
+pub(crate) fn wrong_length(path: &Path, mut file: &File, found: u64, expected: u64) -> Error {
+    let mut start = [0; LFS_MAGIC.len()];
+    match file.read_exact(&mut start) {
+        Ok(()) if start == LFS_MAGIC => Error::at(path, LFS_ADVICE),
+        _ if found < expected => Error::at(path, format!("cut short at {found} of {expected} bytes")),
+        _ => Error::at(path, format!("{found} bytes, where the index says {expected}")),
+    }
+}
+
 pub(crate) fn read_text(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
     let (file, length) = open_regular(path)?;
     if length > max_bytes {

@@ -10,7 +10,8 @@ use crate::error::Result;
 use crate::tensors::{Checkpoint, Tensor};
 
 impl Checkpoint {
-    /// Fills equal parts of `out`, each from a tensor and a byte of it.
+    /// Fills equal parts of `out`, each from a tensor and a byte of it. No checksum is tested, as that would take
+    /// reading whole blocks.
     pub fn read_scattered(&self, places: &[(&Tensor, u64)], out: &mut [u8]) -> Result<()> {
         self.read_scattered_with(read_if_cached, places, out)
     }
@@ -24,7 +25,7 @@ impl Checkpoint {
         let bytes = out.len().checked_div(places.len()).unwrap_or(0).max(1);
         let mut waiting = Vec::new();
         for (&(tensor, start), out) in places.iter().zip(out.chunks_exact_mut(bytes)) {
-            self.stop_readahead(tensor);
+            self.stop_readahead(tensor, start);
             match self.contiguous(tensor, start, bytes) {
                 Some((file, offset)) if read_if_cached(file, offset, out) => continue,
                 Some((file, offset)) => ask_for(file, offset, bytes),
@@ -32,7 +33,7 @@ impl Checkpoint {
             }
             waiting.push((tensor, start, out));
         }
-        waiting.into_iter().try_for_each(|(tensor, start, out)| self.read(tensor, start, out))
+        waiting.into_iter().try_for_each(|(tensor, start, out)| self.read_with(None, tensor, start, out))
     }
 }
 

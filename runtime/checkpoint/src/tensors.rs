@@ -10,10 +10,11 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 
 use crate::error::{Error, Result};
-use crate::ftw;
 use crate::header::read_header;
 use crate::index::{INDEX_FILE, Index, MAX_INDEX_BYTES, unindexed_files};
 use crate::json::{is_present, read_text};
+use crate::prepared::Prepared;
+use crate::{ftw, prepared};
 
 const STRIDED_SPAN_BYTES: u64 = 1 << 20;
 
@@ -57,14 +58,18 @@ impl DataFile {
 }
 
 /// The open weight files of one folder. Opening reads headers only.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Checkpoint {
     pub(crate) files: Vec<DataFile>,
     pub(crate) tensors: Vec<Tensor>,
+    pub(crate) prepared: Option<Prepared>,
 }
 
 impl Checkpoint {
     pub fn open(dir: &Path) -> Result<Checkpoint> {
+        if is_present(&dir.join(prepared::INDEX_FILE)) {
+            return prepared::open(dir);
+        }
         if is_present(&dir.join(ftw::INDEX_FILE)) {
             return ftw::open(dir);
         }
@@ -100,7 +105,7 @@ impl Checkpoint {
     /// One safetensors file on its own.
     pub fn open_file(path: &Path) -> Result<Checkpoint> {
         let (file, tensors) = read_header(path, 0)?;
-        Ok(Checkpoint { files: vec![DataFile::new(path.into(), file, None)], tensors })
+        Ok(Checkpoint { files: vec![DataFile::new(path.into(), file, None)], tensors, prepared: None })
     }
 
     /// Every tensor, with those of a safetensors file in the order of their data. Names are distinct.
@@ -115,33 +120,60 @@ impl Checkpoint {
 
     /// Fills `out` from byte `start` of a tensor. Any number of threads may read at once.
     pub fn read(&self, tensor: &Tensor, start: u64, out: &mut [u8]) -> Result<()> {
+        self.read_with(self.prepared.as_ref(), tensor, start, out)
+    }
+
+    pub(crate) fn read_with(
+        &self,
+        checksums: Option<&Prepared>,
+        tensor: &Tensor,
+        start: u64,
+        out: &mut [u8],
+    ) -> Result<()> {
         let path = self.path(tensor);
         if start.saturating_add(out.len() as u64) > tensor.bytes {
             let (name, bytes) = (&tensor.name, out.len());
             return Err(Error::at(path, format!("{bytes} bytes at {start} lie outside tensor {name:?}")));
         }
-        let read = match tensor.row_stride {
+        let read = |start, out: &mut [u8]| match tensor.row_stride {
             None => self.read_span(tensor.file, tensor.offset + start, out),
             Some(stride) => self.read_strided(tensor, stride, start, out),
         };
-        read.map_err(|cause| Error::at(path, format!("cannot read tensor {:?}: {cause}", tensor.name)))
+        let read = match checksums {
+            Some(prepared) => prepared.read_checked(tensor, start, out, read),
+            None => read(start, out),
+        };
+        let path = || &self.locate(tensor.file, tensor.offset + start).0.path;
+        read.map_err(|cause| Error::at(path(), format!("cannot read tensor {:?}: {cause}", tensor.name)))
     }
 
-    /// Tells the system that the tensor's file will from now on be read in small, scattered pieces.
-    pub(crate) fn stop_readahead(&self, tensor: &Tensor) {
-        let DataFile { file, readahead_stopped, .. } = &self.files[tensor.file];
+    /// The file and the place in it of an offset from the start of `first_file`.
+    fn locate(&self, first_file: usize, mut offset: u64) -> (&DataFile, u64) {
+        let mut number = first_file;
+        while let Some(end) =
+            self.files[number].continues_after.filter(|&end| offset >= end && number + 1 < self.files.len())
+        {
+            (number, offset) = (number + 1, offset - end);
+        }
+        (&self.files[number], offset)
+    }
+
+    /// Tells the system that the file of this byte will from now on be read in small, scattered pieces.
+    pub(crate) fn stop_readahead(&self, tensor: &Tensor, start: u64) {
+        let DataFile { file, readahead_stopped, .. } = self.locate(tensor.file, tensor.offset + start).0;
         readahead_stopped.call_once(|| advise_random(file));
     }
 
-    /// The file and offset of some bytes of a tensor, if they lie together in its first file.
+    /// The file and offset of some bytes of a tensor, if they lie together in one file.
     pub(crate) fn contiguous(&self, tensor: &Tensor, start: u64, bytes: usize) -> Option<(&File, u64)> {
-        let (DataFile { file, continues_after, .. }, bytes) = (&self.files[tensor.file], bytes as u64);
+        let bytes = bytes as u64;
         let offset = match tensor.row_stride {
             _ if start.saturating_add(bytes) > tensor.bytes => return None,
             None => tensor.offset + start,
             Some(stride) if start % tensor.row_bytes() + bytes <= tensor.row_bytes() => tensor.place(stride, start),
             Some(_) => return None,
         };
+        let (DataFile { file, continues_after, .. }, offset) = self.locate(tensor.file, offset);
         (offset + bytes <= continues_after.unwrap_or(u64::MAX)).then_some((file, offset))
     }
 
@@ -193,7 +225,7 @@ impl Checkpoint {
     fn read_headers(dir: &Path, names: &[String]) -> Result<Checkpoint> {
         let headers: Vec<_> =
             names.par_iter().enumerate().map(|(number, name)| read_header(&dir.join(name), number)).collect();
-        let mut checkpoint = Checkpoint { files: Vec::new(), tensors: Vec::new() };
+        let mut checkpoint = Checkpoint::default();
         for (name, header) in names.iter().zip(headers) {
             let (file, tensors) = header?;
             checkpoint.files.push(DataFile::new(dir.join(name), file, None));

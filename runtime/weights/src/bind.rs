@@ -5,13 +5,17 @@
 
 use rayon::prelude::*;
 use sinter_checkpoint::{Checkpoint, Dtype};
-use sinter_ir::{DType, Format, Formula, Graph, Layout, Matrix, MatrixId, Op, Param, ParamId, Scheme, ValidValues};
+use sinter_ir::{
+    DType, Dialect, Format, Formula, Graph, Layout, Matrix, MatrixId, Op, Param, ParamId, Scheme, ValidValues,
+};
 
+use crate::declared::Declared;
 use crate::definitions::Definitions;
 use crate::elem::wide_float;
 use crate::error::{Error, Result};
 use crate::fit::{Fitter, Grid, Misfit, Piece};
 use crate::names::{Names, TensorId, describe};
+use crate::prepared::Description;
 
 /// How many tensors an error lists.
 const LISTED_TENSORS: usize = 8;
@@ -82,20 +86,18 @@ pub(crate) fn bind(
     let fitter = Fitter { names: &names, definitions, rows };
     let candidates: Vec<_> = graph.matrices.par_iter().map(|matrix| bind_matrix(&fitter, matrix)).collect();
 
+    let declared = Declared::new(definitions);
     let mut claimed = vec![false; checkpoint.tensors().len()];
     let mut binding = Binding { matrices: Vec::new(), params: Vec::new() };
     for ((id, matrix), candidate) in (0..).map(MatrixId).zip(&graph.matrices).zip(candidates) {
         let needs = |graph: &Graph| graph.used_matrices().contains(&id);
         let candidate = candidate.map_err(|reason| blame(graph, explain(&fitter, matrix, reason), needs))?;
+        declared.check(&names, matrix, &candidate.matrix)?;
         candidate.claims.iter().for_each(|id| claimed[id.0] = true);
         binding.matrices.push(candidate.matrix);
     }
-    for (id, param) in (0..).map(ParamId).zip(&graph.params) {
-        let needs = |graph: &Graph| graph.nodes.iter().any(|node| node.op == Op::Param(id));
-        let tensor = bind_param(&names, param).map_err(|error| blame(graph, error, needs))?;
-        claimed[tensor.0] = true;
-        binding.params.push(BoundParam { tensor, fixes: dialect.fixes(&param.name) });
-    }
+    binding.params = bind_params(graph, &names, dialect)?;
+    binding.params.iter().for_each(|param| claimed[param.tensor.0] = true);
 
     let is_needless = |name: &str| {
         dialect.skips(name) || kept_layers.zip(dialect.layer_of(name)).is_some_and(|(kept, layer)| layer >= kept)
@@ -113,6 +115,30 @@ pub(crate) fn bind(
         unclaimed.len()
     ))
     .into())
+}
+
+/// No dialect applies here: names are the graph's own, and parameters were fixed when they were written.
+pub(crate) fn bind_prepared(
+    graph: &Graph,
+    checkpoint: &Checkpoint,
+    description: &Description,
+) -> std::result::Result<Binding, Unbound> {
+    let names = Names::new(checkpoint, &Dialect::default())?;
+    let matrices = (0..).map(MatrixId).zip(&graph.matrices).map(|(id, matrix)| {
+        let needs = |graph: &Graph| graph.used_matrices().contains(&id);
+        description.bind(&names, matrix).map_err(|error| blame(graph, error, needs))
+    });
+    let matrices = matrices.collect::<std::result::Result<_, _>>()?;
+    Ok(Binding { matrices, params: bind_params(graph, &names, &Dialect::default())? })
+}
+
+fn bind_params(graph: &Graph, names: &Names, dialect: &Dialect) -> std::result::Result<Vec<BoundParam>, Unbound> {
+    let bind = |(id, param): (ParamId, &Param)| {
+        let needs = |graph: &Graph| graph.nodes.iter().any(|node| node.op == Op::Param(id));
+        let tensor = bind_param(names, param).map_err(|error| blame(graph, error, needs))?;
+        Ok(BoundParam { tensor, fixes: dialect.fixes(&param.name) })
+    };
+    (0..).map(ParamId).zip(&graph.params).map(bind).collect()
 }
 
 fn bind_param(names: &Names, param: &Param) -> Result<TensorId> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use sinter_checkpoint::Tensor;
-use sinter_ir::{Codec, Dialect, Library, Origin, Scheme};
+use sinter_ir::{Codec, Dialect, Facts, Library, Origin, Scheme};
 
 use crate::error::{Error, Result};
 
@@ -21,8 +21,17 @@ pub(crate) struct Definitions {
 }
 
 impl Definitions {
-    /// `config` and `tensors` decide which dialects apply.
-    pub fn parse(library: &Library, config: &Value, tensors: &[Tensor]) -> Result<Definitions> {
+    /// For a model with no checkpoint.
+    pub fn alone(library: &Library) -> Result<Definitions> {
+        Definitions::parse(library, &Value::Null, &Value::Null, &[])
+    }
+
+    pub fn codec_name(&self, codec: &Arc<Codec>) -> Option<&str> {
+        self.codecs.iter().find(|known| Arc::ptr_eq(known.1, codec)).map(|known| &**known.0)
+    }
+
+    /// The other arguments decide which dialects apply.
+    pub fn parse(library: &Library, config: &Value, declared: &Value, tensors: &[Tensor]) -> Result<Definitions> {
         let tensors: Vec<&str> = tensors.iter().map(|tensor| &*tensor.name).collect();
         let mut all = Definitions { schemes: Vec::new(), codecs: HashMap::new(), dialect: Dialect::default() };
         for (path, source) in library.files() {
@@ -32,7 +41,7 @@ impl Definitions {
             } else if let Some(name) = stem.strip_prefix(SCHEMES) {
                 all.schemes.extend(Scheme::parse(name, source)?);
             } else if stem.starts_with(DIALECTS) {
-                all.dialect.add(source, config, &tensors)?;
+                all.dialect.add(source, Facts { config, declared, tensors: &tensors })?;
             }
         }
         all.schemes.sort_by_key(|scheme| scheme.planes.len() > 1);

@@ -15,4 +15,10 @@ impl From<sinter_ir::Diagnostic> for Error {
     }
 }
 
+impl From<sinter_ir::WeightError> for Error {
+    fn from(error: sinter_ir::WeightError) -> Error {
+        Error(error.0)
+    }
+}
+
 pub(crate) type Result<T> = std::result::Result<T, Error>;

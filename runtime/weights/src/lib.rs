@@ -3,19 +3,24 @@
 //! In: a checkpoint folder, and the RON definitions of models, schemes and dialects. Out: a [`Model`], which is a
 //! graph with weights that are read on demand. Read `model.rs` first, then `bind.rs`.
 
+mod bands;
 mod bind;
+mod declared;
 mod definitions;
 mod elem;
 mod error;
 mod fit;
+mod inventory;
 mod library;
 mod model;
 mod names;
 mod noise;
+mod prepared;
 mod quantize;
 mod random;
 mod stored;
 
 pub use error::Error;
+pub use inventory::{Inventory, Tally};
 pub use model::{Model, ModelOptions};
 pub use quantize::Requantization;

@@ -1,5 +1,6 @@
 //! Gathers the built-in RON files and the user's own.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -13,8 +14,14 @@ const MAX_ENTRIES: usize = 4096;
 
 /// A file in `models_dir` replaces the built-in one at the same path.
 pub(crate) fn load(models_dir: Option<&Path>) -> Result<Library> {
+    load_over(&BTreeMap::new(), models_dir)
+}
+
+/// The files that a prepared checkpoint `carried` come between the built-in ones and those of `models_dir`.
+pub(crate) fn load_over(carried: &BTreeMap<String, String>, models_dir: Option<&Path>) -> Result<Library> {
     let mut library = Library::new();
     sinter_models::FILES.iter().for_each(|(path, text)| library.add(path, text));
+    carried.iter().take(MAX_ENTRIES).for_each(|(path, text)| library.add(path, text));
     let mut folders = Vec::from_iter(models_dir.map(|dir| (dir.to_owned(), String::new())));
     let mut entries = 0;
     while let Some((folder, prefix)) = folders.pop() {
@@ -46,6 +53,15 @@ pub(crate) fn add_graph(library: &mut Library, file: &Path) -> Result<String> {
     let path = if file.starts_with(".") { file.to_owned() } else { Path::new(".").join(file) }.display().to_string();
     library.add(&path, &read(file)?);
     Ok(path)
+}
+
+/// The user's own model files, and which of them `graph` is, with no trace of where they lay.
+pub(crate) fn own_files(library: &Library, graph: Option<&str>) -> (BTreeMap<String, String>, Option<String>) {
+    const GRAPH: &str = "./graph.ron";
+    let is_storage = |path: &str| path.starts_with("schemes/") || path.starts_with("dialects/");
+    let files = library.files().map(|(path, source)| (if Some(path) == graph { GRAPH } else { path }, source.text()));
+    let own = files.filter(|file| !is_storage(file.0) && !sinter_models::FILES.contains(file));
+    (own.map(|(path, text)| (path.to_owned(), text.to_owned())).collect(), graph.map(|_| GRAPH.to_owned()))
 }
 
 fn read(path: &Path) -> Result<String> {

@@ -4,13 +4,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde_json::Value;
-use sinter_checkpoint::{Checkpoint, read_json};
+use sinter_checkpoint::{Checkpoint, read_json, refuse_unfinished};
 use sinter_ir::{ElaborateOptions, Format, Graph, Library, Matrix, Weights};
 
-use crate::bind::{Unbound, bind};
+use crate::bind::{Unbound, bind, bind_prepared};
+use crate::declared;
 use crate::definitions::Definitions;
 use crate::error::{Error, Result};
+use crate::inventory::{Inventory, Origin};
 use crate::library;
+use crate::prepared::Description;
 use crate::random::RandomWeights;
 use crate::stored::StoredWeights;
 
@@ -24,7 +27,7 @@ pub struct ModelOptions {
     pub layers: Option<usize>,
     /// Random weights in the checkpoint's formats. Integer parameters and streamed tables still come from its files.
     pub dummy_weight: bool,
-    /// The entries to load beside the main graph. One whose weights the checkpoint lacks is left out.
+    /// The entries to load beside the main graph, or `*` for all. One whose weights the checkpoint lacks is left out.
     pub entries: Vec<String>,
 }
 
@@ -42,30 +45,40 @@ pub struct Model {
     pub generation_config: Value,
     /// The entries that were left out because a weight could not be bound, each with the reason.
     pub unbound_entries: Vec<(String, String)>,
+    pub inventory: Arc<Inventory>,
 }
 
 impl Model {
     /// Reads headers only. Tensor data is read, and its values checked, when the weights are asked for it.
     pub fn open(dir: &Path, options: &ModelOptions) -> Result<Model> {
+        refuse_unfinished(dir)?;
         let config_path = dir.join("config.json");
         let missing = || Error(format!("{}: the file is missing", config_path.display()));
         let config = read_json(&config_path)?.ok_or_else(missing)?;
         let generation_config = read_json(&dir.join("generation_config.json"))?.unwrap_or_default();
 
-        let mut library = library::load(options.models_dir.as_deref())?;
-        let graph = options.graph.as_deref().map(|file| library::add_graph(&mut library, file)).transpose()?;
-        let mut wanted = ElaborateOptions { layers: options.layers, graph, entries: options.entries.clone() };
-        let mut graph = library.elaborate(&config, &wanted)?;
         let mut checkpoint = Checkpoint::open(dir)?;
-        let definitions = Definitions::parse(&library, &config, checkpoint.tensors())?;
-        for matrix in &graph.matrices {
+        let prepared = checkpoint.prepared_model().map(Description::parse).transpose()?;
+        let carried = prepared.as_ref().map(|prepared| prepared.origin.clone()).unwrap_or_default();
+        let mut library = library::load_over(&carried.definitions, options.models_dir.as_deref())?;
+        let graph = options.graph.as_deref().map(|file| library::add_graph(&mut library, file)).transpose()?;
+        let (graph, layers) = (graph.or(carried.graph), options.layers.or(carried.layers));
+        let mut wanted = ElaborateOptions { layers, graph, entries: options.entries.clone() };
+        let mut graph = library.elaborate(&config, &wanted)?;
+        wanted.entries = graph.entries.iter().map(|entry| entry.0.clone()).collect();
+        let definitions = Definitions::parse(&library, &config, &declared::find(dir, &config)?, checkpoint.tensors())?;
+        for matrix in graph.matrices.iter().filter(|_| prepared.is_none()) {
             if let Some(manifest) = definitions.dialect.manifest(&matrix.name) {
                 checkpoint.add_manifest(dir, &manifest.file, &matrix.name, &manifest.modes)?;
             }
         }
         let mut unbound_entries = Vec::new();
         let binding = loop {
-            match bind(&graph, &checkpoint, &definitions, options.layers) {
+            let bound = match &prepared {
+                Some(description) => bind_prepared(&graph, &checkpoint, description),
+                None => bind(&graph, &checkpoint, &definitions, layers),
+            };
+            match bound {
                 Ok(binding) => break binding,
                 Err(Unbound { entry: None, error }) => return Err(Error(format!("{}: {error}", dir.display()))),
                 Err(Unbound { entry: Some(entry), error }) => {
@@ -75,7 +88,11 @@ impl Model {
                 }
             }
         };
-        let graph = Arc::new(graph);
+        let mut inventory = Inventory::of_graph(&graph, &definitions.dialect);
+        let (own_files, own_graph) = library::own_files(&library, wanted.graph.as_deref());
+        inventory.origin = Origin { definitions: own_files, graph: own_graph, layers };
+        inventory.count(&checkpoint, &binding, &definitions.dialect);
+        let (graph, inventory) = (Arc::new(graph), Arc::new(inventory));
         let stored = StoredWeights::new(graph.clone(), checkpoint, binding);
         let weights: Arc<dyn Weights> =
             if options.dummy_weight { Arc::new(RandomWeights::dummy(graph.clone(), stored)) } else { Arc::new(stored) };
@@ -84,7 +101,7 @@ impl Model {
         let context_tokens = [text_config, &config].iter().find_map(|c| c["max_position_embeddings"].as_u64());
         let context_tokens = context_tokens.map(|tokens| tokens as usize).filter(|&tokens| tokens > 0);
         let eos_tokens = eos_tokens([&generation_config, text_config, &config]);
-        Ok(Model { graph, weights, config, context_tokens, eos_tokens, generation_config, unbound_entries })
+        Ok(Model { graph, weights, config, context_tokens, eos_tokens, generation_config, unbound_entries, inventory })
     }
 
     /// A self-contained graph file, with weights as in [`Model::with_random_weights`].
@@ -128,7 +145,7 @@ impl Model {
         seed: u64,
         mut choose: impl FnMut(&Matrix, &[Format]) -> usize,
     ) -> Result<Model> {
-        let schemes = Definitions::parse(library, &Value::Null, &[])?.schemes;
+        let Definitions { schemes, dialect, .. } = Definitions::alone(library)?;
         let chosen = graph.matrices.iter().map(|matrix| {
             let fitting =
                 schemes.iter().filter_map(|scheme| Some((scheme, scheme.format(matrix.rows, matrix.cols).ok()?)));
@@ -143,6 +160,7 @@ impl Model {
         let graph = Arc::new(graph);
         Ok(Model {
             weights: Arc::new(RandomWeights::new(graph.clone(), seed, formats)),
+            inventory: Arc::new(Inventory::of_graph(&graph, &dialect)),
             graph,
             config: Value::Null,
             context_tokens: None,

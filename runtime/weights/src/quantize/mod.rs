@@ -47,16 +47,15 @@ impl Model {
         if changes.is_empty() {
             return Ok(self.clone());
         }
-        let definitions = Definitions::parse(&library::load(models_dir)?, &self.config, &[])?;
-        let groups: Vec<&str> = self.graph.matrices.iter().map(|m| definitions.dialect.group(&m.name)).collect();
-        let mut targets: Vec<Option<Target>> = groups.iter().map(|_| None).collect();
+        let definitions = Definitions::alone(&library::load(models_dir)?)?;
+        let mut targets: Vec<Option<Target>> = self.graph.matrices.iter().map(|_| None).collect();
         for (number, Requantization { group, scheme }) in changes.iter().enumerate() {
             let refuse = |why: String| Error(format!("--quantize {group}={scheme}: {why}"));
             if changes[..number].iter().any(|earlier| earlier.group == *group) {
                 return Err(refuse("the group is named twice".into()));
             }
             let scheme = find_scheme(&definitions.schemes, scheme).map_err(refuse)?;
-            let members = self.members(&groups, group).map_err(refuse)?;
+            let members = self.members(group).map_err(refuse)?;
             let mut misfits = Vec::new();
             for &id in &members {
                 match Target::new(&self.graph.matrices[id], scheme) {
@@ -77,11 +76,12 @@ impl Model {
     }
 
     /// A streamed table is read a row at a time from its files, so it cannot be encoded at load.
-    fn members(&self, groups: &[&str], group: &str) -> std::result::Result<Vec<usize>, String> {
+    fn members(&self, group: &str) -> std::result::Result<Vec<usize>, String> {
+        let groups = &self.inventory.groups;
         let loaded = || (0..groups.len()).filter(|&id| !self.graph.matrices[id].streamed);
         let members: Vec<usize> = loaded().filter(|&id| groups[id] == group).collect();
         if members.is_empty() {
-            let known = Vec::from_iter(BTreeSet::from_iter(loaded().map(|id| groups[id])));
+            let known = Vec::from_iter(BTreeSet::from_iter(loaded().map(|id| &*groups[id])));
             return Err(format!("the groups of this model that can be re-encoded are {}", known.join(", ")));
         }
         Ok(members)
@@ -179,6 +179,19 @@ impl Weights for Requantized {
             waiting.pop_front();
         }
         Ok(())
+    }
+
+    fn read_rows(
+        &self,
+        table: MatrixId,
+        plane: usize,
+        rows: &[usize],
+        out: &mut [u8],
+    ) -> std::result::Result<(), WeightError> {
+        match self.targets[table.0 as usize] {
+            None => self.source.read_rows(table, plane, rows, out),
+            Some(_) => Err(WeightError("only streamed tables are read by rows, and none is re-encoded".into())),
+        }
     }
 
     fn read_param(&self, param: ParamId) -> std::result::Result<Data, WeightError> {

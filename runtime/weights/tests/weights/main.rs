@@ -3,9 +3,11 @@
 mod binding;
 mod codecs;
 mod containers;
+mod declarations;
 mod definitions;
 mod fixture;
 mod mutations;
+mod prepared;
 mod quantize;
 mod random;
 mod reference;

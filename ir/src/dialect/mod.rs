@@ -1,12 +1,19 @@
 //! Dialects: how an exporter names and arranges the tensors that a graph asks for.
 
+mod condition;
+mod declaration;
+
 use std::borrow::Cow;
 use std::num::NonZeroU16;
 
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::expr::{Expr, ExprKind, Infix};
+pub use self::condition::Facts;
+use self::condition::holds;
+use self::declaration::DeclarationSyntax;
+pub use self::declaration::{Matching, ModuleList, Recipe};
+use crate::expr::Expr;
 use crate::scheme::formula;
 use crate::source::{Entries, Fault, Text, Version};
 use crate::{Diagnostic, Formula, Source};
@@ -37,6 +44,11 @@ struct DialectSyntax<'a> {
     #[serde(default)]
     groups: Entries<'a, Text<'a>>,
     manifest: Option<ManifestSyntax<'a>>,
+    declares: Option<DeclarationSyntax<'a>>,
+    #[serde(default)]
+    trust: Entries<'a, Trust>,
+    #[serde(default)]
+    fused_names: Vec<(Text<'a>, Text<'a>)>,
 }
 
 #[derive(Deserialize)]
@@ -85,6 +97,15 @@ pub enum Layout {
     Sharded(String),
 }
 
+/// When the config's declaration of a matrix is held against its tensors.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trust {
+    Never,
+    /// Exporters leave it unquantised without saying so.
+    IfQuantised,
+    Always,
+}
+
 /// A file that says where the rows of a table lie.
 #[derive(Clone, Debug)]
 pub struct TableManifest {
@@ -126,13 +147,17 @@ pub struct Dialect {
     layouts: Vec<(Pattern, Layout)>,
     fixes: Vec<(Pattern, Formula)>,
     groups: Vec<(Pattern, String)>,
+    declarations: Vec<Vec<ModuleList>>,
+    /// By a pattern of groups.
+    trust: Vec<(Pattern, Trust)>,
+    fused_names: Vec<(Pattern, String)>,
 }
 
 impl Dialect {
-    /// Checks a file, and adds its rules if its condition holds for a checkpoint's config and tensor names.
-    pub fn add(&mut self, source: &Source, config: &Value, tensors: &[&str]) -> Result<(), Diagnostic> {
+    /// Checks a file, and adds its rules if its condition holds for a checkpoint.
+    pub fn add(&mut self, source: &Source, facts: Facts) -> Result<(), Diagnostic> {
         let syntax: DialectSyntax = source.parse()?;
-        let value = |text| evaluate(&Expr::parse(text)?, config, tensors);
+        let value = |text| facts.evaluate(&Expr::parse(text)?, &[]);
         let mut add = || {
             let applies = syntax.when.map_or(Ok(true), |when| value(when.0).map(|when| holds(&when)))?;
             let mut extended = self.clone();
@@ -146,6 +171,10 @@ impl Dialect {
                 && let (matrix, Value::String(file)) = (Pattern::parse(*matrix)?, value(file.0)?)
             {
                 extended.manifests.push((matrix, TableManifest { file, modes: modes.clone() }));
+            }
+            if let Some(declaration) = &syntax.declares {
+                let nothing = Facts { config: &Value::Null, declared: &Value::Null, tensors: &[] };
+                extended.declarations.push(declaration.read(if applies { facts } else { nothing })?);
             }
             if applies {
                 *self = extended;
@@ -171,7 +200,31 @@ impl Dialect {
 
     /// Whether a tensor that nothing claims may be left unread.
     pub fn skips(&self, name: &str) -> bool {
-        self.skip.iter().any(|pattern| pattern.capture(name).is_some())
+        self.skipping_pattern(name).is_some()
+    }
+
+    pub fn skipping_pattern(&self, name: &str) -> Option<&str> {
+        self.skip.iter().find(|pattern| pattern.capture(name).is_some()).map(|pattern| &*pattern.0)
+    }
+
+    /// What the config declares, by each dialect that reads it. In each, the first list that covers a module decides.
+    pub fn declarations(&self) -> &[Vec<ModuleList>] {
+        &self.declarations
+    }
+
+    /// The least that any dialect gives the matrix's group.
+    pub fn trust(&self, matrix: &str) -> Trust {
+        let group = self.group(matrix);
+        let given = self.trust.iter().filter(|(pattern, _)| pattern.capture(group).is_some());
+        given.map(|&(_, trust)| trust).min().unwrap_or(Trust::Always)
+    }
+
+    /// The names by which a config may call a module together with others.
+    pub fn fused_names(&self, module: &str) -> Vec<String> {
+        self.fused_names
+            .iter()
+            .filter_map(|(part, fused)| Some(fused.replacen('*', part.capture(module)?, 1)))
+            .collect()
     }
 
     /// The number of the layer that a tensor belongs to.
@@ -220,6 +273,12 @@ impl Dialect {
         for &(pattern, Text(group)) in &syntax.groups.0 {
             self.groups.push((Pattern::parse(Text(pattern))?, group.to_owned()));
         }
+        for &(groups, trust) in &syntax.trust.0 {
+            self.trust.push((Pattern::parse(Text(groups))?, trust));
+        }
+        for &(part, fused) in &syntax.fused_names {
+            self.fused_names.push((Pattern::parse(part)?, Pattern::parse(fused)?.0));
+        }
         for &pattern in &syntax.skip {
             self.skip.push(Pattern::parse(pattern)?);
         }
@@ -261,38 +320,4 @@ fn parse_layout<'a>(syntax: &LayoutSyntax<'a>) -> Result<Vec<(Pattern, Layout)>,
         LayoutSyntax::Sharded { matrix, at } => (matrix, Layout::Sharded(Pattern::parse(at)?.0)),
     };
     Ok(vec![(Pattern::parse(matrix)?, layout)])
-}
-
-fn holds(value: &Value) -> bool {
-    !matches!(value, Value::Null | Value::Bool(false))
-}
-
-/// A key that the config lacks is null, which counts as false.
-fn evaluate<'a>(expr: &Expr<'a>, config: &Value, tensors: &[&str]) -> Result<Value, Fault<'a>> {
-    let unexpected =
-        || Fault::new(expr.text, "expected `config.KEY`, `has('PATTERN')`, constants, == != ! && || or ??");
-    Ok(match &expr.kind {
-        ExprKind::Int(value) => (*value).into(),
-        ExprKind::Bool(value) => (*value).into(),
-        ExprKind::Str(value) => (*value).into(),
-        ExprKind::Name(name) => {
-            let keys = name.strip_prefix("config.").ok_or_else(unexpected)?;
-            keys.split('.').fold(config, |value, key| &value[key]).clone()
-        }
-        ExprKind::Call("has", arguments) => {
-            let [Expr { kind: ExprKind::Str(pattern), .. }] = arguments[..] else { return Err(unexpected()) };
-            let pattern = Pattern::parse(Text(pattern))?;
-            tensors.iter().any(|name| pattern.capture(name).is_some()).into()
-        }
-        ExprKind::Not(x) => (!holds(&evaluate(x, config, tensors)?)).into(),
-        ExprKind::Infix(op, a, b) => match (op, evaluate(a, config, tensors)?, evaluate(b, config, tensors)?) {
-            (Infix::And, a, b) => (holds(&a) && holds(&b)).into(),
-            (Infix::Or, a, b) => (holds(&a) || holds(&b)).into(),
-            (Infix::Equal, a, b) => (a == b).into(),
-            (Infix::NotEqual, a, b) => (a != b).into(),
-            (Infix::Default, Value::Null, value) | (Infix::Default, value, _) => value,
-            _ => return Err(unexpected()),
-        },
-        _ => return Err(unexpected()),
-    })
 }

@@ -1,0 +1,70 @@
+//! What a checkpoint holds, and what became of each tensor.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use sinter_checkpoint::Checkpoint;
+use sinter_ir::{Dialect, Graph};
+
+use crate::bind::Binding;
+
+#[derive(Clone, Debug, Default)]
+pub struct Inventory {
+    pub is_prepared: bool,
+    pub stored: Tally,
+    /// The tensors that are never read, by a pattern of their names.
+    pub skipped: BTreeMap<String, Tally>,
+    /// The group of each of the graph's matrices.
+    pub groups: Vec<String>,
+    pub(crate) origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub tensors: usize,
+    pub bytes: u64,
+}
+
+/// What it takes, beyond the config and the built-in files, to build the same graph again.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub(crate) struct Origin {
+    /// The user's own model files, by their path in the library.
+    pub definitions: BTreeMap<String, String>,
+    /// Which of them to use, whatever the config's `model_type`.
+    pub graph: Option<String>,
+    pub layers: Option<usize>,
+}
+
+impl Tally {
+    fn add(&mut self, bytes: u64) {
+        (self.tensors, self.bytes) = (self.tensors + 1, self.bytes.saturating_add(bytes));
+    }
+}
+
+impl Inventory {
+    pub(crate) fn of_graph(graph: &Graph, dialect: &Dialect) -> Inventory {
+        let groups = graph.matrices.iter().map(|matrix| dialect.group(&matrix.name).to_owned()).collect();
+        Inventory { groups, ..Inventory::default() }
+    }
+
+    pub(crate) fn count(&mut self, checkpoint: &Checkpoint, binding: &Binding, dialect: &Dialect) {
+        let mut is_read = vec![false; checkpoint.tensors().len()];
+        let pieces = binding.matrices.iter().flat_map(|matrix| &matrix.planes).flat_map(|plane| &plane.pieces);
+        let params = binding.params.iter().map(|param| &param.tensor);
+        pieces.flat_map(|piece| piece.tensors()).chain(params).for_each(|id| is_read[id.0] = true);
+        self.is_prepared = checkpoint.prepared_model().is_some();
+        for (tensor, is_read) in checkpoint.tensors().iter().zip(is_read) {
+            self.stored.add(tensor.bytes);
+            if !is_read {
+                let name = dialect.plain_name(&tensor.name);
+                let is_cut = self.origin.layers.zip(dialect.layer_of(&name)).is_some_and(|(kept, layer)| layer >= kept);
+                let pattern = match dialect.skipping_pattern(&name) {
+                    Some(pattern) => pattern.to_owned(),
+                    None if is_cut => "later layers".to_owned(),
+                    None => format!("*.{}", name.rsplit('.').next().unwrap_or_default()),
+                };
+                self.skipped.entry(pattern).or_default().add(tensor.bytes);
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! What the tensors of a prepared checkpoint mean.
+//!
+//! Each matrix is stored as the row-major planes of its `Format`, which the index spells out. Opening therefore needs
+//! no scheme, codec or dialect, and does not depend on the order that a release's kernels want their bytes in.
+
+mod write;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use sinter_checkpoint::Dtype;
+use sinter_ir::{Elem, Format, Formula, Matrix, Plane, ValidValues};
+
+use crate::bind::{BoundMatrix, BoundPlane};
+use crate::error::{Error, Result};
+use crate::fit::Piece;
+use crate::inventory::Origin;
+use crate::names::{Names, describe};
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Description {
+    #[serde(flatten)]
+    pub origin: Origin,
+    matrices: BTreeMap<String, StoredFormat>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct StoredFormat {
+    scheme: String,
+    planes: Vec<StoredPlane>,
+    value: String,
+}
+
+#[derive(Deserialize, Serialize)]
+struct StoredPlane {
+    name: String,
+    elem: String,
+    tile: [usize; 2],
+}
+
+fn tensor_name(matrix: &Matrix, plane: usize) -> String {
+    format!("{}.plane{plane}", matrix.name)
+}
+
+fn tensor_shape(matrix: &Matrix, plane: &Plane) -> Vec<usize> {
+    vec![matrix.experts.unwrap_or(1), plane.rows(matrix.rows), plane.row_bytes(matrix.cols)]
+}
+
+impl StoredFormat {
+    fn new(format: &Format) -> Option<StoredFormat> {
+        let plane = |plane: &Plane| {
+            let tile = [plane.tile_rows, plane.tile_cols];
+            Some(StoredPlane { name: plane.name.clone(), elem: plane.elem.name()?.into(), tile })
+        };
+        let names: Vec<&str> = format.planes.iter().map(|plane| &*plane.name).collect();
+        let planes = format.planes.iter().map(plane).collect::<Option<_>>()?;
+        Some(StoredFormat { scheme: format.scheme.clone(), planes, value: format.value.spell(&names)? })
+    }
+
+    fn format(&self, matrix: &Matrix) -> std::result::Result<Format, String> {
+        let plane = |StoredPlane { name, elem, tile }: &StoredPlane| {
+            let [tile_rows, tile_cols] = *tile;
+            let fits = (1..=matrix.rows).contains(&tile_rows) && (1..=matrix.cols).contains(&tile_cols);
+            let elem = Elem::named(elem).filter(|_| fits);
+            let elem =
+                elem.ok_or_else(|| format!("plane {name:?} has an unknown element type or an impossible tile"))?;
+            Ok(Plane { name: name.clone(), elem, tile_rows, tile_cols })
+        };
+        let planes = self.planes.iter().map(plane).collect::<std::result::Result<Vec<_>, String>>()?;
+        if planes.len() > Format::MAX_PLANES || self.planes.first().is_none_or(|codes| codes.tile != [1, 1]) {
+            return Err(format!("expected 1 to {} planes, with the codes first", Format::MAX_PLANES));
+        }
+        let names: Vec<&str> = self.planes.iter().map(|plane| &*plane.name).collect();
+        Ok(Format { scheme: self.scheme.clone(), planes, value: Formula::parse(&self.value, &names)? })
+    }
+}
+
+impl Description {
+    pub fn parse(model: &Value) -> Result<Description> {
+        Description::deserialize(model).map_err(|cause| Error(format!("sinter.json: invalid index: {cause}")))
+    }
+
+    pub fn bind(&self, names: &Names, matrix: &Matrix) -> Result<BoundMatrix> {
+        let refuse = |why: &str| Error(format!("cannot bind matrix {:?} from sinter.json: {why}", matrix.name));
+        let stored = self.matrices.get(&matrix.name).ok_or_else(|| refuse("its tensors are missing"))?;
+        let format = stored.format(matrix).map_err(|why| refuse(&why))?;
+        let planes = format.planes.iter().enumerate().map(|(number, plane)| {
+            let tensor = names.find(&tensor_name(matrix, number)).ok_or_else(|| refuse("a plane is missing"))?;
+            let (found, shape) = (names.tensor(tensor), tensor_shape(matrix, plane));
+            if (found.dtype, &found.shape) != (Dtype::U8, &shape) {
+                return Err(refuse(&format!("{}, but config.json asks for U8 {shape:?}", describe(found))));
+            }
+            let piece = |expert| Piece::Stored { tensor, start_byte: (expert * shape[1] * shape[2]) as u64 };
+            let pieces = (0..shape[0]).map(piece).collect();
+            Ok(BoundPlane { values: ValidValues::Finite, row_bytes: shape[2], pieces, shard_ends: vec![shape[1]] })
+        });
+        Ok(BoundMatrix { planes: planes.collect::<Result<_>>()?, format })
+    }
+}
