@@ -17,7 +17,7 @@ pub fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
 }
 
 /// A number of bytes, with or without a unit. `G` and `GiB` are binary, and `GB` is decimal.
-fn size(text: &str) -> std::result::Result<u64, &'static str> {
+pub fn size(text: &str) -> std::result::Result<u64, &'static str> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
     let unit = unit.to_ascii_uppercase();
     let power = unit.bytes().next().and_then(|first| b"KMGT".iter().position(|&prefix| prefix == first));
@@ -85,13 +85,18 @@ pub struct DefinitionFlags {
 
 impl DefinitionFlags {
     pub fn open(&self, folder: &Path) -> Result<Model> {
+        self.open_with(folder, &[])
+    }
+
+    /// With those of `entries` that the checkpoint has.
+    pub fn open_with(&self, folder: &Path, entries: &[&str]) -> Result<Model> {
         let (graph, models_dir) = (self.graph.clone(), self.models_dir.clone());
         let options = ModelOptions {
             graph,
             models_dir,
             layers: self.layers,
             dummy_weight: self.dummy_weight,
-            entries: Vec::new(),
+            entries: entries.iter().map(|&entry| entry.into()).collect(),
         };
         Ok(Model::open(folder, &options)?.requantized(&self.quantize, self.models_dir.as_deref())?)
     }

@@ -6,8 +6,11 @@
 mod bench;
 mod chat;
 mod check;
+mod checkpoint;
 mod compile;
+mod eval;
 mod flags;
+mod inspect;
 mod perfetto;
 mod serve;
 mod terminal;
@@ -35,6 +38,12 @@ enum Command {
     Compile(compile::Flags),
     /// Time prefill and decoding through the scheduler
     Bench(bench::Flags),
+    /// Show what a checkpoint holds and whether it fits, from its headers
+    Inspect(inspect::Flags),
+    /// Write a prepared copy of a checkpoint, with checksums and any --quantize applied
+    Checkpoint(checkpoint::Flags),
+    /// Measure what --quantize costs in quality, on a text
+    Eval(eval::Flags),
 }
 
 fn exit(run: impl FnOnce() -> Result<bool>) -> ExitCode {
@@ -54,6 +63,9 @@ pub fn sinter() -> ExitCode {
         Command::Serve(flags) => serve::run(flags).map(|()| true),
         Command::Chat(flags) => chat::run(flags).map(|()| true),
         Command::Compile(flags) => compile::run(flags),
+        Command::Inspect(flags) => inspect::run(flags),
+        Command::Checkpoint(flags) => checkpoint::run(flags).map(|()| true),
+        Command::Eval(flags) => eval::run(flags),
         Command::Bench(flags) => bench::run(flags).map(|()| true),
     })
 }

@@ -8,7 +8,10 @@ use sinter_ir::{Data, Graph, ValueId};
 use sinter_weights::Model;
 
 use crate::host_memory::available_bytes;
-use crate::{Captured, EngineError, EngineOptions, Executor, Limits, MoeStrategy, Span, TableBackend, sampling};
+use crate::{
+    Captured, EngineError, EngineOptions, Executor, Limits, MoeStrategy, Parts, PlanSummary, Span, TableBackend,
+    sampling,
+};
 
 const PAGE_TOKENS: usize = 64;
 /// Enough tokens to reuse each decoded weight, and few enough that their activations stay in cache.
@@ -32,10 +35,14 @@ pub(crate) struct CpuExecutor {
 }
 
 /// Returns the context's length and the number of pages. The pages take at most half of what the weights leave.
-fn plan_pages(model: &Model, options: &EngineOptions, footprint: Footprint) -> Result<(usize, usize), EngineError> {
+fn plan_pages(
+    model: &Model,
+    options: &EngineOptions,
+    footprint: Footprint,
+    available: u64,
+) -> Result<(usize, usize), EngineError> {
     let gigabytes = |bytes: u64| bytes as f64 / 1e9;
     let fixed = footprint.weight_bytes.saturating_add(footprint.sequence_bytes * options.sequences as u64);
-    let available = available_bytes().unwrap_or(u64::MAX);
     let affordable = (available.saturating_sub(fixed) / footprint.page_bytes.max(1)).min(u32::MAX.into()) as usize;
     let preferred = model.context_tokens.unwrap_or(DEFAULT_CONTEXT_TOKENS).min(DEFAULT_CONTEXT_TOKENS);
     let context_tokens = options.context_tokens.unwrap_or(preferred.min((affordable / 2).max(1) * PAGE_TOKENS));
@@ -43,7 +50,7 @@ fn plan_pages(model: &Model, options: &EngineOptions, footprint: Footprint) -> R
     if context_pages > affordable {
         return Err(EngineError(format!(
             "the CPU needs {:.1} GB for the weights and {:.1} GB for a context of {context_tokens} tokens, but {:.1} GB \
-             of memory is available; lower --max-context, or use a smaller model",
+             of memory is available; lower --max-context, shrink the weights with --quantize, or use a smaller model",
             gigabytes(fixed),
             gigabytes(footprint.page_bytes.saturating_mul(context_pages as u64)),
             gigabytes(available),
@@ -54,40 +61,59 @@ fn plan_pages(model: &Model, options: &EngineOptions, footprint: Footprint) -> R
     Ok((context_tokens, context_pages.max(shared_pages)))
 }
 
+fn machine_options(options: &EngineOptions) -> Options {
+    Options {
+        sequences: options.sequences,
+        page_tokens: PAGE_TOKENS,
+        pages: 0,
+        holds_tables: options.table_backend == TableBackend::Pinned,
+        threads: options.cpu_threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
+        isa: Isa::widest(),
+    }
+}
+
+/// The plan that loading the model on the CPU would follow with this much memory, or the error that it would give.
+pub fn plan_for_cpu(
+    model: &Model,
+    options: &EngineOptions,
+    host_bytes: Option<u64>,
+) -> Result<PlanSummary, EngineError> {
+    options.validate()?;
+    let footprint = Footprint::of(&model.graph, model.weights.as_ref(), &machine_options(options));
+    let (context_tokens, pages) = plan_pages(model, options, footprint, host_bytes.unwrap_or(u64::MAX))?;
+    let limits = Limits {
+        vocabulary: model.graph.node(model.graph.output).elements(),
+        sequences: options.sequences,
+        chunk_tokens: options.chunk_tokens.unwrap_or(DEFAULT_CHUNK_TOKENS),
+        context_tokens,
+        page_tokens: PAGE_TOKENS,
+        pages,
+    };
+    let host = Parts::from_iter([
+        ("weights", footprint.weight_bytes),
+        ("pages", footprint.page_bytes * pages as u64),
+        ("state", footprint.sequence_bytes * options.sequences as u64),
+    ]);
+    Ok(PlanSummary { device: Parts::default(), host, limits, experts: 0, cache_slots: None, warnings: Vec::new() })
+}
+
 impl CpuExecutor {
     pub fn load(model: &Model, options: &EngineOptions) -> Result<CpuExecutor, EngineError> {
         if options.moe_strategy == MoeStrategy::Offload || options.moe_cache_slots.is_some() {
             tracing::warn!("the CPU reads every expert from host memory, so there is no expert cache to set up");
         }
-        let mut machine_options = Options {
-            sequences: options.sequences,
-            page_tokens: PAGE_TOKENS,
-            pages: 0,
-            holds_tables: options.table_backend == TableBackend::Pinned,
-            threads: options.cpu_threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
-            isa: Isa::widest(),
-        };
-        let footprint = Footprint::of(&model.graph, model.weights.as_ref(), &machine_options);
-        let (context_tokens, pages) = plan_pages(model, options, footprint)?;
-        machine_options.pages = pages;
+        let PlanSummary { limits, host, .. } = plan_for_cpu(model, options, available_bytes())?;
+        let machine_options = Options { pages: limits.pages, ..machine_options(options) };
         tracing::info!(
-            "CPU: {} threads with {}, {:.2} GB of weights, a context of {context_tokens} tokens",
+            "CPU: {} threads with {}, {host} of memory, a context of {} tokens",
             machine_options.threads,
             machine_options.isa.name(),
-            footprint.weight_bytes as f64 / 1e9,
+            limits.context_tokens,
         );
         let machine = Machine::load(&model.graph, model.weights.clone(), machine_options)?;
         if let slow @ [first, ..] = machine.slow_matrices().as_slice() {
             tracing::warn!("{} matrices, such as {first}, need the CPU's slow general decoder", slow.len());
         }
-        let limits = Limits {
-            vocabulary: model.graph.node(model.graph.output).elements(),
-            sequences: options.sequences,
-            chunk_tokens: options.chunk_tokens.unwrap_or(DEFAULT_CHUNK_TOKENS),
-            context_tokens,
-            page_tokens: PAGE_TOKENS,
-            pages,
-        };
         Ok(CpuExecutor { machine, graph: model.graph.clone(), limits, computed: (0..0, Vec::new()) })
     }
 

@@ -7,7 +7,7 @@ fn field(text: &str, name: &str) -> Option<u64> {
 }
 
 /// The least of the system's figure and the control group's. `None` where the system does not say.
-pub(crate) fn available_bytes() -> Option<u64> {
+pub fn available_bytes() -> Option<u64> {
     let system = field(&read_to_string("/proc/meminfo").ok()?, "MemAvailable:")? * 1024;
     let group = || {
         let limit: u64 = read_to_string("/sys/fs/cgroup/memory.max").ok()?.trim().parse().ok()?;

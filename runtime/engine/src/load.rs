@@ -7,24 +7,33 @@ use sinter_weights::Model;
 
 use crate::cpu::CpuExecutor;
 use crate::gpu::GpuExecutor;
-use crate::{Device, EngineError, EngineOptions, Executor};
+use crate::{Device, EngineError, EngineOptions, Executor, Machine};
 
 pub fn load(model: &Model, options: &EngineOptions) -> Result<Box<dyn Executor>, EngineError> {
     options.validate()?;
-    let on_cpu = || Ok(Box::new(CpuExecutor::load(model, options)?) as Box<dyn Executor>);
-    match options.device {
-        Device::Cpu => on_cpu(),
-        Device::Emulator => load_on(Box::new(Emulator::new()), model, options),
-        Device::Cuda | Device::Auto => match Cuda::open() {
-            Ok(cuda) => match options.older_sm {
-                Some(sm) => load_on(Box::new(cuda.posing_as(sm)?), model, options),
-                None => load_on(Box::new(cuda), model, options),
-            },
-            Err(error) if options.device == Device::Auto && !has_gpu() => {
+    match open(options.device, options.older_sm)? {
+        Some(device) => load_on(device, model, options),
+        None => Ok(Box::new(CpuExecutor::load(model, options)?)),
+    }
+}
+
+/// What `load` would plan for, or `None` for the CPU.
+pub fn machine_for(device: Device) -> Result<Option<Machine>, EngineError> {
+    open(device, None)?.map(|device| Ok(Machine::with_device(device.info()?))).transpose()
+}
+
+fn open(device: Device, older_sm: Option<u32>) -> Result<Option<Box<dyn sinter_device::Device>>, EngineError> {
+    match device {
+        Device::Cpu => Ok(None),
+        Device::Emulator => Ok(Some(Box::new(Emulator::new()))),
+        Device::Cuda | Device::Auto => match (Cuda::open(), older_sm) {
+            (Ok(cuda), Some(sm)) => Ok(Some(Box::new(cuda.posing_as(sm)?))),
+            (Ok(cuda), None) => Ok(Some(Box::new(cuda))),
+            (Err(error), _) if device == Device::Auto && !has_gpu() => {
                 tracing::info!("running on the CPU, as there is no GPU: {error}");
-                on_cpu()
+                Ok(None)
             }
-            Err(error) => Err(EngineError(format!("cannot use the GPU: {error}; --device cpu runs without it"))),
+            (Err(error), _) => Err(EngineError(format!("cannot use the GPU: {error}; --device cpu runs without it"))),
         },
     }
 }

@@ -1,5 +1,6 @@
 //! The two binaries, run as a user runs them.
 
+mod checkpoints;
 mod commands;
 mod errors;
 

@@ -27,7 +27,7 @@ use sinter_weights::Model;
 
 use self::memory::{Call, Memory, Stage, read_region};
 use self::pinned_store::PinnedStore;
-pub use self::plan::{Machine, Parts, PlanSummary};
+pub use self::plan::{Machine, Parts, PlanSummary, size};
 use self::steering::SteeringTables;
 use self::step::{InputLayout, Row};
 use self::tables::TableReader;

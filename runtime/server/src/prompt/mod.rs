@@ -95,6 +95,11 @@ impl TextModel {
         Ok(self.renderer.as_mut().ok_or_else(no_template)?.set_defaults(&variables)?)
     }
 
+    /// The tokens of a plain text, as a completion's prompt would have them.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, ServerError> {
+        self.tokenizer.encode(text, true).map_err(ServerError)
+    }
+
     pub fn has_chat_template(&self) -> bool {
         self.renderer.is_some()
     }

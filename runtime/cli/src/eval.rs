@@ -1,0 +1,129 @@
+//! `sinter eval`.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use sinter_engine::{EngineOptions, Quality, Reference};
+use sinter_server::TextModel;
+use sinter_weights::Requantization;
+
+use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count};
+use crate::{Result, terminal};
+
+/// No more of the text is read than this many bytes for each token that is wanted.
+const BYTES_PER_TOKEN: usize = 64;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// A UTF-8 text like those that the model will see
+    #[arg(long, value_name = "FILE")]
+    text: PathBuf,
+    /// Use no more of the text than this
+    #[arg(long, value_name = "N", default_value_t = 4096, value_parser = count(2, MOST_TOKENS))]
+    max_tokens: usize,
+    /// Start again with no context after this many tokens
+    #[arg(long, value_name = "TOKENS", default_value_t = 1024, value_parser = count(1, MOST_TOKENS))]
+    window: usize,
+    /// Fail if the mean KL divergence is above this
+    #[arg(long, value_name = "NATS", default_value_t = 0.02, value_parser = threshold)]
+    max_kl: f64,
+    /// Judge each GROUP=SCHEME on its own, rather than all together
+    #[arg(long)]
+    each: bool,
+    /// Print one JSON object instead of a table
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+fn threshold(text: &str) -> std::result::Result<f64, &'static str> {
+    text.parse().ok().filter(|nats: &f64| nats.is_finite() && *nats >= 0.0).ok_or("give a number from 0 up")
+}
+
+/// The start of a file, with no byte-order mark and with plain line ends.
+fn read_start(path: &Path, most_bytes: usize) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(most_bytes as u64).read_to_end(&mut bytes));
+    read.map_err(|error| format!("{}: {error}", path.display()))?;
+    let valid_bytes = match str::from_utf8(&bytes) {
+        Ok(text) => text.len(),
+        Err(error) if error.error_len().is_none() && bytes.len() == most_bytes => error.valid_up_to(),
+        Err(error) => return Err(format!("{}: this is not UTF-8 text: {error}", path.display()).into()),
+    };
+    Ok(str::from_utf8(&bytes[..valid_bytes])?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+/// False if a choice is past the threshold.
+pub fn run(mut flags: Flags) -> Result<bool> {
+    let changes = std::mem::take(&mut flags.model.definitions.quantize);
+    if changes.is_empty() {
+        return Err("there is nothing to compare: give --quantize GROUP=SCHEME".into());
+    }
+    let text = read_start(&flags.text, flags.max_tokens * BYTES_PER_TOKEN)?;
+    let folder = flags.model.folder()?;
+    let stored = flags.model.definitions.open(&folder)?;
+    let choices: Vec<&[Requantization]> = changes.chunks(if flags.each { 1 } else { changes.len() }).collect();
+    let models_dir = flags.model.definitions.models_dir.as_deref();
+    let candidates =
+        choices.iter().map(|choice| Ok(stored.requantized(choice, models_dir)?)).collect::<Result<Vec<_>>>()?;
+    let mut tokens = TextModel::open(&folder)?.encode(&text)?;
+    tokens.truncate(flags.max_tokens);
+    if tokens.len() < 2 {
+        return Err(format!("{}: the text must have at least two tokens", flags.text.display()).into());
+    }
+
+    let window = flags.window.min(tokens.len());
+    let options = EngineOptions { sequences: 1, context_tokens: Some(window), ..flags.engine.options() };
+    let reference = Reference::record(&mut *sinter_engine::load(&stored, &options)?, &tokens, window)?;
+    let mut rows = Vec::new();
+    for (choice, model) in choices.iter().zip(candidates) {
+        let name = Vec::from_iter(choice.iter().map(|change| format!("{}={}", change.group, change.scheme))).join(",");
+        tracing::info!("judging {name}");
+        rows.push((name, reference.judge(&mut *sinter_engine::load(&model, &options)?)?));
+    }
+    let passes = |quality: &Quality| quality.mean_kl <= flags.max_kl;
+    terminal::result(if flags.json {
+        as_json(&rows, flags.max_kl, passes)
+    } else {
+        table(&rows, flags.max_kl, passes)
+    })?;
+    Ok(rows.iter().all(|(_, quality)| passes(quality)))
+}
+
+fn table(rows: &[(String, Quality)], max_kl: f64, passes: impl Fn(&Quality) -> bool) -> String {
+    let (first, width) = (rows[0].1, rows.iter().map(|row| row.0.len()).fold("as stored".len(), usize::max));
+    let mut lines = vec![
+        format!("{} predictions; a choice passes with a mean KL of at most {max_kl}", first.positions),
+        format!("{:width$}  perplexity   mean KL    99% KL  worst KL  same top-1", ""),
+        format!("{:width$}  {:10.3}", "as stored", first.reference_perplexity),
+    ];
+    for (name, quality @ Quality { perplexity, mean_kl, tail_kl, worst_kl, top1_agreement, .. }) in rows {
+        let (percent, verdict) = (100.0 * top1_agreement, if passes(quality) { "passed" } else { "FAILED" });
+        lines.push(format!(
+            "{name:width$}  {perplexity:10.3}  {mean_kl:8.5}  {tail_kl:8.4}  {worst_kl:8.4}  {percent:9.1}%  {verdict}"
+        ));
+    }
+    lines.join("\n")
+}
+
+fn as_json(rows: &[(String, Quality)], max_kl: f64, passes: impl Fn(&Quality) -> bool) -> String {
+    let choice = |(name, quality): &(String, Quality)| {
+        json!({
+            "quantize": name,
+            "perplexity": quality.perplexity,
+            "mean_kl": quality.mean_kl,
+            "p99_kl": quality.tail_kl,
+            "worst_kl": quality.worst_kl,
+            "top1_agreement": quality.top1_agreement,
+            "passed": passes(quality),
+        })
+    };
+    let (first, choices) = (rows[0].1, Vec::from_iter(rows.iter().map(choice)));
+    json!({"predictions": first.positions, "stored_perplexity": first.reference_perplexity, "max_kl": max_kl, "choices": choices})
+        .to_string()
+}

@@ -1,0 +1,164 @@
+//! `sinter inspect`.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use sinter_engine::{Device, EngineError, Machine, PlanSummary, size};
+use sinter_ir::{MatrixId, Op};
+use sinter_weights::Model;
+
+use crate::flags::{self, EngineFlags, ModelFlags};
+use crate::{Result, terminal};
+
+/// The architecture and multiprocessors that --vram stands for. They change only the working memory, and little.
+const DESCRIBED_GPU: (u32, usize) = (120, 170);
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// Plan for a GPU with this much free memory, as in 32GiB [default: this machine's]
+    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
+    vram: Option<u64>,
+    /// Plan for this much available host memory [default: this machine's]
+    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
+    ram: Option<u64>,
+    /// Also read every weight, and check its values and any checksums
+    #[arg(long)]
+    verify: bool,
+    /// Print one JSON object instead of tables
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+/// What the model would run on, and how.
+type Plan = (String, std::result::Result<PlanSummary, EngineError>);
+
+/// False if the model cannot run.
+pub fn run(flags: Flags) -> Result<bool> {
+    let model = flags.model.open()?;
+    if flags.verify {
+        model.verify()?;
+    }
+    let plan = plan(&model, &flags)?;
+    terminal::result(if flags.json { as_json(&model, &plan).to_string() } else { tables(&model, &plan) })?;
+    Ok(plan.1.inspect_err(|refusal| terminal::note(format_args!("error: {refusal}"))).is_ok())
+}
+
+fn plan(model: &Model, flags: &Flags) -> Result<Plan> {
+    let (options, host_bytes) = (flags.engine.options(), flags.ram.or_else(sinter_engine::available_host_bytes));
+    let machine = match (flags.vram, options.device) {
+        (Some(_), Device::Cpu) => return Err("--vram describes a GPU, but --device is cpu".into()),
+        (Some(device_bytes), _) => {
+            let (sm, multiprocessors) = DESCRIBED_GPU;
+            Some(Machine { name: "a GPU".into(), sm, multiprocessors, device_bytes, host_bytes })
+        }
+        (None, device) => sinter_engine::machine_for(device)?.map(|machine| Machine { host_bytes, ..machine }),
+    };
+    let host = host_bytes.map_or(String::new(), |bytes| format!(", and {} of host memory", size(bytes)));
+    Ok(match machine {
+        Some(machine) => {
+            (format!("{} with {} free{host}", machine.name, size(machine.device_bytes)), machine.plan(model, &options))
+        }
+        None => (format!("the CPU{host}"), sinter_engine::plan_for_cpu(model, &options, host_bytes)),
+    })
+}
+
+/// The count of matrices and their bytes once loaded, by group and scheme.
+fn groups(model: &Model) -> BTreeMap<(&str, String), (usize, u64)> {
+    let mut groups = BTreeMap::<_, (usize, u64)>::new();
+    for ((id, matrix), group) in (0..).map(MatrixId).zip(&model.graph.matrices).zip(&model.inventory.groups) {
+        let (format, copies) = (model.weights.format(id), matrix.experts.unwrap_or(1));
+        let bytes: usize = format.planes.iter().map(|p| p.rows(matrix.rows) * p.row_bytes(matrix.cols)).sum();
+        let scheme = format!("{} ({})", format.scheme, format.planes[0].elem.name().unwrap_or("?"));
+        let totals = groups.entry((&**group, scheme)).or_default();
+        *totals = (totals.0 + copies, totals.1 + (copies * bytes) as u64);
+    }
+    groups
+}
+
+/// Named counts, from the graph rather than the config, so that they hold for any model file.
+fn architecture(model: &Model) -> Vec<(&'static str, usize)> {
+    let graph = &model.graph;
+    let count = |is: fn(&Op) -> bool| graph.nodes.iter().filter(|node| is(&node.op)).count();
+    let route = graph.nodes.iter().find_map(|node| match node.op {
+        Op::Linear { matrix, route, .. } => Some((graph.matrix(matrix).experts?, graph.node(route?).elements())),
+        _ => None,
+    });
+    let weights = graph.matrices.iter().map(|matrix| matrix.experts.unwrap_or(1) * matrix.rows * matrix.cols);
+    let counts = [
+        ("parameters", weights.chain(graph.params.iter().map(|param| param.shape.iter().product())).sum()),
+        ("vocabulary", graph.node(graph.output).elements()),
+        ("trained_context", model.context_tokens.unwrap_or(0)),
+        ("attention_layers", count(|op| matches!(op, Op::Attention { blocks: None, .. }))),
+        ("sparse_attention_layers", count(|op| matches!(op, Op::Attention { blocks: Some(_), .. }))),
+        ("delta_rule_layers", count(|op| matches!(op, Op::DeltaRule { .. }))),
+        ("experts_per_layer", route.map_or(0, |route| route.0)),
+        ("experts_per_token", route.map_or(0, |route| route.1)),
+    ];
+    counts.into_iter().filter(|count| count.1 > 0).collect()
+}
+
+fn tables(model: &Model, (machine, plan): &Plan) -> String {
+    let inventory = &model.inventory;
+    let field = |name: &str, value: String| format!("  {:<25}{value}", name.replace('_', " "));
+    let mut lines = vec![format!("Architecture: {}", model.config["model_type"].as_str().unwrap_or("a model file"))];
+    lines.extend(architecture(model).into_iter().map(|(name, count)| field(name, count.to_string())));
+    let kind = if inventory.is_prepared { "prepared" } else { "as exported" };
+    lines.push(format!("\nWeights: {} tensors, {}, {kind}", inventory.stored.tensors, size(inventory.stored.bytes)));
+    for ((group, scheme), (matrices, bytes)) in groups(model) {
+        lines.push(format!("  {group:<11}{scheme:<34}{:>10}  {matrices:>6} matrices", size(bytes)));
+    }
+    lines.push(if inventory.skipped.is_empty() { "\nSkipped: nothing" } else { "\nSkipped" }.into());
+    for (pattern, tally) in &inventory.skipped {
+        lines.push(format!("  {pattern:<45}{:>10}  {:>6} tensors", size(tally.bytes), tally.tensors));
+    }
+    lines.extend(model.unbound_entries.iter().map(|(entry, reason)| format!("  `{entry}` cannot be used: {reason}")));
+    lines.push(format!("\nPlan for {machine}"));
+    let Ok(PlanSummary { device, host, limits, experts, cache_slots, warnings, .. }) = plan else {
+        return lines.join("\n") + "\n  The model cannot run.";
+    };
+    lines.extend((device.bytes() > 0).then(|| field("GPU memory", device.to_string())));
+    lines.push(field("host memory", host.to_string()));
+    lines.extend(cache_slots.map(|slots| field("expert slots", format!("{slots} for {experts} experts"))));
+    let all_tokens = limits.pages * limits.page_tokens;
+    lines.push(field("context", format!("{} tokens, and {all_tokens} for all requests", limits.context_tokens)));
+    lines.push(field("prefill chunk", format!("{} tokens", limits.chunk_tokens)));
+    lines.extend(warnings.iter().map(|warning| field("slow", warning.clone())));
+    lines.join("\n")
+}
+
+fn as_json(model: &Model, (machine, plan): &Plan) -> Value {
+    let inventory = &model.inventory;
+    let groups = groups(model).into_iter().map(|((group, scheme), (matrices, bytes))| {
+        json!({"group": group, "scheme": scheme, "matrices": matrices, "bytes": bytes})
+    });
+    let skipped = inventory.skipped.iter();
+    let skipped =
+        skipped.map(|(pattern, tally)| json!({"pattern": pattern, "tensors": tally.tensors, "bytes": tally.bytes}));
+    let summary = |plan: &PlanSummary| {
+        json!({
+            "device_bytes": Value::from_iter(plan.device.0.iter().copied()),
+            "host_bytes": Value::from_iter(plan.host.0.iter().copied()),
+            "expert_slots": plan.cache_slots,
+            "context_tokens": plan.limits.context_tokens,
+            "capacity_tokens": plan.limits.pages * plan.limits.page_tokens,
+            "chunk_tokens": plan.limits.chunk_tokens,
+            "slow_fallbacks": plan.warnings,
+        })
+    };
+    json!({
+        "model_type": model.config["model_type"],
+        "architecture": Value::from_iter(architecture(model)),
+        "prepared": inventory.is_prepared,
+        "tensors": inventory.stored.tensors,
+        "stored_bytes": inventory.stored.bytes,
+        "groups": Value::from_iter(groups),
+        "skipped": Value::from_iter(skipped),
+        "machine": machine,
+        "plan": plan.as_ref().ok().map(summary),
+        "error": plan.as_ref().err().map(|refusal| &refusal.0),
+    })
+}
