@@ -25,6 +25,7 @@ pub(crate) enum File<'a> {
         blocks: Entries<'a, Block<'a>>,
         #[serde(default)]
         entries: Entries<'a, Entry<'a>>,
+        #[serde(default)]
         main: Entries<'a, Step<'a>>,
     },
     Blocks {

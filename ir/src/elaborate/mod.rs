@@ -67,7 +67,9 @@ impl<'a> Definitions<'a> {
         self.requires.extend(requires.0);
         self.blocks.extend(blocks.0);
         self.entries.extend(entries.0);
-        self.main = main;
+        if !main.is_empty() {
+            self.main = main;
+        }
         Ok(())
     }
 }
