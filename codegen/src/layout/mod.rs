@@ -1,4 +1,4 @@
-//! The order of a matrix's bytes on the device. One `Layout` drives both the packer here and the kernels' indexing.
+//! The order of a matrix's bytes on the device. One `Layout` drives both the packer and the kernels' indexing.
 //!
 //! A *tile* is 16 rows, and a *record* is 64 columns of one tile. Tiles follow one another, each with its records in
 //! order, and then come the outer factors as `f32`. In a record, lane `4g + t` of a warp owns columns `16t..16t + 16`
@@ -6,9 +6,9 @@
 //! word, neighbouring columns lie 16 bits apart, so one shift and mask yields a bf16 pair. Each inner plane follows, as
 //! `[g][group][row g, row g + 8]`.
 
-use sinter_ir::{
-    Binary, Elem, Format, Formula, Matrix, MatrixId, Plane, RecordWord, Records, Unary, WeightError, Weights,
-};
+mod pack;
+
+use sinter_ir::{Elem, Format, Matrix, Plane, RecordWord, Records};
 use sinter_lowering::{Inner, NormalForm, RECORD_COLS, TILE_ROWS};
 
 const LANES: usize = 32;
@@ -93,46 +93,6 @@ impl Layout {
         (self.outer_offset() + 4 * self.outer_count()).next_multiple_of(256)
     }
 
-    /// Reads one matrix, or one expert of it, and fills all `bytes()` of `out`.
-    pub fn pack(&self, weights: &dyn Weights, id: MatrixId, expert: usize, out: &mut [u8]) -> Result<(), WeightError> {
-        let mut planes = Vec::new();
-        for (index, plane) in self.planes.iter().enumerate() {
-            let rows = plane.rows(self.rows);
-            let mut bytes = vec![0; rows * plane.row_bytes(self.cols)];
-            weights.read_plane(id, expert, index, 0..rows, &mut bytes)?;
-            planes.push(bytes);
-        }
-        out.fill(0);
-        let (tiles, outer) = out.split_at_mut(self.outer_offset());
-        for (tile, bytes) in tiles.chunks_exact_mut(self.tile_bytes()).enumerate() {
-            for row in 0..TILE_ROWS {
-                // Rows past the end repeat the last one, so that they decode to finite values.
-                let source_row = (tile * TILE_ROWS + row).min(self.rows - 1);
-                let codes = self.plane_row(&planes, 0, source_row);
-                match self.planes[0].elem.bits() {
-                    2 => self.pack_codes::<2>(codes, row, bytes),
-                    4 => self.pack_codes::<4>(codes, row, bytes),
-                    8 => self.pack_codes::<8>(codes, row, bytes),
-                    16 => self.pack_codes::<16>(codes, row, bytes),
-                    _ => self.pack_codes::<32>(codes, row, bytes),
-                }
-                for inner in &self.inner {
-                    self.pack_inner(inner, self.plane_row(&planes, inner.plane, source_row), row, bytes);
-                }
-            }
-        }
-        if let Some(formula) = &self.form.outer {
-            for (row, slot) in outer.chunks_exact_mut(4).take(self.outer_count()).enumerate() {
-                let input = |plane: usize| {
-                    let elem = self.planes[plane].elem;
-                    decode(elem, element(self.plane_row(&planes, plane, row.min(self.rows - 1)), elem.bits(), 0))
-                };
-                slot.copy_from_slice(&(evaluate(formula, &input) as f32).to_le_bytes());
-            }
-        }
-        Ok(())
-    }
-
     /// `None` if the scheme is not linear in its codes.
     pub fn records(&self) -> Option<Records> {
         let Inner::Affine { scale, offset } = self.form.inner.clone() else { return None };
@@ -168,43 +128,6 @@ impl Layout {
         let word = pair_up(bits, word);
         if self.scattered { scatter(word) } else { word }
     }
-
-    fn plane_row<'a>(&self, planes: &'a [Vec<u8>], plane: usize, row: usize) -> &'a [u8] {
-        let row_bytes = self.planes[plane].row_bytes(self.cols);
-        &planes[plane][row / self.planes[plane].tile_rows * row_bytes..][..row_bytes]
-    }
-
-    fn pack_codes<const BITS: usize>(&self, codes: &[u8], row: usize, tile: &mut [u8]) {
-        let record_words = RECORD_COLS * BITS / 32;
-        for (index, bytes) in codes.chunks(4).enumerate() {
-            let word = match bytes.try_into() {
-                Ok(whole) => u32::from_le_bytes(whole),
-                Err(_) => bytes.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte)),
-            };
-            let at = index / record_words * self.record_bytes + 4 * word_position(BITS, row, index % record_words);
-            tile[at..][..4].copy_from_slice(&self.shuffle(BITS, word).to_le_bytes());
-        }
-    }
-
-    fn pack_inner(&self, inner: &InnerPlane, source: &[u8], row: usize, tile: &mut [u8]) {
-        let Plane { elem, tile_cols, .. } = self.planes[inner.plane];
-        let (bits, group_cols) = (elem.bits(), RECORD_COLS / inner.groups);
-        // Stepping the source's index spares a division for each of billions of scales.
-        let (mut col, mut index) = (0, 0);
-        for record in tile.chunks_exact_mut(self.record_bytes) {
-            for group in 0..inner.groups {
-                if col < self.cols && col >= (index + 1) * tile_cols {
-                    index += 1;
-                }
-                let at = inner.place(row, group);
-                match inner.elem_bytes {
-                    1 => record[at] = element(source, bits, index) as u8,
-                    bytes => record[at..at + bytes].copy_from_slice(&source[index * bytes..][..bytes]),
-                }
-                col += group_cols;
-            }
-        }
-    }
 }
 
 /// Where word `index` of a row's codes lies in its record, counted in words.
@@ -230,41 +153,11 @@ fn pair_up(bits: usize, mut word: u32) -> u32 {
 
 /// Moves the four codes of each half-word: three to a sign at bit `15 - 3 * pair` and a magnitude that starts at bit
 /// `6 - 3 * pair`, and the last to bits 13, 14, 10 and 11.
+#[inline(always)]
 fn scatter(word: u32) -> u32 {
     let field = |from: u32, mask: u32, to: u32| (word >> from & (mask * 0x0001_0001)) << to;
     let direct = |pair: u32| field(4 * pair, 7, 6 - 3 * pair) | field(4 * pair + 3, 1, 15 - 3 * pair);
     direct(0) | direct(1) | direct(2) | field(12, 3, 13) | field(14, 3, 10)
-}
-
-fn element(row: &[u8], bits: usize, index: usize) -> u32 {
-    if bits <= 8 {
-        return u32::from(row[index * bits / 8]) >> (index * bits % 8) & ((1 << bits) - 1);
-    }
-    row[index * bits / 8..][..bits / 8].iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte))
-}
-
-fn decode(elem: Elem, code: u32) -> f64 {
-    match elem {
-        Elem::UInt { .. } => f64::from(code),
-        Elem::PowerOfTwo => 2f64.powi(code as i32 - 127),
-        Elem::Float { exp, man } => {
-            let sign = code >> (exp + man) << 31;
-            let magnitude = (code & ((1 << (exp + man)) - 1)) << (23 - man);
-            f64::from(f32::from_bits(sign | magnitude)) * 2f64.powi(128 - (1 << (exp - 1)))
-        }
-    }
-}
-
-/// Outer factors are products and quotients of planes and constants: see `NormalForm`.
-fn evaluate(formula: &Formula, input: &dyn Fn(usize) -> f64) -> f64 {
-    match formula {
-        Formula::Input(plane) => input(*plane),
-        Formula::Const(value) => f64::from(*value),
-        Formula::Binary(Binary::Mul, a, b) => evaluate(a, input) * evaluate(b, input),
-        Formula::Binary(Binary::Div, a, b) => evaluate(a, input) / evaluate(b, input),
-        Formula::Unary(Unary::Neg, x) => -evaluate(x, input),
-        other => unreachable!("{other:?} is not an outer factor"),
-    }
 }
 
 #[cfg(test)]
