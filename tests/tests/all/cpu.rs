@@ -7,7 +7,9 @@ use sinter_engine::{
 };
 use sinter_weights::Model;
 
-use crate::fixtures::{GOLDENS, expected_floats, expected_ids, golden_model};
+use crate::fixtures::{
+    DENSE_RELATIVES, GOLDENS, SPARSE_RELATIVES, expected_floats, expected_ids, golden_model, shared_goldens,
+};
 
 /// The CPU computes in f32, so it is held to the interpreter's limit.
 const TOLERANCE: f32 = 1e-4;
@@ -59,6 +61,16 @@ fn goldens_match_for_any_chunk_size_and_table_backend() {
                 }
             }
         }
+    }
+}
+
+#[test]
+fn other_formats_and_relatives_match() {
+    for name in shared_goldens().iter().chain(&DENSE_RELATIVES).chain(&SPARSE_RELATIVES) {
+        let (executor, reference) = (&mut *load(&golden_model(name), &options()).unwrap(), reference(name));
+        let prompt_tokens = expected_ids(name, "input_ids").len();
+        step(executor, &reference, &[(0, 0, prompt_tokens)], name);
+        (prompt_tokens..reference.0.len()).for_each(|at| step(executor, &reference, &[(0, at, at + 1)], name));
     }
 }
 

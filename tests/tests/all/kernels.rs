@@ -1,13 +1,15 @@
 //! The generated kernels against transformers: on the emulator, and on the GPU where there is one.
 
-use std::path::{Path, PathBuf};
-
-use sinter_checkpoint::{Checkpoint, read_json};
 use sinter_device::{Cuda, Emulator};
 use sinter_engine::{
     DEPENDENT_LAUNCH, Device, Draw, EngineOptions, Executor, MoeStrategy, Span, TableBackend, load, load_on, profile,
 };
-use sinter_weights::{Model, ModelOptions};
+use sinter_weights::Model;
+
+pub use crate::fixtures::golden_dir as folder;
+use crate::fixtures::{
+    DENSE_RELATIVES, answers_dir, expected_floats, expected_ids, golden_model, read_json, shared_goldens,
+};
 
 struct Golden {
     model: Model,
@@ -20,24 +22,13 @@ struct Golden {
     tolerance: (f64, f64),
 }
 
-pub fn folder(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("golden").join(name)
-}
-
 impl Golden {
     fn open(name: &str) -> Golden {
-        let model = Model::open(&folder(name), &ModelOptions::default()).unwrap();
-        let recorded = read_json(&folder(name).join("expected.json")).unwrap().unwrap();
-        let ids = |key: &str| {
-            recorded[key].as_array().unwrap().iter().map(|id| id.as_u64().unwrap() as u32).collect::<Vec<_>>()
-        };
+        let (model, recorded) = (golden_model(name), read_json(&answers_dir(name).join("expected.json")));
+        let vocabulary = model.graph.node(model.graph.output).elements();
+        let ids = |key: &str| expected_ids(name, key);
         let twice = |key: &str| 2.0 * recorded["bf16_vs_f32"][key].as_f64().unwrap();
-        let file = Checkpoint::open_file(&folder(name).join("expected.safetensors")).unwrap();
-        let rows = |key: &str| {
-            let bytes = file.read_whole(file.tensors().iter().find(|tensor| tensor.name == key).unwrap()).unwrap();
-            let values: Vec<f32> = bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)).collect();
-            values.chunks(model.graph.node(model.graph.output).elements()).map(<[f32]>::to_vec).collect::<Vec<_>>()
-        };
+        let rows = |key: &str| Vec::from_iter(expected_floats(name, key).chunks(vocabulary).map(<[f32]>::to_vec));
         Golden {
             prompt_tokens: ids("input_ids").len(),
             tokens: [ids("input_ids"), ids("greedy_ids")].concat(),
@@ -186,6 +177,27 @@ fn flash_next_fp4_matches_transformers() {
 #[test]
 fn qwen3_6_matches_transformers() {
     matches_transformers("qwen3.6-bf16");
+}
+
+/// What differs between these is the decoding of weights, so one prefill and the reply are enough.
+fn other_formats_match_transformers(device: Device) {
+    for name in shared_goldens().iter().chain(&DENSE_RELATIVES) {
+        let golden = Golden::open(name);
+        let executor = &mut *load(&golden.model, &options(device)).unwrap();
+        golden.assert_close(0, &golden.converse(executor, CONTEXT_TOKENS), &format!("{name} on {device:?}"));
+    }
+}
+
+#[test]
+fn other_formats_match_transformers_on_the_emulator() {
+    other_formats_match_transformers(Device::Emulator);
+}
+
+#[test]
+fn other_formats_match_transformers_on_the_gpu() {
+    if devices().contains(&Device::Cuda) {
+        other_formats_match_transformers(Device::Cuda);
+    }
 }
 
 #[test]
