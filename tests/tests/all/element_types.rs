@@ -1,4 +1,4 @@
-//! The kernels' bit tricks, on every code of every narrow element type.
+//! The executors' bit tricks, on every pattern of every element type of up to 16 bits.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,20 +7,29 @@ use sinter_engine::{Device, Draw, EngineOptions, Span, load};
 use sinter_ir::{Data, Elem, Format, Formula, MatrixId, ParamId, Plane, WeightError, Weights};
 use sinter_weights::Model;
 
-const ROWS: usize = 256;
+const ROWS: usize = 1024;
 const COLS: usize = 64;
 
 /// Token t reads column t, so the logits are the weights themselves.
 const COLUMNS: &str = r#"Model(version: 1, main: {
-    "logits": Linear(x: "float(iota(64) == token)", at: "matrix", out: "[256]"),
+    "logits": Linear(x: "float(iota(64) == token)", at: "matrix", out: "[1024]"),
 })"#;
 
-/// The weight at (row, col) has the code `row + col`, so that every code appears in every place of a record.
+/// The last plane counts through its patterns. If that is a plane of scales, every code is 1.
 struct Counting(Format);
 
 impl Counting {
-    fn code(&self, row: usize, col: usize) -> u32 {
-        (row + col) as u32 % (1 << self.0.planes[0].elem.bits())
+    /// A narrow pattern appears in every place of a record. NaN and infinity, which the loader refuses, become 0.
+    fn bits(&self, row: usize, col: usize) -> u32 {
+        let Plane { elem, tile_cols, .. } = self.0.planes[self.0.planes.len() - 1];
+        let bits =
+            if elem.bits() == 16 { row * COLS + col } else { (row + col / tile_cols) % (1 << elem.bits()) } as u32;
+        let is_refused = match elem {
+            Elem::Float { exp: exp @ 5.., man } => bits >> man & ((1 << exp) - 1) == (1 << exp) - 1,
+            Elem::Float { exp: 4, .. } => bits & 0x7F == 0x7F,
+            _ => elem == Elem::PowerOfTwo && bits == 0xFF,
+        };
+        if is_refused { 0 } else { bits }
     }
 }
 
@@ -33,14 +42,18 @@ impl Weights for Counting {
         &self,
         _: MatrixId,
         _: usize,
-        _: usize,
+        plane: usize,
         rows: Range<usize>,
         out: &mut [u8],
     ) -> Result<(), WeightError> {
-        let bits = self.0.planes[0].elem.bits();
+        let (width, step) = (self.0.planes[plane].elem.bits(), self.0.planes[plane].tile_cols);
         out.fill(0);
-        for (at, (row, col)) in rows.flat_map(|row| (0..COLS).map(move |col| (row, col))).enumerate() {
-            out[at * bits / 8] |= (self.code(row, col) << (at * bits % 8)) as u8;
+        for (at, (row, col)) in rows.flat_map(|row| (0..COLS).step_by(step).map(move |col| (row, col))).enumerate() {
+            let bits = if plane + 1 == self.0.planes.len() { self.bits(row, col) } else { 1 } << (at * width % 8);
+            out[at * width / 8..][..width.div_ceil(8)]
+                .iter_mut()
+                .zip(bits.to_le_bytes())
+                .for_each(|(to, from)| *to |= from);
         }
         Ok(())
     }
@@ -50,30 +63,52 @@ impl Weights for Counting {
     }
 }
 
-/// Codes that a format keeps for NaN or infinity count as ordinary numbers: the loader refuses them earlier.
-fn value(elem: Elem, code: u32) -> f32 {
-    let Elem::Float { exp, man } = elem else { return code as f32 };
-    let (exponent, fraction) = ((code >> man) as i32 % (1 << exp), (code % (1 << man)) as f32 / (1 << man) as f32);
-    let magnitude = (f32::from(exponent > 0) + fraction) * 2f32.powi(exponent.max(1) + 1 - (1 << (exp - 1)));
-    if code >> (exp + man) == 1 { -magnitude } else { magnitude }
+fn value(elem: Elem, bits: u32) -> f32 {
+    let (exp, man) = match elem {
+        Elem::UInt { .. } => return bits as f32,
+        Elem::PowerOfTwo => return 2f64.powi(bits as i32 - 127) as f32,
+        Elem::Float { exp, man } => (exp, man),
+    };
+    let (exponent, fraction) = ((bits >> man) as i32 % (1 << exp), f64::from(bits % (1 << man)) / f64::from(1 << man));
+    let magnitude = (f64::from(exponent > 0) + fraction) * 2f64.powi(exponent.max(1) + 1 - (1 << (exp - 1)));
+    (if bits >> (exp + man) == 1 { -magnitude } else { magnitude }) as f32
+}
+
+fn nearest_bf16(x: f32) -> f32 {
+    f32::from_bits((x.to_bits() + 0x7FFF + (x.to_bits() >> 16 & 1)) & 0xFFFF_0000)
+}
+
+fn assert_every_pattern_decodes(elem: &str, is_scale: bool) {
+    let plane =
+        |elem, tile_cols| Plane { name: String::new(), elem: Elem::named(elem).unwrap(), tile_rows: 1, tile_cols };
+    let (planes, formula) =
+        if is_scale { (vec![plane("u4", 1), plane(elem, 16)], "q * s") } else { (vec![plane(elem, 1)], "q") };
+    let format = Format { scheme: "counting".into(), planes, value: Formula::parse(formula, &["q", "s"]).unwrap() };
+    let (weights, elem) = (Arc::new(Counting(format)), Elem::named(elem).unwrap());
+    let model = Model { weights: weights.clone(), ..Model::standalone_text(COLUMNS, 0, |_, _| 0).unwrap() };
+    for device in crate::kernels::devices().into_iter().chain([Device::Cpu]) {
+        let executor = &mut *load(&model, &EngineOptions { device, ..EngineOptions::default() }).unwrap();
+        let tokens: Vec<u32> = (0..COLS as u32).collect();
+        executor.step(&[Span { sequence: 0, tokens: &tokens, start: 0, pages: &[0], draw: Draw::GREEDY }]).unwrap();
+        for col in 0..COLS {
+            for (row, found) in executor.logits(col).unwrap().into_iter().enumerate() {
+                let (bits, exact) = (weights.bits(row, col), value(elem, weights.bits(row, col)));
+                // Kernels hold decoded weights in bf16, which only f16 does not fit.
+                let expected = if device == Device::Cpu { exact } else { nearest_bf16(exact) };
+                assert_eq!(found, expected, "{elem:?} {bits:#x}, column {col}, on {device:?}");
+            }
+        }
+    }
 }
 
 #[test]
 fn every_code_decodes_exactly_in_every_place() {
-    let floats = [(2, 1), (4, 3), (5, 2)].map(|(exp, man)| Elem::Float { exp, man });
-    let has_gpu = sinter_device::Cuda::open().inspect_err(|why| crate::skip("gpu", why)).is_ok();
-    for elem in floats.into_iter().chain([2, 4, 8].map(|bits| Elem::UInt { bits })) {
-        let planes = vec![Plane { name: "code".into(), elem, tile_rows: 1, tile_cols: 1 }];
-        let weights = Arc::new(Counting(Format { scheme: "counting".into(), planes, value: Formula::Input(0) }));
-        let model = Model { weights: weights.clone(), ..Model::standalone_text(COLUMNS, 0, |_, _| 0).unwrap() };
-        for device in [Device::Emulator].into_iter().chain(has_gpu.then_some(Device::Cuda)) {
-            let executor = &mut *load(&model, &EngineOptions { device, ..EngineOptions::default() }).unwrap();
-            let tokens: Vec<u32> = (0..COLS as u32).collect();
-            executor.step(&[Span { sequence: 0, tokens: &tokens, start: 0, pages: &[0], draw: Draw::GREEDY }]).unwrap();
-            for col in 0..COLS {
-                let expected: Vec<f32> = (0..ROWS).map(|row| value(elem, weights.code(row, col))).collect();
-                assert_eq!(executor.logits(col).unwrap(), expected, "{elem:?}, column {col}, on {device:?}");
-            }
-        }
-    }
+    ["e2m1", "e4m3", "e5m2", "u2", "u4", "u8", "bf16", "f16"]
+        .iter()
+        .for_each(|e| assert_every_pattern_decodes(e, false));
+}
+
+#[test]
+fn every_narrow_scale_decodes_exactly() {
+    ["e4m3", "e8m0"].iter().for_each(|elem| assert_every_pattern_decodes(elem, true));
 }
