@@ -1,28 +1,38 @@
 // The cache of offloaded experts, steered on the device.
 //
-// Every expert always has a readable address: its slot if it has one, and otherwise its home in host memory. So the
-// cache changes speed and never a result, and any number of slots works.
+// An expert's address is its slot if it has one, and otherwise its home in pinned memory. So the cache changes speed and
+// never a result, and any number of slots works. A bank with no such homes has its misses put in the bounce buffer by
+// the host. With CPU experts, a miss that the host takes gets the address `stand_in`, and its sums are replaced.
 #pragma once
 #include "replay_route.cuh"
 #include "section.cuh"
 
-// Experts are numbered across all banks.
+constexpr u32 WHOLE_SHARE = 1 << 16;
+
+// Experts are numbered across all banks. The copies follow it in memory.
 struct ExpertCache {
   u64* addresses;    // [expert]
-  const u64* homes;  // [expert]
+  const u64* homes;  // [expert], or 0
   int* slot_of;      // [expert], or -1
   int* owner;        // [slot], or -1
   u32* last_used;    // [slot]: a reading of the clock
   u8* pool;          // [slot][slot_bytes]
   u64 slot_bytes, slots;
+  const u8* bounce;  // [miss][EXPERT_BYTES]
+  Words4* requests;  // [pick], for the host: the expert, its place among the misses or -1, and whether the CPU takes it
+  const float* cpu_sums;
+  const u8* stand_in;
+  u64 fetched_share;  // of WHOLE_SHARE
   u64 hits, misses, missed_bytes;
-  u32 clock;  // counts launches of assign_slots; wrapping only blurs the order of eviction for a while
+  u32 clock;   // counts launches of assign_slots; wrapping only blurs the order of eviction for a while
+  u32 credit;  // the fraction of a fetch that earlier layers left over
+  u32 copy_count, padding;
 };
 
 struct ExpertCopy { const Words4* from; Words4* to; };
-struct alignas(16) ExpertCopies { u64 count; };  // The copies follow it in memory.
 
-DEVICE ExpertCopy* copy_list(ExpertCopies* copies) { return (ExpertCopy*)(copies + 1); }
+DEVICE ExpertCopy* copy_list(ExpertCache* cache) { return (ExpertCopy*)(cache + 1); }
+DEVICE int copy_count(const ExpertCache* cache) { return (int)load_coherent(&cache->copy_count); }
 
 DEVICE int load_coherent(const int* global) { return (int)load_coherent((const u32*)global); }
 
@@ -50,8 +60,8 @@ template <int THREADS> DEVICE int rank_victims(const ExpertCache& cache, u32 now
 
 // One block. It ranks the victims while the router still runs: the launch that follows a fetch lets no later one start
 // before that fetch has ended, so the cache is at rest. No miss evicts an expert of the same step.
-template <int THREADS, int EXPERTS, int EXPERT_BYTES, class Route>
-DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route, int picks, ExpertCopies* copies) {
+template <int THREADS, int EXPERTS, int EXPERT_BYTES, bool WITH_CPU, class Route>
+DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route, int picks) {
   release_next();
   u32* ages = (u32*)shared_memory();
   int* ranked = (int*)(ages + THREADS);
@@ -64,6 +74,7 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
   const ExpertCache cache = *shared_cache;
   const int first_expert = (int)(bank - cache.addresses);
   const u32 now = load_coherent(&shared_cache->clock) + 1;
+  const u32 old_credit = WITH_CPU ? load_coherent(&shared_cache->credit) : 0;
   const u64 first_home = cache.homes[first_expert];
   for (int expert = thread_index(); expert < EXPERTS; expert += THREADS)
     times_picked[expert] = 0, slot_of[expert] = load_coherent(cache.slot_of + first_expert + expert);
@@ -80,6 +91,20 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
     else missing[atomic_add(missed, 1u)] = expert;
   }
   sync_block();
+  const int misses = (int)*missed;
+  const u32 credit = old_credit + misses * (WITH_CPU ? (u32)cache.fetched_share : WHOLE_SHARE);
+  if constexpr (WITH_CPU) {
+    // The first misses are fetched, so their order must not depend on timing.
+    if (warp_index() == 0) {
+      for (int first = 0, count = 0; count < misses; first += WARP) {
+        const int expert = first + lane_index();
+        const bool is_miss = expert < EXPERTS && times_picked[expert] > 0 && slot_of[expert] < 0;
+        const u32 lanes = ballot(is_miss);
+        if (is_miss) missing[count + count_ones(lanes & ((1u << lane_index()) - 1))] = expert;
+        count += count_ones(lanes);
+      }
+    }
+  }
   const bool in_bank = evicted >= first_expert && evicted < first_expert + EXPERTS;
   const bool is_free = victim >= 0 && !(in_bank && times_picked[evicted - first_expert] > 0);
   const u32 free_lanes = ballot(is_free);
@@ -90,7 +115,11 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
     if (warp < warp_index()) turn += free_in_warp[warp];
     all_free += free_in_warp[warp];
   }
-  if (is_free && turn < (int)*missed) {
+  const int copies = lesser((int)(credit / WHOLE_SHARE), all_free);
+  const auto source = [&](int miss) {
+    return first_home ? first_home + (u64)missing[miss] * EXPERT_BYTES : (u64)cache.bounce + (u64)miss * EXPERT_BYTES;
+  };
+  if (is_free && turn < copies) {
     const int expert = first_expert + missing[turn];
     u8* to = cache.pool + victim * cache.slot_bytes;
     if (evicted >= 0) cache.slot_of[evicted] = -1, cache.addresses[evicted] = evicted_home;
@@ -98,32 +127,42 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
     cache.last_used[victim] = now;
     cache.slot_of[expert] = victim;
     cache.addresses[expert] = (u64)to;
-    copy_list(copies)[turn] = {(const Words4*)(first_home + (u64)missing[turn] * EXPERT_BYTES), (Words4*)to};
+    copy_list(shared_cache)[turn] = {(const Words4*)source(turn), (Words4*)to};
   }
   if (thread_index() == 0) {
-    copies->count = lesser((int)*missed, all_free);
+    shared_cache->copy_count = copies;
     shared_cache->clock = now;
-    atomic_add(&shared_cache->hits, (u64)(picks - *missed));
-    atomic_add(&shared_cache->misses, (u64)*missed);
-    atomic_add(&shared_cache->missed_bytes, (u64)*missed * EXPERT_BYTES);
+    shared_cache->credit = credit % WHOLE_SHARE;
+    atomic_add(&shared_cache->hits, (u64)(picks - misses));
+    atomic_add(&shared_cache->misses, (u64)misses);
+    atomic_add(&shared_cache->missed_bytes, (u64)(WITH_CPU ? copies : misses) * EXPERT_BYTES);
+  }
+  if (!WITH_CPU && first_home) return;
+
+  for (int miss = thread_index(); miss < misses; miss += THREADS) {
+    if (miss >= copies) cache.addresses[first_expert + missing[miss]] = WITH_CPU ? (u64)cache.stand_in : source(miss);
+    slot_of[missing[miss]] = -1 - miss;
+  }
+  sync_block();
+  for (int pick = thread_index(); pick < picks; pick += THREADS) {
+    const int expert = clamp_index(route(pick), EXPERTS), miss = greater(-1 - slot_of[expert], -1);
+    cache.requests[pick] = {{(u32)expert, (u32)miss, WITH_CPU && miss >= copies, 0}};
   }
 }
 
-// All blocks share each copy, with several loads in flight per thread to cover the latency of PCIe.
-template <int THREADS, int EXPERT_BYTES>
-DEVICE void fetch_experts(ExpertCopies* copies) {
-  constexpr int WORDS = EXPERT_BYTES / sizeof(Words4), IN_FLIGHT = 4;
-  release_next();
-  await_inputs();
-  const int stride = blocks_x() * THREADS;
-  for (int c = 0; c < (int)copies->count; c++) {
-    const ExpertCopy copy = copy_list(copies)[c];
-    for (int first = block_x() * THREADS + thread_index(); first < WORDS; first += IN_FLIGHT * stride) {
+// Bytes BEGIN to END of each copy. All blocks share each, with several loads in flight to cover the latency of PCIe.
+template <int THREADS, int BLOCKS, int IN_FLIGHT, int BEGIN, int END>
+DEVICE void copy_experts(ExpertCache* cache, int block) {
+  constexpr int WORDS = END / sizeof(Words4), STRIDE = BLOCKS * THREADS;
+  const int count = copy_count(cache);
+  NO_UNROLL for (int c = 0; c < count; c++) {
+    const ExpertCopy copy = copy_list(cache)[c];
+    NO_UNROLL for (int first = BEGIN / 16 + block * THREADS + thread_index(); first < WORDS; first += IN_FLIGHT * STRIDE) {
       Words4 words[IN_FLIGHT];
       UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-        if (first + i * stride < WORDS) words[i] = load_streaming(copy.from + first + i * stride);
+        if (first + i * STRIDE < WORDS) words[i] = load_streaming(copy.from + first + i * STRIDE);
       UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-        if (first + i * stride < WORDS) copy.to[first + i * stride] = words[i];
+        if (first + i * STRIDE < WORDS) copy.to[first + i * STRIDE] = words[i];
     }
   }
 }

@@ -9,7 +9,7 @@ use crate::emitter::Emitter;
 use crate::resources::Resources;
 use crate::traffic::traffic;
 use crate::writer::{Emitted, Operand};
-use crate::{Arg, CompileError, CompileOptions, Kernel, Launch, Region, Routine, Traffic};
+use crate::{Arg, CompileError, CompileOptions, ExpertUse, Kernel, Launch, Region, Routine, Traffic};
 
 pub(crate) struct Assembler<'a> {
     pub graph: &'a Graph,
@@ -27,6 +27,7 @@ struct Stages {
     scratch_bytes: usize,
     writes: Vec<BufferId>,
     traffic: Traffic,
+    experts: Vec<ExpertUse>,
 }
 
 impl<'a> Assembler<'a> {
@@ -53,6 +54,7 @@ impl<'a> Assembler<'a> {
                 scratch_bytes,
                 writes: vec![],
                 traffic: Traffic::default(),
+                experts: Vec::new(),
             });
         }
         let (commits, log_bytes) = (emitter.commit_kernels(), emitter.log_bytes);
@@ -80,12 +82,15 @@ impl<'a> Assembler<'a> {
                     kernel: self.intern(kernel).map_err(|why| CompileError(format!("{}: {why}", stages.name)))?,
                     writes: Vec::new(),
                     traffic: Traffic::default(),
+                    experts: Vec::new(),
                 };
                 if number + 1 == count {
                     launch.name.clone_from(&stages.name);
                     launch.writes =
                         stages.writes.iter().map(|&buffer| (plan.buffer(buffer).value, region(buffer))).collect();
                     launch.traffic = stages.traffic;
+                    launch.experts =
+                        stages.experts.iter().map(|used| used.placed(|id| arg(&Operand::Buffer(id)))).collect();
                 }
                 launches.push(launch);
             }
@@ -101,6 +106,7 @@ impl<'a> Assembler<'a> {
         let commit = commit.collect::<Result<_, _>>()?;
         let routine = Routine {
             launches,
+            most_rows: rows,
             arena_bytes: arena.bytes + batches_bytes + log_bytes,
             input: plan.input.map(region),
             output: region(plan.output),
@@ -122,6 +128,7 @@ impl<'a> Assembler<'a> {
             kernel: self.intern(kernel).map_err(CompileError)?,
             writes: Vec::new(),
             traffic: Traffic::default(),
+            experts: Vec::new(),
         })
     }
 
@@ -182,8 +189,8 @@ fn write_kernels(out: &mut Emitter) -> Result<Vec<Stages>, CompileError> {
                 let mut stages = (Vec::new(), 0);
                 let route = segments.iter().find_map(|segment| segment.route);
                 let replay = route.filter(|&route| out.options.replay_routing && replayed.insert(route));
-                if let Some((value, buffer)) = route.filter(|_| out.options.offload_experts && route != fetched) {
-                    (stages, fetched) = (out.fetch_kernels(value, buffer, replay.is_some()), route);
+                if let Some(new) = route.filter(|_| out.options.offload_experts && route != fetched) {
+                    (stages.0, fetched) = (out.fetch_kernels(segments, new, replay.is_some()), route);
                     settled.clear();
                 } else if let Some((value, buffer)) = replay {
                     stages.0.push(out.replay_kernel(value, buffer));
@@ -209,9 +216,10 @@ fn write_kernels(out: &mut Emitter) -> Result<Vec<Stages>, CompileError> {
         };
         settled = routes;
         let name = out.graph.node(launch.value).path.clone();
-        let (kernels, scratch_bytes) = written.map_err(|why| CompileError(format!("{name}: {why}")))?;
+        let written = written.and_then(|written| Ok((written, out.expert_uses(launch)?)));
+        let ((kernels, scratch_bytes), experts) = written.map_err(|why| CompileError(format!("{name}: {why}")))?;
         let traffic = traffic(out.graph, out.resources, launch);
-        all.push(Stages { name, kernels, scratch_bytes, writes: launch.writes(), traffic });
+        all.push(Stages { name, kernels, scratch_bytes, writes: launch.writes(), traffic, experts });
     }
     Ok(all)
 }

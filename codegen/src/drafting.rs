@@ -6,7 +6,7 @@ use sinter_lowering::{Phase, Plan, Plans, Target, lower_entry};
 use crate::assemble::Assembler;
 use crate::recipes::Grid;
 use crate::writer::{Emitted, Operand, Writer};
-use crate::{Arg, CompileError, CompileOptions, DECODE_ROWS, Launch, Routine, State, Static};
+use crate::{Arg, CompileError, CompileOptions, Launch, Routine, State, Static};
 
 /// How many of a sequence's last hidden states wait for the draft head.
 pub const HIDDEN_TOKENS: usize = 32;
@@ -119,7 +119,7 @@ fn up_to_state(mut plan: Plan) -> Plan {
 
 impl Assembler<'_> {
     /// Requires that the main graph is the current one. `keeping` are its single, batch and prefill routines.
-    pub fn drafting(&mut self, plans: &Plans, keeping: [&mut Routine; 3]) -> Result<Option<Drafting>, CompileError> {
+    pub fn drafting(&mut self, plans: &Plans, keeping: Vec<&mut Routine>) -> Result<Option<Drafting>, CompileError> {
         let (main, options) = (self.graph, self.options.clone());
         let Some(head) = main.entry(DRAFT_ENTRY) else { return Ok(None) };
         let (mut verify, commit) = self.routine_and_commit(&Plan { long_spans: true, ..plans.batch.clone() })?;
@@ -127,9 +127,8 @@ impl Assembler<'_> {
         let elements = verify.exports[export].elements;
         let ring = Ring { state: Arg::State(first_state), elements };
         self.resources.states.push(State::PerSequence { bytes: HIDDEN_TOKENS * elements * 4 });
-        let most_rows = [1, DECODE_ROWS, options.chunk_tokens, DECODE_ROWS];
-        for (routine, most_rows) in keeping.into_iter().chain([&mut verify]).zip(most_rows) {
-            let keep = ring.keep(Arg::Arena(routine.exports[export].offset), most_rows);
+        for routine in keeping.into_iter().chain([&mut verify]) {
+            let keep = ring.keep(Arg::Arena(routine.exports[export].offset), routine.most_rows);
             routine.launches.push(self.lone_launch(keep)?);
         }
 
@@ -139,7 +138,7 @@ impl Assembler<'_> {
         let options =
             CompileOptions { chunk_tokens: absorb_rows, offload_experts, stage_tables, replay_routing, ..options };
         let lowering = options.lowering();
-        self.enter(head, options)?;
+        self.enter(head, CompileOptions { cpu_experts: false, ..options })?;
         let weights = self.weights;
         let plan = |phase| lower_entry(head, weights, &lowering, phase);
         let mut single = self.routine(&plan(Phase::Single)?)?;

@@ -4,6 +4,7 @@ use sinter_ir::{Graph, ValueId, Weights};
 use sinter_lowering::{BufferId, Expr, Index, Phase, Plan, Section, Segment, Target, WARP};
 
 use crate::delta_span::Logged;
+use crate::expert_cache::Misses;
 use crate::recipes::Grid;
 use crate::resources::Resources;
 use crate::section::{Holes, SectionWriter, longest_loop, team_for};
@@ -22,6 +23,7 @@ pub(crate) struct Emitter<'a, 'graph> {
     /// The route and batch size that `Operand::Batches` now holds, and the most room that it needs.
     pub batched: Option<(ValueId, usize)>,
     pub batches_bytes: usize,
+    pub misses: Misses,
     /// The states that `Operand::Log` holds updates for, and its size.
     pub logged: Vec<Logged>,
     pub log_bytes: usize,
@@ -50,6 +52,7 @@ impl<'a, 'graph> Emitter<'a, 'graph> {
             release_late: false,
             batched: None,
             batches_bytes: 0,
+            misses: Misses::default(),
             logged: Vec::new(),
             log_bytes: 0,
             taken: 0,

@@ -1,50 +1,169 @@
-//! The two launches that bring a decode step's missing experts into the cache.
+//! What a decode step does about offloaded experts that the cache lacks.
+//!
+//! One launch gives them slots, and a second copies the matrices that the next launch reads. The rest of each expert
+//! is copied by extra blocks of that next launch, while its other blocks compute.
+
+use std::ops::Range;
 
 use sinter_ir::ValueId;
-use sinter_lowering::{BufferId, WARP};
+use sinter_lowering::{BufferId, Launch, MatmulInput, Phase, Segment, TILE_ROWS, WARP, Work};
 
-use crate::Arg;
-use crate::emitter::Emitter;
+use crate::emitter::{Emitter, choose, plain};
 use crate::recipes::Grid;
-use crate::writer::{Emitted, Operand};
+use crate::writer::Emitted;
+use crate::{Arg, Bank, DECODE_ROWS, ExpertUse, MOST_COPIES, RoutedLinear};
 
-/// Also the most experts that one launch can bring in.
-const ASSIGN_THREADS: usize = 256;
 const FETCH_THREADS: usize = 256;
-/// 32 blocks already reach the speed of PCIe 5 on an H100.
+/// With 4 loads in flight for each thread, 32 blocks already reach the speed of PCIe 5 on an H100.
 const FETCH_BLOCKS: usize = 48;
+/// These take room from blocks that compute, so they are fewer and keep 8 loads in flight.
+const EXTRA_BLOCKS: usize = 20;
+
+/// How far the launches so far have got with a step's misses.
+#[derive(Default)]
+pub(crate) struct Misses {
+    /// The route that was fetched for the launch being written, and the bytes of each expert that are left.
+    fetched: Option<(ValueId, Range<usize>)>,
+    /// Whether the last matvec copies the rest.
+    arriving: bool,
+    used_banks: Vec<usize>,
+}
+
+impl Bank {
+    /// The CPU's sums are `f32[matrix][pick of DECODE_ROWS rows][row of its tiles]`.
+    pub fn sums_before(&self, matrix: usize) -> usize {
+        let rows: usize = self.matrices[..matrix].iter().map(|(_, layout, _)| layout.tiles() * TILE_ROWS).sum();
+        DECODE_ROWS * self.chosen * rows
+    }
+
+    fn number_of(&self, matrix: sinter_ir::MatrixId) -> usize {
+        self.matrices.iter().position(|known| known.0 == matrix).expect("a bank holds all the matrices of its route")
+    }
+}
+
+impl ExpertUse {
+    /// Turns the numbers of buffers, which `expert_uses` leaves in its arguments, into their places.
+    pub(crate) fn placed(&self, place: impl Fn(BufferId) -> Arg) -> ExpertUse {
+        let place = |arg| if let Arg::Arena(number) = arg { place(BufferId(number as u32)) } else { arg };
+        let linears = self.linears.iter().map(|linear| RoutedLinear { input: place(linear.input), ..*linear });
+        ExpertUse { route: place(self.route), linears: linears.collect(), ..*self }
+    }
+}
 
 impl Emitter<'_, '_> {
-    /// The kernels, and the scratch that they share.
-    pub fn fetch_kernels(&mut self, route: ValueId, buffer: BufferId, replays: bool) -> (Vec<Emitted>, usize) {
-        let number = self.resources.bank(route);
+    fn cache(&mut self) -> String {
+        self.fixed(Arg::ExpertCache, "ExpertCache*", "cache")
+    }
+
+    /// Those that go before a launch of `segments`.
+    pub fn fetch_kernels(&mut self, segments: &[Segment], route: (ValueId, BufferId), replays: bool) -> Vec<Emitted> {
+        let number = self.resources.bank(route.0);
         let bank = &self.resources.banks[number];
         let (experts, chosen, expert_bytes) = (bank.experts, bank.chosen, bank.expert_bytes);
-        let most_picks = self.max_rows() * chosen;
+        let strands = segments.iter().filter(|segment| segment.route == Some(route)).flat_map(|own| &own.strands);
+        let ends = strands.map(|strand| &bank.matrices[bank.number_of(strand.matrix)]).map(|own| own.2 + own.1.bytes());
+        let needed_bytes = ends.max().unwrap_or(expert_bytes);
+        self.misses.fetched = Some((route.0, needed_bytes..expert_bytes));
 
-        let cache = self.fixed(Arg::ExpertCache, "ExpertCache*", "cache");
-        let addresses = self.fixed(Arg::Bank(number), "const u64*", "experts");
-        let rows = self.writer.rows();
-        let pick = if replays { self.replayed_pick(route, buffer) } else { format!("{}[pick]", self.buffer(buffer)) };
-        let copies = self.writer.arg(Operand::Scratch, "ExpertCopies*", "copies");
+        let (cache, addresses) = (self.cache(), self.fixed(Arg::Bank(number), "const u64*", "experts"));
+        let (rows, with_cpu) = (self.writer.rows(), self.options.cpu_experts);
+        let pick =
+            if replays { self.replayed_pick(route.0, route.1) } else { format!("{}[pick]", self.buffer(route.1)) };
         self.line(format!("const auto route = [&](int pick) {{ return {pick}; }};"));
         self.line(format!(
-            "assign_slots<{ASSIGN_THREADS}, {experts}, {expert_bytes}>({cache}, {addresses}, route, {rows} * {chosen}, {copies});"
+            "assign_slots<{MOST_COPIES}, {experts}, {expert_bytes}, {with_cpu}>({cache}, {addresses}, route, {rows} * {chosen});"
         ));
-        self.writer.need_shared(4 * (2 * ASSIGN_THREADS + WARP + 1 + 2 * experts + most_picks));
-        let assign = std::mem::take(&mut self.writer).finish(
-            "assign_slots",
-            "expert_cache.cuh",
-            ASSIGN_THREADS,
-            1,
-            Grid::fixed(1, 1),
-        );
+        self.writer.need_shared(4 * (2 * MOST_COPIES + WARP + 1 + 2 * experts + self.max_rows() * chosen));
+        let writer = std::mem::take(&mut self.writer);
+        let assign = writer.finish("assign_slots", "expert_cache.cuh", MOST_COPIES, 1, Grid::fixed(1, 1));
 
-        let copies = self.writer.arg(Operand::Scratch, "ExpertCopies*", "copies");
-        self.line(format!("fetch_experts<{FETCH_THREADS}, {expert_bytes}>({copies});"));
-        let grid = Grid::fixed(FETCH_BLOCKS.min(expert_bytes.div_ceil(16 * FETCH_THREADS)), 1);
-        let fetch =
-            std::mem::take(&mut self.writer).finish("fetch_experts", "expert_cache.cuh", FETCH_THREADS, 1, grid);
-        (vec![assign, fetch], 16 * (1 + most_picks))
+        let (cache, blocks) = (self.cache(), FETCH_BLOCKS.min(needed_bytes.div_ceil(16 * FETCH_THREADS)));
+        self.line("release_next();\nawait_inputs();");
+        self.line(format!("copy_experts<{FETCH_THREADS}, {blocks}, 4, 0, {needed_bytes}>({cache}, block_x());"));
+        let writer = std::mem::take(&mut self.writer);
+        vec![assign, writer.finish("fetch_experts", "expert_cache.cuh", FETCH_THREADS, 1, Grid::fixed(blocks, 1))]
+    }
+
+    /// Opens a matvec kernel with its part in bringing experts.
+    pub fn move_experts(&mut self, threads: usize) {
+        if std::mem::take(&mut self.misses.arriving) {
+            // No weight may be asked for early while the launch before is still copying it.
+            let cache = self.cache();
+            self.line(format!("if (copy_count({cache}) > 0) await_inputs();"));
+        }
+        let Some((_, Range { start, end })) = self.misses.fetched.clone().filter(|(_, rest)| !rest.is_empty()) else {
+            return;
+        };
+        let (cache, blocks) = (self.cache(), EXTRA_BLOCKS.min((end - start).div_ceil(16 * threads)));
+        self.open_part(blocks, false);
+        self.await_inputs();
+        self.line(format!("copy_experts<{threads}, {blocks}, 8, {start}, {end}>({cache}, block);"));
+        self.close_part();
+        self.misses.arriving = true;
+    }
+
+    /// Wraps an epilogue's expression for the sum of strand `STRAND`, so that it takes the CPU's where there is one.
+    pub fn or_from_cpu(&mut self, segment: &Segment, total: String) -> String {
+        let Some((route, buffer)) = segment.route.filter(|_| self.options.cpu_experts) else { return total };
+        let (number, cache) = (self.resources.bank(route), self.cache());
+        let (ids, addresses) =
+            (self.row_of(buffer, "row"), self.fixed(Arg::Bank(number), "const u8* const*", "experts"));
+        let (bank, mut picks, mut places) = (&self.resources.banks[number], Vec::new(), Vec::new());
+        for strand in &segment.strands {
+            let matrix = bank.number_of(strand.matrix);
+            let (first, tiles) = (bank.sums_before(matrix), bank.matrices[matrix].1.tiles());
+            picks.push(plain(&strand.pick));
+            places.push(format!(
+                "{first} + ((row * {} + pick) * {tiles} + {}) * TILE_ROWS",
+                bank.chosen,
+                plain(&strand.tile)
+            ));
+        }
+        let (pick, place, experts) = (choose("strand", &picks), choose("strand", &places), bank.experts);
+        self.line(format!(
+            "const auto or_from_cpu = [&](int strand, int group, int lane, float own) {{\n\
+             const int pick = {pick}, place = {place};\n\
+             const bool on_cpu = {addresses}[clamp_index({ids}[pick], {experts})] == {cache}->stand_in;\n\
+             return on_cpu ? {cache}->cpu_sums[place + lane] : own;\n}};"
+        ));
+        format!("or_from_cpu(STRAND, group, lane, {total})")
+    }
+
+    /// After the kernels of a launch have been written. Until the arena is laid out, an `Arg::Arena` here holds the
+    /// number of a buffer.
+    pub fn expert_uses(&mut self, launch: &Launch) -> Result<Vec<ExpertUse>, String> {
+        let Work::Matmul(segments) = &launch.work else { return Ok(Vec::new()) };
+        let (fetched, arg) = (self.misses.fetched.take().map(|own| own.0), |id: BufferId| Arg::Arena(id.0 as usize));
+        let (mut uses, mut linears) = (Vec::<ExpertUse>::new(), Vec::new());
+        for (segment, (route, buffer)) in segments.iter().filter_map(|segment| Some((segment, segment.route?))) {
+            let (bank, follows_fetch) = (self.resources.bank(route), fetched == Some(route));
+            let at = uses.iter().position(|used| used.bank == bank).unwrap_or_else(|| {
+                let is_first = !self.misses.used_banks.contains(&bank);
+                uses.push(ExpertUse { bank, route: arg(buffer), is_first, follows_fetch, linears: Vec::new() });
+                uses.len() - 1
+            });
+            self.misses.used_banks.push(bank);
+            if !self.options.cpu_experts || self.plan.phase == Phase::Prefill {
+                continue;
+            }
+            for strand in &segment.strands {
+                let (own, matrix) = (&self.resources.banks[bank], self.resources.banks[bank].number_of(strand.matrix));
+                let is_new = uses[at].linears.iter().all(|known| known.matrix != matrix);
+                match segment.input {
+                    _ if linears.contains(&strand.linear) => {}
+                    MatmulInput::Buffer { buffer, per_pick } if is_new && at == 0 => {
+                        let vectors = if per_pick { own.chosen } else { 1 };
+                        uses[at].linears.push(RoutedLinear { matrix, input: arg(buffer), vectors });
+                        linears.push(strand.linear);
+                    }
+                    _ => {
+                        return Err(
+                            "the CPU cannot share the experts of this launch. Use --moe-strategy offload".into()
+                        );
+                    }
+                }
+            }
+        }
+        Ok(uses)
     }
 }

@@ -80,7 +80,14 @@ pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -
     };
     let (mut single, mut batch) = (assembler.routine(&plans.single)?, assembler.routine(&plans.batch)?);
     let (mut prefill, head) = (assembler.routine(&plans.prefill)?, assembler.routine(&plans.head)?);
-    let drafting = assembler.drafting(&plans, [&mut single, &mut batch, &mut prefill])?;
+    let long_prefill = options.long_chunk_tokens.map(|rows| {
+        assembler.options.chunk_tokens = rows;
+        assembler.routine(&plans.prefill)
+    });
+    let mut other_prefill = long_prefill.transpose()?;
+    assembler.options.chunk_tokens = options.chunk_tokens;
+    let keeping = [&mut single, &mut batch, &mut prefill].into_iter().chain(&mut other_prefill);
+    let drafting = assembler.drafting(&plans, keeping.collect())?;
     let mut entries = Vec::new();
     for (name, entry) in graph.entries.iter().filter(|entry| entry.0 != DRAFT_ENTRY) {
         let own_rows = options.entry_rows.iter().find(|rows| rows.0 == *name);
@@ -98,6 +105,7 @@ pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -
         single,
         batch,
         prefill,
+        other_prefill,
         head,
         drafting,
         entries,

@@ -47,6 +47,7 @@ impl Emitter<'_, '_> {
         let tiles =
             segments.iter().map(|segment| segment.epilogue.groups() * segment.strands.len() * segment.splits).sum();
         self.begin(segments.iter().any(|segment| segment.route.is_some()));
+        self.move_experts(warps * WARP);
         // Sections are short, and later launches wait for them, so their blocks go first.
         self.sections(sections, warps * WARP);
         for (number, segment) in segments.iter().enumerate() {
@@ -185,6 +186,7 @@ impl Emitter<'_, '_> {
     fn epilogue(&mut self, segment: &Segment, schedule: &Schedule, threads: usize, run: &str) {
         let outputs = schedule.block_groups * TILE_ROWS;
         let strand = format!("matvec.total(own, STRAND, {}, lane)", if schedule.rows == 1 { "0" } else { "row" });
+        let strand = self.or_from_cpu(segment, strand);
         let part = if segment.splits > 1 { format!(" + matvec.split * {}", segment.within.1) } else { String::new() };
         let holes = Holes { strand: &strand, store_offset: &part, ..Holes::default() };
         let writer = SectionWriter::new(self.plan, &segment.epilogue, 1, holes);

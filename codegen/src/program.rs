@@ -9,20 +9,27 @@ use crate::{Drafting, Layout, RoundArg};
 /// The most rows of a decode step: the columns of one `mma`.
 pub const DECODE_ROWS: usize = 8;
 
-#[derive(Clone, Debug)]
+/// The most experts that one launch brings into the cache.
+pub const MOST_COPIES: usize = 256;
+
+#[derive(Clone, Debug, Default)]
 pub struct CompileOptions {
     /// The compute capability times ten. Only 90 gets kernels of its own.
     pub sm: u32,
     /// Steers tile sizes and split-K.
     pub multiprocessors: usize,
-    /// The most rows of a prefill step. It sizes the prefill arena, and is at most 8,192.
+    /// The most rows of a prefill step. It sizes the prefill arena, and is at most 32,768.
     pub chunk_tokens: usize,
+    /// The same for `Program::other_prefill`.
+    pub long_chunk_tokens: Option<usize>,
     /// The most rows of each entry's routine, for those that do not take `chunk_tokens`. They are at most 65,535.
     pub entry_rows: Vec<(String, usize)>,
     /// The longest sequence. It fixes the width of the page table.
     pub context_tokens: usize,
     /// Experts live in host memory behind a cache, instead of all on the device.
     pub offload_experts: bool,
+    /// With `offload_experts`: decoding may take the sums of a missing expert from the host.
+    pub cpu_experts: bool,
     /// The host fetches the rows of streamed tables for each step, instead of holding the whole table.
     pub stage_tables: bool,
     /// Routers still run, but experts are chosen by `Arg::RoutingTrace`.
@@ -41,6 +48,8 @@ pub struct Program {
     pub batch: Routine,
     /// Runs one span, up to the input of the head.
     pub prefill: Routine,
+    /// The same for longer spans, with a larger arena. An executor may swap the two.
+    pub other_prefill: Option<Routine>,
     /// Turns rows of `prefill.output`, copied into `head.input`, into logits, and samples. It touches no state, and
     /// needs a `Step` of its own for the draws and positions.
     pub head: Routine,
@@ -70,6 +79,7 @@ pub struct Kernel {
 #[derive(Clone, Debug)]
 pub struct Routine {
     pub launches: Vec<Launch>,
+    pub most_rows: usize,
     /// Each routine has an arena of its own, which needs no clearing.
     pub arena_bytes: usize,
     pub input: Option<Region>,
@@ -116,6 +126,29 @@ pub struct Launch {
     /// Later launches may reuse these regions.
     pub writes: Vec<(ValueId, Region)>,
     pub traffic: Traffic,
+    pub experts: Vec<ExpertUse>,
+}
+
+/// How a launch reads one of `Program::banks`.
+#[derive(Clone, Debug)]
+pub struct ExpertUse {
+    pub bank: usize,
+    /// `i64[row][chosen]`.
+    pub route: Arg,
+    pub is_first: bool,
+    /// The two launches before this one give the route's misses their slots, and start to fetch them.
+    pub follows_fetch: bool,
+    /// Only where `CompileOptions::cpu_experts` applies.
+    pub linears: Vec<RoutedLinear>,
+}
+
+#[derive(Clone, Debug)]
+pub struct RoutedLinear {
+    /// An index into `Bank::matrices`.
+    pub matrix: usize,
+    /// `bf16[row][vectors][cols]`, with one vector, or one for each pick.
+    pub input: Arg,
+    pub vectors: usize,
 }
 
 /// The bytes of weights and state that a launch moves for one row.

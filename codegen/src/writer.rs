@@ -100,8 +100,9 @@ impl Writer {
             self.types.iter().enumerate().map(|(at, (stem, members))| format!("struct {stem}{at} {{\n{members}}};\n")),
         );
         text += &format!("KERNEL(KERNEL_NAME, {threads}, {min_blocks}, Args) {{\n{}}}\n", self.body);
-        let operands = self.fields.into_iter().map(|(operand, ..)| operand).collect();
-        let headers = vec!["decode.cuh", "section.cuh", header];
+        let operands: Vec<_> = self.fields.into_iter().map(|(operand, ..)| operand).collect();
+        let mut headers = vec!["decode.cuh", "section.cuh", header];
+        headers.extend(operands.contains(&Operand::Fixed(Arg::ExpertCache)).then_some("expert_cache.cuh"));
         Emitted { label, headers, text: indent(&text), threads, shared_bytes: self.shared_bytes, grid, operands }
     }
 }

@@ -22,6 +22,9 @@ pub(crate) fn is_structured(op: &Op) -> bool {
     )
 }
 
+/// How many waves before it is needed a streamed table is gathered. Its projections can then join another launch.
+const GATHER_LEAD: usize = 2;
+
 /// The part of a graph between an optional given value and its results.
 pub(crate) struct Dataflow {
     /// Edges point from a user to its operand. The last vertex stands for the caller, who uses the results.
@@ -40,6 +43,21 @@ fn vertex(value: ValueId) -> NodeIndex {
 
 fn value(vertex: NodeIndex) -> ValueId {
     ValueId(vertex.index() as u32)
+}
+
+/// For each of `values`, the last wave that puts off no result.
+fn latest_waves(graph: &Graph, values: &[ValueId], delay: impl Fn(ValueId) -> usize) -> Vec<usize> {
+    let operands = |user| graph.node(user).op.inputs().into_iter().map(|operand| operand.0 as usize);
+    let mut earliest = vec![0; graph.nodes.len()];
+    for &user in values {
+        earliest[user.0 as usize] = operands(user).map(|operand| earliest[operand]).max().unwrap_or(0) + delay(user);
+    }
+    let mut latest = vec![earliest.into_iter().max().unwrap_or(0); graph.nodes.len()];
+    for &user in values.iter().rev() {
+        let needed_by = latest[user.0 as usize] - delay(user);
+        operands(user).for_each(|operand| latest[operand] = latest[operand].min(needed_by));
+    }
+    latest
 }
 
 impl Dataflow {
@@ -65,11 +83,18 @@ impl Dataflow {
             }
         }
         let (mut wave, mut varies, mut waves) = (vec![0; count], vec![true; count], vec![Vec::new()]);
-        for user in graph.values().filter(|&user| live[user.0 as usize] && Some(user) != given) {
+        let users = || graph.values().filter(|&user| live[user.0 as usize] && Some(user) != given);
+        let is_tail = |user| tails && tail_of(graph, user).is_some_and(|x| Some(x) != given);
+        let delay = |user| usize::from(is_structured(&graph.node(user).op) && !is_tail(user));
+        let latest = latest_waves(graph, &users().collect::<Vec<_>>(), delay);
+        for user in users() {
             let (op, at) = (&graph.node(user).op, user.0 as usize);
             let operands = || op.inputs().into_iter().map(|operand| operand.0 as usize);
-            wave[at] = operands().map(|operand| wave[operand]).max().unwrap_or(0)
-                + usize::from(is_structured(op) && !(tails && tail_of(graph, user).is_some_and(|x| Some(x) != given)));
+            wave[at] = operands().map(|operand| wave[operand]).max().unwrap_or(0) + delay(user);
+            // The host fetches such rows while earlier waves run.
+            if matches!(*op, Op::Gather { table, .. } if graph.matrix(table).streamed) {
+                wave[at] = wave[at].max(latest[at].saturating_sub(GATHER_LEAD));
+            }
             varies[at] = is_structured(op)
                 || matches!(op, Op::Token | Op::Position | Op::Input { .. } | Op::Past { .. })
                 || operands().any(|operand| varies[operand]);

@@ -111,8 +111,8 @@ fn sweep_table(rates: &[ContextRates]) -> String {
 }
 
 /// Each with its key in JSON, its title and its unit.
-fn trace_figures(report: &TraceReport) -> [(&'static str, &'static str, Option<f64>, &'static str); 7] {
-    let TraceReport { decode, turn, prefill } = *report;
+fn trace_figures(report: &TraceReport) -> [(&'static str, &'static str, Option<f64>, &'static str); 8] {
+    let TraceReport { decode, turn, prefill, long_prefill } = *report;
     let hit_rate = decode.experts.map(|counts| 100.0 * counts.hits as f64 / (counts.hits + counts.misses) as f64);
     let misses = decode.experts.map(|counts| counts.misses as f64 / decode.tokens as f64);
     let fetched = decode.experts.map(|counts| counts.missed_bytes as f64 / decode.seconds / 1e9);
@@ -124,6 +124,7 @@ fn trace_figures(report: &TraceReport) -> [(&'static str, &'static str, Option<f
         ("decode_pcie_gb_s", "  Experts over PCIe", fetched, "GB/s"),
         ("prefill_8k", "Prefill 8K", prefill.map(|run| run.tokens as f64 / run.seconds), "tok/s"),
         ("prefill_pcie_gb_s", "  Experts over PCIe", streamed, "GB/s"),
+        ("prefill_32k", "Prefill 32K", long_prefill.map(|run| run.tokens as f64 / run.seconds), "tok/s"),
         ("ttft_128_ms", "First token, 128-token turn", Some(1e3 * turn.seconds), "ms"),
     ]
 }

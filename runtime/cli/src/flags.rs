@@ -107,12 +107,13 @@ impl DefinitionFlags {
 #[command(next_help_heading = "Plan")]
 pub struct PlanFlags {
     /// The most prompt tokens in one step [default: chosen for the device]
-    #[arg(long, alias = "max-prefill-length", value_name = "TOKENS", value_parser = count(1, 8192))]
+    #[arg(long, alias = "max-prefill-length", value_name = "TOKENS", value_parser = count(1, 32768))]
     pub prefill_chunk: Option<usize>,
     /// The longest prompt and reply together [default: chosen for the model and the memory]
     #[arg(long, alias = "max-seq-len-override", value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
     pub max_context: Option<usize>,
-    /// Keep every expert on the GPU (fused), or in host memory behind a cache (offload)
+    /// Keep every expert on the GPU (fused), or in host memory behind a cache whose misses are fetched (offload),
+    /// computed on the CPU (cpu), or split between the two (hybrid)
     #[arg(long, alias = "moe-backend", value_name = "HOW", default_value = "auto", value_parser = one_of(STRATEGIES))]
     pub moe_strategy: MoeStrategy,
     /// Read the rows of n-gram tables from the checkpoint's files, or hold them in pinned memory
@@ -123,8 +124,13 @@ pub struct PlanFlags {
     pub no_pass: Vec<String>,
 }
 
-const STRATEGIES: &[(&str, MoeStrategy)] =
-    &[("auto", MoeStrategy::Auto), ("fused", MoeStrategy::Fused), ("offload", MoeStrategy::Offload)];
+const STRATEGIES: &[(&str, MoeStrategy)] = &[
+    ("auto", MoeStrategy::Auto),
+    ("fused", MoeStrategy::Fused),
+    ("offload", MoeStrategy::Offload),
+    ("hybrid", MoeStrategy::Hybrid),
+    ("cpu", MoeStrategy::Cpu),
+];
 const BACKENDS: &[(&str, TableBackend)] = &[("disk", TableBackend::Disk), ("pinned", TableBackend::Pinned)];
 const DEVICES: &[(&str, Device)] =
     &[("auto", Device::Auto), ("cuda", Device::Cuda), ("cpu", Device::Cpu), ("emulator", Device::Emulator)];
@@ -160,6 +166,19 @@ pub struct EngineFlags {
     /// Plan as if no more than this were free on the GPU, as in 24GiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     vram_limit: Option<u64>,
+    /// Plan as if no more host memory than this were available; experts beyond it are read from the checkpoint
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    ram_limit: Option<u64>,
+    /// Pin no more host memory than this; experts beyond it are staged through a small buffer
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pin_limit: Option<u64>,
+    /// Where the token embedding lives; in host memory it leaves more room for experts
+    #[arg(long, value_name = "WHERE", default_value = "gpu", action = clap::ArgAction::Set)]
+    #[arg(value_parser = one_of(&[("gpu", false), ("host", true)]))]
+    embed_weights: bool,
+    /// Write the experts that each token chooses to a new file, for bench --routing-trace
+    #[arg(long, value_name = "FILE.npy")]
+    record_routing: Option<PathBuf>,
     /// The most of the GPU's free memory to use, up to 1
     #[arg(long, value_name = "SHARE")]
     memory_ratio: Option<f64>,
@@ -172,8 +191,8 @@ pub struct EngineFlags {
     /// Run the kernels that an older GPU would get, from their PTX
     #[arg(long, value_name = "SM", value_parser = one_of(&[("sm_86", 86u32), ("sm_89", 89)]))]
     target: Option<u32>,
-    /// Threads for --device cpu [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = count(1, 1024))]
+    /// Threads for --device cpu, or for experts on the CPU [default: one for each core]
+    #[arg(long, alias = "moe-cpu-threads", value_name = "N", value_parser = count(1, 1024))]
     cpu_threads: Option<usize>,
     #[command(flatten)]
     plan: PlanFlags,
@@ -192,6 +211,9 @@ impl EngineFlags {
             moe_cache_bytes: self.moe_cache_mem,
             device_bytes: self.vram_limit,
             device_share: self.memory_ratio,
+            host_bytes: self.ram_limit,
+            pinned_bytes: self.pin_limit,
+            embeddings_on_host: self.embed_weights,
             reserved_tokens: self.kv_reserve_tokens,
             capacity_tokens: self.num_tokens,
             table_backend: self.plan.ple_backend,
@@ -199,6 +221,7 @@ impl EngineFlags {
             older_sm: self.target,
             cpu_threads: self.cpu_threads,
             routing_trace: None,
+            routing_record: self.record_routing.clone(),
         }
     }
 }

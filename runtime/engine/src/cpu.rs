@@ -99,6 +99,9 @@ pub fn plan_for_cpu(
 
 impl CpuExecutor {
     pub fn load(model: &Model, options: &EngineOptions) -> Result<CpuExecutor, EngineError> {
+        if options.routing_record.is_some() {
+            return Err(EngineError("only generated kernels can record their routing: use --device cuda".into()));
+        }
         if options.moe_strategy == MoeStrategy::Offload || options.moe_cache_slots.is_some() {
             tracing::warn!("the CPU reads every expert from host memory, so there is no expert cache to set up");
         }

@@ -76,7 +76,9 @@ pub struct ExpertCounts {
     pub hits: u64,
     pub misses: u64,
     pub missed_bytes: u64,
-    /// What long prefills have copied to the device.
+    /// The misses that the CPU computed. Their bytes are not counted.
+    pub cpu_misses: u64,
+    /// What prefills have copied to the device.
     pub streamed_bytes: u64,
 }
 

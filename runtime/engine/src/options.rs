@@ -1,5 +1,6 @@
 //! Where and how a model runs.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::{EngineError, RoutingTrace};
@@ -17,13 +18,23 @@ pub enum Device {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MoeStrategy {
-    /// `Fused` if the experts fit.
+    /// `Fused` if the experts fit. Otherwise `Offload`, or `Hybrid` if the CPU is measured to outrun PCIe.
     #[default]
     Auto,
     /// Every expert in device memory.
     Fused,
     /// Experts in host memory, with a cache on the device.
     Offload,
+    /// As `Offload`, but the CPU computes some of the experts that decoding misses.
+    Hybrid,
+    /// The CPU computes all of them.
+    Cpu,
+}
+
+impl MoeStrategy {
+    pub fn uses_cpu(self) -> bool {
+        matches!(self, MoeStrategy::Hybrid | MoeStrategy::Cpu)
+    }
 }
 
 /// Where the rows of streamed tables come from.
@@ -52,6 +63,12 @@ pub struct EngineOptions {
     pub device_bytes: Option<u64>,
     /// The most of the GPU's free memory that the plan may use.
     pub device_share: Option<f64>,
+    /// The plan takes no more host memory than this to be available.
+    pub host_bytes: Option<u64>,
+    /// The most host memory to pin.
+    pub pinned_bytes: Option<u64>,
+    /// Tables that are only gathered from stay in pinned memory, like streamed ones.
+    pub embeddings_on_host: bool,
     /// The GPU's pages hold at least this many tokens, which is also the default context.
     pub reserved_tokens: Option<usize>,
     /// The GPU's pages hold this many tokens, rounded up to a page. It is the default context, and the longest.
@@ -63,6 +80,8 @@ pub struct EngineOptions {
     pub cpu_threads: Option<usize>,
     /// For timing generated kernels: the routers still run, but this chooses the experts.
     pub routing_trace: Option<Arc<RoutingTrace>>,
+    /// Where generated kernels' choices of experts are written, as such a trace.
+    pub routing_record: Option<PathBuf>,
 }
 
 impl Default for EngineOptions {
@@ -78,6 +97,9 @@ impl Default for EngineOptions {
             moe_cache_bytes: None,
             device_bytes: None,
             device_share: None,
+            host_bytes: None,
+            pinned_bytes: None,
+            embeddings_on_host: false,
             reserved_tokens: None,
             capacity_tokens: None,
             table_backend: TableBackend::Disk,
@@ -85,6 +107,7 @@ impl Default for EngineOptions {
             older_sm: None,
             cpu_threads: None,
             routing_trace: None,
+            routing_record: None,
         }
     }
 }
@@ -93,7 +116,7 @@ impl EngineOptions {
     pub(crate) fn validate(&self) -> Result<(), EngineError> {
         let ranges = [
             ("--max-running-requests", Some(self.sequences), 8),
-            ("--prefill-chunk", self.chunk_tokens, 8192),
+            ("--prefill-chunk", self.chunk_tokens, 32768),
             ("--max-context", self.context_tokens, 1 << 24),
             ("--moe-cache-size", self.moe_cache_slots, 1 << 24),
             ("--kv-reserve-tokens", self.reserved_tokens, 1 << 24),

@@ -1,12 +1,14 @@
 //! A record of the experts that each token chose in each layer, from a NumPy file.
 
 use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
 
 use crate::EngineError;
 
 const MOST_FILE_BYTES: u64 = 256 << 20;
+/// Of a file that is written: room for any shape, so that the count of tokens can be rewritten in place.
+const HEADER_BYTES: usize = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RoutingTrace {
@@ -62,6 +64,47 @@ impl RoutingTrace {
 
     pub(crate) fn experts(&self, token: usize, layer: usize) -> &[u16] {
         &self.ids[(token * self.layers() + layer) * self.chosen()..][..self.chosen()]
+    }
+}
+
+/// Its file is a whole trace after every `append`.
+pub(crate) struct TraceWriter {
+    file: File,
+    path: PathBuf,
+    shape: [usize; 3],
+}
+
+impl TraceWriter {
+    /// It replaces no file but an empty one, such as a run that recorded nothing leaves.
+    pub fn create(path: &Path, layers: usize, chosen: usize) -> Result<TraceWriter, EngineError> {
+        let refuse =
+            |cause: &dyn std::fmt::Display| EngineError(format!("cannot record to {}: {cause}", path.display()));
+        if path.metadata().is_ok_and(|found| found.len() > 0 || !found.is_file()) {
+            return Err(refuse(&"it exists already"));
+        }
+        let file = File::create(path).map_err(|cause| refuse(&cause))?;
+        Ok(TraceWriter { file, path: path.into(), shape: [0, layers, chosen] })
+    }
+
+    /// `ids` is `[token][layer][chosen]`.
+    pub fn append(&mut self, ids: &[u16]) -> Result<(), EngineError> {
+        let [earlier, layers, chosen] = self.shape;
+        let (end, tokens) = (HEADER_BYTES + 2 * earlier * layers * chosen, earlier + ids.len() / (layers * chosen));
+        if (end + 2 * ids.len()) as u64 > MOST_FILE_BYTES {
+            return Err(EngineError(format!("{} would exceed 256 MiB", self.path.display())));
+        }
+        let fields = format!("{{'descr': '<u2', 'fortran_order': False, 'shape': ({tokens}, {layers}, {chosen}), }}");
+        let text = format!("{fields:<0$}\n", HEADER_BYTES - 11);
+        let header = [b"\x93NUMPY\x01\x00", &(text.len() as u16).to_le_bytes()[..], text.as_bytes()].concat();
+        let data: Vec<u8> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+        let file = &mut self.file;
+        let mut write = |at: usize, bytes| file.seek(SeekFrom::Start(at as u64)).and_then(|_| file.write_all(bytes));
+        if let Err(cause) = write(end, &data).and_then(|()| write(0, &header)) {
+            _ = self.file.set_len(if earlier == 0 { 0 } else { end as u64 });
+            return Err(EngineError(format!("cannot write {}: {cause}", self.path.display())));
+        }
+        self.shape[0] = tokens;
+        Ok(())
     }
 }
 

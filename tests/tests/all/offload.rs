@@ -1,9 +1,14 @@
 //! Offloaded experts, replayed routing and the memory plan, on the emulator and on the GPU where there is one.
 
+mod full_size;
+
 use std::sync::Arc;
 
-use sinter_engine::{Device, Draw, EngineOptions, Executor, RoutingTrace, Span, bench_trace, load};
-use sinter_ir::{Data, Op};
+use sinter_device::Emulator;
+use sinter_engine::{
+    Device, Draw, EngineOptions, Executor, Machine, RoutingTrace, Span, TableBackend, bench_trace, load, load_on,
+    profile,
+};
 use sinter_weights::{Model, ModelOptions};
 
 use crate::kernels::{devices, folder};
@@ -22,7 +27,7 @@ fn options(device: Device) -> EngineOptions {
 
 /// Hands `run` a step that ends at each of `ends`.
 fn in_steps<T>(ends: &[usize], mut run: impl FnMut(&[Span]) -> T) -> Vec<T> {
-    let (tokens, pages): (Vec<u32>, Vec<u32>) = ((0..128).map(|at| at * 37 % 251).collect(), (0..128).collect());
+    let (tokens, pages): (Vec<u32>, Vec<u32>) = ((0..160).map(|at| at * 37 % 251).collect(), (0..128).collect());
     let span = |(&start, &end)| Span { sequence: 0, tokens: &tokens[..end], start, pages: &pages, draw: Draw::GREEDY };
     [0].iter().chain(ends).zip(ends).map(span).map(|span| run(&[span])).collect()
 }
@@ -43,7 +48,7 @@ fn trace_of(firsts: &[usize]) -> Option<Arc<RoutingTrace>> {
 
 #[test]
 fn long_prefills_stream_absent_experts_once_and_change_no_bit() {
-    let (model, ends) = (model(), [50, 51, 52, 53, 103, 104, 105, 110]);
+    let (model, ends) = (model(), [50, 51, 52, 53, 103, 104, 105, 107]);
     for device in devices() {
         let resident = logits(&mut *load(&model, &options(device)).unwrap(), &ends);
         let roomy = EngineOptions { moe_cache_slots: Some(20), ..options(device) };
@@ -52,6 +57,72 @@ fn long_prefills_stream_absent_experts_once_and_change_no_bit() {
         let counts = executor.expert_counts().unwrap().unwrap();
         assert_eq!(counts.streamed_bytes, 2 * (LAYERS * EXPERTS - 20) as u64 * (counts.missed_bytes / counts.misses));
     }
+}
+
+fn machine() -> Machine {
+    Machine { name: "a card".into(), sm: 89, multiprocessors: 4, device_bytes: 1 << 30, host_bytes: None }
+}
+
+fn host_part(model: &Model, options: &EngineOptions, name: &str) -> u64 {
+    machine().plan(model, options).unwrap().host.0.iter().find(|part| part.0 == name).map_or(0, |part| part.1)
+}
+
+/// One bank is pinned, one is in ordinary memory, and two stay in the files. The buffer is as large as a bank.
+pub fn with_a_bank_in_each_home(model: &Model, options: EngineOptions) -> EngineOptions {
+    let bank_bytes = host_part(model, &options, "pinned experts") / LAYERS as u64;
+    let limited = EngineOptions { pinned_bytes: Some(2 * bank_bytes), host_bytes: Some(4 * bank_bytes), ..options };
+    assert_eq!(["pinned experts", "unpinned experts"].map(|name| host_part(model, &limited, name)), [bank_bytes; 2]);
+    limited
+}
+
+#[test]
+fn unpinned_experts_and_those_in_files_change_no_bit() {
+    let (model, ends) = (model(), [50, 51, 52, 62, 63, 65, 66]);
+    for device in devices() {
+        let resident = logits(&mut *load(&model, &options(device)).unwrap(), &ends);
+        for slots in [1, 20] {
+            let offloaded = EngineOptions { moe_cache_slots: Some(slots), ..options(device) };
+            let limited = with_a_bank_in_each_home(&model, offloaded);
+            let warnings = machine().plan(&model, &limited).unwrap().warnings;
+            assert!(
+                warnings[0].contains("may be pinned") && warnings[1].contains("from the checkpoint"),
+                "{warnings:?}"
+            );
+            assert!(logits(&mut *load(&model, &limited).unwrap(), &ends) == resident, "{slots} slots on {device:?}");
+        }
+    }
+}
+
+#[test]
+fn a_system_that_pins_less_than_was_planned_changes_no_bit() {
+    let (model, ends) = (model(), [50, 51, 52]);
+    let offloaded = EngineOptions { moe_cache_slots: Some(20), ..options(Device::Emulator) };
+    let expected = logits(&mut *load(&model, &offloaded).unwrap(), &ends);
+    let capped = Emulator::new().pinning_at_most(host_part(&model, &offloaded, "pinned experts"));
+    let executor = &mut *load_on(Box::new(capped), &model, &offloaded).unwrap();
+    assert!(logits(executor, &ends) == expected);
+    assert!(profile(executor, 8).unwrap_err().0.contains("pinned experts"));
+}
+
+#[test]
+fn embeddings_on_the_host_free_the_device_and_change_no_bit() {
+    let (model, plain) = (model(), options(Device::Emulator));
+    let on_host = EngineOptions { embeddings_on_host: true, ..plain.clone() };
+    let [before, after] = [&plain, &on_host].map(|options| machine().plan(&model, options).unwrap().device.bytes());
+    assert!(after < before && before - after == host_part(&model, &on_host, "pinned tables"));
+    let [expected, found] = [plain, on_host].map(|options| logits(&mut *load(&model, &options).unwrap(), &[9, 10]));
+    assert!(found == expected);
+}
+
+#[test]
+fn several_chunks_at_once_borrow_their_arena_and_change_no_bit() {
+    let (model, ends) = (model(), [140, 141, 150, 151]);
+    let plain = EngineOptions { context_tokens: Some(160), ..options(Device::Emulator) };
+    let resident =
+        logits(&mut *load(&model, &EngineOptions { chunk_tokens: Some(160), ..plain.clone() }).unwrap(), &ends);
+    let executor = &mut *load(&model, &EngineOptions { moe_cache_slots: Some(20), ..plain }).unwrap();
+    assert_eq!(executor.limits().chunk_tokens, 160);
+    assert!(logits(executor, &ends) == resident);
 }
 
 #[test]
@@ -71,35 +142,21 @@ fn a_cache_that_fills_the_card_lends_slots_to_long_prefills() {
 }
 
 #[test]
-fn replaying_the_routers_own_choices_changes_nothing() {
+fn replaying_a_record_of_the_routers_choices_changes_nothing() {
     let (model, ends) = (model(), [9, 10, 11]);
-    let routes = model.graph.nodes.iter().filter_map(|node| match node.op {
-        Op::Linear { route, .. } => route,
-        _ => None,
-    });
-    let mut routes: Vec<_> = routes.collect();
-    routes.dedup();
     for device in devices() {
-        let (executor, mut by_layer) = (&mut *load(&model, &options(device)).unwrap(), vec![Vec::new(); LAYERS]);
-        let routed = logits(executor, &ends);
-        in_steps(&ends, |spans| {
-            let traced = executor.trace(spans, &mut |captured| {
-                if let (Some(layer), Data::I64(ids)) = (routes.iter().position(|&r| r == captured.value), captured.data)
-                {
-                    by_layer[layer].extend(ids.into_iter().map(|id| id as u16));
-                }
-            });
-            traced.unwrap()
-        });
-        // The record starts at row 3, and wraps round.
-        let row = |row: usize| by_layer.iter().flat_map(move |ids| &ids[(row + 8) % 11 * CHOSEN..][..CHOSEN]);
-        let trace = RoutingTrace::new([11, LAYERS, CHOSEN], (0..11).flat_map(row).copied().collect()).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let recording = EngineOptions { routing_record: Some(folder.path().join("own.npy")), ..options(device) };
+        let routed = logits(&mut *load(&model, &recording).unwrap(), &ends);
+        assert!(load(&model, &recording).err().unwrap().0.contains("exists already"));
+        let trace = Arc::new(RoutingTrace::read(&folder.path().join("own.npy")).unwrap());
+        assert_eq!(trace.tokens(), 11);
         for moe_cache_slots in [None, Some(9)] {
-            let routing_trace = Some(Arc::new(trace.clone()));
-            let replaying = EngineOptions { routing_trace, moe_cache_slots, ..options(device) };
+            let replaying = EngineOptions { routing_trace: Some(trace.clone()), moe_cache_slots, ..options(device) };
             let executor = &mut *load(&model, &replaying).unwrap();
-            assert!(logits(executor, &ends[..1]) != routed[..1]);
             executor.seek_routing(3).unwrap();
+            assert!(logits(executor, &ends[..1]) != routed[..1]);
+            executor.seek_routing(11).unwrap();
             assert!(logits(executor, &ends) == routed);
         }
     }
@@ -140,6 +197,8 @@ fn options_that_do_not_suit_the_model_are_refused() {
         (EngineOptions { routing_trace: shaped([1, LAYERS - 1, CHOSEN]), ..plain.clone() }, "3 layers"),
         (EngineOptions { routing_trace: shaped([1, LAYERS, 5]), ..plain.clone() }, "chooses 5"),
         (EngineOptions { moe_cache_share: Some(f64::NAN), ..plain.clone() }, "--moe-cache-rate"),
+        (EngineOptions { moe_cache_slots: Some(9), pinned_bytes: Some(1), ..plain.clone() }, "--pin-limit"),
+        (EngineOptions { moe_cache_slots: Some(9), host_bytes: Some(1), ..plain.clone() }, "--ram-limit"),
         (EngineOptions { device_share: Some(1e-6), ..plain.clone() }, "dense weights alone"),
         (EngineOptions { reserved_tokens: Some(1 << 24), device_bytes: Some(1 << 26), ..plain }, "--kv-reserve-tokens"),
     ];
@@ -162,7 +221,7 @@ fn a_capacity_fixes_the_pages_and_a_reserve_is_their_least() {
 }
 
 #[test]
-fn a_table_that_becomes_unreadable_fails_its_steps_and_no_later_ones() {
+fn files_that_become_unreadable_fail_their_steps_and_no_later_ones() {
     let copy = tempfile::tempdir().unwrap();
     let names = folder("flash-next-bf16").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
     let files: Vec<_> = names
@@ -171,15 +230,22 @@ fn a_table_that_becomes_unreadable_fails_its_steps_and_no_later_ones() {
     let write = |whole| {
         files.iter().for_each(|(path, bytes)| std::fs::write(path, if whole { &bytes[..] } else { &[] }).unwrap())
     };
-    for device in devices() {
+    for (device, table_fails) in devices().into_iter().flat_map(|device| [(device, true), (device, false)]) {
         write(true);
         let model = Model::open(copy.path(), &ModelOptions::default()).unwrap();
-        let executor = &mut *load(&model, &EngineOptions { moe_cache_slots: Some(20), ..options(device) }).unwrap();
-        let before = logits(executor, &[50, 51]);
+        let mut options = EngineOptions { moe_cache_slots: Some(20), ..options(device) };
+        if !table_fails {
+            options.table_backend = TableBackend::Pinned;
+            let held_bytes =
+                host_part(&model, &options, "pinned tables") + host_part(&model, &options, "pinned experts");
+            options.host_bytes = Some(held_bytes);
+        }
+        let executor = &mut *load(&model, &options).unwrap();
+        let before = logits(executor, &[1, 51, 52]);
         write(false);
-        let errors = in_steps(&[50, 51], |spans| executor.step(spans).unwrap_err().0);
+        let errors = in_steps(&[1, 51], |spans| executor.step(spans).unwrap_err().0);
         assert!(errors.iter().all(|error| error.contains("cannot read tensor")), "{errors:?}");
         write(true);
-        assert!(logits(executor, &[50, 51]) == before);
+        assert!(logits(executor, &[1, 51, 52]) == before);
     }
 }

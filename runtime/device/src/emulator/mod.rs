@@ -30,6 +30,7 @@ const ALIGN: usize = 16;
 /// A device that runs each command before the call returns.
 pub struct Emulator {
     memory_bytes: u64,
+    pinnable_bytes: u64,
     sm: u32,
     state: Mutex<State>,
 }
@@ -72,7 +73,12 @@ impl Emulator {
 
     /// An emulator that refuses to allocate more than this in all.
     pub fn with_memory(memory_bytes: u64) -> Emulator {
-        Emulator { memory_bytes, sm: 89, state: Mutex::default() }
+        Emulator { memory_bytes, pinnable_bytes: u64::MAX, sm: 89, state: Mutex::default() }
+    }
+
+    /// It then refuses to pin more than this in all, as some systems do.
+    pub fn pinning_at_most(self, pinnable_bytes: u64) -> Emulator {
+        Emulator { pinnable_bytes, ..self }
     }
 
     /// It poses as sm_89 unless told otherwise, and so gets the kernels of consumer cards.
@@ -164,6 +170,11 @@ impl Device for Emulator {
     }
 
     fn alloc_host(&self, bytes: u64) -> Result<HostMemory> {
+        let is_pinned = |region: &&Region| matches!(region, Region::Host { .. });
+        let pinned_bytes: u64 = self.state().regions.values().filter(is_pinned).map(Region::bytes).sum();
+        if bytes > self.pinnable_bytes - pinned_bytes {
+            return Err(DeviceError(format!("cannot pin {bytes} bytes beside the {pinned_bytes} that are pinned")));
+        }
         let (mapping, alive) = (Mapping::new(bytes, ALIGN)?, Arc::new(()));
         self.state().regions.insert(mapping.address(), Region::Host { bytes, alive: Arc::downgrade(&alive) });
         Ok(HostMemory { _registration: Box::new(alive), address: mapping.address(), mapping })

@@ -1,14 +1,22 @@
-//! Sets up the `ExpertCache` of `expert_cache.cuh`, which the device then steers alone, and lends its memory to long
+//! Sets up the `ExpertCache` of `expert_cache.cuh`, which the device then steers alone, and lends its memory to
 //! prefills.
 
-use sinter_codegen::Bank;
-use sinter_device::{Device, TRANSFER_LANES, Transfer};
+use sinter_codegen::{Bank, DECODE_ROWS, MOST_COPIES};
+use sinter_device::{Device, HostMemory};
+use sinter_weights::Model;
 
+use super::homes::Homes;
 use super::memory::allocate;
+use super::plan::ALIGN;
 use crate::{EngineError, ExpertCounts};
 
-/// Of `hits`, which `misses` and `missed_bytes` follow.
-const COUNTS_OFFSET: u64 = 8 * 8;
+/// The header's fields, in words of 64 bits. `misses` and `missed_bytes` follow `hits`, and the copies their count.
+const HITS: u64 = 13;
+const CLOCK: u64 = 16;
+const COPY_COUNT: u64 = 17;
+
+/// `WHOLE_SHARE` of `expert_cache.cuh`.
+const WHOLE_SHARE: f64 = 65536.0;
 
 /// An entry of `owner` or of `slot_of`.
 const NONE: u32 = u32::MAX;
@@ -17,26 +25,49 @@ const NONE: u32 = u32::MAX;
 #[derive(Clone, Copy, Debug)]
 pub struct CacheSize {
     pub slots: usize,
-    /// They follow the cache's slots, and only a long prefill uses them. It borrows what more it needs.
+    /// They follow the cache's slots, and only a prefill uses them. It borrows what more it needs.
     pub staging: usize,
+}
+
+/// What became of one pick of a decode step, in a bank that needs the host.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub expert: usize,
+    /// Its place among the step's distinct misses. `None` for a hit.
+    pub miss: Option<usize>,
+    pub on_cpu: bool,
+}
+
+/// The end of the pool, lent to a prefill.
+pub struct Loan {
+    /// By lane.
+    pub buffers: Vec<u64>,
+    pub buffer_slots: usize,
+    /// By expert: its slot, or else its home, or else 0.
+    pub addresses: Vec<u64>,
+    pub is_absent: Vec<bool>,
 }
 
 pub struct ExpertCache {
     pub header: u64,
     pub addresses: u64,
-    /// Stands in for `addresses` in a prefill that streams.
-    pub streamed_addresses: u64,
+    /// Stands in for `addresses` in a prefill.
+    pub prefill_addresses: u64,
+    pub homes: Homes,
+    pub size: CacheSize,
+    pub streamed_bytes: u64,
+    pub cpu_misses: u64,
     slot_of: u64,
     owner: u64,
     last_used: u64,
     pool: u64,
     slot_bytes: usize,
-    size: CacheSize,
-    homes: Vec<u64>,
-    streamed_bytes: u64,
+    /// By expert. It is 0 where the device cannot read the home.
+    home_addresses: Vec<u64>,
+    requests: HostMemory,
 }
 
-fn wide_bytes(values: &[u64]) -> Vec<u8> {
+pub fn wide_bytes(values: &[u64]) -> Vec<u8> {
     values.iter().flat_map(|value| value.to_le_bytes()).collect()
 }
 
@@ -44,77 +75,111 @@ pub fn narrow_bytes(values: &[u32]) -> Vec<u8> {
     values.iter().flat_map(|value| value.to_le_bytes()).collect()
 }
 
+pub fn download_words<const BYTES: usize>(
+    device: &dyn Device,
+    address: u64,
+    count: usize,
+) -> Result<impl Iterator<Item = [u8; BYTES]> + use<BYTES>, EngineError> {
+    let mut words = vec![[0; BYTES]; count];
+    device.download(words.as_flattened_mut(), address)?;
+    Ok(words.into_iter())
+}
+
 impl ExpertCache {
-    /// Starts full, with an equal share of each bank: prefill uses the cache but never fills it.
+    /// Starts full, with an equal share of each bank: prefill uses the cache but never fills it. `cpu` has the address
+    /// of the CPU's sums, and the share of misses that is fetched instead.
     pub fn new(
         device: &dyn Device,
+        model: &Model,
         banks: &[Bank],
-        bank_homes: &[u64],
+        homes: Homes,
         size: CacheSize,
+        cpu: Option<(u64, f64)>,
     ) -> Result<ExpertCache, EngineError> {
         let slot_bytes = banks.iter().map(|bank| bank.expert_bytes).max().unwrap_or(0);
-        let homes = banks
-            .iter()
-            .zip(bank_homes)
-            .flat_map(|(bank, first)| (0..bank.experts).map(move |expert| first + (expert * bank.expert_bytes) as u64));
-        let homes: Vec<u64> = homes.collect();
+        let home_addresses = banks.iter().enumerate().flat_map(|(number, bank)| {
+            let first = homes.address(number);
+            (0..bank.experts).map(move |expert| first.map_or(0, |first| first + (expert * bank.expert_bytes) as u64))
+        });
+        let home_addresses: Vec<u64> = home_addresses.collect();
         let place = |bytes: Vec<u8>| {
             let address = allocate(device, bytes.len())?;
             device.upload(address, &bytes)?;
             Ok::<_, EngineError>(address)
         };
-        let pool = allocate(device, (size.slots + size.staging) * slot_bytes)?;
-        let (addresses, slot_of) = (allocate(device, 8 * homes.len())?, allocate(device, 4 * homes.len())?);
+        // The stand-in is readable for an expert's length, and is the address of no slot.
+        let pool = allocate(device, (size.slots + size.staging).max(1) * slot_bytes + ALIGN)?;
+        let (experts, stand_in) = (home_addresses.len(), pool + ALIGN as u64 / 2);
+        let (addresses, slot_of) = (allocate(device, 8 * experts)?, allocate(device, 4 * experts)?);
         let (owner, last_used) = (allocate(device, 4 * size.slots)?, place(vec![0; 4 * size.slots])?);
-        let tables = [addresses, place(wide_bytes(&homes))?, slot_of, owner, last_used];
-        let header =
-            place(wide_bytes(&[&tables[..], &[pool, slot_bytes as u64, size.slots as u64], &[0; 4]].concat()))?;
-        let streamed_addresses = allocate(device, 8 * homes.len())?;
-        let cache = ExpertCache {
-            header,
+        let most_picks = DECODE_ROWS * banks.iter().map(|bank| bank.chosen).max().unwrap_or(0);
+        let (requests, (sums, share)) = (device.alloc_host(16 * most_picks as u64)?, cpu.unwrap_or((0, 1.0)));
+        let mut header = vec![addresses, place(wide_bytes(&home_addresses))?, slot_of, owner, last_used];
+        header.extend([pool, slot_bytes as u64, size.slots as u64, homes.bounce_address(), requests.address()]);
+        header.extend([sums, stand_in, (share * WHOLE_SHARE) as u64]);
+        header.resize(COPY_COUNT as usize + 1 + 2 * MOST_COPIES, 0);
+        let mut cache = ExpertCache {
+            header: place(wide_bytes(&header))?,
             addresses,
-            streamed_addresses,
+            prefill_addresses: allocate(device, 8 * experts)?,
+            homes,
+            size,
+            streamed_bytes: 0,
+            cpu_misses: 0,
             slot_of,
             owner,
             last_used,
             pool,
             slot_bytes,
-            size,
-            homes,
-            streamed_bytes: 0,
+            home_addresses,
+            requests,
         };
-
-        let widest = banks.iter().map(|bank| bank.experts).max().unwrap_or(0);
-        let in_turn = (0..widest).flat_map(|expert| {
-            banks.iter().filter(move |bank| expert < bank.experts).map(move |bank| (bank.first_expert + expert, bank))
-        });
-        let mut owners = vec![NONE; size.slots];
-        for (slot, (expert, bank)) in in_turn.take(size.slots).enumerate() {
-            owners[slot] = expert as u32;
-            device.copy(cache.slot_address(slot), cache.homes[expert], bank.expert_bytes as u64)?;
-        }
-        cache.set_owners(device, &owners)?;
+        cache.fill(device, model, banks)?;
         Ok(cache)
+    }
+
+    fn fill(&mut self, device: &dyn Device, model: &Model, banks: &[Bank]) -> Result<(), EngineError> {
+        let widest = banks.iter().map(|bank| bank.experts).max().unwrap_or(0);
+        let in_turn = (0..widest).flat_map(|expert| (0..banks.len()).map(move |bank| (bank, expert)));
+        let in_turn = in_turn.filter(|&(bank, expert)| expert < banks[bank].experts);
+        let (mut owners, mut wanted) = (vec![NONE; self.size.slots], vec![Vec::new(); banks.len()]);
+        for (slot, (bank, expert)) in in_turn.take(self.size.slots).enumerate() {
+            owners[slot] = (banks[bank].first_expert + expert) as u32;
+            wanted[bank].push((expert, self.slot_address(slot)));
+        }
+        let mut banks = banks.iter().enumerate().zip(&wanted);
+        banks.try_for_each(|(bank, wanted)| self.homes.bring(device, model, bank, wanted))?;
+        self.set_owners(device, &owners)
     }
 
     fn slot_address(&self, slot: usize) -> u64 {
         self.pool + (slot * self.slot_bytes) as u64
     }
 
-    /// `owners` are those of the first slots; the others are empty.
+    /// The address of the pool's last bytes, which `lend` then has to clear.
+    pub fn tail(&self, bytes: usize) -> u64 {
+        self.slot_address(self.size.slots + self.size.staging - bytes.div_ceil(self.slot_bytes))
+    }
+
+    /// How many slots lie before the pool's last bytes.
+    pub fn slots_before(&self, tail_bytes: usize) -> usize {
+        (self.tail(tail_bytes) - self.pool) as usize / self.slot_bytes
+    }
+
+    fn by_slot(&self, device: &dyn Device, address: u64) -> Result<Vec<u32>, EngineError> {
+        Ok(download_words(device, address, self.size.slots)?.map(u32::from_le_bytes).collect())
+    }
+
     fn slots_of(&self, owners: &[u32]) -> Vec<u32> {
-        let mut slots = vec![NONE; self.homes.len()];
-        owners
-            .iter()
-            .zip(0..)
-            .filter(|(owner, _)| **owner != NONE)
-            .for_each(|(&owner, slot)| slots[owner as usize] = slot);
+        let mut slots = vec![NONE; self.home_addresses.len()];
+        let owned = owners.iter().zip(0..).filter(|(owner, _)| **owner != NONE);
+        owned.for_each(|(&owner, slot)| slots[owner as usize] = slot);
         slots
     }
 
     fn addresses_of(&self, slots: &[u32]) -> Vec<u64> {
         let address = |(&slot, &home): (&u32, &u64)| if slot == NONE { home } else { self.slot_address(slot as usize) };
-        slots.iter().zip(&self.homes).map(address).collect()
+        slots.iter().zip(&self.home_addresses).map(address).collect()
     }
 
     fn set_owners(&self, device: &dyn Device, owners: &[u32]) -> Result<(), EngineError> {
@@ -124,61 +189,77 @@ impl ExpertCache {
         Ok(device.upload(self.owner, &narrow_bytes(owners))?)
     }
 
-    /// Makes room at the end of the pool for a buffer in each lane, and fills `streamed_addresses`. Returns, for each
-    /// bank, the copies that bring its absent experts into its lane's buffer. Those of a bank with no lane, and those
-    /// that do not fit, stay at home.
-    pub fn prepare_streaming(
-        &mut self,
+    /// Clears the pool's last `tail_bytes`, and before them a buffer for each lane, with room for the absent experts of
+    /// any bank, up to `most_experts`. What goes is what was used longest ago, wherever it lies.
+    pub fn lend(
+        &self,
         device: &dyn Device,
         banks: &[Bank],
-        lanes: &[Option<usize>],
-    ) -> Result<Vec<Vec<Transfer>>, EngineError> {
-        let mut words = vec![[0; 4]; self.size.slots];
-        device.download(words.as_flattened_mut(), self.owner)?;
-        let mut owners: Vec<u32> = words.into_iter().map(u32::from_le_bytes).collect();
-        let absent = |bank: &Bank, slots: &[u32]| -> Vec<usize> {
-            (bank.first_expert..bank.first_expert + bank.experts).filter(|&expert| slots[expert] == NONE).collect()
-        };
+        tail_bytes: usize,
+        lanes: usize,
+        most_experts: usize,
+    ) -> Result<Loan, EngineError> {
+        let (mut owners, mut last_used) = (self.by_slot(device, self.owner)?, self.by_slot(device, self.last_used)?);
+        let clock = download_words(device, self.header + 8 * CLOCK, 1)?.next().map_or(0, u32::from_le_bytes);
+        let mut newest_first: Vec<usize> = (0..owners.len()).filter(|&slot| owners[slot] != NONE).collect();
+        newest_first.sort_by_key(|&slot| clock.wrapping_sub(last_used[slot]));
 
         // Borrowing slots makes more experts absent, which may call for more slots.
-        let (all_slots, mut buffer_slots) = (self.size.slots + self.size.staging, 0);
-        let (kept, slots) = loop {
-            let kept = self.size.slots.min(all_slots - TRANSFER_LANES * buffer_slots);
-            let slots = self.slots_of(&owners[..kept]);
-            let most_absent = banks.iter().map(|bank| absent(bank, &slots).len()).max().unwrap_or(0);
-            match most_absent.min(all_slots / TRANSFER_LANES) {
+        let (all_slots, mut buffer_slots) = (self.slots_before(tail_bytes), 0);
+        let kept = loop {
+            let kept = self.size.slots.min(all_slots - lanes * buffer_slots);
+            let slots = self.slots_of(&Vec::from_iter(newest_first.iter().take(kept).map(|&slot| owners[slot])));
+            let absent =
+                |bank: &Bank| slots[bank.first_expert..][..bank.experts].iter().filter(|&&s| s == NONE).count();
+            let most_absent = banks.iter().map(absent).max().unwrap_or(0);
+            match most_absent.min(most_experts).min(all_slots.checked_div(lanes).unwrap_or(0)) {
                 needed if needed > buffer_slots => buffer_slots = needed,
-                _ => break (kept, slots),
+                _ => break kept,
             }
         };
         if owners[kept..].iter().any(|&owner| owner != NONE) {
-            owners[kept..].fill(NONE);
-            self.set_owners(device, &owners)?;
-            device.zero(self.last_used + 4 * kept as u64, 4 * (owners.len() - kept) as u64)?;
-        }
-
-        let (mut addresses, mut all) = (self.addresses_of(&slots), vec![Vec::<Transfer>::new(); banks.len()]);
-        for ((bank, lane), transfers) in banks.iter().zip(lanes).zip(&mut all) {
-            let Some(lane) = lane else { continue };
-            let (buffer, bytes) = (self.slot_address(all_slots - (lane + 1) * buffer_slots), bank.expert_bytes as u64);
-            for (place, expert) in (0..buffer_slots as u64).zip(absent(bank, &slots)) {
-                let (to, from) = (buffer + place * bytes, self.homes[expert]);
-                match transfers.last_mut() {
-                    Some(last) if last.from + last.bytes == from => last.bytes += bytes,
-                    _ => transfers.push(Transfer { to, from, bytes }),
-                }
-                addresses[expert] = to;
-                self.streamed_bytes += bytes;
+            newest_first.iter().skip(kept).for_each(|&slot| (owners[slot], last_used[slot]) = (NONE, 0));
+            let empty: Vec<usize> = (0..kept).filter(|&slot| owners[slot] == NONE).collect();
+            for (&from, to) in newest_first.iter().take(kept).filter(|&&slot| slot >= kept).zip(empty) {
+                device.copy(self.slot_address(to), self.slot_address(from), self.slot_bytes as u64)?;
+                (owners[to], last_used[to], owners[from], last_used[from]) = (owners[from], last_used[from], NONE, 0);
             }
+            self.set_owners(device, &owners)?;
+            device.upload(self.last_used, &narrow_bytes(&last_used))?;
         }
-        device.upload(self.streamed_addresses, &wide_bytes(&addresses))?;
-        Ok(all)
+        let slots = self.slots_of(&owners);
+        Ok(Loan {
+            buffers: (1..=lanes).map(|lane| self.slot_address(all_slots - lane * buffer_slots)).collect(),
+            buffer_slots,
+            addresses: self.addresses_of(&slots),
+            is_absent: slots.iter().map(|&slot| slot == NONE).collect(),
+        })
+    }
+
+    /// Those of the last bank that needed the host. The device must have got that far.
+    pub fn requests(&self, picks: usize) -> Vec<Request> {
+        let words = self.requests.bytes().as_chunks().0.as_chunks::<4>().0[..picks].iter();
+        let request = |[expert, miss, on_cpu, _]: [u32; 4]| Request {
+            expert: expert as usize,
+            miss: (miss != NONE).then_some(miss as usize),
+            on_cpu: on_cpu != 0,
+        };
+        words.map(|words| request(words.map(u32::from_le_bytes))).collect()
+    }
+
+    /// After a step that stopped half way: the slots that were last given out may not have been filled.
+    pub fn forget_arrivals(&self, device: &dyn Device) -> Result<(), EngineError> {
+        let words = download_words(device, self.header + 8 * COPY_COUNT, 1 + 2 * MOST_COPIES)?;
+        let (words, mut owners) = (Vec::from_iter(words.map(u64::from_le_bytes)), self.by_slot(device, self.owner)?);
+        for &[_, to] in words[1..].as_chunks().0.iter().take(words[0] as usize) {
+            owners[(to - self.pool) as usize / self.slot_bytes] = NONE;
+        }
+        self.set_owners(device, &owners)
     }
 
     pub fn counts(&self, device: &dyn Device) -> Result<ExpertCounts, EngineError> {
-        let mut words = [[0; 8]; 3];
-        device.download(words.as_flattened_mut(), self.header + COUNTS_OFFSET)?;
-        let [hits, misses, missed_bytes] = words.map(u64::from_le_bytes);
-        Ok(ExpertCounts { hits, misses, missed_bytes, streamed_bytes: self.streamed_bytes })
+        let counts = Vec::from_iter(download_words(device, self.header + 8 * HITS, 3)?.map(u64::from_le_bytes));
+        let ExpertCache { streamed_bytes, cpu_misses, .. } = *self;
+        Ok(ExpertCounts { hits: counts[0], misses: counts[1], missed_bytes: counts[2], cpu_misses, streamed_bytes })
     }
 }

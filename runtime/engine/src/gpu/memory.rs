@@ -8,12 +8,16 @@ use sinter_ir::Data;
 use sinter_lowering::Storage;
 use sinter_weights::Model;
 
+use super::arrivals::Arrivals;
+use super::cpu_experts::CpuExperts;
 use super::expert_cache::ExpertCache;
+use super::homes::Homes;
 use super::plan::{ALIGN, MemoryPlan};
 use super::routing::ReplayedRouting;
+use super::routing_record::RoutingRecorder;
 use super::step::InputLayout;
 use super::upload::{PlacedWeights, place_weights};
-use crate::EngineError;
+use crate::{EngineError, EngineOptions};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Stage {
@@ -43,7 +47,13 @@ pub struct Inputs {
 pub struct Memory {
     pub weights: PlacedWeights,
     pub cache: Option<ExpertCache>,
+    pub cpu: Option<CpuExperts>,
+    /// Those of the last prefill.
+    pub arrivals: Option<Arrivals>,
     pub routing: Option<ReplayedRouting>,
+    pub recorder: Option<RoutingRecorder>,
+    /// What the plan leaves for later uses.
+    pub spare_pinned_bytes: usize,
     pub states: Vec<u64>,
     pub pages: u64,
     /// For each of `Program::inputs`. They start as zeros.
@@ -52,7 +62,9 @@ pub struct Memory {
     inputs: [Inputs; 2],
     /// The sampler writes straight to the host, which spares a copy.
     pub sampled: HostMemory,
-    arenas: Vec<u64>,
+    pub arenas: Vec<u64>,
+    /// That of `Program::other_prefill`. The longer prefill's arena is the end of the cache's pool.
+    pub other_prefill_arena: Option<u64>,
     tickets: u64,
 }
 
@@ -62,8 +74,13 @@ pub fn allocate(device: &dyn Device, bytes: usize) -> Result<u64, EngineError> {
 
 impl Memory {
     /// Weights come last but for the cache, so that a refusal comes before the long wait.
-    pub fn new(device: &dyn Device, model: &Model, plan: &MemoryPlan) -> Result<Memory, EngineError> {
-        let MemoryPlan { program, limits, cache, routing_trace, .. } = plan;
+    pub fn new(
+        device: &dyn Device,
+        model: &Model,
+        options: &EngineOptions,
+        plan: &MemoryPlan,
+    ) -> Result<Memory, EngineError> {
+        let MemoryPlan { program, limits, cache, host, .. } = plan;
         let zeroed = |bytes: usize| {
             let address = allocate(device, bytes)?;
             device.zero(address, bytes as u64)?;
@@ -81,21 +98,36 @@ impl Memory {
             (Stage::Verify, None) => Ok(0),
             _ => allocate(device, stage.routine(program).arena_bytes),
         };
-        let routing = routing_trace.as_ref().map(|trace| ReplayedRouting::new(device, trace, &program.banks));
+        let routing = options.routing_trace.as_ref().map(|trace| ReplayedRouting::new(device, trace, &program.banks));
+        let most_rows = limits.chunk_tokens.max(DECODE_ROWS);
+        let recorder = options.routing_record.as_ref();
+        let recorder =
+            recorder.map(|path| RoutingRecorder::new(device, path, &program.banks, most_rows)).transpose()?;
+        let cpu = plan.cpu.map(|cpu| CpuExperts::new(device, model, program, cpu.threads)).transpose()?;
+        let (inputs, sampled) = ([inputs(most_rows)?, inputs(DECODE_ROWS)?], device.alloc_host(ALIGN as u64)?);
+        let mut homes = cache.map(|_| Homes::new(device, &program.banks, host.homes)).transpose()?;
         let mut memory = Memory {
+            recorder,
+            cpu,
+            arrivals: None,
+            spare_pinned_bytes: usize::try_from(host.spare_pinned_bytes).unwrap_or(usize::MAX),
+            other_prefill_arena: None,
             routing: routing.transpose()?,
             states: program.states.iter().map(state).collect::<Result<_, _>>()?,
             pages: zeroed(4 * limits.sequences * program.pages_per_sequence)?,
             fed: program.inputs.iter().map(|input| zeroed(input.rows * input.row_bytes)).collect::<Result<_, _>>()?,
-            inputs: [inputs(limits.chunk_tokens.max(DECODE_ROWS))?, inputs(DECODE_ROWS)?],
-            sampled: device.alloc_host(ALIGN as u64)?,
+            inputs,
+            sampled,
             arenas: Stage::ALL.iter().map(arena).collect::<Result<_, _>>()?,
             tickets: zeroed(4 * TICKETS)?,
-            weights: place_weights(device, model, program, cache.is_some())?,
+            weights: place_weights(device, model, options, program, homes.as_mut().map(Homes::memories))?,
             cache: None,
         };
-        if let Some(size) = *cache {
-            memory.cache = Some(ExpertCache::new(device, &program.banks, &memory.weights.banks, size)?);
+        if let Some((size, homes)) = cache.zip(homes) {
+            let cpu = memory.cpu.as_ref().zip(plan.cpu).map(|(cpu, plan)| (cpu.sums_address(), plan.fetched_share));
+            let cache = ExpertCache::new(device, model, &program.banks, homes, size, cpu)?;
+            memory.other_prefill_arena = program.other_prefill.as_ref().map(|long| cache.tail(long.arena_bytes));
+            memory.cache = Some(cache);
         }
         Ok(memory)
     }
@@ -131,18 +163,9 @@ impl Memory {
         Launch { dependent: call.dependent && at > 0, ..launch }
     }
 
-    /// Any launch of the program, with the arguments that `own` gives in place of those of `call`.
-    pub fn launch_with(
-        &self,
-        program: &Program,
-        kernels: &[KernelId],
-        call: &Call,
-        launch: &sinter_codegen::Launch,
-        own: impl Fn(Arg) -> Option<u64>,
-    ) -> Launch {
+    pub fn resolve(&self, program: &Program, call: &Call, arg: Arg) -> u64 {
         let inputs = &self.inputs[usize::from(call.stage == Stage::Head)];
-        let resolve = |arg: &Arg| match *arg {
-            _ if let Some(value) = own(*arg) => value,
+        match arg {
             Arg::Round(_) => unreachable!("only a round has such launches, and it gives these itself"),
             Arg::Rows => call.rows as u64,
             Arg::Step => inputs.device,
@@ -155,7 +178,7 @@ impl Memory {
             Arg::State(index) => self.states[index],
             Arg::Bank(index) => match &self.cache {
                 Some(cache) => {
-                    let table = if call.streams { cache.streamed_addresses } else { cache.addresses };
+                    let table = if call.stage == Stage::Prefill { cache.prefill_addresses } else { cache.addresses };
                     table + 8 * program.banks[index].first_expert as u64
                 }
                 None => self.weights.banks[index],
@@ -163,7 +186,19 @@ impl Memory {
             Arg::ExpertCache => self.cache.as_ref().map_or(0, |cache| cache.header),
             Arg::RoutingTrace(bank) => self.routing.as_ref().map_or(0, |routing| routing.address_of(bank)),
             Arg::Staged { table, plane } => inputs.device + call.layout.staged[table][plane] as u64,
-        };
+        }
+    }
+
+    /// Any launch of the program, with the arguments that `own` gives in place of those of `call`.
+    pub fn launch_with(
+        &self,
+        program: &Program,
+        kernels: &[KernelId],
+        call: &Call,
+        launch: &sinter_codegen::Launch,
+        own: impl Fn(Arg) -> Option<u64>,
+    ) -> Launch {
+        let resolve = |&arg: &Arg| own(arg).unwrap_or_else(|| self.resolve(program, call, arg));
         let kernel = &program.kernels[launch.kernel];
         Launch {
             kernel: kernels[launch.kernel],
@@ -182,8 +217,6 @@ pub struct Call {
     pub rows: usize,
     pub layout: InputLayout,
     pub dependent: bool,
-    /// Whether absent experts are in the buffers of a long prefill.
-    pub streams: bool,
 }
 
 /// Downloads rows of a region, and sums its parts.

@@ -1,15 +1,21 @@
 //! Runs a compiled program on a GPU, or on the emulator.
 //!
 //! `plan` decides what goes where, `upload` places the weights and `memory` turns launches into commands. A decode
-//! step is then replayed from graphs. `prefill` launches kernel by kernel, since its row count varies.
+//! step is then replayed from the graphs of `legs`. `prefill` launches kernel by kernel, since its row count varies.
+//! Offloaded experts live in `homes`, behind `expert_cache`.
 
+mod arrivals;
 mod bandwidth;
+mod cpu_experts;
 mod expert_cache;
+mod homes;
+mod legs;
 mod memory;
 mod pinned_store;
 mod plan;
 mod prefill;
 mod routing;
+mod routing_record;
 mod steering;
 mod step;
 mod tables;
@@ -21,10 +27,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use sinter_codegen::{Arg, DECODE_ROWS, HEADERS, Program, State};
-use sinter_device::{Command, Device, DeviceError, GraphId, KernelId, KernelSource};
+use sinter_device::{Command, Device, DeviceError, KernelId, KernelSource};
 use sinter_ir::Data;
 use sinter_weights::Model;
 
+use self::legs::Leg;
 use self::memory::{Call, Memory, Stage, read_region};
 use self::pinned_store::PinnedStore;
 pub use self::plan::{Machine, Parts, PlanSummary, size};
@@ -50,8 +57,7 @@ pub struct GpuExecutor {
     limits: Limits,
     kernels: Vec<KernelId>,
     dependent: bool,
-    /// With staged tables there are two, and the host reads the rows while the first runs.
-    graphs: HashMap<(Stage, usize), (GraphId, Option<GraphId>)>,
+    graphs: HashMap<(Stage, usize), Vec<Leg>>,
     tables: Option<TableReader>,
     /// What the device's page table holds.
     page_table: Vec<u32>,
@@ -67,7 +73,7 @@ pub struct GpuExecutor {
 impl GpuExecutor {
     pub fn load(device: Box<dyn Device>, model: &Model, options: &EngineOptions) -> Result<GpuExecutor, EngineError> {
         let (start, machine) = (Instant::now(), Machine::with_device(device.info()?));
-        let plan = plan::plan(model, options, &machine)?;
+        let plan = cpu_experts::plan_and_measure(&*device, model, options, &machine)?;
         tracing::info!("{}: {}", machine.name, plan.summary);
         plan.summary.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let planned = start.elapsed();
@@ -75,8 +81,8 @@ impl GpuExecutor {
             |kernel: &sinter_codegen::Kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() };
         let kernels = device.compile(HEADERS, &plan.program.kernels.iter().map(source).collect::<Vec<_>>())?;
         let compiled = start.elapsed();
-        let memory = Memory::new(&*device, model, &plan)?;
-        let tables = (!plan.program.staged.is_empty()).then(|| TableReader::holding(model, &plan.held_planes));
+        let memory = Memory::new(&*device, model, options, &plan)?;
+        let tables = (!plan.program.staged.is_empty()).then(|| TableReader::holding(model, &plan.host.held_planes));
         tracing::info!(
             "planned in {planned:.1?}, compiled {} kernels in {:.1?}, loaded the weights in {:.1?}",
             kernels.len(),
@@ -109,7 +115,7 @@ impl GpuExecutor {
 
     fn call(&self, stage: Stage, rows: usize) -> Call {
         let layout = InputLayout::new(&self.model, if stage == Stage::Head { &[] } else { &self.program.staged }, rows);
-        Call { stage, rows, layout, dependent: self.dependent, streams: false }
+        Call { stage, rows, layout, dependent: self.dependent }
     }
 
     fn commands(&self, stage: Stage, rows: usize) -> Vec<Command> {
@@ -119,28 +125,6 @@ impl GpuExecutor {
     fn first_reader_of_tables(&self, stage: Stage) -> Option<usize> {
         let is_staged = |arg: &Arg| matches!(arg, Arg::Staged { .. });
         stage.routine(&self.program).launches.iter().position(|launch| launch.args.iter().any(is_staged))
-    }
-
-    fn capture(&self, stage: Stage, rows: usize) -> Result<(GraphId, Option<GraphId>), EngineError> {
-        let (mut commands, layout) = (self.commands(stage, rows), self.call(stage, rows).layout);
-        let Some(at) = self.first_reader_of_tables(stage) else { return Ok((self.device.capture(&commands)?, None)) };
-        commands[0] = self.memory.upload(stage, 0..layout.step_bytes);
-        commands.insert(1 + at, self.memory.upload(stage, layout.step_bytes..layout.bytes));
-        let (before, after) = commands.split_at(1 + at);
-        Ok((self.device.capture(before)?, Some(self.device.capture(after)?)))
-    }
-
-    /// Any stage but prefill. The head needs no spans.
-    fn enqueue(&mut self, spans: &[Span], stage: Stage, rows: usize) -> Result<(), EngineError> {
-        let Some(&(first, second)) = self.graphs.get(&(stage, rows)) else {
-            return Ok(self.commands(stage, rows).iter().try_for_each(|command| self.device.run(command))?);
-        };
-        self.device.replay(first)?;
-        if let Some(second) = second {
-            self.read_tables(spans, stage, rows).inspect_err(|_| _ = self.device.synchronize())?;
-            self.device.replay(second)?;
-        }
-        Ok(())
     }
 
     /// Writes the step's inputs, but for table rows, and updates the page table. The device is idle, as after every
@@ -164,6 +148,9 @@ impl GpuExecutor {
             (_, 1) => Stage::Prefill,
             _ => Stage::Batch,
         };
+        if stage == Stage::Prefill {
+            self.prepare_prefill(rows.len(), false)?;
+        }
         let inputs = self.memory.inputs_mut(stage);
         step::encode(&rows, &spans.iter().map(|span| span.draw).collect::<Vec<_>>(), inputs);
         (self.last_stage, self.last_rows) = (stage, rows);
@@ -194,10 +181,12 @@ impl GpuExecutor {
         Ok(())
     }
 
-    fn trace_routine(&self, stage: Stage, rows: usize, sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
+    fn trace_routine(&mut self, stage: Stage, rows: usize, sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
         let commands = self.commands(stage, rows);
         self.device.run(&commands[0])?;
-        for (command, launch) in commands[1..].iter().zip(&stage.routine(&self.program).launches) {
+        for (at, command) in commands[1..].iter().enumerate() {
+            self.attend(&self.call(stage, rows), at)?;
+            let launch = &stage.routine(&self.program).launches[at];
             let outcome = self.device.run(command).and_then(|()| self.device.synchronize());
             outcome.map_err(|error| EngineError(format!("{}: {error}", launch.name)))?;
             for (value, region) in &launch.writes {
@@ -239,6 +228,7 @@ impl Executor for GpuExecutor {
             self.enqueue(spans, stage, rows)?;
         }
         self.device.synchronize()?;
+        self.memory.recorder.iter_mut().for_each(|recorder| recorder.append(rows));
         Ok(self.memory.sampled.bytes().as_chunks().0[..spans.len()]
             .iter()
             .map(|&word| u32::from_le_bytes(word))
@@ -254,7 +244,7 @@ impl Executor for GpuExecutor {
     }
 
     fn open_store(&mut self, bytes: usize) -> Option<Box<dyn Store>> {
-        Some(Box::new(PinnedStore::open(self, bytes)?))
+        Some(Box::new(PinnedStore::open(self, bytes.min(self.memory.spare_pinned_bytes))?))
     }
 
     fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {
@@ -349,7 +339,13 @@ impl Executor for GpuExecutor {
     }
 
     fn profile(&mut self, spans: &[Span]) -> Result<Vec<LaunchTime>, EngineError> {
+        if self.experts_need_host() {
+            return Err(EngineError("a profile needs pinned experts, and no work on the CPU".into()));
+        }
         let (stage, rows) = self.prepare(spans)?;
+        if stage == Stage::Prefill {
+            self.prepare_prefill(rows, true)?;
+        }
         self.read_tables(spans, stage, rows)?;
         let position = self.last_rows[rows - 1].position as usize;
         let seconds = self.device.time(&self.commands(stage, rows))?;

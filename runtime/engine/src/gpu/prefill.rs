@@ -1,61 +1,37 @@
 //! Enqueues a prefill, with what crosses PCIe overlapped: table rows are read while the first layers run, and in a long
 //! span the absent experts of the next layers arrive while this one computes.
 
-use sinter_codegen::{Arg, Bank, Program};
-use sinter_device::{Command, TRANSFER_LANES, Transfer};
+use sinter_device::{Command, TRANSFER_LANES};
 
 use super::GpuExecutor;
+use super::arrivals::Arrivals;
 use super::memory::{Call, Stage};
 use crate::{EngineError, Span};
 
-/// With fewer picks than this for each expert, so many go unpicked that it pays to leave the kernels to read the
-/// others from host memory. Nearly all of those are then read once, since their tokens make one batch.
-const STREAMING_PICKS: usize = 16;
-
-pub fn streams(banks: &[Bank], rows: usize) -> bool {
-    let picks = rows * banks.iter().map(|bank| bank.chosen).sum::<usize>();
-    picks >= STREAMING_PICKS * banks.iter().map(|bank| bank.experts).sum::<usize>()
-}
-
-/// When a bank has a lane's buffer, counted in launches.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Turn {
-    lane: usize,
-    free_from: usize,
-    needed_at: usize,
-}
-
-/// `uses` has the first and last launch of each bank. A bank gets no turn if every buffer is still in use.
-fn take_turns(uses: &[Option<(usize, usize)>]) -> Vec<Option<Turn>> {
-    let mut order: Vec<_> = uses.iter().enumerate().filter_map(|(bank, &uses)| Some((uses?, bank))).collect();
-    order.sort_unstable();
-    let (mut turns, mut free_from) = (vec![None; uses.len()], [0; TRANSFER_LANES]);
-    for ((first, last), bank) in order {
-        let lanes = (0..TRANSFER_LANES).filter(|&lane| free_from[lane] <= first);
-        if let Some(lane) = lanes.min_by_key(|&lane| free_from[lane]) {
-            turns[bank] = Some(Turn { lane, free_from: free_from[lane], needed_at: first });
-            free_from[lane] = last + 1;
-        }
-    }
-    turns
-}
-
-fn uses_of_banks(program: &Program) -> Vec<Option<(usize, usize)>> {
-    let mut uses = vec![None; program.banks.len()];
-    for (at, launch) in program.prefill.launches.iter().enumerate() {
-        for arg in &launch.args {
-            if let Arg::Bank(bank) = *arg {
-                uses[bank].get_or_insert((at, at)).1 = at;
-            }
-        }
-    }
-    uses
-}
-
 impl GpuExecutor {
+    /// Makes `Stage::Prefill` the routine that suits this many rows, and makes room for it and for its experts. With
+    /// `in_place`, kernels read pinned experts where they lie.
+    pub(super) fn prepare_prefill(&mut self, rows: usize, in_place: bool) -> Result<(), EngineError> {
+        let (memory, program) = (&mut self.memory, &mut self.program);
+        let mut tail_bytes = 0;
+        if let Some((other, other_arena)) = program.other_prefill.as_mut().zip(memory.other_prefill_arena.as_mut()) {
+            let is_long = rows > other.most_rows.min(program.prefill.most_rows);
+            if is_long != (program.prefill.most_rows > other.most_rows) {
+                std::mem::swap(&mut program.prefill, other);
+                std::mem::swap(&mut memory.arenas[Stage::Prefill as usize], other_arena);
+            }
+            tail_bytes = if is_long { program.prefill.arena_bytes } else { 0 };
+        }
+        if let Some(cache) = &mut memory.cache {
+            let prefill = (&program.banks[..], &program.prefill);
+            memory.arrivals = Some(Arrivals::new(&*self.device, cache, prefill, rows, tail_bytes, in_place)?);
+        }
+        Ok(())
+    }
+
     /// After a failure the device is idle, so the next step may write its inputs.
     pub(super) fn enqueue_prefill(&mut self, spans: &[Span], rows: usize) -> Result<(), EngineError> {
-        let enqueued = self.plan_transfers(rows).and_then(|transfers| self.enqueue_between(spans, rows, &transfers));
+        let enqueued = self.enqueue_launches(spans, rows);
         if enqueued.is_err() {
             _ = (0..TRANSFER_LANES).try_for_each(|lane| self.device.await_transfers(lane));
             _ = self.device.synchronize();
@@ -63,56 +39,31 @@ impl GpuExecutor {
         enqueued
     }
 
-    /// In the order in which they are needed.
-    fn plan_transfers(&mut self, rows: usize) -> Result<Vec<(Turn, Vec<Transfer>)>, EngineError> {
-        let banks = &self.program.banks;
-        let Some(cache) = self.memory.cache.as_mut().filter(|_| streams(banks, rows)) else { return Ok(Vec::new()) };
-        let turns = take_turns(&uses_of_banks(&self.program));
-        let lanes: Vec<_> = turns.iter().map(|turn| turn.map(|turn| turn.lane)).collect();
-        let transfers = turns.into_iter().zip(cache.prepare_streaming(&*self.device, banks, &lanes)?);
-        let mut transfers: Vec<_> = transfers.filter_map(|(turn, transfers)| Some((turn?, transfers))).collect();
-        transfers.sort_by_key(|(turn, _)| turn.needed_at);
-        Ok(transfers)
-    }
-
-    fn enqueue_between(
-        &mut self,
-        spans: &[Span],
-        rows: usize,
-        transfers: &[(Turn, Vec<Transfer>)],
-    ) -> Result<(), EngineError> {
-        let call = Call { streams: !transfers.is_empty(), ..self.call(Stage::Prefill, rows) };
-        let tables_at = self.first_reader_of_tables(Stage::Prefill);
+    fn enqueue_launches(&mut self, spans: &[Span], rows: usize) -> Result<(), EngineError> {
+        let (call, tables_at) = (self.call(Stage::Prefill, rows), self.first_reader_of_tables(Stage::Prefill));
         self.device.run(&self.memory.upload(Stage::Prefill, 0..call.layout.step_bytes))?;
         for at in 0..self.program.prefill.launches.len() {
             let mut launch = self.memory.launch(&self.program, &self.kernels, &call, at);
-            for (turn, transfers) in transfers.iter().filter(|(turn, _)| turn.free_from == at) {
-                self.device.start_transfers(turn.lane, transfers)?;
-                launch.dependent = false;
-            }
+            launch.dependent &= !self.attend(&call, at)?;
             if tables_at == Some(at) {
                 self.read_tables(spans, Stage::Prefill, rows)?;
                 self.device.run(&self.memory.upload(Stage::Prefill, call.layout.step_bytes..call.layout.bytes))?;
-                launch.dependent = false;
-            }
-            for (turn, _) in transfers.iter().filter(|(turn, _)| turn.needed_at == at) {
-                self.device.await_transfers(turn.lane)?;
                 launch.dependent = false;
             }
             self.device.run(&Command::Launch(launch))?;
         }
         Ok(())
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_buffer_is_refilled_only_after_its_last_reader() {
-        let turn = |lane, free_from, needed_at| Some(Turn { lane, free_from, needed_at });
-        let uses = [Some((9, 12)), Some((2, 4)), None, Some((6, 11)), Some((10, 13)), Some((14, 15))];
-        assert_eq!(take_turns(&uses), [turn(0, 5, 9), turn(0, 0, 2), None, turn(1, 0, 6), None, turn(1, 12, 14)]);
+    /// Enqueues the experts that go before a launch of a prefill, and says whether there were any.
+    pub(super) fn bring_experts(&mut self, call: &Call, at: usize) -> Result<bool, EngineError> {
+        let uses = self.program.prefill.launches[at].experts.iter();
+        let routes: Vec<_> =
+            uses.map(|used| (used.bank, self.memory.resolve(&self.program, call, used.route))).collect();
+        let route_of = |bank| routes.iter().find(|route| route.0 == bank).map_or(0, |route| route.1);
+        let Some((arrivals, cache)) = self.memory.arrivals.as_ref().zip(self.memory.cache.as_mut()) else {
+            return Ok(false);
+        };
+        arrivals.before_launch(&*self.device, cache, (&self.model, &self.program.banks), (at, call.rows), &route_of)
     }
 }

@@ -12,14 +12,14 @@ use sinter_ir::{Data, MatrixId, ParamId};
 use sinter_weights::Model;
 
 use super::plan::{ALIGN, belongs_on_host, static_bytes};
-use crate::EngineError;
+use crate::{EngineError, EngineOptions};
 
 /// The most that a pinned staging buffer holds. Larger matrices go through ordinary memory.
 const STAGING_BYTES: usize = 16 << 20;
 
 pub struct PlacedWeights {
     pub statics: Vec<u64>,
-    /// Where each bank's experts lie, on the device or in host memory.
+    /// Where each bank's experts lie, if they are resident.
     pub banks: Vec<u64>,
     /// The address and bytes of the largest allocation on the device.
     pub largest: (u64, u64),
@@ -55,21 +55,26 @@ struct Allocation<'a> {
     on_host: bool,
 }
 
+/// With `homes`, experts are offloaded: each bank fills its memory there, if it has any.
 pub fn place_weights(
     device: &dyn Device,
     model: &Model,
+    options: &EngineOptions,
     program: &Program,
-    offload: bool,
+    homes: Option<Vec<Option<&mut [u8]>>>,
 ) -> Result<PlacedWeights, EngineError> {
     // Statics share an allocation, since the driver would round each one up to 2 MiB.
     let mut allocations = vec![Allocation::default(), Allocation { on_host: true, ..Allocation::default() }];
     let add_static = |content| {
-        let index = usize::from(belongs_on_host(model, content));
+        let index = usize::from(belongs_on_host(model, options, content));
         (index, allocations[index].add_static(model, content))
     };
     let statics: Vec<_> = program.statics.iter().map(add_static).collect();
     let first_bank = allocations.len();
-    allocations.extend(bank_allocations(model, program, offload));
+    let mut banks = bank_allocations(model, program);
+    if homes.is_none() {
+        allocations.append(&mut banks);
+    }
 
     let (mut addresses, mut host, mut largest) = (Vec::new(), Vec::new(), (0, 0));
     for allocation in &allocations {
@@ -92,12 +97,10 @@ pub fn place_weights(
             jobs.extend(allocation.pieces.iter().map(|piece| (piece, Target::Device(address + piece.offset as u64))));
             continue;
         };
-        let (mut rest, mut consumed) = (memory.bytes_mut(), 0);
-        for piece in &allocation.pieces {
-            let (bytes, after) = rest[piece.offset - consumed..].split_at_mut(piece.bytes);
-            (rest, consumed) = (after, piece.offset + piece.bytes);
-            jobs.push((piece, Target::Host(bytes)));
-        }
+        jobs.extend(allocation.targets_in(memory.bytes_mut()));
+    }
+    for (bank, home) in banks.iter().zip(homes.into_iter().flatten()) {
+        jobs.extend(home.into_iter().flat_map(|home| bank.targets_in(home)));
     }
     fill_targets(device, model, jobs)?;
 
@@ -106,6 +109,16 @@ pub fn place_weights(
 }
 
 impl<'a> Allocation<'a> {
+    fn targets_in<'b>(&'b self, mut rest: &'b mut [u8]) -> Vec<(&'b Piece<'a>, Target<'b>)> {
+        let (mut targets, mut consumed) = (Vec::new(), 0);
+        for piece in &self.pieces {
+            let (bytes, after) = rest[piece.offset - consumed..].split_at_mut(piece.bytes);
+            (rest, consumed) = (after, piece.offset + piece.bytes);
+            targets.push((piece, Target::Host(bytes)));
+        }
+        targets
+    }
+
     /// Returns its offset.
     fn add_static(&mut self, model: &Model, content: &'a Static) -> usize {
         let (offset, bytes) = (self.bytes, static_bytes(model, content));
@@ -137,7 +150,7 @@ impl<'a> Allocation<'a> {
     }
 }
 
-fn bank_allocations<'a>(model: &Model, program: &'a Program, on_host: bool) -> Vec<Allocation<'a>> {
+fn bank_allocations<'a>(model: &Model, program: &'a Program) -> Vec<Allocation<'a>> {
     let mut kinds = Vec::new();
     let mut allocations = Vec::new();
     for bank in &program.banks {
@@ -156,7 +169,7 @@ fn bank_allocations<'a>(model: &Model, program: &'a Program, on_host: bool) -> V
             }));
         }
         pieces.sort_by_key(|piece| piece.offset);
-        allocations.push(Allocation { pieces, bytes: bank.experts * bank.expert_bytes, on_host });
+        allocations.push(Allocation { pieces, bytes: bank.experts * bank.expert_bytes, on_host: false });
     }
     allocations
 }

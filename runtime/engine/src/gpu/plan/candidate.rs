@@ -11,17 +11,18 @@ use crate::{Device, EngineError, EngineOptions, Limits, TableBackend};
 /// In tokens.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Sizes {
-    chunk: usize,
-    context: usize,
+    pub chunk: usize,
+    pub long_chunk: Option<usize>,
+    pub context: usize,
 }
 
 const GPU_SIZES: &[Sizes] = &[
-    Sizes { chunk: 8192, context: 65536 },
-    Sizes { chunk: 4096, context: 65536 },
-    Sizes { chunk: 2048, context: 32768 },
-    Sizes { chunk: 512, context: 8192 },
+    Sizes { chunk: 8192, long_chunk: None, context: 65536 },
+    Sizes { chunk: 4096, long_chunk: None, context: 65536 },
+    Sizes { chunk: 2048, long_chunk: None, context: 32768 },
+    Sizes { chunk: 512, long_chunk: None, context: 8192 },
 ];
-const EMULATOR_SIZES: &[Sizes] = &[Sizes { chunk: 128, context: 4096 }];
+const EMULATOR_SIZES: &[Sizes] = &[Sizes { chunk: 128, long_chunk: None, context: 4096 }];
 
 /// In order of preference.
 pub fn sizes_to_try(model: &Model, options: &EngineOptions) -> Vec<Sizes> {
@@ -30,7 +31,7 @@ pub fn sizes_to_try(model: &Model, options: &EngineOptions) -> Vec<Sizes> {
     let adjust = |defaults: &Sizes| {
         let default = capacity_tokens.or(reserved_tokens).unwrap_or(defaults.context).min(trained);
         let context = context_tokens.unwrap_or(default).min(capacity_tokens.unwrap_or(usize::MAX));
-        Sizes { chunk: chunk_tokens.unwrap_or(defaults.chunk).min(context), context }
+        Sizes { chunk: chunk_tokens.unwrap_or(defaults.chunk).min(context), long_chunk: None, context }
     };
     let defaults = if options.device == Device::Emulator { EMULATOR_SIZES } else { GPU_SIZES };
     let mut sizes: Vec<_> = defaults.iter().map(adjust).collect();
@@ -60,7 +61,9 @@ impl Candidate {
             chunk_tokens: sizes.chunk,
             context_tokens: sizes.context,
             entry_rows: Vec::new(),
+            long_chunk_tokens: sizes.long_chunk,
             offload_experts: offload,
+            cpu_experts: offload && options.moe_strategy.uses_cpu(),
             stage_tables: options.table_backend == TableBackend::Disk,
             replay_routing: options.routing_trace.is_some(),
             disabled_passes: options.disabled_passes.iter().filter(|name| *name != DEPENDENT_LAUNCH).cloned().collect(),
@@ -71,7 +74,7 @@ impl Candidate {
         let limits = Limits {
             vocabulary: model.graph.node(model.graph.output).elements(),
             sequences: options.sequences,
-            chunk_tokens: sizes.chunk,
+            chunk_tokens: sizes.long_chunk.unwrap_or(sizes.chunk),
             context_tokens: sizes.context,
             page_tokens: program.page_tokens,
             pages: program.pages_per_sequence.max(paged_tokens.div_ceil(program.page_tokens)),
@@ -81,6 +84,14 @@ impl Candidate {
 
     pub fn experts(&self) -> usize {
         self.program.banks.iter().map(|bank| bank.experts).sum()
+    }
+
+    pub fn widest_bank(&self) -> usize {
+        self.program.banks.iter().map(|bank| bank.experts).max().unwrap_or(0)
+    }
+
+    pub fn long_arena_bytes(&self) -> u64 {
+        self.program.other_prefill.as_ref().map_or(0, |long| long.arena_bytes as u64)
     }
 
     pub fn slots_asked_for(&self, options: &EngineOptions) -> Option<usize> {

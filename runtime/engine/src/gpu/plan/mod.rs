@@ -2,27 +2,30 @@
 //! no device. `needs.rs` lists what takes memory.
 
 mod candidate;
+mod host;
 mod needs;
 mod summary;
 
-use std::sync::Arc;
-
 use sinter_codegen::Program;
 use sinter_device::{Cuda, Device, DeviceInfo, TRANSFER_LANES};
-use sinter_ir::MatrixId;
 use sinter_weights::Model;
 
-use self::candidate::{Candidate, sizes_to_try};
+use self::candidate::{Candidate, Sizes, sizes_to_try};
+use self::host::{HostPlan, plan_host};
 use self::needs::Kind;
 pub use self::needs::{ALIGN, belongs_on_host, static_bytes};
 pub use self::summary::{Parts, PlanSummary, size};
+use super::arrivals::streams;
+use super::cpu_experts::{CpuPlan, matrices_of};
 use super::expert_cache::CacheSize;
-use super::prefill::streams;
-use super::tables::{MOST_HELD_BYTES, planes_to_hold};
-use crate::{EngineError, EngineOptions, Limits, MoeStrategy, RoutingTrace};
+use crate::{EngineError, EngineOptions, Limits, MoeStrategy};
 
 /// Left for kernels, their stacks and graphs, and for a desktop. A small device keeps an eighth instead.
 const RESERVE_BYTES: u64 = 512 << 20;
+
+/// The longer prefill takes up to this many chunks at once, and may borrow one in this many of the cache's slots.
+const MOST_LONG_CHUNKS: usize = 4;
+const SLOTS_PER_BORROWED: u64 = 4;
 
 /// What a plan is made for.
 #[derive(Clone, Debug)]
@@ -66,9 +69,9 @@ pub struct MemoryPlan {
     pub limits: Limits,
     /// `None` when every expert is resident.
     pub cache: Option<CacheSize>,
-    /// As `planes_to_hold` gives them.
-    pub held_planes: Vec<(MatrixId, usize, usize)>,
-    pub routing_trace: Option<Arc<RoutingTrace>>,
+    pub host: HostPlan,
+    /// Measuring settles this, after the rest.
+    pub cpu: Option<CpuPlan>,
     pub summary: PlanSummary,
 }
 
@@ -91,8 +94,8 @@ pub fn plan(model: &Model, options: &EngineOptions, machine: &Machine) -> Result
     let placements: &[bool] = match (options.moe_strategy, options.cache_flag()) {
         _ if !has_experts => &[false],
         (MoeStrategy::Fused, _) => &[false],
-        (MoeStrategy::Offload, _) | (MoeStrategy::Auto, Some(_)) => &[true],
         (MoeStrategy::Auto, None) => &[false, true],
+        _ => &[true],
     };
     let sizes = sizes_to_try(model, options);
     let mut refusal = EngineError("there are no sizes to try".into());
@@ -103,7 +106,7 @@ pub fn plan(model: &Model, options: &EngineOptions, machine: &Machine) -> Result
             let is_last = index + 1 == sizes.len();
             let starves_cache = offload && !is_last && planner.starves_cache(&candidate);
             if candidate.least_bytes(options) <= usable_bytes && !starves_cache {
-                return planner.finish(candidate);
+                return planner.finish(planner.with_long_prefill(candidate, tried)?);
             }
             refusal = planner.refuse(&candidate);
             if candidate.weight_bytes(options) > usable_bytes {
@@ -120,9 +123,40 @@ impl Planner<'_> {
         self.options.cache_flag().is_none() && 4 * candidate.overhead_bytes() > left
     }
 
+    /// Every chunk of a long prompt streams all absent experts again, so it pays to take several at once. The arena
+    /// for that is borrowed from the cache while it is needed.
+    fn with_long_prefill(&self, candidate: Candidate, sizes: Sizes) -> Result<Candidate, EngineError> {
+        let (Candidate { program, limits, .. }, chunk) = (&candidate, candidate.limits.chunk_tokens);
+        if !candidate.offload || self.options.chunk_tokens.is_some() || !streams(&program.banks, chunk) {
+            return Ok(candidate);
+        }
+        for chunks in (2..=MOST_LONG_CHUNKS).rev().filter(|chunks| chunks.is_power_of_two()) {
+            let rows = (chunks * chunk).min(limits.context_tokens);
+            if rows > chunk && self.can_lend(&candidate, (program.prefill.arena_bytes / chunk * rows) as u64) {
+                let sizes = Sizes { long_chunk: Some(rows), ..sizes };
+                let longer = Candidate::compile(self.model, self.options, self.machine, sizes, true)?;
+                if self.can_lend(&longer, longer.long_arena_bytes()) {
+                    return Ok(longer);
+                }
+            }
+        }
+        Ok(candidate)
+    }
+
+    fn can_lend(&self, candidate: &Candidate, bytes: u64) -> bool {
+        let Some(spare) = self.usable_bytes.checked_sub(candidate.least_bytes(self.options)) else { return false };
+        let (slot_bytes, asked) = (candidate.needs.slot_bytes, candidate.expert_bytes(self.options));
+        let cached = if asked > 0 { asked } else { spare.min(candidate.experts() as u64 * slot_bytes) };
+        let (pool, buffers) = (asked + spare, ((TRANSFER_LANES * candidate.widest_bank() + 2) as u64) * slot_bytes);
+        bytes <= pool - cached + cached / SLOTS_PER_BORROWED && bytes + buffers <= pool
+    }
+
     /// Gives what is spare to the expert cache, then to staging, and half of the rest to pages for the other sequences.
     fn finish(&self, mut candidate: Candidate) -> Result<MemoryPlan, EngineError> {
-        let held_planes = self.plan_host(&mut candidate)?;
+        let host = plan_host(self.model, self.options, self.machine, &mut candidate)?;
+        if candidate.offload && self.options.moe_strategy.uses_cpu() {
+            candidate.program.banks.iter().try_for_each(|bank| matrices_of(self.model, bank).map(drop))?;
+        }
         let (mut spare, slot_bytes) =
             (self.usable_bytes - candidate.least_bytes(self.options), candidate.needs.slot_bytes);
         let mut take_slots = |wanted: usize| {
@@ -134,6 +168,14 @@ impl Planner<'_> {
             let slots = candidate.slots_asked_for(self.options).unwrap_or_else(|| take_slots(candidate.experts()));
             CacheSize { slots, staging: take_slots(staging_slots(&candidate, slots)) }
         });
+        let has_unpinned = host.homes.pinned < candidate.program.banks.len();
+        if cache.is_some_and(|cache| has_unpinned && cache.slots + cache.staging < candidate.widest_bank()) {
+            return Err(EngineError(format!(
+                "experts that are not pinned need room for {} of them on {}. Lower --max-context or --prefill-chunk",
+                size(candidate.widest_bank() as u64 * slot_bytes),
+                self.machine.name,
+            )));
+        }
         if self.options.capacity_tokens.is_none() {
             let Candidate { program, limits, needs, .. } = &mut candidate;
             let extra_pages = (spare / 2).checked_div(needs.page_bytes).unwrap_or(u64::MAX);
@@ -154,34 +196,7 @@ impl Planner<'_> {
             warnings: candidate.program.warnings.clone(),
         };
         let Candidate { program, limits, .. } = candidate;
-        Ok(MemoryPlan {
-            program,
-            limits,
-            cache,
-            held_planes,
-            routing_trace: self.options.routing_trace.clone(),
-            summary,
-        })
-    }
-
-    fn plan_host(&self, candidate: &mut Candidate) -> Result<Vec<(MatrixId, usize, usize)>, EngineError> {
-        let Candidate { needs, offload, program, .. } = candidate;
-        let has_tables = needs.bytes(Kind::Host) > 0;
-        needs.add(Kind::Host, "offloaded experts", if *offload { needs.expert_bytes } else { 0 });
-        let available = self.machine.host_bytes.unwrap_or(u64::MAX);
-        let Some(spare) = available.checked_sub(needs.bytes(Kind::Host)) else {
-            let remedy = match has_tables {
-                false => "Free some, or use a smaller model",
-                true => "Use --ple-backend disk, which leaves the tables in their files",
-            };
-            let (parts, available) = (needs.parts(Kind::Host).collect::<Parts>(), size(available));
-            return Err(EngineError(format!(
-                "the model needs {parts} of host memory, and {available} is available. {remedy}"
-            )));
-        };
-        let held_planes = planes_to_hold(self.model, &program.staged, MOST_HELD_BYTES.min(spare / 4));
-        needs.add(Kind::Host, "table scales", held_planes.iter().map(|held| held.2 as u64).sum());
-        Ok(held_planes)
+        Ok(MemoryPlan { program, limits, cache, host, cpu: None, summary })
     }
 
     fn refuse(&self, candidate: &Candidate) -> EngineError {
@@ -211,11 +226,11 @@ impl Planner<'_> {
     }
 }
 
-/// What a long prefill may need, so as to borrow none of the cache's `slots`.
+/// What a prefill may need, so as to borrow none of the cache's `slots`.
 fn staging_slots(candidate: &Candidate, slots: usize) -> usize {
-    let banks = &candidate.program.banks;
-    let widest = banks.iter().map(|bank| bank.experts).max().filter(|_| streams(banks, candidate.limits.chunk_tokens));
-    TRANSFER_LANES * widest.unwrap_or(0).min(candidate.experts() - slots)
+    let lanes = if streams(&candidate.program.banks, candidate.limits.chunk_tokens) { TRANSFER_LANES } else { 1 };
+    let arena_slots = candidate.long_arena_bytes().div_ceil(candidate.needs.slot_bytes.max(1)) as usize;
+    lanes * candidate.widest_bank().min(candidate.experts() - slots) + arena_slots
 }
 
 fn device_parts(Candidate { needs, limits, .. }: &Candidate, expert_bytes: u64) -> Parts {

@@ -37,7 +37,7 @@ impl Needs {
         let mut needs = Needs::default();
         for content in &program.statics {
             let bytes = static_bytes(model, content).next_multiple_of(ALIGN) as u64;
-            match belongs_on_host(model, content) {
+            match belongs_on_host(model, options, content) {
                 true => needs.add(Kind::Host, "pinned tables", bytes),
                 false if matches!(content, Static::Experts(_)) => needs.add(Kind::Weights, "draft experts", bytes),
                 false => needs.add(Kind::Weights, "dense weights", bytes),
@@ -113,6 +113,6 @@ pub fn static_bytes(model: &Model, content: &Static) -> usize {
     }
 }
 
-pub fn belongs_on_host(model: &Model, content: &Static) -> bool {
-    matches!(content, Static::Plane { table, .. } if model.graph.matrix(*table).streamed)
+pub fn belongs_on_host(model: &Model, options: &EngineOptions, content: &Static) -> bool {
+    matches!(content, Static::Plane { table, .. } if options.embeddings_on_host || model.graph.matrix(*table).streamed)
 }

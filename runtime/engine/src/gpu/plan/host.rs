@@ -1,0 +1,83 @@
+//! Shares out host memory: as many experts as fit are held, and as many of those as may be are pinned.
+
+use sinter_codegen::Bank;
+use sinter_ir::MatrixId;
+use sinter_weights::Model;
+
+use super::candidate::Candidate;
+use super::needs::Kind;
+use super::summary::size;
+use super::{Machine, Parts};
+use crate::gpu::homes::{HomeCounts, bounce_bytes};
+use crate::gpu::tables::{MOST_HELD_BYTES, planes_to_hold};
+use crate::{EngineError, EngineOptions, TableBackend};
+
+/// Left for the driver, the compiler, the loader, requests and a small prefix cache. A small host keeps an eighth instead.
+const RESERVE_BYTES: u64 = 3 << 29;
+
+pub struct HostPlan {
+    pub homes: HomeCounts,
+    /// As `planes_to_hold` gives them.
+    pub held_planes: Vec<(MatrixId, usize, usize)>,
+    /// For the prefix cache.
+    pub spare_pinned_bytes: u64,
+}
+
+fn bytes_of(banks: &[Bank]) -> u64 {
+    banks.iter().map(|bank| (bank.experts * bank.expert_bytes) as u64).sum()
+}
+
+/// How many of the first banks fit.
+fn fitting(banks: &[Bank], room_bytes: u64) -> usize {
+    (1..=banks.len()).take_while(|&count| bytes_of(&banks[..count]) <= room_bytes).count()
+}
+
+/// Adds its parts to the candidate's needs, and a warning for each fallback to its program's.
+pub fn plan_host(
+    model: &Model,
+    options: &EngineOptions,
+    machine: &Machine,
+    Candidate { needs, offload, program, .. }: &mut Candidate,
+) -> Result<HostPlan, EngineError> {
+    let available = machine.host_bytes.unwrap_or(u64::MAX).min(options.host_bytes.unwrap_or(u64::MAX));
+    let usable = available - RESERVE_BYTES.min(available / 8);
+    let pinnable = options.pinned_bytes.unwrap_or(u64::MAX).min(usable);
+    let banks = if *offload { &program.banks[..] } else { &[] };
+    let pins_all = needs.bytes(Kind::Host).saturating_add(bytes_of(banks)) <= pinnable;
+    needs.add(Kind::Host, "staging", if pins_all { 0 } else { bounce_bytes(banks) as u64 });
+    let fixed = needs.bytes(Kind::Host);
+    if fixed > pinnable {
+        let parts: Parts = needs.parts(Kind::Host).collect();
+        let has_tables = options.table_backend == TableBackend::Pinned;
+        let remedy = match (has_tables, fixed > usable) {
+            (true, _) => "Use --ple-backend disk, which leaves the tables in their files",
+            (false, true) => "Free some, or raise --ram-limit",
+            (false, false) => "Raise --pin-limit",
+        };
+        let pinnable = size(pinnable);
+        return Err(EngineError(format!("the model pins {parts} of host memory, and {pinnable} is usable. {remedy}")));
+    }
+    let (pinned, in_memory) = (fitting(banks, pinnable - fixed), fitting(banks, usable - fixed));
+    let [pageable_bytes, file_bytes] = [&banks[pinned..in_memory], &banks[in_memory..]].map(bytes_of);
+    needs.add(Kind::Host, "pinned experts", bytes_of(&banks[..pinned]));
+    needs.add(Kind::Host, "unpinned experts", pageable_bytes);
+    if pageable_bytes > 0 {
+        let (pinnable, staged) = (size(pinnable), size(pageable_bytes));
+        program
+            .warnings
+            .push(format!("only {pinnable} may be pinned: {staged} of experts are staged through a buffer"));
+    }
+    if file_bytes > 0 {
+        let (usable, left) = (size(usable), size(file_bytes));
+        program.warnings.push(format!(
+            "only {usable} of host memory is usable: {left} of experts are read from the checkpoint when needed, slowly"
+        ));
+    }
+    let room_bytes = MOST_HELD_BYTES.min((usable - needs.bytes(Kind::Host)) / 4);
+    let held_planes = planes_to_hold(model, &program.staged, room_bytes);
+    needs.add(Kind::Host, "table scales", held_planes.iter().map(|held| held.2 as u64).sum());
+    let spare_bytes = usable - needs.bytes(Kind::Host) + (available - usable) / 3;
+    let spare_pinned_bytes =
+        spare_bytes.min(options.pinned_bytes.unwrap_or(u64::MAX) - fixed - bytes_of(&banks[..pinned]));
+    Ok(HostPlan { homes: HomeCounts { pinned, pageable: in_memory - pinned }, held_planes, spare_pinned_bytes })
+}
