@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use sinter_engine::{Draw, Engine, Event, Finish, FinishReason, Logprobs, Penalties, Request, SubmitError, Ticket};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::budget::ThinkingBudget;
+use crate::constraint::{Grammar, TurnConstraint};
 use crate::error::ApiError;
 use crate::job::{Input, Job, Settings};
-use crate::output::{CALL_OPENERS, Parser, Piece, StopFilter, THINK_CLOSE, Tools, Utf8Stream};
+use crate::output::{CALL_OPENERS, CallPlaces, Parser, Piece, StopFilter, THINK_CLOSE, Tools, Utf8Stream};
+use crate::prompt::ToolChoice;
 use crate::reply::{Ending, Reply, Score};
 use crate::{TextModel, ids};
 
@@ -21,6 +22,8 @@ pub struct Generation {
     pub finished: bool,
     pub started: Instant,
     pub first_token: Option<Duration>,
+    /// The engine's account, once it has given one.
+    pub finish: Option<Finish>,
     model: Arc<TextModel>,
     engine: Engine,
     settings: Settings,
@@ -45,23 +48,32 @@ impl Generation {
         let Job { input, mut settings } = job;
         let prompt = model.prompt(&input, Some(engine.limits().context_tokens))?;
         settings.seed.get_or_insert_with(ids::random);
-        let (mut parser, mut single_call, mut budget, mut snapshot_at) = (None, false, None, Vec::new());
-        if let Input::Chat(conversation) = &input {
-            let offered = !conversation.tools.is_empty();
-            if offered && conversation.forbid_calls {
-                let openers = CALL_OPENERS.iter().filter_map(|opener| model.tokenizer.id(opener));
-                settings.logit_bias.extend(openers.map(|token| (token, FORBIDDING_BIAS)));
+        let conversation = if let Input::Chat(conversation) = &input { Some(conversation) } else { None };
+        let grammar = Grammar::demanded(model, conversation, settings.format.as_ref())?;
+        let (mut parser, mut snapshot_at, mut snapshot_after) = (None, Vec::new(), Vec::new());
+        if let Some(conversation) = conversation {
+            let mut tools = None;
+            let openers = CALL_OPENERS.iter().filter_map(|opener| model.tokenizer.id(opener));
+            match conversation.tool_choice {
+                _ if conversation.tools.is_empty() => {}
+                ToolChoice::None => settings.logit_bias.extend(openers.map(|token| (token, FORBIDDING_BIAS))),
+                _ => {
+                    let places = grammar.as_ref().map_or(CallPlaces::Anywhere, |grammar| grammar.call_places);
+                    tools = Some(Arc::new(Tools::new(model.call_syntax(), &conversation.tools).only_in(places)));
+                    snapshot_after.extend(openers);
+                }
             }
-            let tools = || Arc::new(Tools::new(model.call_syntax(), &conversation.tools));
-            parser = Some(Parser::new(prompt.reasoning, (offered && !conversation.forbid_calls).then(tools)));
-            single_call = conversation.single_call;
-            budget = conversation.thinking_budget.filter(|_| prompt.reasoning);
-            snapshot_at = model.branch_points(&prompt.tokens);
+            parser = Some(Parser::new(prompt.reasoning, tools));
+            snapshot_at = model.branch_points(conversation, &prompt.tokens);
         }
-        let mut request = Request { snapshot_at, ..engine_request(model, &settings, prompt.tokens.clone()) };
-        if let Some(tokens) = budget {
-            let closing = model.tokenizer.encode(&format!("\n{THINK_CLOSE}\n\n"), false).map_err(ApiError::internal)?;
-            request.constraint = Some(Box::new(ThinkingBudget::new(model.clone(), tokens, closing)));
+        let single_call = conversation.is_some_and(|conversation| conversation.single_call);
+        let mut request =
+            Request { snapshot_at, snapshot_after, ..engine_request(model, &settings, prompt.tokens.clone()) };
+        let budget = conversation.and_then(|conversation| conversation.thinking_budget).filter(|_| prompt.reasoning);
+        if budget.is_some() || grammar.is_some() {
+            let matcher = grammar.map(|grammar| grammar.compile(model)).transpose()?;
+            let budget = prompt.reasoning.then(|| budget.unwrap_or(usize::MAX));
+            request.constraint = Some(Box::new(TurnConstraint::new(model, budget, matcher)?));
         }
         let (ticket, events) = submit(engine, request)?;
         let mut generation = Generation {
@@ -69,6 +81,7 @@ impl Generation {
             finished: false,
             started,
             first_token: None,
+            finish: None,
             model: model.clone(),
             engine: engine.clone(),
             stops: StopFilter::new(settings.stop_strings.clone()),
@@ -172,7 +185,7 @@ impl Generation {
 
     fn take_finish(&mut self, finish: Finish) -> Result<(), ApiError> {
         if !self.resumed {
-            self.reply.usage.cached_tokens = finish.cached_tokens;
+            (self.reply.usage.cached_tokens, self.finish) = (finish.cached_tokens, Some(finish));
         }
         let by_end_token = matches!(finish.reason, FinishReason::Stop(_));
         if self.ticket.is_some() {
@@ -238,6 +251,7 @@ fn engine_request(model: &TextModel, settings: &Settings, prompt: Vec<u32>) -> R
             frequency: asked.frequency_penalty.or(default.frequency_penalty).unwrap_or(0.0),
             repetition: asked.repetition_penalty.or(default.repetition_penalty).unwrap_or(1.0),
         },
+        drawable_tokens: model.tokenizer.size(),
         logit_bias: settings.logit_bias.clone(),
         stop_tokens: [end_tokens, &settings.stop_tokens].concat(),
         logprobs: settings.logprobs,

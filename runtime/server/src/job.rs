@@ -36,6 +36,8 @@ pub struct Settings {
     pub sampling: Sampling,
     pub seed: Option<u64>,
     pub logit_bias: Vec<(u32, f32)>,
+    /// A JSON Schema for the content.
+    pub format: Option<serde_json::Value>,
     pub stop_strings: Vec<String>,
     pub stop_tokens: Vec<u32>,
     pub ignore_eos: bool,

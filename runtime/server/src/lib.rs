@@ -7,8 +7,8 @@
 //! and reads the tokens through `output` into a `reply::Reply`, and the API writes that back. Read `job.rs` first.
 
 mod api;
-mod budget;
 mod chat;
+mod constraint;
 mod error;
 mod generation;
 mod http;

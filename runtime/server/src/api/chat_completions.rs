@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::completions::{Envelope, finish_reason, finite};
 use super::parameters::{MAX_ALTERNATIVES, read_reasoning, read_settings, refuse};
-use super::tools::{check_tool, offer};
+use super::tools::{Tool, check_tool, offer};
 use super::{Exchange, Fields, Served, Writer, write_data};
 use crate::error::ApiError;
 use crate::job::{Input, Job};
@@ -41,12 +41,12 @@ pub fn read_conversation(fields: &Fields) -> Result<Conversation, ApiError> {
     Ok(conversation)
 }
 
-fn read_tool(tool: &Fields) -> Result<Value, ApiError> {
+fn read_tool(tool: &Fields) -> Result<Tool, ApiError> {
     if let Some(other) = tool.text("type")?.filter(|kind| *kind != "function") {
         return Err(tool.unexpected("type", other, "function"));
     }
-    check_tool(&tool.object("function")?.ok_or_else(|| tool.missing("function"))?, "parameters")?;
-    Ok(Value::Object(tool.map.clone()))
+    let strict = check_tool(&tool.object("function")?.ok_or_else(|| tool.missing("function"))?, "parameters")?;
+    Ok(Tool { definition: Value::Object(tool.map.clone()), strict })
 }
 
 fn read_message(message: &Fields) -> Result<Message, ApiError> {

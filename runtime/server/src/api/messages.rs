@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::parameters::{read_reasoning, read_settings};
-use super::tools::{check_tool, function_tool, offer};
+use super::tools::{Tool, check_tool, function_tool, offer};
 use super::{Exchange, Fields, Served, Writer, anthropic_error, write_event};
 use crate::error::ApiError;
 use crate::ids;
@@ -54,12 +54,13 @@ fn read_system(fields: &Fields) -> Result<String, ApiError> {
     Ok(parts.concat())
 }
 
-fn read_tool(tool: &Fields) -> Result<Value, ApiError> {
+fn read_tool(tool: &Fields) -> Result<Tool, ApiError> {
     if let Some(other) = tool.text("type")?.filter(|kind| *kind != "custom") {
         return Err(tool.unexpected("type", other, "only tools that the client defines and runs"));
     }
-    check_tool(tool, "input_schema")?;
-    Ok(function_tool(tool.required_text("name")?, tool.text("description")?, tool.get("input_schema")))
+    let strict = check_tool(tool, "input_schema")?;
+    let definition = function_tool(tool.required_text("name")?, tool.text("description")?, tool.get("input_schema"));
+    Ok(Tool { definition, strict })
 }
 
 /// A turn's tool results become messages of their own, ahead of its text.

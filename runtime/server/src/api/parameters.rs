@@ -1,8 +1,9 @@
 //! The parameters that the APIs share. One that would change the output is honoured or refused, never dropped.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::fields::{Fields, token_ids, whole_number};
+use super::tools::read_schema;
 use crate::error::ApiError;
 use crate::job::{Sampling, Settings};
 use crate::prompt::{Conversation, Effort};
@@ -31,8 +32,6 @@ const REFUSED: &[(&str, &[&str])] = &[
     ("truncate_prompt_tokens", &[]),
     ("prompt_embeds", &[]),
     ("prompt_logprobs", &[]),
-    ("response_format", &["{\"type\":\"text\"}"]),
-    ("output_format", &[]),
     ("structured_outputs", &[]),
     ("guided_json", &[]),
     ("guided_regex", &[]),
@@ -98,6 +97,7 @@ pub fn read_settings(fields: &Fields) -> Result<Settings, ApiError> {
         sampling: read_sampling(fields)?,
         seed: fields.read("seed", "a whole number", seed)?,
         logit_bias: read_logit_bias(fields)?,
+        format: read_format(fields)?,
         stop_strings: [read_stops(fields, "stop")?, read_stops(fields, "stop_sequences")?].concat(),
         stop_tokens: (fields.read(
             "stop_token_ids",
@@ -108,6 +108,24 @@ pub fn read_settings(fields: &Fields) -> Result<Settings, ApiError> {
         ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
         ..Settings::default()
     })
+}
+
+/// A JSON Schema for the content. Every API's spelling is read.
+fn read_format(fields: &Fields) -> Result<Option<Value>, ApiError> {
+    let within =
+        |key| Ok::<_, ApiError>(fields.object(key)?.map(|parent| parent.object("format")).transpose()?.flatten());
+    let spellings =
+        [fields.object("response_format")?, within("text")?, within("output_config")?, fields.object("output_format")?];
+    let Some(format) = spellings.into_iter().flatten().next() else { return Ok(None) };
+    match format.required_text("type")? {
+        "text" => Ok(None),
+        "json_object" => Ok(Some(read_schema(&format, "schema")?.map_or(json!({"type": "object"}), Value::clone))),
+        "json_schema" => {
+            let holder = format.object("json_schema")?.unwrap_or(format);
+            Ok(Some(read_schema(&holder, "schema")?.ok_or_else(|| holder.missing("schema"))?.clone()))
+        }
+        other => Err(format.unexpected("type", other, "text, json_object or json_schema")),
+    }
 }
 
 fn read_logit_bias(fields: &Fields) -> Result<Vec<(u32, f32)>, ApiError> {
@@ -146,7 +164,6 @@ pub fn read_reasoning(fields: &Fields) -> Result<Conversation, ApiError> {
         conversation.thinking_budget = conversation.thinking_budget.or(reasoning.count("max_tokens", 0..=usize::MAX)?);
     }
     if let Some(output) = fields.object("output_config")? {
-        refuse(&output, "format", &[])?;
         conversation.effort = conversation.effort.or(effort(&output, "effort")?);
     }
     if let Some(thinking) = fields.object("thinking")? {

@@ -127,7 +127,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let Generation { reply, first_token, finished, .. } = &self.generation;
+        let Generation { reply, first_token, finished, finish, .. } = &self.generation;
         let outcome = match reply.ending {
             _ if self.failed => "error",
             _ if !finished => "abort",
@@ -143,10 +143,12 @@ impl Drop for Running {
             outcome,
             prompt_tokens = reply.usage.prompt_tokens,
             cached_tokens = finished.then_some(reply.usage.cached_tokens),
+            cache_miss_at = finish.map(|finish| finish.matched_tokens).filter(|at| at + 1 < reply.usage.prompt_tokens),
             completion_tokens = reply.usage.completion_tokens,
             first_token_ms = first_token.map(|time| time.as_millis()),
             tokens_per_s =
                 decoding_s.filter(|_| decoded > 0.0).map(|seconds| (decoded / seconds * 10.0).round() / 10.0),
+            expert_hit_rate = finish.and_then(|finish| finish.expert_hit_rate).map(|rate| (rate * 1e3).round() / 1e3),
             "request"
         );
     }

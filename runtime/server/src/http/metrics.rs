@@ -50,7 +50,7 @@ impl Metrics {
 
     pub fn text(&self, model: &str, stats: &Stats) -> String {
         let label = format!("model_name=\"{}\"", model.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"));
-        let values = [
+        let mut values = vec![
             ("vllm:num_requests_running", stats.running as f64),
             ("vllm:num_requests_waiting", stats.waiting as f64),
             ("vllm:kv_cache_usage_perc", stats.pages_used as f64 / stats.pages.max(1) as f64),
@@ -61,9 +61,14 @@ impl Metrics {
             ("vllm:num_preemptions_total", stats.preemptions as f64),
             ("sinter:pages", stats.pages as f64),
             ("sinter:pages_cached", stats.pages_cached as f64),
+            ("sinter:pages_spilled", stats.pages_spilled as f64),
             ("sinter:snapshot_bytes", stats.snapshot_bytes as f64),
             ("sinter:steps_total", stats.steps as f64),
         ];
+        if let Some(experts) = stats.experts {
+            values.push(("sinter:expert_cache_hits_total", experts.hits as f64));
+            values.push(("sinter:expert_cache_misses_total", experts.misses as f64));
+        }
         let mut text = String::new();
         for (name, value) in values {
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };

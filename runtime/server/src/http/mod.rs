@@ -1,6 +1,7 @@
 //! The server's life: listening while the weights load, serving, and stopping.
 
 mod access;
+mod connections;
 mod exchange;
 mod metrics;
 mod routes;
@@ -9,7 +10,6 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use axum::serve::ListenerExt;
 use sinter_engine::{Engine, Health};
 use tokio::runtime::Runtime;
 use tokio::sync::{Semaphore, watch};
@@ -40,6 +40,8 @@ pub struct ServerOptions {
     pub thinking_budget: Option<usize>,
     /// The longest silence in a stream.
     pub keep_alive: Duration,
+    /// How long a connection may take to send the headers of its next request.
+    pub header_timeout: Duration,
     /// How long running requests may go on after the server is told to stop.
     pub shutdown_grace: Duration,
 }
@@ -55,6 +57,7 @@ impl Default for ServerOptions {
             max_output_tokens: 32_768,
             thinking_budget: None,
             keep_alive: Duration::from_secs(5),
+            header_timeout: Duration::from_secs(60),
             shutdown_grace: Duration::from_secs(10),
         }
     }
@@ -122,13 +125,10 @@ impl Server {
 
         let stopper = Stopper(watch::Sender::new(false));
         let (closing, open) = watch::channel(());
-        // Events are small, and must not wait for the previous one to be acknowledged.
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        let router = axum::Router::new().fallback(routes::answer).with_state(state.clone());
-        let serving = axum::serve(listener, router).with_graceful_shutdown(stopper.clone().stopped());
+        let serving = connections::accept(listener, state.clone(), stopper.clone());
         let for_thread = runtime.clone();
         let drive = move || {
-            let _ = for_thread.block_on(serving.into_future());
+            for_thread.block_on(serving);
             drop(closing);
         };
         std::thread::Builder::new().name("http".into()).spawn(drive).map_err(failed)?;

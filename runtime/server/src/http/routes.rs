@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
-use axum::extract::{self, Request};
+use axum::extract::Request;
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
@@ -56,7 +56,7 @@ fn route(path: &str) -> Option<Route> {
     })
 }
 
-pub async fn answer(extract::State(state): extract::State<Arc<State>>, request: Request) -> Response {
+pub async fn answer(state: Arc<State>, request: Request) -> Response {
     let path = request.uri().path().to_owned();
     let (cors, outcome) = match access::cors_headers(&state.options, request.headers()) {
         Ok(cors) => (cors, dispatch(state, &path, request).await),

@@ -12,14 +12,14 @@ mod utf8;
 mod xml_call;
 
 pub use json_call::CALL_OPENERS;
-pub use parser::{Parser, Tools};
+pub use parser::{CallPlaces, Parser, Tools};
 pub use stop::StopFilter;
 pub use utf8::Utf8Stream;
 
 pub const THINK_OPEN: &str = "<think>";
 pub const THINK_CLOSE: &str = "</think>";
-const CALL_OPEN: &str = "<tool_call>";
-const CALL_CLOSE: &str = "</tool_call>";
+pub const CALL_OPEN: &str = "<tool_call>";
+pub const CALL_CLOSE: &str = "</tool_call>";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CallSyntax {

@@ -10,16 +10,33 @@ use super::markdown::Markdown;
 use super::xml_call::{self, XmlCall};
 use super::{CALL_CLOSE, CALL_OPENERS, CallSyntax, Match, Piece, THINK_CLOSE, after_tag};
 
+/// Where text that looks like a call is one. A grammar vouches for calls only in some places.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CallPlaces {
+    /// Wherever it is not quoted: in the reasoning too, and without its opening tag.
+    Anywhere,
+    /// After any opening tag in the content.
+    Tagged,
+    /// After an opening tag that no content precedes.
+    Leading,
+}
+
 /// The tools that may be called.
 pub struct Tools {
     syntax: CallSyntax,
+    places: CallPlaces,
     parameters: HashMap<String, Value>,
 }
 
 impl Tools {
     pub fn new(syntax: CallSyntax, tools: &[Value]) -> Self {
         let entry = |function: &Value| Some((function["name"].as_str()?.to_owned(), function["parameters"].clone()));
-        Tools { syntax, parameters: tools.iter().filter_map(|tool| entry(&tool["function"])).collect() }
+        let parameters = tools.iter().filter_map(|tool| entry(&tool["function"])).collect();
+        Tools { syntax, places: CallPlaces::Anywhere, parameters }
+    }
+
+    pub fn only_in(self, places: CallPlaces) -> Self {
+        Tools { places, ..self }
     }
 
     fn offers(&self, name: &str) -> bool {
@@ -201,19 +218,24 @@ impl Parser {
 
     /// The state that reads the call which `text` opens, its name if that is known, and the text left to read.
     fn call_opening<'a>(&self, text: &'a str) -> Match<(State, Option<&'a str>, &'a str)> {
-        let quoted = self.markdown.after_backtick() || self.markdown.in_fence() && !self.reasoning;
-        let Some(tools) = self.tools.as_ref().filter(|_| !quoted && text.starts_with(['<', '['])) else {
-            return Match::No;
+        let Some(tools) = self.tools.as_ref().filter(|_| text.starts_with(['<', '['])) else { return Match::No };
+        let may_open = match tools.places {
+            CallPlaces::Anywhere => !self.markdown.after_backtick() && (self.reasoning || !self.markdown.in_fence()),
+            CallPlaces::Tagged => !self.reasoning,
+            CallPlaces::Leading => !self.reasoning && !self.has_text,
         };
+        let bare = tools.places == CallPlaces::Anywhere;
         match tools.syntax {
+            _ if !may_open => Match::No,
             CallSyntax::Xml => {
-                let opening = xml_call::opening(text, |name| self.markdown.at_line_start() && tools.offers(name));
+                let opening =
+                    xml_call::opening(text, |name| bare && self.markdown.at_line_start() && tools.offers(name));
                 opening.and_then(|(name, rest)| {
                     let call = XmlCall::new(tools.parameters.get(name).cloned().unwrap_or_default());
                     Match::Yes((State::Xml(call), Some(name), rest))
                 })
             }
-            CallSyntax::Json => JsonCall::opening(text, !self.reasoning && !self.has_text)
+            CallSyntax::Json => JsonCall::opening(text, bare && !self.reasoning && !self.has_text)
                 .and_then(|call| Match::Yes((State::Json(call), None, text))),
         }
     }

@@ -1,5 +1,7 @@
 //! A conversation as every API describes it, and its tidying into a shape that templates accept.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value};
 
 use crate::error::{ApiError, quoted};
@@ -105,13 +107,24 @@ impl Effort {
     }
 }
 
+/// Whatever the choice, the tools stay in the prompt, which keeps its prefix.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
     /// Each is `{type: "function", function: {name, description, parameters}}`, with its keys in the client's order.
     pub tools: Vec<Value>,
-    /// The tools stay in the prompt, which keeps its prefix, but may not be called.
-    pub forbid_calls: bool,
+    /// The names of those whose arguments are held to their schemas.
+    pub strict_tools: HashSet<String>,
+    pub tool_choice: ToolChoice,
     pub single_call: bool,
     pub effort: Option<Effort>,
     pub thinking: Option<bool>,

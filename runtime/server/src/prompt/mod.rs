@@ -1,6 +1,8 @@
 //! A checkpoint's text files, and the way from a request to token ids.
 
+mod branches;
 mod conversation;
+mod memo;
 mod python;
 mod render;
 mod shield;
@@ -8,30 +10,26 @@ mod template;
 mod tokenizer;
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use serde_json::{Map, Value};
 
-pub(crate) use conversation::{Call, Conversation, Effort, Message, Role};
+pub(crate) use conversation::{Call, Conversation, Effort, Message, Role, ToolChoice};
 pub(crate) use python::dumps;
 pub(crate) use tokenizer::Tokenizer;
 #[cfg(test)]
 pub(crate) use {python::strftime, render::Renderer, shield::Shield, shield::restore, template::Template};
 
 use crate::api::{Fields, read_sampling};
+use crate::constraint::Compiler;
 use crate::error::{ApiError, ServerError};
 use crate::job::{Input, Sampling};
-use crate::output::{CallSyntax, THINK_OPEN};
+use crate::output::{CALL_OPEN, CallSyntax, THINK_OPEN};
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 /// About twice what prose and code take.
 const SUSPICIOUS_BYTES_PER_TOKEN: usize = 8;
 const SLICE_BYTES: usize = 64 << 10;
-/// A snapshot of recurrent state is large, so only one message boundary in this many tokens gets one.
-const SNAPSHOT_SPACING_TOKENS: usize = 4096;
-/// A shorter system turn is cheaper to compute again than to keep.
-const MIN_SNAPSHOT_TOKENS: usize = 256;
-/// The most tokens from the opening think tag to the end of a prompt, which an empty think block takes.
-const THINK_BLOCK_TOKENS: usize = 6;
 
 /// What a checkpoint says about text: its tokenizer, chat template, end tokens and sampling defaults.
 pub struct TextModel {
@@ -39,6 +37,8 @@ pub struct TextModel {
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) sampling: Sampling,
     renderer: Option<render::Renderer>,
+    memo: memo::TokenMemo,
+    compiler: OnceLock<Result<Compiler, String>>,
 }
 
 pub(crate) struct Prompt {
@@ -85,7 +85,8 @@ impl TextModel {
         let template = (source.map(|source| template::Template::compile(&source, &constants)).transpose())
             .map_err(|cause| damaged(template_file, format!("the chat template does not compile: {cause}")))?;
         let sampling = sampling_defaults(&generation).map_err(|bad| damaged("generation_config.json", bad.message))?;
-        Ok(TextModel { tokenizer, end_tokens, sampling, renderer: template.map(render::Renderer::new) })
+        let (renderer, memo, compiler) = (template.map(render::Renderer::new), Default::default(), OnceLock::new());
+        Ok(TextModel { tokenizer, end_tokens, sampling, renderer, memo, compiler })
     }
 
     /// Sets template variables, given as a JSON object, for requests that do not set them.
@@ -108,6 +109,14 @@ impl TextModel {
         self.renderer.as_ref().map_or(CallSyntax::Json, render::Renderer::call_syntax)
     }
 
+    pub(crate) fn call_opener(&self) -> &'static str {
+        self.renderer.as_ref().and_then(render::Renderer::call_opener).unwrap_or(CALL_OPEN)
+    }
+
+    pub(crate) fn compiler(&self) -> Result<&Compiler, String> {
+        self.compiler.get_or_init(|| Compiler::new(&self.tokenizer, &self.end_tokens)).as_ref().map_err(Clone::clone)
+    }
+
     /// With `context_tokens`, a prompt that is far too long is refused without being tokenised to its end.
     pub(crate) fn prompt(&self, input: &Input, context_tokens: Option<usize>) -> Result<Prompt, ApiError> {
         match input {
@@ -119,27 +128,24 @@ impl TextModel {
             Input::Chat(conversation) => {
                 let renderer = self.renderer.as_ref().ok_or_else(no_template)?;
                 let text = renderer.render(conversation, &self.tokenizer.shield)?;
-                let tokens = encode_within(&text, context_tokens, |text| self.tokenizer.encode_shielded(text))?;
+                let tokens = encode_within(&text, context_tokens, |text| self.encode_rendered(text))?;
                 Ok(Prompt { tokens, reasoning: text.trim_end().ends_with(THINK_OPEN) })
             }
         }
     }
 
-    /// Lengths of a chat prompt at which later prompts are likely to leave it: the end of the system turn, the end
-    /// of a message now and then, and the end of the reply's header. The header's think tag is left out, because
-    /// it and the newline after it change once the client drops the reasoning.
-    pub(crate) fn branch_points(&self, tokens: &[u32]) -> Vec<usize> {
-        let mut points = Vec::new();
-        let message_ends = (1..tokens.len()).filter(|&length| self.end_tokens.contains(&tokens[length - 1]));
-        for length in message_ends {
-            if length >= points.last().map_or(MIN_SNAPSHOT_TOKENS, |last| last + SNAPSHOT_SPACING_TOKENS) {
-                points.push(length);
-            }
+    /// Works a message at a time, so that those of earlier turns are already known.
+    pub(crate) fn encode_rendered(&self, text: &str) -> Result<Vec<u32>, String> {
+        let spellings = self.end_tokens.iter().filter_map(|&token| self.tokenizer.separator(token));
+        let mut cuts: Vec<_> = spellings.flat_map(|spelling| text.match_indices(spelling).map(|(at, _)| at)).collect();
+        cuts.extend([0, text.len()]);
+        cuts.sort_unstable();
+        cuts.dedup();
+        let mut tokens = Vec::new();
+        for message in cuts.windows(2).map(|ends| &text[ends[0]..ends[1]]) {
+            tokens.extend_from_slice(&self.memo.tokens(message, || self.tokenizer.encode_shielded(message))?);
         }
-        let think = self.tokenizer.id(THINK_OPEN);
-        let mut tail = tokens.len().saturating_sub(THINK_BLOCK_TOKENS)..tokens.len();
-        points.push(tail.find(|&at| Some(tokens[at]) == think).unwrap_or(tokens.len().saturating_sub(1)));
-        points
+        Ok(tokens)
     }
 }
 

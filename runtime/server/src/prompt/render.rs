@@ -36,6 +36,11 @@ impl Renderer {
         if self.template.mentions("<function=") { CallSyntax::Xml } else { CallSyntax::Json }
     }
 
+    /// The tag with which the model opens a call.
+    pub fn call_opener(&self) -> Option<&'static str> {
+        CALL_OPENERS.into_iter().find(|opener| self.template.mentions(opener))
+    }
+
     /// The result still holds the shield's marks.
     pub fn render(&self, conversation: &Conversation, shield: &Shield) -> Result<String, ApiError> {
         let mut variables: Map<_, _> =
@@ -112,7 +117,7 @@ impl Renderer {
             fields["tool_calls"] = shield.json(&message.calls.iter().map(call).collect());
         } else {
             // Such a template expects earlier calls in the content, as the model wrote them.
-            let opener = CALL_OPENERS.into_iter().find(|opener| self.template.mentions(opener));
+            let opener = self.call_opener();
             let calls = python::dumps(&shield.json(&message.calls.iter().map(function).collect()));
             fields["content"] = format!("{}{}{calls}", shield.text(&message.content), opener.unwrap_or("")).into();
         }

@@ -60,6 +60,12 @@ impl Tokenizer {
         self.controls.contains(&id)
     }
 
+    /// The spelling of a control token, if text can be cut before it without changing any token.
+    pub fn separator(&self, id: u32) -> Option<&str> {
+        let token = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id)?;
+        (token.special && !token.lstrip && !token.single_word && !token.normalized).then_some(&token.content)
+    }
+
     pub fn decode(&self, ids: &[u32]) -> Result<String, String> {
         self.inner.decode(ids, false).map_err(|error| error.to_string())
     }

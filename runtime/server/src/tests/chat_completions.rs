@@ -141,10 +141,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let message = |message| json!({"messages": [message]});
     for (extra, cause) in [
         (json!({"n": 2}), "`n` is not supported"),
-        (json!({"response_format": {"type": "json_object"}}), "`response_format`"),
-        (json!({"tool_choice": "required"}), "cannot force"),
-        (json!({"tool_choice": {"type": "function", "function": {"name": "read"}}}), "cannot force"),
-        (json!({"tools": [{"function": {"name": "f", "strict": true}}]}), "`tools[0].function.strict`"),
+        (json!({"tools": [{"function": {"name": "f", "strict": 1}}]}), "`tools[0].function.strict`"),
         (json!({"tools": [{"function": {"name": "a>b"}}]}), "`tools[0].function.name`"),
         (json!({"tools": [{"function": {"name": "f", "parameters": {"title": "x".repeat(300_000)}}}]}), "256 KiB"),
         (json!({"temperature": "hot"}), "`temperature` must be a number"),

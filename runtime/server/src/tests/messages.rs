@@ -83,8 +83,8 @@ fn errors_have_this_apis_envelope() {
     let too_long = json!({"messages": [{"role": "user", "content": "7".repeat(CONTEXT_TOKENS)}]});
     for (extra, cause) in [
         (too_long.clone(), "prompt is too long"),
-        (json!({"tool_choice": {"type": "any"}}), "cannot force"),
-        (json!({"output_config": {"format": {"type": "json_schema"}}}), "`output_config.format`"),
+        (json!({"tool_choice": {"type": "tool", "name": "absent"}}), "not among the tools"),
+        (json!({"output_config": {"format": {"type": "json_schema"}}}), "`output_config.format.schema`"),
         (json!({"messages": [{"role": "user", "content": [{"type": "image"}]}]}), "\"image\""),
         (json!({"messages": [{"role": "assistant", "content": "{"}]}), "ends with an assistant message"),
     ] {

@@ -2,6 +2,7 @@
 
 mod chat_completions;
 mod completions;
+mod constraints;
 mod harness;
 mod messages;
 mod operation;

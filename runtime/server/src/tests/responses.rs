@@ -89,7 +89,7 @@ fn overflow_is_an_event_and_other_faults_are_statuses() {
     for (extra, cause) in [
         (json!({"previous_response_id": "resp_1"}), "`previous_response_id`"),
         (json!({"background": true}), "`background`"),
-        (json!({"text": {"format": {"type": "json_schema"}}}), "`text.format`"),
+        (json!({"text": {"format": {"type": "json_schema"}}}), "`text.format.schema`"),
         (json!({"input": [{"type": "item_reference"}]}), "`input[0].type`"),
     ] {
         live.client.post(PATH, &request(extra)).assert_error(400, cause);

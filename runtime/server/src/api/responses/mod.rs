@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::parameters::{read_reasoning, read_settings, refuse};
-use super::tools::{check_tool, function_tool, offer};
+use super::tools::{Tool, check_tool, flat_name, function_tool, offer};
 use super::{Exchange, Fields, Served};
 use crate::error::{ApiError, quoted};
 use crate::job::{Input, Job};
@@ -28,9 +28,6 @@ pub fn read(fields: &Fields, served: &Served) -> Result<Exchange, ApiError> {
     let settings = read_settings(fields)?;
     refuse(fields, "prompt", &[])?;
     refuse(fields, "top_logprobs", &["0"])?;
-    if let Some(text) = fields.object("text")? {
-        refuse(&text, "format", &["{\"type\":\"text\"}"])?;
-    }
     let mut conversation = read_reasoning(fields)?;
     let messages = &mut conversation.messages;
     messages.extend(
@@ -53,17 +50,10 @@ pub fn read(fields: &Fields, served: &Served) -> Result<Exchange, ApiError> {
     })
 }
 
-fn flat_name(namespace: Option<&str>, name: &str) -> String {
-    match namespace {
-        Some(namespace) => format!("{}__{name}", namespace.trim_end_matches('_')),
-        None => name.into(),
-    }
-}
-
 fn read_tools(
     parent: &Fields,
     namespace: Option<&str>,
-    tools: &mut Vec<Value>,
+    tools: &mut Vec<Tool>,
     origins: &mut HashMap<String, Origin>,
 ) -> Result<(), ApiError> {
     for tool in parent.objects("tools")? {
@@ -79,14 +69,15 @@ fn read_tools(
             // Hosted tools, such as web search, which agents offer whatever the server.
             _ => continue,
         };
-        check_tool(&tool, "parameters")?;
+        let strict = check_tool(&tool, "parameters")?;
         let name = tool.required_text("name")?;
         let flat = flat_name(namespace, name);
-        tools.push(if custom {
+        let definition = if custom {
             custom_tool(&flat, &tool)?
         } else {
             function_tool(&flat, tool.text("description")?, tool.get("parameters"))
-        });
+        };
+        tools.push(Tool { definition, strict });
         let origin = Origin { name: name.into(), namespace: namespace.map(Into::into), custom };
         if origins.insert(flat, origin).is_some() {
             return Err(tool.error("name", format!("is {}, as an earlier tool's is", quoted(name))));

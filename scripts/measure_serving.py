@@ -1,0 +1,117 @@
+#!/usr/bin/env python3
+"""Times a running server over HTTP: streamed decoding, greedy and sampled, and a short turn on a long cached history.
+
+Compare the greedy rate with the decode column of `sinter bench`, which takes the same prompts without HTTP.
+"""
+
+import argparse
+import http.client
+import json
+import os
+import random
+import statistics
+import time
+import urllib.parse
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+Json = dict[str, Any]
+
+PROMPT_TOKENS = 128
+DECODE_TOKENS = 256
+SETTLING_TOKENS = 16
+RULES: dict[str, Json] = {
+    "greedy": {"temperature": 0, "presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1},
+    "sampled": {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5, "repetition_penalty": 1.05},
+}
+WORDS = "the of a file line test value returns error and is in with function path read not".split()
+
+
+@dataclass(frozen=True)
+class Client:
+    address: str
+    key: str
+
+    def send(self, path: str, body: Json) -> http.client.HTTPResponse:
+        connection = http.client.HTTPConnection(self.address)
+        connection.request("POST", path, json.dumps(body), {"Authorization": f"Bearer {self.key}"})
+        response = connection.getresponse()
+        if response.status != 200:
+            raise SystemExit(f"{path} answered {response.status}: {response.read().decode()}")
+        return response
+
+    def count(self, body: Json) -> int:
+        return int(json.load(self.send("/tokenize", body))["count"])
+
+    def stream(self, path: str, body: Json) -> Iterator[tuple[float, Json]]:
+        """Each chunk, with the seconds since the request was made. The last holds the usage."""
+        started = time.perf_counter()
+        options = {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
+        for line in self.send(path, body | options):
+            if line.startswith(b"data: {"):
+                chunk = json.loads(line.removeprefix(b"data: "))
+                if "error" in chunk:
+                    raise SystemExit(f"{path} failed: {chunk['error']['message']}")
+                yield time.perf_counter() - started, chunk
+
+    def text_of(self, tokens: int) -> str:
+        """Random words that take about this many tokens."""
+        words = random.choices(WORDS, k=tokens)
+        return " ".join(words[: tokens * tokens // self.count({"prompt": " ".join(words)})])
+
+
+def decode_rate(client: Client, rule: Json) -> float:
+    body = rule | {"prompt": client.text_of(PROMPT_TOKENS), "max_tokens": DECODE_TOKENS}
+    *chunks, (_, last) = client.stream("/v1/completions", body)
+    # A chunk is one token, or several where a character spans them; the last has only the finish reason.
+    times = [seconds for seconds, chunk in chunks if chunk["choices"][0]["text"]]
+    if len(times) <= 2 * SETTLING_TOKENS:
+        raise SystemExit("too few of the model's tokens print anything to time them")
+    tokens: int = last["usage"]["completion_tokens"]
+    return (tokens - 1 - SETTLING_TOKENS) / (times[-1] - times[SETTLING_TOKENS])
+
+
+def turns(client: Client, cached_tokens: int, new_tokens: int, count: int) -> Iterator[tuple[float, int, int]]:
+    """For each turn after the first: milliseconds until a reply of one token has ended, tokens cached and computed."""
+    reply = {"role": "assistant", "content": "Go on."}
+    messages = [{"role": "user", "content": client.text_of(cached_tokens)}]
+    empty = {"role": "user", "content": ""}
+    markup = client.count({"messages": [empty, reply, empty]}) - client.count({"messages": [empty]})
+    for turn in range(count + 1):
+        *_, (seconds, last) = client.stream("/v1/chat/completions", {"messages": messages, "max_tokens": 1})
+        cached = last["usage"]["prompt_tokens_details"]["cached_tokens"]
+        if turn > 0:
+            yield 1e3 * seconds, cached, last["usage"]["prompt_tokens"] - cached
+        messages += [reply, {"role": "user", "content": client.text_of(max(new_tokens - markup, 1))}]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--url", default="http://127.0.0.1:1919")
+    parser.add_argument("--runs", type=int, default=5, help="each figure is the median of this many")
+    parser.add_argument("--cached-tokens", type=int, default=32768)
+    parser.add_argument("--new-tokens", type=int, default=128)
+    arguments = parser.parse_args()
+    if min(arguments.runs, arguments.cached_tokens, arguments.new_tokens) < 1:
+        parser.error("the counts must be 1 or more")
+    client = Client(urllib.parse.urlsplit(arguments.url).netloc, os.environ.get("SINTER_API_KEY", "unused"))
+
+    # The rules take turns, so that a drift in the machine's speed falls on both.
+    runs = [{name: decode_rate(client, rule) for name, rule in RULES.items()} for _ in range(arguments.runs)]
+    for name in RULES:
+        rates = [run[name] for run in runs]
+        print(f"{name}, streamed: {statistics.median(rates):.1f} tok/s ({min(rates):.1f} to {max(rates):.1f})")
+    timed = list(turns(client, arguments.cached_tokens, arguments.new_tokens, arguments.runs))
+    times, cached, computed = zip(*timed, strict=True)
+    print(
+        f"turn of {statistics.median(computed):.0f} tokens on {statistics.median(cached):.0f} cached: "
+        f"{statistics.median(times):.1f} ms ({min(times):.1f} to {max(times):.1f})"
+    )
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except OSError as error:
+        raise SystemExit(f"cannot reach the server: {error}") from None
