@@ -6,3 +6,4 @@ mod rig;
 mod sample;
 mod select_blocks;
 mod targets;
+mod whole_attention;

@@ -10,7 +10,7 @@ use sinter_device::{Cuda, Device, Emulator, KernelId, KernelSource, Launch};
 pub const BF16_ROUNDOFF: f64 = 1.0 / 256.0;
 
 static DEVICES: LazyLock<Vec<Box<dyn Device>>> = LazyLock::new(|| {
-    let mut devices: Vec<Box<dyn Device>> = vec![Box::new(Emulator::new())];
+    let mut devices: Vec<Box<dyn Device>> = vec![Box::new(Emulator::new().posing_as(90))];
     match Cuda::open() {
         Ok(gpu) => devices.push(Box::new(gpu)),
         Err(error) => skip("gpu", error),
@@ -166,12 +166,18 @@ pub struct Rig {
 }
 
 pub fn rigs(recipe: Result<Recipe, String>) -> Vec<Rig> {
+    rigs_for(recipe, false)
+}
+
+/// Only sm_90 has warp groups, and the emulator poses as one.
+pub fn rigs_for(recipe: Result<Recipe, String>, warp_groups: bool) -> Vec<Rig> {
     let recipe = recipe.unwrap();
     let rig = |device: &'static dyn Device| {
         let kernels = device.compile(HEADERS, &sources(&recipe)).unwrap_or_else(|error| panic!("{error}"));
         Rig { device, recipe: recipe.clone(), kernels }
     };
-    DEVICES.iter().map(|device| rig(device.as_ref())).collect()
+    let able = DEVICES.iter().filter(|device| !warp_groups || device.info().unwrap().sm == 90);
+    able.map(|device| rig(device.as_ref())).collect()
 }
 
 impl Rig {

@@ -17,7 +17,7 @@ use crate::expr::{Expr, ExprKind};
 use crate::source::{Fault, Text};
 use crate::syntax::{Block, Entry, File, Step};
 use crate::verify::type_of;
-use crate::{DType, ElaborateOptions, Graph, ValueId};
+use crate::{DType, ElaborateOptions, Graph, Op, ValueId};
 use builder::{Builder, Results};
 use value::Value;
 
@@ -170,5 +170,10 @@ pub(crate) fn elaborate<'a>(
         Ok((name.to_owned(), results))
     });
     let entries = entries.collect::<Outcome<_>>()?;
-    Ok(elaborator.builder.finish(main, entries))
+    let graph = elaborator.builder.finish(main, entries);
+    if let Some(node) = graph.nodes.iter().find(|node| matches!(node.op, Op::WholeAttention { .. })) {
+        let message = format!("{} is a WholeAttention, which only an entry may have", node.path);
+        return Err(Fault::new(definitions.main[0].0, message));
+    }
+    Ok(graph)
 }

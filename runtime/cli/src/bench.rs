@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use sinter_engine::{BenchReport, Column, ContextRates, EngineOptions, RoutingTrace, TraceReport};
+use sinter_engine::{BenchReport, Column, ContextRates, EngineOptions, IMAGE_ENTRIES, RoutingTrace, TraceReport};
 
 use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count, one_of};
-use crate::{Result, perfetto, terminal};
+use crate::{Result, images, perfetto, terminal};
 
 const COLUMNS: &[(&str, Column)] = &[
     ("decode", Column::Decode),
@@ -41,6 +41,10 @@ pub struct Flags {
     /// Choose experts by this trace (uint16; tokens, layers, top-k), and report how the expert cache fares
     #[arg(long, value_name = "FILE.npy", conflicts_with = "columns")]
     routing_trace: Option<PathBuf>,
+    /// Time the vision tower, which is otherwise left out, on an image of this size
+    #[arg(long, value_name = "WIDTHxHEIGHT", value_parser = images::image_size)]
+    #[arg(conflicts_with_all = ["profile", "context_sweep", "routing_trace"])]
+    image: Option<[usize; 2]>,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -50,8 +54,15 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<()> {
     let routing_trace = flags.routing_trace.as_deref().map(RoutingTrace::read).transpose()?.map(Arc::new);
     let options = EngineOptions { routing_trace, ..flags.engine.options() };
-    let opened = flags.model.open()?;
+    let entries = if flags.image.is_some() { &IMAGE_ENTRIES[..] } else { &[] };
+    let opened = flags.model.open(entries)?;
     let mut executor = sinter_engine::load(&opened, &options)?;
+    if let Some(size) = flags.image {
+        images::bench(executor.as_mut(), size, flags.runs, flags.json)?;
+        if flags.columns.is_empty() {
+            return Ok(());
+        }
+    }
     let mut profiles = Vec::new();
     for &prompt_tokens in &flags.profile {
         let profile = sinter_engine::profile(executor.as_mut(), prompt_tokens)?;

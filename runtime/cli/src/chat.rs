@@ -7,6 +7,7 @@ use sinter_server::{Chat, ChatOptions, ChatPiece, TextModel};
 
 use crate::Result;
 use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count};
+use crate::images::{TowerFlags, warn_of_missing_tower};
 use crate::terminal::{self, note, printable};
 
 const MOST_LINE_BYTES: u64 = 16 << 20;
@@ -40,6 +41,8 @@ pub struct Flags {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
+    tower: TowerFlags,
+    #[command(flatten)]
     engine: EngineFlags,
 }
 
@@ -47,10 +50,12 @@ pub fn run(flags: Flags) -> Result<()> {
     let Flags { system, max_tokens, temperature, top_k, top_p, seed, .. } = flags;
     let thinking = flags.no_thinking.then_some(false);
     let folder = flags.model.folder()?;
-    let (model, text_model) = (flags.model.definitions.open(&folder)?, TextModel::open(&folder)?);
+    let (model, text_model) =
+        (flags.model.definitions.open_with(&folder, flags.tower.entries())?, TextModel::open(&folder)?);
     if !text_model.has_chat_template() {
         return Err(format!("{} has no chat template", folder.display()).into());
     }
+    warn_of_missing_tower(&model);
     let executor = sinter_engine::load(&model, &EngineOptions { sequences: 1, ..flags.engine.options() })?;
     let engine = Engine::start(executor, SchedulerOptions::default());
     let options = ChatOptions { system, max_tokens, temperature, top_k, top_p, seed, thinking };

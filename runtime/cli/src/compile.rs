@@ -7,6 +7,7 @@ use sinter_device::{Cubin, KernelSource, Nvrtc};
 use sinter_engine::{DEPENDENT_LAUNCH, MoeStrategy, TableBackend};
 
 use crate::flags::{ModelFlags, PlanFlags, count, one_of};
+use crate::images::TowerFlags;
 use crate::{Result, terminal};
 
 #[derive(Clone, Copy)]
@@ -42,12 +43,14 @@ pub struct Flags {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
+    tower: TowerFlags,
+    #[command(flatten)]
     plan: PlanFlags,
 }
 
 /// False if a kernel spills.
 pub fn run(flags: Flags) -> Result<bool> {
-    let (model, plan) = (flags.model.open()?, flags.plan);
+    let (model, plan) = (flags.model.open(flags.tower.entries())?, flags.plan);
     let trained_tokens = model.context_tokens.unwrap_or(usize::MAX).max(1);
     let context_tokens = plan.max_context.unwrap_or(DEFAULT_CONTEXT_TOKENS.min(trained_tokens));
     let options = CompileOptions {

@@ -52,8 +52,8 @@ impl ModelFlags {
         Ok(sinter_checkpoint::resolve(&self.model, true)?)
     }
 
-    pub fn open(&self) -> Result<Model> {
-        self.definitions.open(&self.folder()?)
+    pub fn open(&self, entries: &[&str]) -> Result<Model> {
+        self.definitions.open_with(&self.folder()?, entries)
     }
 
     /// The last part of the path or the id.
@@ -191,6 +191,12 @@ pub struct EngineFlags {
     /// Run the kernels that an older GPU would get, from their PTX
     #[arg(long, value_name = "SM", value_parser = one_of(&[("sm_86", 86u32), ("sm_89", 89)]))]
     target: Option<u32>,
+    /// Enlarge smaller images to this many tokens [default: the checkpoint's]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    image_min_tokens: Option<usize>,
+    /// Shrink larger images to this many tokens [default: the checkpoint's, up to a quarter of the context]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    image_max_tokens: Option<usize>,
     /// Threads for --device cpu, or for experts on the CPU [default: one for each core]
     #[arg(long, alias = "moe-cpu-threads", value_name = "N", value_parser = count(1, 1024))]
     cpu_threads: Option<usize>,
@@ -216,6 +222,8 @@ impl EngineFlags {
             embeddings_on_host: self.embed_weights,
             reserved_tokens: self.kv_reserve_tokens,
             capacity_tokens: self.num_tokens,
+            image_min_tokens: self.image_min_tokens,
+            image_max_tokens: self.image_max_tokens,
             table_backend: self.plan.ple_backend,
             disabled_passes: self.plan.no_pass.clone(),
             older_sm: self.target,

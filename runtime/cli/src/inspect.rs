@@ -8,6 +8,7 @@ use sinter_ir::{MatrixId, Op};
 use sinter_weights::Model;
 
 use crate::flags::{self, EngineFlags, ModelFlags};
+use crate::images::TowerFlags;
 use crate::{Result, terminal};
 
 /// The architecture and multiprocessors that --vram stands for. They change only the working memory, and little.
@@ -30,6 +31,8 @@ pub struct Flags {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
+    tower: TowerFlags,
+    #[command(flatten)]
     engine: EngineFlags,
 }
 
@@ -38,7 +41,7 @@ type Plan = (String, std::result::Result<PlanSummary, EngineError>);
 
 /// False if the model cannot run.
 pub fn run(flags: Flags) -> Result<bool> {
-    let model = flags.model.open()?;
+    let model = flags.model.open(flags.tower.entries())?;
     if flags.verify {
         model.verify()?;
     }

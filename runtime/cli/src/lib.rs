@@ -10,6 +10,7 @@ mod checkpoint;
 mod compile;
 mod eval;
 mod flags;
+mod images;
 mod inspect;
 mod perfetto;
 mod serve;

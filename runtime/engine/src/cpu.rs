@@ -8,9 +8,10 @@ use sinter_ir::{Data, Graph, ValueId};
 use sinter_weights::Model;
 
 use crate::host_memory::available_bytes;
+use crate::images::{CpuImages, NO_TOWER, Tower};
 use crate::{
-    Captured, EngineError, EngineOptions, Executor, Limits, MoeStrategy, Parts, PlanSummary, Span, TableBackend,
-    sampling,
+    Captured, EngineError, EngineOptions, Executor, Image, ImageLimits, Limits, MoeStrategy, Parts, PlacedImage,
+    PlanSummary, Span, TableBackend, sampling,
 };
 
 const PAGE_TOKENS: usize = 64;
@@ -30,6 +31,7 @@ pub(crate) struct CpuExecutor {
     machine: Machine,
     graph: Arc<Graph>,
     limits: Limits,
+    images: Option<CpuImages>,
     /// The rows whose logits were computed last, and those logits.
     computed: (Range<usize>, Vec<f32>),
 }
@@ -113,11 +115,12 @@ impl CpuExecutor {
             machine_options.isa.name(),
             limits.context_tokens,
         );
+        let images = Tower::of(model, options, limits.context_tokens)?.map(CpuImages::new);
         let machine = Machine::load(&model.graph, model.weights.clone(), machine_options)?;
         if let slow @ [first, ..] = machine.slow_matrices().as_slice() {
             tracing::warn!("{} matrices, such as {first}, need the CPU's slow general decoder", slow.len());
         }
-        Ok(CpuExecutor { machine, graph: model.graph.clone(), limits, computed: (0..0, Vec::new()) })
+        Ok(CpuExecutor { machine, images, graph: model.graph.clone(), limits, computed: (0..0, Vec::new()) })
     }
 
     fn begin<'a>(&mut self, spans: &[Span<'a>]) -> Result<Vec<Run<'a>>, EngineError> {
@@ -129,7 +132,9 @@ impl CpuExecutor {
             }
             _ => Err(EngineError(format!("tokens {}..{} do not fit a step", span.start, span.tokens.len()))),
         };
-        spans.iter().map(run).collect()
+        let runs = spans.iter().map(run).collect::<Result<_, _>>()?;
+        self.images.iter_mut().try_for_each(|images| images.feed(&mut self.machine, spans))?;
+        Ok(runs)
     }
 
     fn compute_logits(&mut self, rows: Range<usize>) -> Result<(), EngineError> {
@@ -151,6 +156,18 @@ impl Executor for CpuExecutor {
         let draw =
             |(span, logits): (&Span, _)| sampling::draw(logits, span.draw, span.tokens.len() - 1).unwrap_or(u32::MAX);
         Ok(spans.iter().zip(self.computed.1.chunks_exact(self.limits.vocabulary)).map(draw).collect())
+    }
+
+    fn image_limits(&self) -> Option<ImageLimits> {
+        self.images.as_ref().map(|images| images.tower.limits)
+    }
+
+    fn show_images(&mut self, sequence: usize, placed: &[PlacedImage]) {
+        self.images.iter_mut().for_each(|images| images.shown.show(sequence, placed));
+    }
+
+    fn encode_image(&mut self, image: &Image) -> Result<Vec<f32>, EngineError> {
+        self.images.as_ref().ok_or_else(|| EngineError(NO_TOWER.into()))?.encode(&self.machine, image)
     }
 
     fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {

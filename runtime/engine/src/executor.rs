@@ -2,7 +2,8 @@
 
 use sinter_ir::{Data, ValueId};
 
-use crate::{Steering, Store};
+use crate::images::NO_TOWER;
+use crate::{Image, ImageLimits, PlacedImage, Steering, Store};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
@@ -97,6 +98,24 @@ pub trait Executor: Send {
     /// Restricts the draw after the token at `position`, in the sequence's next step, to a `Constraint::mask`.
     fn allow(&mut self, _sequence: usize, _position: usize, _mask: &[u32]) -> Result<(), EngineError> {
         Ok(())
+    }
+
+    /// `None` without a vision tower.
+    fn image_limits(&self) -> Option<ImageLimits> {
+        None
+    }
+
+    /// Sets the images among a sequence's tokens, in order, until the next call. Each is encoded when a step reaches it.
+    fn show_images(&mut self, _sequence: usize, _images: &[PlacedImage]) {}
+
+    /// What the tower gives in place of the embeddings of an image's tokens. It ends the last step's `logits`.
+    fn encode_image(&mut self, _image: &Image) -> Result<Vec<f32>, EngineError> {
+        Err(EngineError(NO_TOWER.into()))
+    }
+
+    /// The time of each launch of `encode_image`, if it has any.
+    fn profile_image(&mut self, _image: &Image) -> Result<Vec<LaunchTime>, EngineError> {
+        Ok(Vec::new())
     }
 
     /// The logits of a row of the last step. Rows count the tokens of its spans in order.

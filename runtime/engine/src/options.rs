@@ -73,6 +73,9 @@ pub struct EngineOptions {
     pub reserved_tokens: Option<usize>,
     /// The GPU's pages hold this many tokens, rounded up to a page. It is the default context, and the longest.
     pub capacity_tokens: Option<usize>,
+    /// The range of tokens that one image may take.
+    pub image_min_tokens: Option<usize>,
+    pub image_max_tokens: Option<usize>,
     pub table_backend: TableBackend,
     pub disabled_passes: Vec<String>,
     /// Runs the kernels of this older compute capability, times ten, in place of the card's own.
@@ -102,6 +105,8 @@ impl Default for EngineOptions {
             embeddings_on_host: false,
             reserved_tokens: None,
             capacity_tokens: None,
+            image_min_tokens: None,
+            image_max_tokens: None,
             table_backend: TableBackend::Disk,
             disabled_passes: Vec::new(),
             older_sm: None,
@@ -121,6 +126,7 @@ impl EngineOptions {
             ("--moe-cache-size", self.moe_cache_slots, 1 << 24),
             ("--kv-reserve-tokens", self.reserved_tokens, 1 << 24),
             ("--num-tokens", self.capacity_tokens, 1 << 24),
+            ("--image-max-tokens", self.image_max_tokens, 1 << 24),
             ("--cpu-threads", self.cpu_threads, 1024),
         ];
         for (flag, value, most) in ranges {

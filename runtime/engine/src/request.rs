@@ -1,17 +1,16 @@
 //! What a caller asks of the engine, and what it hears back.
 
-use std::ops::Range;
 use std::time::Duration;
 
-use crate::Draw;
+use crate::{Draw, PlacedImage};
 
 /// The most alternatives that a request may ask for beside each token.
 pub const MAX_TOP_LOGPROBS: usize = 100;
 
 pub struct Request {
     pub prompt: Vec<u32>,
-    /// The runs of the prompt whose ids do not say what they hold.
-    pub contents: Vec<Content>,
+    /// In order. The prompt has `ImageLimits::placeholder` at each of their tokens.
+    pub images: Vec<PlacedImage>,
     /// Generation also ends, with `FinishReason::Length`, when the context is full. 0 only runs the prompt.
     pub max_tokens: usize,
     pub draw: Draw,
@@ -39,7 +38,7 @@ impl Request {
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Request {
         Request {
             prompt,
-            contents: Vec::new(),
+            images: Vec::new(),
             max_tokens,
             draw: Draw::GREEDY,
             penalties: Penalties::NONE,
@@ -54,13 +53,6 @@ impl Request {
             constraint: None,
         }
     }
-}
-
-/// Tokens of a prompt that stand for something else, such as an image. The prefix cache tells them apart by `hash`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Content {
-    pub tokens: Range<usize>,
-    pub hash: u64,
 }
 
 /// Presence and frequency count generated tokens only; repetition counts the prompt as well.
@@ -158,8 +150,6 @@ impl Request {
         if self.prompt.len() + self.max_tokens.min(1) > context_tokens {
             return Err(SubmitError::ContextOverflow { prompt_tokens: self.prompt.len(), context_tokens });
         }
-        let is_within = |content: &Content| self.prompt.get(content.tokens.clone()).is_some();
-        require(self.contents.iter().all(is_within), "a run of content lies outside the prompt")?;
         let in_prompt = self.prompt.iter().map(|&token| ("the prompt", token));
         let in_bias = self.logit_bias.iter().map(|&(token, _)| ("logit_bias", token));
         if let Some((place, token)) = in_prompt.chain(in_bias).find(|&(_, token)| token as usize >= vocabulary) {

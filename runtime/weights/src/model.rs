@@ -35,7 +35,7 @@ pub struct ModelOptions {
 pub struct Model {
     pub graph: Arc<Graph>,
     pub weights: Arc<dyn Weights>,
-    /// `config.json`, or null for a model with no checkpoint.
+    /// `config.json`, which with entries has `preprocessor_config.json` as `preprocessor`. It is null for a model with no checkpoint.
     pub config: Value,
     /// The longest sequence that the model was made for.
     pub context_tokens: Option<usize>,
@@ -54,7 +54,10 @@ impl Model {
         refuse_unfinished(dir)?;
         let config_path = dir.join("config.json");
         let missing = || Error(format!("{}: the file is missing", config_path.display()));
-        let config = read_json(&config_path)?.ok_or_else(missing)?;
+        let mut config = read_json(&config_path)?.ok_or_else(missing)?;
+        if let Some(keys) = config.as_object_mut().filter(|_| !options.entries.is_empty()) {
+            keys.extend(read_json(&dir.join("preprocessor_config.json"))?.map(|json| ("preprocessor".into(), json)));
+        }
         let generation_config = read_json(&dir.join("generation_config.json"))?.unwrap_or_default();
 
         let mut checkpoint = Checkpoint::open(dir)?;

@@ -9,6 +9,7 @@ mod bandwidth;
 mod cpu_experts;
 mod expert_cache;
 mod homes;
+mod images;
 mod legs;
 mod memory;
 mod pinned_store;
@@ -31,6 +32,7 @@ use sinter_device::{Command, Device, DeviceError, KernelId, KernelSource};
 use sinter_ir::Data;
 use sinter_weights::Model;
 
+use self::images::ImageState;
 use self::legs::Leg;
 use self::memory::{Call, Memory, Stage, read_region};
 use self::pinned_store::PinnedStore;
@@ -38,8 +40,10 @@ pub use self::plan::{Machine, Parts, PlanSummary, size};
 use self::steering::SteeringTables;
 use self::step::{InputLayout, Row};
 use self::tables::TableReader;
+use crate::images::Tower;
 use crate::{
-    Captured, Draw, EngineError, EngineOptions, Executor, ExpertCounts, LaunchTime, Limits, Span, Steering, Store,
+    Captured, Draw, EngineError, EngineOptions, Executor, ExpertCounts, Image, ImageLimits, LaunchTime, Limits,
+    PlacedImage, Span, Steering, Store,
 };
 
 /// In `EngineOptions::disabled_passes`, this makes every launch wait for the one before it.
@@ -66,6 +70,8 @@ pub struct GpuExecutor {
     /// The rows of the last prefill whose logits are in the head's arena.
     head_rows: Range<usize>,
     steering: SteeringTables,
+    tower: Option<Tower>,
+    images: ImageState,
     memory: Memory,
     device: Arc<dyn Device>,
 }
@@ -101,6 +107,8 @@ impl GpuExecutor {
             last_rows: Vec::new(),
             head_rows: 0..0,
             program: plan.program,
+            tower: Tower::of(model, options, plan.limits.context_tokens)?,
+            images: ImageState::default(),
             steering: SteeringTables::new(&*device, &plan.limits)?,
             memory,
             device: device.into(),
@@ -143,6 +151,7 @@ impl GpuExecutor {
             }
         }
         let rows = step::rows_of(spans);
+        self.feed_images(&rows)?;
         let stage = match (rows.len(), spans.len()) {
             (1, _) => Stage::Single,
             (_, 1) => Stage::Prefill,
@@ -197,6 +206,11 @@ impl GpuExecutor {
         Ok(())
     }
 
+    fn launch_time(&self, launch: &sinter_codegen::Launch, seconds: f64, position: usize) -> LaunchTime {
+        let kernel = self.program.kernels[launch.kernel].name.clone();
+        LaunchTime { kernel, launch: launch.name.clone(), seconds, bytes: launch.traffic.bytes(position) }
+    }
+
     /// The address and size of each part of a sequence's fixed-size state.
     fn fixed_state(&self, sequence: usize) -> Result<Vec<(u64, usize)>, EngineError> {
         if sequence >= self.limits.sequences {
@@ -241,6 +255,22 @@ impl Executor for GpuExecutor {
 
     fn allow(&mut self, sequence: usize, position: usize, mask: &[u32]) -> Result<(), EngineError> {
         self.steering.allow(sequence, position, mask)
+    }
+
+    fn image_limits(&self) -> Option<ImageLimits> {
+        self.tower.map(|tower| tower.limits)
+    }
+
+    fn show_images(&mut self, sequence: usize, images: &[PlacedImage]) {
+        self.images.shown.show(sequence, images);
+    }
+
+    fn encode_image(&mut self, image: &Image) -> Result<Vec<f32>, EngineError> {
+        self.run_tower(image)
+    }
+
+    fn profile_image(&mut self, image: &Image) -> Result<Vec<LaunchTime>, EngineError> {
+        self.time_tower(image)
     }
 
     fn open_store(&mut self, bytes: usize) -> Option<Box<dyn Store>> {
@@ -349,12 +379,7 @@ impl Executor for GpuExecutor {
         self.read_tables(spans, stage, rows)?;
         let position = self.last_rows[rows - 1].position as usize;
         let seconds = self.device.time(&self.commands(stage, rows))?;
-        let time = |(launch, &seconds): (&sinter_codegen::Launch, &f64)| LaunchTime {
-            kernel: self.program.kernels[launch.kernel].name.clone(),
-            launch: launch.name.clone(),
-            seconds,
-            bytes: launch.traffic.bytes(position),
-        };
+        let time = |(launch, &seconds)| self.launch_time(launch, seconds, position);
         Ok(stage.routine(&self.program).launches.iter().zip(&seconds[1..]).map(time).collect())
     }
 

@@ -122,9 +122,9 @@ impl Job {
     /// What the prefix cache knows the first `length` tokens by.
     pub fn keys(&self, length: usize) -> Vec<Key> {
         let mut keys: Vec<Key> = self.tokens[..length].iter().map(|&token| token.into()).collect();
-        for content in &self.request.contents {
-            let run = keys.iter_mut().take(content.tokens.end).skip(content.tokens.start);
-            run.zip(0..).for_each(|(key, offset)| *key = sampling::random_bits(content.hash, offset) | 1 << 63);
+        for placed in &self.request.images {
+            let run = keys.iter_mut().take(placed.tokens().end).skip(placed.start);
+            run.zip(placed.image.hash_words()).for_each(|(key, word)| *key = word | 1 << 63);
         }
         keys
     }
@@ -133,6 +133,7 @@ impl Job {
     /// the first time, and not a return after preemption.
     pub fn admit(&mut self, executor: &mut dyn Executor, computed: usize, matched: usize) -> Result<bool, EngineError> {
         self.computed = computed;
+        executor.show_images(self.sequence, &self.request.images);
         self.executor_steers = executor.steer(self.sequence, &self.steering)?;
         if self.queued.is_some() {
             self.cached_tokens = self.cached_tokens.min(computed);

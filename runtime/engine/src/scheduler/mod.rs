@@ -19,7 +19,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
 use crate::store::HeapStore;
-use crate::{EngineError, Executor, ExpertCounts, Limits, Request, Sink, Store, SubmitError};
+use crate::{EngineError, Executor, ExpertCounts, ImageLimits, Limits, Request, Sink, Store, SubmitError, images};
 use job::Job;
 use prefix_cache::PrefixCache;
 
@@ -118,6 +118,7 @@ impl Drop for Owner {
 pub struct Engine {
     owner: Arc<Owner>,
     limits: Limits,
+    image_limits: Option<ImageLimits>,
     queue_requests: usize,
 }
 
@@ -152,7 +153,7 @@ fn open_store(executor: &mut dyn Executor, most_bytes: usize) -> Result<Box<dyn 
 
 impl Engine {
     pub fn start(mut executor: Box<dyn Executor>, options: SchedulerOptions) -> Engine {
-        let mut limits = executor.limits();
+        let (mut limits, image_limits) = (executor.limits(), executor.image_limits());
         limits.context_tokens = limits.context_tokens.min(limits.pages.saturating_mul(limits.page_tokens));
         let stats = Stats { pages: limits.pages, ..Stats::default() };
         let state = Mutex::new(State { arrivals: VecDeque::new(), stats, health: Health::Ready });
@@ -166,11 +167,12 @@ impl Engine {
         });
         let thread = thread.map_err(|error| shared.lock().health = Health::Failed(error.0));
         let owner = Arc::new(Owner { shared, thread: Mutex::new(thread.ok()) });
-        Engine { owner, limits, queue_requests: options.queue_requests }
+        Engine { owner, limits, image_limits, queue_requests: options.queue_requests }
     }
 
     pub fn submit(&self, request: Request, sink: Sink) -> Result<Ticket, SubmitError> {
         request.validate(self.limits.vocabulary, self.limits.context_tokens)?;
+        images::validate(&request.images, &request.prompt, self.image_limits)?;
         let cancelled = Arc::new(AtomicBool::new(false));
         let job = Job::new(request, sink, cancelled.clone());
         let mut state = self.owner.shared.lock();
@@ -191,6 +193,11 @@ impl Engine {
     /// `context_tokens` is what one request can really reach.
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    /// `None` without a vision tower.
+    pub fn image_limits(&self) -> Option<ImageLimits> {
+        self.image_limits
     }
 
     pub fn stats(&self) -> Stats {

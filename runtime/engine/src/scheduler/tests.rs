@@ -346,13 +346,6 @@ fn reply_that_comes_back_changed_resumes_after_its_marker() {
 }
 
 #[test]
-fn content_is_cached_by_its_hash() {
-    let engine = start(Mock::new(1, 16, 100, false));
-    let request = |hash| Request { contents: vec![Content { tokens: 10..30, hash }], ..reusing(&prompt(1, 40), 1) };
-    assert_eq!([1, 2, 1].map(|hash| run(&engine, request(hash)).unwrap().1.cached_tokens), [0, 10, 39]);
-}
-
-#[test]
 fn padding_is_never_drawn() {
     let request =
         Request { drawable_tokens: 3, draw: Draw { temperature: 9.0, ..Draw::GREEDY }, ..Request::new(vec![1], 50) };

@@ -5,7 +5,8 @@ use sinter_weights::Model;
 
 use super::Machine;
 use super::needs::{Kind, Needs};
-use crate::gpu::DEPENDENT_LAUNCH;
+use crate::gpu::{DEPENDENT_LAUNCH, images};
+use crate::images::Tower;
 use crate::{Device, EngineError, EngineOptions, Limits, TableBackend};
 
 /// In tokens.
@@ -55,12 +56,13 @@ impl Candidate {
         sizes: Sizes,
         offload: bool,
     ) -> Result<Candidate, EngineError> {
+        let tower = Tower::of(model, options, sizes.context)?;
         let compile_options = CompileOptions {
             sm: machine.sm,
             multiprocessors: machine.multiprocessors,
             chunk_tokens: sizes.chunk,
             context_tokens: sizes.context,
-            entry_rows: Vec::new(),
+            entry_rows: tower.iter().flat_map(images::entry_rows).collect(),
             long_chunk_tokens: sizes.long_chunk,
             offload_experts: offload,
             cpu_experts: offload && options.moe_strategy.uses_cpu(),
@@ -69,7 +71,8 @@ impl Candidate {
             disabled_passes: options.disabled_passes.iter().filter(|name| *name != DEPENDENT_LAUNCH).cloned().collect(),
         };
         let program = sinter_codegen::compile(&model.graph, &*model.weights, &compile_options);
-        let program = program.map_err(|error| EngineError(error.to_string()))?;
+        let mut program = program.map_err(|error| EngineError(error.to_string()))?;
+        tower.iter().for_each(|tower| images::make_room(&mut program, tower));
         let paged_tokens = options.capacity_tokens.or(options.reserved_tokens).unwrap_or(0);
         let limits = Limits {
             vocabulary: model.graph.node(model.graph.output).elements(),
