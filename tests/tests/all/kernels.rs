@@ -11,8 +11,8 @@ use crate::fixtures::{
     DENSE_RELATIVES, answers_dir, expected_floats, expected_ids, golden_model, read_json, shared_goldens,
 };
 
-struct Golden {
-    model: Model,
+pub struct Golden {
+    pub model: Model,
     prompt_tokens: usize,
     /// The prompt, and then the greedy reply.
     tokens: Vec<u32>,
@@ -23,7 +23,7 @@ struct Golden {
 }
 
 impl Golden {
-    fn open(name: &str) -> Golden {
+    pub fn open(name: &str) -> Golden {
         let (model, recorded) = (golden_model(name), read_json(&answers_dir(name).join("expected.json")));
         let vocabulary = model.graph.node(model.graph.output).elements();
         let ids = |key: &str| expected_ids(name, key);
@@ -39,7 +39,7 @@ impl Golden {
     }
 
     /// `logits` are those of the positions from `first` on.
-    fn assert_close(&self, first: usize, logits: &[Vec<f32>], case: &str) {
+    pub fn assert_close(&self, first: usize, logits: &[Vec<f32>], case: &str) {
         let squares = |(ours, theirs): (&Vec<f32>, &Vec<f32>)| {
             let error: f64 = ours.iter().zip(theirs).map(|(a, b)| f64::from(a - b).powi(2)).sum();
             (error, theirs.iter().map(|&b| f64::from(b).powi(2)).sum::<f64>())
@@ -56,7 +56,7 @@ impl Golden {
     }
 
     /// Runs tokens `start..end` in chunks. Returns their logits, having checked that each draw takes the largest.
-    fn feed(
+    pub fn feed(
         &self,
         executor: &mut dyn Executor,
         sequence: usize,
@@ -82,7 +82,7 @@ impl Golden {
     }
 
     /// Three sequences decode together, each at its own position. Returns those positions and the logits from there.
-    fn decode_together(&self, executor: &mut dyn Executor, steps: usize) -> Vec<(usize, Vec<Vec<f32>>)> {
+    pub fn decode_together(&self, executor: &mut dyn Executor, steps: usize) -> Vec<(usize, Vec<Vec<f32>>)> {
         let sequences = [2, 0, 1];
         let mut streams: Vec<_> = [self.prompt_tokens, 0, 60].into_iter().map(|start| (start, Vec::new())).collect();
         let pages = sequences.map(|sequence| pages_of(executor, sequence));
@@ -122,7 +122,7 @@ fn pages_of(executor: &dyn Executor, sequence: usize) -> Vec<u32> {
     (0..pages).rev().map(|page| (page * limits.sequences + sequence) as u32).collect()
 }
 
-fn options(device: Device) -> EngineOptions {
+pub fn options(device: Device) -> EngineOptions {
     EngineOptions { device, sequences: 3, context_tokens: Some(CONTEXT_TOKENS), ..EngineOptions::default() }
 }
 

@@ -1,5 +1,6 @@
 //! Offloaded experts, replayed routing and the memory plan, on the emulator and on the GPU where there is one.
 
+mod cpu_experts;
 mod full_size;
 
 use std::sync::Arc;
