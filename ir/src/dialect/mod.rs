@@ -44,6 +44,8 @@ struct DialectSyntax<'a> {
     #[serde(default)]
     groups: Entries<'a, Text<'a>>,
     manifest: Option<ManifestSyntax<'a>>,
+    #[serde(default)]
+    row_ranges: Vec<RowRangesSyntax<'a>>,
     declares: Option<DeclarationSyntax<'a>>,
     #[serde(default)]
     trust: Entries<'a, Trust>,
@@ -58,6 +60,15 @@ struct ManifestSyntax<'a> {
     matrix: Text<'a>,
     file: Text<'a>,
     modes: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename = "RowRanges", deny_unknown_fields)]
+struct RowRangesSyntax<'a> {
+    #[serde(borrow)]
+    table: Text<'a>,
+    starts: Text<'a>,
+    sizes: Text<'a>,
 }
 
 #[derive(Deserialize)]
@@ -151,6 +162,7 @@ pub struct Dialect {
     /// By a pattern of groups.
     trust: Vec<(Pattern, Trust)>,
     fused_names: Vec<(Pattern, String)>,
+    row_ranges: Vec<(Pattern, [String; 2])>,
 }
 
 impl Dialect {
@@ -219,6 +231,13 @@ impl Dialect {
         given.map(|&(_, trust)| trust).min().unwrap_or(Trust::Always)
     }
 
+    /// The integer parameters that hold the starts and the sizes of the ranges of rows that a table must have.
+    pub fn row_ranges(&self, table: &str) -> Option<[String; 2]> {
+        self.row_ranges.iter().find_map(|(pattern, params)| {
+            pattern.capture(table).map(|captured| params.each_ref().map(|param| param.replacen('*', captured, 1)))
+        })
+    }
+
     /// The names by which a config may call a module together with others.
     pub fn fused_names(&self, module: &str) -> Vec<String> {
         self.fused_names
@@ -275,6 +294,9 @@ impl Dialect {
         }
         for &(groups, trust) in &syntax.trust.0 {
             self.trust.push((Pattern::parse(Text(groups))?, trust));
+        }
+        for &RowRangesSyntax { table, starts, sizes } in &syntax.row_ranges {
+            self.row_ranges.push((Pattern::parse(table)?, [Pattern::parse(starts)?.0, Pattern::parse(sizes)?.0]));
         }
         for &(part, fused) in &syntax.fused_names {
             self.fused_names.push((Pattern::parse(part)?, Pattern::parse(fused)?.0));

@@ -136,6 +136,9 @@ fn list_tensors(index: &Index, space_bytes: u64) -> Checked<Vec<Tensor>> {
     for layer in 0..layers {
         let tag = index.layer_quant_formats.as_ref().map_or(index.quant_format.as_ref(), |tags| tags.get(layer));
         let in_layer = |bank: &str| banks.get(bank)?[layer].as_ref();
+        if banks.keys().all(|bank| in_layer(bank).is_none()) {
+            return Err(format!("expert_bank_num_layers is {layers}, but no bank has layer {layer}"));
+        }
         for (bank, mut tensor) in banks.keys().filter_map(|bank| Some((bank, in_layer(bank)?.clone()))) {
             if let Some(scaled) = bank.strip_suffix("_scale").and_then(in_layer) {
                 drop_padding(&mut tensor, scaled);

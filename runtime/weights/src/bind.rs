@@ -1,10 +1,10 @@
-//! Attaches tensors to each matrix and parameter of a graph, from headers alone.
+//! Attaches tensors to each matrix and parameter of a graph, from headers and a few integers.
 //!
 //! A matrix must be in exactly one of the layouts that the dialect allows, and fit exactly one scheme. Afterwards
 //! every tensor must have been claimed or be one that the dialect skips.
 
 use rayon::prelude::*;
-use sinter_checkpoint::{Checkpoint, Dtype};
+use sinter_checkpoint::{Checkpoint, Dtype, Tensor};
 use sinter_ir::{
     DType, Dialect, Format, Formula, Graph, Layout, Matrix, MatrixId, Op, Param, ParamId, Scheme, ValidValues,
 };
@@ -19,6 +19,7 @@ use crate::prepared::Description;
 
 /// How many tensors an error lists.
 const LISTED_TENSORS: usize = 8;
+const MAX_RANGE_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Binding {
     pub matrices: Vec<BoundMatrix>,
@@ -97,6 +98,7 @@ pub(crate) fn bind(
         binding.matrices.push(candidate.matrix);
     }
     binding.params = bind_params(graph, &names, dialect)?;
+    graph.matrices.iter().try_for_each(|table| check_row_ranges(checkpoint, &names, dialect, table))?;
     binding.params.iter().for_each(|param| claimed[param.tensor.0] = true);
 
     let is_needless = |name: &str| {
@@ -130,6 +132,26 @@ pub(crate) fn bind_prepared(
     });
     let matrices = matrices.collect::<std::result::Result<_, _>>()?;
     Ok(Binding { matrices, params: bind_params(graph, &names, &Dialect::default())? })
+}
+
+/// A gather clamps its index, so a table that is too short for the ranges stored beside it would go unnoticed.
+fn check_row_ranges(checkpoint: &Checkpoint, names: &Names, dialect: &Dialect, table: &Matrix) -> Result<()> {
+    let is_short_list = |tensor: &&Tensor| tensor.dtype == Dtype::I64 && tensor.bytes <= MAX_RANGE_BYTES;
+    let find = |name: String| names.find(&name).map(|id| names.tensor(id)).filter(is_short_list);
+    let Some([Some(starts), Some(sizes)]) = dialect.row_ranges(&table.name).map(|params| params.map(find)) else {
+        return Ok(());
+    };
+    let (start_bytes, size_bytes) = (checkpoint.read_whole(starts)?, checkpoint.read_whole(sizes)?);
+    for (&start, &size) in start_bytes.as_chunks().0.iter().zip(size_bytes.as_chunks().0) {
+        let (start, size) = (i64::from_le_bytes(start), i64::from_le_bytes(size));
+        if start < 0 || size < 1 || start.saturating_add(size) > table.rows as i64 {
+            return Err(Error(format!(
+                "tensors {:?} and {:?} ask for {size} rows from row {start}, but {:?} has {} rows",
+                starts.name, sizes.name, table.name, table.rows
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn bind_params(graph: &Graph, names: &Names, dialect: &Dialect) -> std::result::Result<Vec<BoundParam>, Unbound> {

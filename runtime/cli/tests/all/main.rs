@@ -3,6 +3,8 @@
 mod checkpoints;
 mod commands;
 mod errors;
+mod full_size;
+mod worked_examples;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

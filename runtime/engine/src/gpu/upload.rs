@@ -1,4 +1,4 @@
-//! Reads, packs and places the weights, on all cores. No more than a matrix per core is in flight.
+//! Reads, packs and places the weights, on all cores. No more than a part of a matrix per core is in flight.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -14,8 +14,10 @@ use sinter_weights::Model;
 use super::plan::{ALIGN, belongs_on_host, static_bytes};
 use crate::{EngineError, EngineOptions};
 
-/// The most that a pinned staging buffer holds. Larger matrices go through ordinary memory.
+/// The most that a pinned staging buffer holds. Larger pieces go through ordinary memory.
 const STAGING_BYTES: usize = 16 << 20;
+/// Dense matrices and tables are cut into pieces of about this size, so that every core has a share of a large one.
+const PIECE_BYTES: usize = 2 << 20;
 
 pub struct PlacedWeights {
     pub statics: Vec<u64>,
@@ -29,7 +31,7 @@ pub struct PlacedWeights {
 enum Content<'a> {
     Param(ParamId),
     Const(&'a Data),
-    Packed { matrix: MatrixId, expert: usize, layout: &'a Layout },
+    Packed { matrix: MatrixId, expert: usize, layout: &'a Layout, start: usize },
     PlaneRows { table: MatrixId, plane: usize, rows: Range<usize> },
 }
 
@@ -127,18 +129,26 @@ impl<'a> Allocation<'a> {
         match *content {
             Static::Param(param) => add(Content::Param(param), offset, bytes),
             Static::Const(ref data) => add(Content::Const(data), offset, bytes),
-            Static::Packed(matrix, ref layout) => add(Content::Packed { matrix, expert: 0, layout }, offset, bytes),
+            Static::Packed(matrix, ref layout) => {
+                for part in layout.parts(PIECE_BYTES) {
+                    add(
+                        Content::Packed { matrix, expert: 0, layout, start: part.start },
+                        offset + part.start,
+                        part.len(),
+                    );
+                }
+            }
             Static::Experts(ref bank) => {
                 for expert in 0..bank.experts {
                     for &(matrix, ref layout, within) in &bank.matrices {
                         let start = offset + expert * bank.expert_bytes + within;
-                        add(Content::Packed { matrix, expert, layout }, start, layout.bytes());
+                        add(Content::Packed { matrix, expert, layout, start: 0 }, start, layout.bytes());
                     }
                 }
             }
             Static::Plane { table, plane } => {
                 let row_bytes = model.weights.format(table).planes[plane].row_bytes(model.graph.matrix(table).cols);
-                let (all_rows, piece_rows) = (bytes / row_bytes, (STAGING_BYTES / row_bytes).max(1));
+                let (all_rows, piece_rows) = (bytes / row_bytes, (PIECE_BYTES / row_bytes).max(1));
                 for first in (0..all_rows).step_by(piece_rows) {
                     let rows = first..all_rows.min(first + piece_rows);
                     let bytes = rows.len() * row_bytes;
@@ -162,7 +172,7 @@ fn bank_allocations<'a>(model: &Model, program: &'a Program) -> Vec<Allocation<'
                 kinds.len() - 1
             });
             pieces.extend((0..bank.experts).map(|expert| Piece {
-                content: Content::Packed { matrix, expert, layout },
+                content: Content::Packed { matrix, expert, layout, start: 0 },
                 offset: expert * bank.expert_bytes + offset,
                 bytes: layout.bytes(),
                 identity: model.weights.content_key(matrix, expert).map(|key| (kind, key)),
@@ -226,7 +236,7 @@ impl Content<'_> {
                 write_data(data, out);
                 Ok(())
             }
-            Content::Packed { matrix, expert, layout } => layout.pack(weights, matrix, expert, out),
+            Content::Packed { matrix, expert, layout, start } => layout.pack_part(weights, matrix, expert, start, out),
             Content::PlaneRows { table, plane, ref rows } => weights.read_plane(table, 0, plane, rows.clone(), out),
         };
         filled.map_err(|error| EngineError(error.0))

@@ -131,6 +131,26 @@ fn damaged_shards_are_named() {
 }
 
 #[test]
+fn table_must_hold_the_rows_of_every_head() {
+    let with_last_head = |start: i64, size: i64| {
+        let (starts, sizes) = ("ple.ngram_heads_offsets", "ple.ngram_heads_vocab_sizes");
+        let integers = |name, values: [i64; 2]| tensor(name, "I64", &[2], values.map(i64::to_le_bytes).as_flattened());
+        let main = format!(
+            r#""a": Weight(at: "{starts}", shape: "[2]", integer: true), "n": Weight(at: "{sizes}", shape: "[2]", integer: true),
+            "t": Gather(index: "a + token % n", at: "{TABLE}", table: "[24, 4]"), "y": Let("flat(t)")"#
+        );
+        Fixture::new(
+            &main,
+            &[shards("shard_"), vec![integers(starts, [0, start]), integers(sizes, [11, size])]].concat(),
+        )
+    };
+    with_last_head(11, 13).open();
+    for (start, size) in [(11, 14), (-1, 2), (11, 0), (i64::MAX, i64::MAX)] {
+        with_last_head(start, size).assert_refused(&["ngram_heads_offsets", "has 24 rows"]);
+    }
+}
+
+#[test]
 fn mlx_norms_lose_their_one_only_where_it_was_added() {
     let norm = |config: serde_json::Value, other_tensor: &str| {
         let tensors = [floats("model.norm.weight", &[1], &[1.25]), floats(other_tensor, &[1], &[0.0])];
@@ -143,6 +163,9 @@ fn mlx_norms_lose_their_one_only_where_it_was_added() {
     assert_eq!(norm(json!({"model_type": "qwen3_5_moe"}), "mtp.switch_mlp.down_proj.weight"), fixed);
     assert_eq!(norm(json!({"model_type": "qwen3_5_moe"}), "mtp.x"), unchanged);
     assert_eq!(norm(json!({"model_type": "qwen4_exp", "quantization": {"bits": 4}}), "mtp.x"), unchanged);
+    assert_eq!(norm(json!({"model_type": "qwen4_exp", "norms_include_one": true}), "mtp.x"), fixed);
+    let overridden = json!({"model_type": "qwen3_5", "quantization": {"bits": 4}, "norms_include_one": false});
+    assert_eq!(norm(overridden, "mtp.x"), unchanged);
 }
 
 #[test]

@@ -101,6 +101,7 @@ fn damaged_converted_folder_is_named() {
         fixture.write(INDEX, changed(&index, pointer, value)).assert_refused(&[complaint]);
     }
     fixture.write(INDEX, index.to_string().replace("layer_quant_formats", "x")).assert_refused(&["before 0.2"]);
+    fixture.write(INDEX, changed(&index, "/tensors", json!([]))).assert_refused(&["no bank has layer 0"]);
 }
 
 #[test]
@@ -135,15 +136,6 @@ fn damaged_manifest_is_named() {
     }
 }
 
-fn numbers(json: &mut Value) -> Vec<&mut Value> {
-    match json {
-        Value::Array(items) => items.iter_mut().flat_map(numbers).collect(),
-        Value::Object(entries) => entries.values_mut().flat_map(numbers).collect(),
-        Value::Number(_) => vec![json],
-        _ => vec![],
-    }
-}
-
 proptest! {
     #![proptest_config(seeded(256))]
 
@@ -154,7 +146,7 @@ proptest! {
     ) {
         let (file, (fixture, mut json)) = if kind == 0 { (INDEX, converted()) } else { (MANIFEST, table_behind_manifest(kind == 1)) };
         for (at, number) in changes {
-            **at.get_mut(&mut numbers(&mut json)) = json!(number);
+            **at.get_mut(&mut Vec::from_iter(leaves(&mut json).into_iter().filter(|leaf| leaf.is_number()))) = json!(number);
         }
         let _ = fixture.write(file, json.to_string()).read_all();
     }

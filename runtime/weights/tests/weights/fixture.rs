@@ -191,3 +191,12 @@ pub fn shared(path: &str) -> Option<PathBuf> {
     }
     Some(path)
 }
+
+/// Every number and string of a JSON value.
+pub fn leaves(value: &mut Value) -> Vec<&mut Value> {
+    match value {
+        Value::Array(items) => items.iter_mut().flat_map(leaves).collect(),
+        Value::Object(entries) => entries.values_mut().flat_map(leaves).collect(),
+        leaf => vec![leaf],
+    }
+}

@@ -50,12 +50,28 @@ proptest! {
 
     #[test]
     fn mutated_definitions_never_panic(file: Index, at: Index, word in select(&WORDS[..]), dummy_weight: bool) {
-        let used = ["csf_slab", "csf_32x2_v1", "schemes/nvfp4.ron", "mlx_affine", "dialects/transformers", "mlx_norms"];
+        let used = ["csf_slab", "csf_32x2_v1", "schemes/nvfp4.ron", "mlx_affine", "dialects/transformers", "mlx_norms", "modelopt", "groups"];
         let files: Vec<_> = sinter_models::FILES.iter().filter(|(path, _)| used.iter().any(|u| path.contains(u))).collect();
         let (path, text) = file.get(&files);
         let mut fixture = codecs::fixture(32, 6, &encoded(path.contains("32x2")));
         fixture.options.dummy_weight = dummy_weight && !path.contains("codecs");
+        let recipe = json!({"m": {"quant_algo": "NVFP4", "weight_scale_encoding": "csf"}});
+        if path.contains("modelopt") {
+            let declared = json!({"quant_algo": "MIXED_PRECISION", "ignore": ["*x*"], "quantized_layers": recipe});
+            fixture.write("hf_quant_config.json", json!({"quantization": declared}).to_string());
+        }
         let _ = fixture.write(&format!("models/{path}"), mutate(text, at, word)).read_all();
+    }
+
+    #[test]
+    fn mutated_encoders_never_panic(scheme in select(&["nvfp4", "fp8_block", "mlx_affine"][..]), at: Index, word in select(&WORDS[..])) {
+        let path = format!("schemes/{scheme}.ron");
+        let (_, text) = sinter_models::FILES.iter().find(|file| file.0 == path).unwrap();
+        let fixture = Fixture::new(&table("m", 130, 96), &[floats("m.weight", &[130, 96], &[0.5, -3.0, 0.0])]);
+        let model = fixture.open();
+        fixture.write(&format!("models/{path}"), mutate(text, at, word));
+        let changes = [format!("dense={scheme}").parse().unwrap()];
+        let _ = model.requantized(&changes, fixture.options.models_dir.as_deref()).map(|model| model.verify());
     }
 
     #[test]

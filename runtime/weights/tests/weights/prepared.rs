@@ -68,6 +68,16 @@ fn every_golden_keeps_its_weights() {
     }
 }
 
+/// These folders are never written again: they stand for what users have on their disks.
+#[test]
+fn folders_of_version_1_still_open() {
+    for (name, layers) in [("qwen3_5-mxfp4", None), ("qwen4_moe", Some(1))] {
+        let options = ModelOptions { layers, ..Default::default() };
+        let source = Model::open(&repository("tests/golden/relatives").join(name), &options).unwrap();
+        assert_same_weights(&source, &open(&repository("tests/golden/prepared-1").join(name)).unwrap());
+    }
+}
+
 #[test]
 fn it_opens_after_a_move_with_its_source_and_definitions_gone() {
     let (source, out) = small();
@@ -147,15 +157,6 @@ fn a_failed_run_leaves_nothing() {
     let petabyte = Model::standalone_text(&model_text(&table("m", 1 << 25, 1 << 24)), 0, |_, _| 0).unwrap();
     let error = petabyte.write_prepared(source.dir.path(), out.path(), 1 << 40).unwrap_err().0;
     assert!(error.contains("of disk") && files(out.path()).is_empty(), "{error}");
-}
-
-/// Every number and string of a JSON value.
-fn leaves(value: &mut Value) -> Vec<&mut Value> {
-    match value {
-        Value::Array(items) => items.iter_mut().flat_map(leaves).collect(),
-        Value::Object(entries) => entries.values_mut().flat_map(leaves).collect(),
-        leaf => vec![leaf],
-    }
 }
 
 fn crc32(bytes: &[u8]) -> u32 {

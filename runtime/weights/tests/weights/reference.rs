@@ -1,10 +1,9 @@
 //! Checkpoints and bytes that other programs wrote.
 
 use std::path::Path;
-use std::process::Command;
 
 use serde_json::Value;
-use sinter_ir::{Interpreter, MatrixId, Roundoff};
+use sinter_ir::{Interpreter, Roundoff};
 use sinter_weights::{Model, ModelOptions};
 
 use crate::fixture::*;
@@ -106,28 +105,5 @@ fn stacks_written_by_mlx_decode_as_mlx_does() {
         let (expected, planes): (Vec<_>, Vec<_>) = renamed.partition(|tensor| tensor.name.ends_with("expected"));
         let model = Fixture::new(&bank("mlp.experts.{e}.up_proj", 3, 4, 128), &planes).open();
         assert_eq!((0..3).flat_map(|expert| weights(&model, 0, expert)).collect::<Vec<_>>(), as_floats(&expected[0]));
-    }
-}
-
-#[test]
-fn full_size_checkpoints_bind_with_nothing_unexplained() {
-    let (Some(tool), Some(checkpoints)) = (shared("tools/hollow_checkpoint.py"), shared("checkpoints")) else { return };
-    for (name, scheme_of_experts) in [
-        ("fp4-local", "nvfp4"),
-        ("radixark-nvfp4", "nvfp4"),
-        ("flash-next-nvidia-nvfp4", "nvfp4"),
-        ("flash-next-fp8", "fp8_block"),
-        ("reap288-mlx", "mlx_affine"),
-        ("qwen3.6-nvidia-nvfp4", "nvfp4"),
-        ("qwen3.6-ct-mixed", "nvfp4_compressed_tensors"),
-        ("qwen3.6-fp8", "fp8_block"),
-    ] {
-        let scratch = tempfile::tempdir().unwrap();
-        let dir = scratch.path().join(name);
-        let made = Command::new("python3").args([&tool, &checkpoints.join(name), &dir]).output().unwrap();
-        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
-        let model = Model::open(&dir, &ModelOptions::default()).unwrap_or_else(|error| panic!("{error}"));
-        let bank = model.graph.matrices.iter().position(|matrix| matrix.experts.is_some()).unwrap();
-        assert_eq!(model.weights.format(MatrixId(bank as u32)).scheme, scheme_of_experts, "{name}");
     }
 }

@@ -1,0 +1,53 @@
+//! The real checkpoints' tensor lists and configs, as files with holes for data.
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::*;
+
+const SKIPPED: [&str; 6] =
+    ["mtp.*", "visual.*", "vision_tower.*", "*.input_scale", "*.input_global_scale", "*.k_scale"];
+
+fn binds_and_generates_kernels_with_no_fallback(name: &str, scheme_of_experts: &str) {
+    let (shared, scratch) = (repository().join("../shared"), TempDir::new().unwrap());
+    let (tool, model) = (shared.join("tools/hollow_checkpoint.py"), text(&scratch.path().join(name)));
+    if !tool.exists() {
+        let required = std::env::var("SINTER_REQUIRE").unwrap_or_default();
+        assert!(!required.contains("shared"), "{} is required", tool.display());
+        return eprintln!("skipped: {} is absent", tool.display());
+    }
+    succeed("python3", &[&text(&tool), &text(&shared.join("checkpoints").join(name)), &model]);
+    let report = succeed(SINTER, &["inspect", "--json", "--model", &model, "--vram", "32GiB", "--ram", "192GiB"]).out;
+    let report: Value = serde_json::from_str(&report).unwrap();
+    let list = |key: &str| report[key].as_array().unwrap().iter();
+    let experts = list("groups").find(|group| group["group"] == "experts").unwrap();
+    assert_eq!(experts["scheme"].as_str().unwrap().split(' ').next(), Some(scheme_of_experts));
+    assert!(list("skipped").all(|skipped| SKIPPED.iter().any(|known| skipped["pattern"] == *known)), "{report}");
+    for target in ["sm_86", "sm_89", "sm_90", "sm_120"] {
+        // Four layers have one of each kind.
+        let outcome =
+            succeed(SINTER, &["compile", "--source-only", "--layers", "4", "--model", &model, "--target", target]);
+        assert!(!outcome.log.contains("warning"), "{target}: {outcome:?}");
+    }
+    assert_eq!(report["plan"]["slow_fallbacks"], Value::Array(Vec::new()));
+}
+
+macro_rules! checkpoints {
+    ($($test:ident: $name:literal, $scheme:literal;)*) => {
+        $(#[test]
+        fn $test() {
+            binds_and_generates_kernels_with_no_fallback($name, $scheme);
+        })*
+    };
+}
+
+checkpoints! {
+    fp4_local: "fp4-local", "nvfp4";
+    radixark_nvfp4: "radixark-nvfp4", "nvfp4";
+    flash_next_nvidia_nvfp4: "flash-next-nvidia-nvfp4", "nvfp4";
+    flash_next_fp8: "flash-next-fp8", "fp8_block";
+    reap288_mlx: "reap288-mlx", "mlx_affine";
+    qwen3_6_nvidia_nvfp4: "qwen3.6-nvidia-nvfp4", "nvfp4";
+    qwen3_6_ct_mixed: "qwen3.6-ct-mixed", "nvfp4_compressed_tensors";
+    qwen3_6_fp8: "qwen3.6-fp8", "fp8_block";
+}
