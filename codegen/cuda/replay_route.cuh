@@ -4,5 +4,7 @@
 
 // `trace` is a count of rows and then [row][CHOSEN]. A token takes the row of its position, wrapping round.
 template <int CHOSEN> DEVICE i64 traced_expert(const u32* trace, const Step* step, int pick) {
-  return trace[1 + (u32)step_row(step, pick / CHOSEN).position % trace[0] * CHOSEN + pick % CHOSEN];
+  const int row = pick / CHOSEN;
+  const u32 place = step_row(step, row).position + (row < MAX_SPANS ? step->trace_detours[row] : 0);
+  return trace[1 + place % trace[0] * CHOSEN + pick % CHOSEN];
 }

@@ -28,6 +28,8 @@ struct alignas(16) Row { int token, position, sequence, span_first_row; };
 struct alignas(16) Step {
   Steering steering[MAX_SPANS];
   Draw draws[MAX_SPANS];
+  // For timing rejected drafts: added to a row's place in the routing trace.
+  u32 trace_detours[MAX_SPANS];
 };
 
 DEVICE Row step_row(const Step* step, int row) { return ((const Row*)(step + 1))[row]; }

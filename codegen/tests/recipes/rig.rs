@@ -141,7 +141,7 @@ impl Step {
             words.extend([temperature.to_bits(), top_k, top_p.to_bits(), min_p.to_bits()]);
             words.extend([seed as u32, (seed >> 32) as u32]);
         }
-        words.resize(8 * 28 + 8 * 6, 0);
+        words.resize(8 * (28 + 6 + 1), 0);
         for (row, &(sequence, position)) in self.rows.iter().enumerate() {
             words.extend([0, position, sequence, if self.context.decode { row } else { 0 }].map(|word| word as u32));
         }

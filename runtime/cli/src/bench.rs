@@ -4,9 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use sinter_engine::{BenchReport, Column, ContextRates, EngineOptions, IMAGE_ENTRIES, RoutingTrace, TraceReport};
+use sinter_engine::{
+    BenchReport, Column, ContextRates, EngineOptions, IMAGE_ENTRIES, RoutingTrace, Speculation, TraceReport,
+};
 
 use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count, one_of};
+use crate::speculation::{SpeculationFlags, report_rounds};
 use crate::{Result, images, perfetto, terminal};
 
 const COLUMNS: &[(&str, Column)] = &[
@@ -45,23 +48,34 @@ pub struct Flags {
     #[arg(long, value_name = "WIDTHxHEIGHT", value_parser = images::image_size)]
     #[arg(conflicts_with_all = ["profile", "context_sweep", "routing_trace"])]
     image: Option<[usize; 2]>,
+    /// With --speculate N, which times rounds: the tokens that a round is taken to give [default: 1]
+    #[arg(long, value_name = "TOKENS", requires = "speculate")]
+    assumed_tokens: Option<f64>,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 pub fn run(flags: Flags) -> Result<()> {
     let routing_trace = flags.routing_trace.as_deref().map(RoutingTrace::read).transpose()?.map(Arc::new);
-    let options = EngineOptions { routing_trace, ..flags.engine.options() };
+    let drafts = flags.speculation.or(Speculation::Off);
+    let options = drafts.options(EngineOptions { routing_trace, ..flags.engine.options() });
     let entries = if flags.image.is_some() { &IMAGE_ENTRIES[..] } else { &[] };
-    let opened = flags.model.open(entries)?;
+    let folder = flags.model.folder()?;
+    let opened = drafts.apply(flags.model.definitions.open_with(&folder, &drafts.entries(entries))?, &folder)?;
     let mut executor = sinter_engine::load(&opened, &options)?;
     if let Some(size) = flags.image {
         images::bench(executor.as_mut(), size, flags.runs, flags.json)?;
         if flags.columns.is_empty() {
             return Ok(());
         }
+    }
+    if let Speculation::Depth(depth) = drafts.mode {
+        let report = report_rounds(executor.as_mut(), &options, (depth, flags.assumed_tokens), flags.runs, flags.json)?;
+        return Ok(terminal::result(report)?);
     }
     let mut profiles = Vec::new();
     for &prompt_tokens in &flags.profile {

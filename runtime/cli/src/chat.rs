@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, IsTerminal, Read, Write};
 
-use sinter_engine::{Engine, EngineOptions, Health, SchedulerOptions};
+use sinter_engine::{Engine, EngineOptions, Health, SchedulerOptions, Speculation};
 use sinter_server::{Chat, ChatOptions, ChatPiece, TextModel};
 
 use crate::Result;
@@ -44,20 +44,24 @@ pub struct Flags {
     tower: TowerFlags,
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 pub fn run(flags: Flags) -> Result<()> {
     let Flags { system, max_tokens, temperature, top_k, top_p, seed, .. } = flags;
     let thinking = flags.no_thinking.then_some(false);
     let folder = flags.model.folder()?;
-    let (model, text_model) =
-        (flags.model.definitions.open_with(&folder, flags.tower.entries())?, TextModel::open(&folder)?);
+    let drafts = flags.speculation.or(Speculation::Auto);
+    let model = flags.model.definitions.open_with(&folder, &drafts.entries(flags.tower.entries()))?;
+    let (model, text_model) = (drafts.apply(model, &folder)?, TextModel::open(&folder)?);
     if !text_model.has_chat_template() {
         return Err(format!("{} has no chat template", folder.display()).into());
     }
     warn_of_missing_tower(&model);
-    let executor = sinter_engine::load(&model, &EngineOptions { sequences: 1, ..flags.engine.options() })?;
-    let engine = Engine::start(executor, SchedulerOptions::default());
+    let executor =
+        sinter_engine::load(&model, &EngineOptions { sequences: 1, ..drafts.options(flags.engine.options()) })?;
+    let engine = Engine::start(executor, SchedulerOptions { speculation: drafts.mode, ..SchedulerOptions::default() });
     let options = ChatOptions { system, max_tokens, temperature, top_k, top_p, seed, thinking };
     let mut chat = Chat::new(text_model, engine.clone(), options);
     if let Some(prompt) = flags.prompt {

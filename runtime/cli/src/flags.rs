@@ -225,6 +225,7 @@ impl EngineFlags {
             image_min_tokens: self.image_min_tokens,
             image_max_tokens: self.image_max_tokens,
             table_backend: self.plan.ple_backend,
+            draft_head_is_optional: false,
             disabled_passes: self.plan.no_pass.clone(),
             older_sm: self.target,
             cpu_threads: self.cpu_threads,

@@ -14,6 +14,7 @@ mod images;
 mod inspect;
 mod perfetto;
 mod serve;
+mod speculation;
 mod terminal;
 
 use std::process::ExitCode;

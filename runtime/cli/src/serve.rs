@@ -1,10 +1,11 @@
 //! `sinter serve`.
 
-use sinter_engine::{Engine, SchedulerOptions};
+use sinter_engine::{Engine, SchedulerOptions, Speculation};
 use sinter_server::{Server, ServerOptions, TextModel};
 
 use crate::Result;
 use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count};
+use crate::speculation::SpeculationFlags;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -48,12 +49,15 @@ pub struct Flags {
     model: ModelFlags,
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 /// Whatever can fail quickly does so before the weights load.
 pub fn run(flags: Flags) -> Result<()> {
     let folder = flags.model.folder()?;
-    let model = flags.model.definitions.open(&folder)?;
+    let drafts = flags.speculation.or(Speculation::Auto);
+    let model = drafts.apply(flags.model.definitions.open_with(&folder, &drafts.entries(&[]))?, &folder)?;
     let options = ServerOptions {
         host: flags.host,
         port: flags.port,
@@ -67,10 +71,11 @@ pub fn run(flags: Flags) -> Result<()> {
     let mut text_model = TextModel::open(&folder)?;
     flags.default_chat_template_kwargs.iter().try_for_each(|json| text_model.set_template_defaults(json))?;
     let server = Server::bind(text_model, options)?;
-    let executor = sinter_engine::load(&model, &flags.engine.options())?;
+    let executor = sinter_engine::load(&model, &drafts.options(flags.engine.options()))?;
     let scheduling = SchedulerOptions {
         queue_requests: flags.max_queued_requests,
         prefix_cache_bytes: flags.prefix_cache_mib << 20,
+        speculation: drafts.mode,
     };
     Ok(server.serve(Engine::start(executor, scheduling))?)
 }

@@ -1,9 +1,9 @@
 //! A loaded graph, with the state of its sequences.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use sinter_ir::{Data, Graph, MatrixId, ValueId, WeightError, Weights};
+use sinter_ir::{Data, Graph, MatrixId, Node, ValueId, WeightError, Weights};
 
 use crate::dispatch::Dispatch;
 use crate::matrix::PackedMatrix;
@@ -40,6 +40,14 @@ pub struct Options {
 /// Receives a value for every row of a step.
 pub type Observer<'a> = &'a mut dyn FnMut(ValueId, &Data);
 
+/// What it takes to run the recurrent nodes again on the first rows of a step.
+struct Trial {
+    /// Each run's sequence, start and length, and its snapshot from before the step.
+    runs: Vec<(usize, usize, usize, Vec<u8>)>,
+    /// Their operands, by the node that holds each.
+    operands: HashMap<usize, Data>,
+}
+
 pub struct Machine {
     graph: Graph,
     weights: Arc<dyn Weights>,
@@ -57,6 +65,11 @@ pub struct Machine {
     carried: Vec<Data>,
     /// The inputs of the next step.
     fed: HashMap<ValueId, Data>,
+    trial: Option<Trial>,
+}
+
+fn is_recurrent(graph: &Graph, node: &Node) -> bool {
+    fixed_bytes(graph, node) > 0
 }
 
 fn load_matrices(
@@ -124,6 +137,7 @@ impl Machine {
             rows: Vec::new(),
             carried: Vec::new(),
             fed: HashMap::new(),
+            trial: None,
         };
         machine.run(Phase::Constant, &[], &[Row { run: 0, token: 0, position: 0 }], None)?;
         Ok(machine)
@@ -140,14 +154,24 @@ impl Machine {
         slow.map(|matrix| self.graph.matrix(matrix).name.as_str()).collect()
     }
 
-    fn run(&mut self, phase: Phase, runs: &[Run], rows: &[Row], mut observer: Option<Observer>) -> Result<(), Error> {
+    fn run(&mut self, phase: Phase, runs: &[Run], rows: &[Row], observer: Option<Observer>) -> Result<(), Error> {
+        self.run_chosen(phase, |_, _| true, (runs, rows), observer)
+    }
+
+    fn run_chosen(
+        &mut self,
+        phase: Phase,
+        is_chosen: impl Fn(&Graph, &Node) -> bool,
+        (runs, rows): (&[Run], &[Row]),
+        mut observer: Option<Observer>,
+    ) -> Result<(), Error> {
         let tasks = match phase {
             Phase::Constant => &self.schedule.constants,
             Phase::Body => &self.schedule.body,
             Phase::Head => &self.schedule.head,
         };
         let pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        for task in tasks {
+        for task in tasks.iter().filter(|task| is_chosen(&self.graph, self.graph.node(task.value))) {
             let (index, node) = (task.value.0 as usize, self.graph.node(task.value));
             let mut out = self.spares.take(node.dtype, rows.len() * node.elements());
             let dispatch = Dispatch {
@@ -203,6 +227,7 @@ impl Machine {
     /// Advances each sequence by its tokens. Their logits are left for `logits` to compute.
     pub fn step(&mut self, runs: &[Run], observer: Option<Observer>) -> Result<(), Error> {
         require(!runs.is_empty() && runs.iter().all(|run| !run.tokens.is_empty()), "a step needs tokens")?;
+        self.trial = None;
         let mut rows = Vec::new();
         for (index, run) in runs.iter().enumerate() {
             self.check_sequence(run.sequence)?;
@@ -218,6 +243,47 @@ impl Machine {
         self.run(Phase::Body, runs, &rows, observer)?;
         self.carried = self.schedule.carried.iter().filter_map(|&value| self.values[value].take()).collect();
         self.rows = rows;
+        Ok(())
+    }
+
+    /// As `step`, but `keep` may then take back the last tokens of each run.
+    pub fn step_on_trial(&mut self, runs: &[Run]) -> Result<(), Error> {
+        let saved =
+            runs.iter().map(|run| Ok((run.sequence, run.start, run.tokens.len(), self.snapshot(run.sequence)?)));
+        let saved = saved.collect::<Result<_, Error>>()?;
+        let recurrent = self.graph.nodes.iter().filter(|node| is_recurrent(&self.graph, node));
+        let wanted: HashSet<usize> =
+            recurrent.flat_map(|node| node.op.inputs()).map(|input| self.schedule.homes[input.0 as usize]).collect();
+        let mut operands = HashMap::new();
+        let mut note = |value: ValueId, data: &Data| {
+            operands.extend(wanted.get(&(value.0 as usize)).map(|&home| (home, data.clone())));
+        };
+        self.step(runs, Some(&mut note))?;
+        self.trial = Some(Trial { runs: saved, operands });
+        Ok(())
+    }
+
+    /// Leaves each run of the last step, which was on trial, as if it had had only its first `kept` tokens.
+    pub fn keep(&mut self, kept: &[usize]) -> Result<(), Error> {
+        let Trial { runs, operands } = self.trial.take().ok_or_else(|| Error::Usage("no step is on trial".into()))?;
+        let fits = kept.len() == runs.len() && kept.iter().zip(&runs).all(|(kept, run)| (1..=run.2).contains(kept));
+        require(fits, "each run keeps from one to all of its tokens")?;
+        let mut first_row = 0;
+        for ((sequence, start, length, snapshot), &kept) in runs.into_iter().zip(kept) {
+            let picked = Vec::from_iter(first_row..first_row + kept);
+            first_row += length;
+            if kept == length {
+                continue;
+            }
+            self.restore(sequence, &snapshot)?;
+            for (&home, data) in &operands {
+                self.values[home] = Some(pick_rows(data, self.graph.nodes[home].elements(), &picked));
+            }
+            let rows = Vec::from_iter(picked.iter().map(|&row| Row { run: 0, ..self.rows[row] }));
+            let tokens = Vec::from_iter(rows.iter().map(|row| row.token));
+            let run = Run { sequence, start, tokens: &tokens, pages: &[] };
+            self.run_chosen(Phase::Body, is_recurrent, (&[run], &rows), None)?;
+        }
         Ok(())
     }
 

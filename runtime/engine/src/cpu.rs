@@ -7,11 +7,12 @@ use sinter_cpu::{Footprint, Isa, Machine, Options, Run};
 use sinter_ir::{Data, Graph, ValueId};
 use sinter_weights::Model;
 
+use crate::cpu_drafting::Head;
 use crate::host_memory::available_bytes;
 use crate::images::{CpuImages, NO_TOWER, Tower};
 use crate::{
-    Captured, EngineError, EngineOptions, Executor, Image, ImageLimits, Limits, MoeStrategy, Parts, PlacedImage,
-    PlanSummary, Span, TableBackend, sampling,
+    Captured, Drafter, EngineError, EngineOptions, Executor, Image, ImageLimits, Limits, MoeStrategy, Parts,
+    PlacedImage, PlanSummary, Span, TableBackend, sampling,
 };
 
 const PAGE_TOKENS: usize = 64;
@@ -28,12 +29,13 @@ impl From<sinter_cpu::Error> for EngineError {
 }
 
 pub(crate) struct CpuExecutor {
-    machine: Machine,
+    pub machine: Machine,
+    pub head: Option<Head>,
     graph: Arc<Graph>,
     limits: Limits,
-    images: Option<CpuImages>,
+    pub images: Option<CpuImages>,
     /// The rows whose logits were computed last, and those logits.
-    computed: (Range<usize>, Vec<f32>),
+    pub computed: (Range<usize>, Vec<f32>),
 }
 
 /// Returns the context's length and the number of pages. The pages take at most half of what the weights leave.
@@ -120,7 +122,8 @@ impl CpuExecutor {
         if let slow @ [first, ..] = machine.slow_matrices().as_slice() {
             tracing::warn!("{} matrices, such as {first}, need the CPU's slow general decoder", slow.len());
         }
-        Ok(CpuExecutor { machine, images, graph: model.graph.clone(), limits, computed: (0..0, Vec::new()) })
+        let head = Head::new(&model.graph, &machine, options.sequences)?;
+        Ok(CpuExecutor { machine, head, images, graph: model.graph.clone(), limits, computed: (0..0, Vec::new()) })
     }
 
     fn begin<'a>(&mut self, spans: &[Span<'a>]) -> Result<Vec<Run<'a>>, EngineError> {
@@ -137,7 +140,7 @@ impl CpuExecutor {
         Ok(runs)
     }
 
-    fn compute_logits(&mut self, rows: Range<usize>) -> Result<(), EngineError> {
+    pub fn compute_logits(&mut self, rows: Range<usize>) -> Result<(), EngineError> {
         let logits = self.machine.logits(&Vec::from_iter(rows.clone()), None)?;
         self.computed = (rows, logits);
         Ok(())
@@ -152,6 +155,7 @@ impl Executor for CpuExecutor {
     fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError> {
         let runs = self.begin(spans)?;
         self.machine.step(&runs, None)?;
+        self.head.iter_mut().try_for_each(|head| head.keep(&self.machine, &runs))?;
         self.compute_logits(self.machine.rows() - spans.len()..self.machine.rows())?;
         let draw =
             |(span, logits): (&Span, _)| sampling::draw(logits, span.draw, span.tokens.len() - 1).unwrap_or(u32::MAX);
@@ -168,6 +172,10 @@ impl Executor for CpuExecutor {
 
     fn encode_image(&mut self, image: &Image) -> Result<Vec<f32>, EngineError> {
         self.images.as_ref().ok_or_else(|| EngineError(NO_TOWER.into()))?.encode(&self.machine, image)
+    }
+
+    fn drafter(&mut self) -> Option<&mut dyn Drafter> {
+        if self.head.is_some() { Some(self) } else { None }
     }
 
     fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {
@@ -191,14 +199,17 @@ impl Executor for CpuExecutor {
     }
 
     fn snapshot(&mut self, sequence: usize) -> Result<Vec<u8>, EngineError> {
-        Ok(self.machine.snapshot(sequence)?)
+        let own = self.machine.snapshot(sequence)?;
+        Ok([own, self.head.as_ref().map_or(Ok(Vec::new()), |head| head.snapshot(sequence))?].concat())
     }
 
     fn restore(&mut self, sequence: usize, snapshot: &[u8]) -> Result<(), EngineError> {
-        Ok(self.machine.restore(sequence, snapshot)?)
+        let own = self.head.as_mut().map_or(Ok(snapshot), |head| head.restore(sequence, snapshot))?;
+        Ok(self.machine.restore(sequence, own)?)
     }
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<(), EngineError> {
+        self.head.iter_mut().try_for_each(|head| head.machine.copy_page(from, to))?;
         Ok(self.machine.copy_page(from, to)?)
     }
 

@@ -3,7 +3,7 @@
 use sinter_ir::{Data, ValueId};
 
 use crate::images::NO_TOWER;
-use crate::{Image, ImageLimits, PlacedImage, Steering, Store};
+use crate::{Drafter, Image, ImageLimits, PlacedImage, Steering, Store};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
@@ -116,6 +116,11 @@ pub trait Executor: Send {
     /// The time of each launch of `encode_image`, if it has any.
     fn profile_image(&mut self, _image: &Image) -> Result<Vec<LaunchTime>, EngineError> {
         Ok(Vec::new())
+    }
+
+    /// `None` unless the model has a draft head.
+    fn drafter(&mut self) -> Option<&mut dyn Drafter> {
+        None
     }
 
     /// The logits of a row of the last step. Rows count the tokens of its spans in order.

@@ -77,6 +77,8 @@ pub struct EngineOptions {
     pub image_min_tokens: Option<usize>,
     pub image_max_tokens: Option<usize>,
     pub table_backend: TableBackend,
+    /// The GPU leaves the model's draft head out where it would displace experts, or does not fit.
+    pub draft_head_is_optional: bool,
     pub disabled_passes: Vec<String>,
     /// Runs the kernels of this older compute capability, times ten, in place of the card's own.
     pub older_sm: Option<u32>,
@@ -108,6 +110,7 @@ impl Default for EngineOptions {
             image_min_tokens: None,
             image_max_tokens: None,
             table_backend: TableBackend::Disk,
+            draft_head_is_optional: false,
             disabled_passes: Vec::new(),
             older_sm: None,
             cpu_threads: None,

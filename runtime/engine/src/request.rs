@@ -122,6 +122,9 @@ pub struct Finish {
     /// How far the prompt agreed with any in the prefix cache. It resumed at the last snapshot up to there.
     pub matched_tokens: usize,
     pub completion_tokens: usize,
+    /// Of the draft head's guesses, those that the model checked, and those that it agreed with.
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
     /// The share of experts found in the cache while it ran, by it and by those beside it. `None` without offloading.
     pub expert_hit_rate: Option<f64>,
     /// The three times count from submission.

@@ -7,6 +7,11 @@ use crate::Penalties;
 /// Marks a token of the prompt in `Steering::tally`. The other bits count how often it was generated.
 pub(crate) const IN_PROMPT: u32 = 1 << 31;
 
+/// `mask` is a `Constraint::mask`.
+pub(crate) fn is_allowed(mask: &[u32], token: usize) -> bool {
+    mask.get(token / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+}
+
 /// Applied in this order: bias, penalties, and the ruling out of tokens.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Steering {
@@ -51,11 +56,8 @@ impl Steering {
                 *logit -= presence + frequency * (count & !IN_PROMPT) as f32;
             }
         }
-        let is_masked = |token: usize| {
-            mask.is_some_and(|words| words.get(token / 32).is_none_or(|word| word >> (token % 32) & 1 == 0))
-        };
         for (token, logit) in logits.iter_mut().enumerate() {
-            if token >= self.drawable_tokens || is_masked(token) {
+            if token >= self.drawable_tokens || mask.is_some_and(|mask| !is_allowed(mask, token)) {
                 *logit = f32::NEG_INFINITY;
             }
         }

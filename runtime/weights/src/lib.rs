@@ -7,6 +7,8 @@ mod bands;
 mod bind;
 mod declared;
 mod definitions;
+mod draft_head;
+mod draft_vocabulary;
 mod elem;
 mod error;
 mod fit;
@@ -20,6 +22,7 @@ mod quantize;
 mod random;
 mod stored;
 
+pub use draft_vocabulary::draft_vocabulary;
 pub use error::Error;
 pub use inventory::{Inventory, Tally};
 pub use model::{Model, ModelOptions};

@@ -12,6 +12,7 @@ mod models;
 mod offload;
 mod random_graphs;
 mod scheduling;
+mod speculation;
 
 /// Notes that a test could not run, or fails if `SINTER_REQUIRE` names what it lacked.
 fn skip(need: &str, why: impl std::fmt::Display) {

@@ -7,6 +7,7 @@
 mod arrivals;
 mod bandwidth;
 mod cpu_experts;
+mod drafting;
 mod expert_cache;
 mod homes;
 mod images;
@@ -32,6 +33,7 @@ use sinter_device::{Command, Device, DeviceError, KernelId, KernelSource};
 use sinter_ir::Data;
 use sinter_weights::Model;
 
+use self::drafting::{Head, with_affordable_head};
 use self::images::ImageState;
 use self::legs::Leg;
 use self::memory::{Call, Memory, Stage, read_region};
@@ -42,8 +44,8 @@ use self::step::{InputLayout, Row};
 use self::tables::TableReader;
 use crate::images::Tower;
 use crate::{
-    Captured, Draw, EngineError, EngineOptions, Executor, ExpertCounts, Image, ImageLimits, LaunchTime, Limits,
-    PlacedImage, Span, Steering, Store,
+    Captured, Drafter, Draw, EngineError, EngineOptions, Executor, ExpertCounts, Image, ImageLimits, LaunchTime,
+    Limits, PlacedImage, Span, Steering, Store,
 };
 
 /// In `EngineOptions::disabled_passes`, this makes every launch wait for the one before it.
@@ -72,6 +74,7 @@ pub struct GpuExecutor {
     steering: SteeringTables,
     tower: Option<Tower>,
     images: ImageState,
+    head: Option<Head>,
     memory: Memory,
     device: Arc<dyn Device>,
 }
@@ -79,6 +82,7 @@ pub struct GpuExecutor {
 impl GpuExecutor {
     pub fn load(device: Box<dyn Device>, model: &Model, options: &EngineOptions) -> Result<GpuExecutor, EngineError> {
         let (start, machine) = (Instant::now(), Machine::with_device(device.info()?));
+        let model = &with_affordable_head(model, options, &machine);
         let plan = cpu_experts::plan_and_measure(&*device, model, options, &machine)?;
         tracing::info!("{}: {}", machine.name, plan.summary);
         plan.summary.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -106,6 +110,7 @@ impl GpuExecutor {
             last_stage: Stage::Single,
             last_rows: Vec::new(),
             head_rows: 0..0,
+            head: Head::new(&*device, &plan.program, &memory.states, &plan.limits)?,
             program: plan.program,
             tower: Tower::of(model, options, plan.limits.context_tokens)?,
             images: ImageState::default(),
@@ -114,6 +119,8 @@ impl GpuExecutor {
             device: device.into(),
         };
         let batches = (2..=executor.limits.sequences).map(|rows| (Stage::Batch, rows));
+        let rounds = (2..=DECODE_ROWS).filter(|_| executor.head.is_some()).map(|rows| (Stage::Verify, rows));
+        let batches = Vec::from_iter(batches.chain(rounds));
         for (stage, rows) in [(Stage::Single, 1), (Stage::Head, 1)].into_iter().chain(batches) {
             let graphs = executor.capture(stage, rows)?;
             executor.graphs.insert((stage, rows), graphs);
@@ -140,16 +147,7 @@ impl GpuExecutor {
     fn prepare(&mut self, spans: &[Span]) -> Result<(Stage, usize), EngineError> {
         step::check(spans, &self.limits)?;
         (self.last_rows, self.head_rows) = (Vec::new(), 0..0);
-        for span in spans {
-            let pages = &span.pages[..span.tokens.len().div_ceil(self.limits.page_tokens)];
-            let first = span.sequence * self.program.pages_per_sequence;
-            let known = &mut self.page_table[first..][..pages.len()];
-            if known != pages {
-                let bytes: Vec<u8> = pages.iter().flat_map(|page| page.to_le_bytes()).collect();
-                self.device.upload(self.memory.pages + 4 * first as u64, &bytes)?;
-                known.copy_from_slice(pages);
-            }
-        }
+        spans.iter().try_for_each(|span| self.update_pages(span))?;
         let rows = step::rows_of(spans);
         self.feed_images(&rows)?;
         let stage = match (rows.len(), spans.len()) {
@@ -164,6 +162,18 @@ impl GpuExecutor {
         step::encode(&rows, &spans.iter().map(|span| span.draw).collect::<Vec<_>>(), inputs);
         (self.last_stage, self.last_rows) = (stage, rows);
         Ok((stage, self.last_rows.len()))
+    }
+
+    fn update_pages(&mut self, span: &Span) -> Result<(), EngineError> {
+        let pages = &span.pages[..span.tokens.len().div_ceil(self.limits.page_tokens)];
+        let first = span.sequence * self.program.pages_per_sequence;
+        let known = &mut self.page_table[first..][..pages.len()];
+        if known != pages {
+            let bytes: Vec<u8> = pages.iter().flat_map(|page| page.to_le_bytes()).collect();
+            self.device.upload(self.memory.pages + 4 * first as u64, &bytes)?;
+            known.copy_from_slice(pages);
+        }
+        Ok(())
     }
 
     fn read_tables(&mut self, spans: &[Span], stage: Stage, rows: usize) -> Result<(), EngineError> {
@@ -271,6 +281,10 @@ impl Executor for GpuExecutor {
 
     fn profile_image(&mut self, image: &Image) -> Result<Vec<LaunchTime>, EngineError> {
         self.time_tower(image)
+    }
+
+    fn drafter(&mut self) -> Option<&mut dyn Drafter> {
+        if self.head.is_some() { Some(self) } else { None }
     }
 
     fn open_store(&mut self, bytes: usize) -> Option<Box<dyn Store>> {

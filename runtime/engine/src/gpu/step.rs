@@ -8,9 +8,10 @@ use super::steering::STEERING_BYTES;
 use crate::{Draw, EngineError, Limits, Span};
 
 const DRAW_BYTES: usize = 24;
-const ROW_BYTES: usize = 16;
+pub const ROW_BYTES: usize = 16;
 const DRAWS_OFFSET: usize = DECODE_ROWS * STEERING_BYTES;
-const ROWS_OFFSET: usize = DRAWS_OFFSET + DECODE_ROWS * DRAW_BYTES;
+pub const DETOURS_OFFSET: usize = DRAWS_OFFSET + DECODE_ROWS * DRAW_BYTES;
+pub const ROWS_OFFSET: usize = DETOURS_OFFSET + DECODE_ROWS * 4;
 
 /// One block, so that one copy uploads it. The `Step` comes first.
 pub struct InputLayout {

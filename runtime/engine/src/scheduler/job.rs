@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use super::prefix_tree::Key;
 use crate::sampling;
+use crate::steering::is_allowed;
 use crate::{
-    EngineError, Event, Executor, ExpertCounts, Finish, FinishReason, Logprobs, Request, Sink, Span, Steering,
+    EngineError, Event, Executor, ExpertCounts, Finish, FinishReason, Logprobs, Request, Sink, Span, Steering, Verified,
 };
 
 /// A chat template ends with a few tokens that open the reply, which the next turn's prompt may spell differently.
@@ -27,12 +28,18 @@ pub(super) struct Job {
     executor_steers: bool,
     /// For the draw of the step that is running.
     mask: Option<Vec<u32>>,
+    /// The executor drew before the mask was known, as it does after a draft.
+    mask_is_late: bool,
     sink: Sink,
     cancelled: Arc<AtomicBool>,
     pub tokens: Vec<u32>,
     pub prompt_tokens: usize,
     /// How many of `tokens` the executor's state holds.
     pub computed: usize,
+    /// How many entries the draft head holds.
+    pub absorbed: usize,
+    drafted_tokens: usize,
+    accepted_tokens: usize,
     pub sequence: usize,
     pub pages: Vec<u32>,
     /// Set once nothing more is to be generated.
@@ -73,6 +80,10 @@ impl Job {
             steering,
             executor_steers: false,
             mask: None,
+            mask_is_late: false,
+            absorbed: 0,
+            drafted_tokens: 0,
+            accepted_tokens: 0,
             matched_tokens: 0,
             experts_before: None,
             prompt_logprobs: request.prompt_logprobs.then(Vec::new),
@@ -132,7 +143,7 @@ impl Job {
     /// Starts on `self.sequence`, which holds `computed` tokens where `matched` were known. Returns whether this is
     /// the first time, and not a return after preemption.
     pub fn admit(&mut self, executor: &mut dyn Executor, computed: usize, matched: usize) -> Result<bool, EngineError> {
-        self.computed = computed;
+        (self.computed, self.absorbed) = (computed, computed.saturating_sub(1));
         executor.show_images(self.sequence, &self.request.images);
         self.executor_steers = executor.steer(self.sequence, &self.steering)?;
         if self.queued.is_some() {
@@ -151,9 +162,15 @@ impl Job {
 
     /// Asks the constraint what may follow, if a step that runs up to `end` draws a token.
     pub fn constrain(&mut self, executor: &mut dyn Executor, end: usize) -> Result<(), EngineError> {
-        let Some(constraint) = self.request.constraint.as_mut().filter(|_| end == self.tokens.len()) else {
-            return Ok(());
-        };
+        if end == self.tokens.len() {
+            self.ask_for_mask(false);
+        }
+        self.mask.as_ref().map_or(Ok(()), |mask| executor.allow(self.sequence, end - 1, mask))
+    }
+
+    fn ask_for_mask(&mut self, is_late: bool) {
+        let Some(constraint) = &mut self.request.constraint else { return };
+        self.mask_is_late = is_late;
         match constraint.mask() {
             Ok(Some(mask)) if mask.iter().all(|&word| word == 0) => {
                 self.outcome = Some(Err("the request's constraints allow no token".into()));
@@ -161,7 +178,37 @@ impl Job {
             Ok(mask) => self.mask = mask,
             Err(cause) => self.outcome = Some(Err(cause)),
         }
-        self.mask.as_ref().map_or(Ok(()), |mask| executor.allow(self.sequence, end - 1, mask))
+    }
+
+    /// Gives the draft head, if there is one, its first `entries`.
+    pub fn absorb(&mut self, executor: &mut dyn Executor, entries: usize) -> Result<(), EngineError> {
+        let Some(drafter) = executor.drafter().filter(|_| self.absorbed < entries) else { return Ok(()) };
+        drafter.absorb(&Span { start: self.absorbed, ..self.span(entries + 1) })?;
+        self.absorbed = entries;
+        Ok(())
+    }
+
+    /// Takes in the rows of a round for as long as each draft is the token that was chosen. Returns how many.
+    pub fn accept(
+        &mut self,
+        executor: &mut dyn Executor,
+        first_row: usize,
+        Verified { drafts, drawn }: &Verified,
+        context_tokens: usize,
+    ) -> Result<usize, EngineError> {
+        self.absorbed = self.computed;
+        let mut kept = 0;
+        loop {
+            self.advance(executor, first_row + kept, self.tokens.len(), drawn[kept], context_tokens)?;
+            kept += 1;
+            if self.is_over() || drafts.get(kept - 1) != self.tokens.last() {
+                break;
+            }
+            self.ask_for_mask(true);
+        }
+        self.drafted_tokens += drafts.len();
+        self.accepted_tokens += kept - 1;
+        Ok(kept)
     }
 
     pub fn span(&self, end: usize) -> Span<'_> {
@@ -224,7 +271,12 @@ impl Job {
         if drawn as usize >= vocabulary {
             return Ok(Err(sampling::NOT_NUMBERS.into()));
         }
-        let adjusts = !self.executor_steers && (mask.is_some() || !self.steering.is_neutral(vocabulary));
+        // The best of all tokens is also the best of those allowed, if it is one of them.
+        let stands = |mask: &[u32]| request.draw.temperature == 0.0 && is_allowed(mask, drawn as usize);
+        let adjusts = match self.executor_steers {
+            true => self.mask_is_late && mask.as_deref().is_some_and(|mask| !stands(mask)),
+            false => mask.is_some() || !self.steering.is_neutral(vocabulary),
+        };
         if !adjusts && request.logprobs.is_none() {
             return Ok(Ok((drawn, None)));
         }
@@ -287,6 +339,8 @@ impl Job {
                 prompt_tokens: self.prompt_tokens,
                 cached_tokens: self.cached_tokens,
                 matched_tokens: self.matched_tokens,
+                drafted_tokens: self.drafted_tokens,
+                accepted_tokens: self.accepted_tokens,
                 expert_hit_rate,
                 completion_tokens: self.tokens.len() - self.prompt_tokens,
                 queued: self.queued.unwrap_or(total),

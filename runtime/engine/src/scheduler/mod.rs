@@ -19,7 +19,9 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
 use crate::store::HeapStore;
-use crate::{EngineError, Executor, ExpertCounts, ImageLimits, Limits, Request, Sink, Store, SubmitError, images};
+use crate::{
+    EngineError, Executor, ExpertCounts, ImageLimits, Limits, Request, Sink, Speculation, Store, SubmitError, images,
+};
 use job::Job;
 use prefix_cache::PrefixCache;
 
@@ -30,11 +32,12 @@ pub struct SchedulerOptions {
     /// Host memory for the prefix cache's snapshots and spilled pages. It takes no more than half of what the loaded
     /// model leaves available. 0 switches the cache off.
     pub prefix_cache_bytes: usize,
+    pub speculation: Speculation,
 }
 
 impl Default for SchedulerOptions {
     fn default() -> SchedulerOptions {
-        SchedulerOptions { queue_requests: 256, prefix_cache_bytes: 8 << 30 }
+        SchedulerOptions { queue_requests: 256, prefix_cache_bytes: 8 << 30, speculation: Speculation::Auto }
     }
 }
 
@@ -63,6 +66,10 @@ pub struct Stats {
     pub cached_tokens: u64,
     pub generated_tokens: u64,
     pub steps: u64,
+    /// A round is counted once for each request in it.
+    pub rounds: u64,
+    pub drafted_tokens: u64,
+    pub accepted_tokens: u64,
     /// Times that a request gave up its pages, to be computed again later.
     pub preemptions: u64,
     /// `None` when no expert is offloaded.
@@ -161,7 +168,7 @@ impl Engine {
         let for_thread = shared.clone();
         let thread = open_store(executor.as_mut(), options.prefix_cache_bytes).and_then(|store| {
             let cache = PrefixCache::new(store, limits.pages, limits.page_tokens);
-            let run = move || worker::run(executor, limits, cache, options.prefix_cache_bytes > 0, &for_thread);
+            let run = move || worker::run(executor, limits, cache, options, &for_thread);
             let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
             thread.map_err(|error| EngineError(format!("cannot start a thread: {error}")))
         });

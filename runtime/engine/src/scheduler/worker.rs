@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use super::job::Job;
 use super::prefix_cache::PrefixCache;
-use super::{Health, Shared, Stats};
-use crate::{EngineError, Executor, Limits, Span};
+use super::{Health, SchedulerOptions, Shared, Stats};
+use crate::speculation::DepthChooser;
+use crate::{Chain, EngineError, Executor, Limits, MOST_BACKLOG, OPEN_DRAFT, Span, Speculation};
 
 /// After a chunk of prefill, decoding runs for the chunk's time divided by this, and at least one step.
 const PREFILL_TO_DECODE_TIME: u32 = 4;
@@ -29,10 +30,19 @@ struct Worker {
     cache: PrefixCache,
     caches: bool,
     decode_credit: Duration,
+    /// `None` when nothing is drafted.
+    depths: Option<DepthChooser>,
     stats: Stats,
 }
 
-pub(super) fn run(executor: Box<dyn Executor>, limits: Limits, cache: PrefixCache, caches: bool, shared: &Shared) {
+pub(super) fn run(
+    mut executor: Box<dyn Executor>,
+    limits: Limits,
+    cache: PrefixCache,
+    options: SchedulerOptions,
+    shared: &Shared,
+) {
+    let drafts = executor.drafter().is_some() && options.speculation != Speculation::Off;
     let mut worker = Worker {
         executor,
         limits,
@@ -40,7 +50,8 @@ pub(super) fn run(executor: Box<dyn Executor>, limits: Limits, cache: PrefixCach
         running: Vec::new(),
         retired: Vec::new(),
         cache,
-        caches,
+        caches: options.prefix_cache_bytes > 0,
+        depths: drafts.then(|| DepthChooser::new(options.speculation)),
         decode_credit: Duration::ZERO,
         stats: shared.lock().stats,
     };
@@ -129,8 +140,9 @@ impl Worker {
 
     /// Adds what a running job has computed to the prefix cache.
     fn remember(&mut self, index: usize) -> Result<(), EngineError> {
-        let job = &self.running[index];
+        let job = &mut self.running[index];
         if self.caches && job.writes_cache() && job.computed > 0 {
+            job.absorb(self.executor.as_mut(), job.computed - 1)?;
             let keys = job.keys(job.computed);
             self.cache.refresh(&keys, job.snapshot_points());
             self.cache.insert(self.executor.as_mut(), job.sequence, &keys, &job.pages)?;
@@ -208,7 +220,60 @@ impl Worker {
         }
         let decoding = self.running.iter().enumerate().filter(|(_, job)| job.is_decoding());
         let work: Vec<_> = decoding.map(|(index, job)| (index, job.tokens.len())).collect();
-        if work.is_empty() { Ok(()) } else { self.run(&work) }
+        if work.is_empty() {
+            return Ok(());
+        }
+        let (depth, started) = (self.make_room_for_drafts(&work)?, Instant::now());
+        let kept = if depth == 0 { self.run(&work).map(|()| vec![1; work.len()]) } else { self.round(&work, depth) }?;
+        self.depths.iter_mut().for_each(|depths| depths.observe(depth, &kept, started.elapsed().as_secs_f64()));
+        Ok(())
+    }
+
+    /// Returns how many drafts each job can have. Nothing is preempted for their sake.
+    fn make_room_for_drafts(&mut self, work: &[(usize, usize)]) -> Result<usize, EngineError> {
+        let mut depth = self.depths.as_ref().map_or(0, |depths| depths.choose(work.len()));
+        for &(index, end) in work {
+            let job = &mut self.running[index];
+            // The head starts from a hidden state, and there is none before the first token.
+            depth = if job.computed == 0 { 0 } else { depth.min(self.limits.context_tokens - end) };
+            if end + depth > job.pages.len() * self.limits.page_tokens {
+                job.pages.extend(self.cache.allocate()?);
+            }
+            depth = depth.min(job.pages.len() * self.limits.page_tokens - end);
+        }
+        Ok(depth)
+    }
+
+    /// Runs each job's last token with `depth` drafts after it. Returns the rows that each kept.
+    fn round(&mut self, work: &[(usize, usize)], depth: usize) -> Result<Vec<usize>, EngineError> {
+        let no_head = || EngineError("the executor has lost its draft head".into());
+        for &(index, end) in work {
+            self.running[index].constrain(self.executor.as_mut(), end)?;
+            self.running[index].tokens.resize(end + depth, OPEN_DRAFT);
+        }
+        let jobs = work.iter().map(|&(index, _)| &self.running[index]);
+        let chains = Vec::from_iter(jobs.map(|job| Chain { span: job.span(job.tokens.len()), absorbed: job.absorbed }));
+        let outcomes = self.executor.drafter().ok_or_else(no_head)?.round(&chains);
+        work.iter().for_each(|&(index, end)| self.running[index].tokens.truncate(end));
+        let mut kept = Vec::new();
+        for (&(index, end), verified) in work.iter().zip(outcomes?) {
+            let (job, first_row) = (&mut self.running[index], kept.len() * (depth + 1));
+            kept.push(job.accept(self.executor.as_mut(), first_row, &verified, self.limits.context_tokens)?);
+            self.stats.generated_tokens += (job.tokens.len() - end) as u64;
+        }
+        self.executor.drafter().ok_or_else(no_head)?.commit(&kept)?;
+        self.stats.rounds += work.len() as u64;
+        self.stats.drafted_tokens += (work.len() * depth) as u64;
+        self.stats.accepted_tokens += (kept.iter().sum::<usize>() - work.len()) as u64;
+        self.count_step().map(|()| kept)
+    }
+
+    fn count_step(&mut self) -> Result<(), EngineError> {
+        self.stats.steps += 1;
+        if self.stats.steps.is_multiple_of(EXPERT_COUNT_STEPS) {
+            self.stats.experts = self.executor.expert_counts()?;
+        }
+        Ok(())
     }
 
     fn preempt_youngest(&mut self) -> Result<(), EngineError> {
@@ -223,21 +288,28 @@ impl Worker {
 
     /// Runs each listed job up to the given length.
     fn run(&mut self, work: &[(usize, usize)]) -> Result<(), EngineError> {
-        work.iter().try_for_each(|&(index, end)| self.running[index].constrain(self.executor.as_mut(), end))?;
+        for &(index, end) in work {
+            let job = &mut self.running[index];
+            // The head catches up only when this step would overwrite a hidden state that it has yet to see.
+            if end - job.absorbed > MOST_BACKLOG {
+                job.absorb(self.executor.as_mut(), job.computed)?;
+            }
+            job.constrain(self.executor.as_mut(), end)?;
+        }
         let spans: Vec<Span> = work.iter().map(|&(index, end)| self.running[index].span(end)).collect();
         let drawn = self.executor.step(&spans)?;
         if drawn.len() != work.len() {
             return Err(EngineError(format!("a step of {} spans drew {} tokens", work.len(), drawn.len())));
         }
-        self.stats.steps += 1;
-        if self.stats.steps.is_multiple_of(EXPERT_COUNT_STEPS) {
-            self.stats.experts = self.executor.expert_counts()?;
-        }
+        self.count_step()?;
         for (row, (&(index, end), token)) in work.iter().zip(drawn).enumerate() {
             let job = &mut self.running[index];
             let before = job.tokens.len();
             job.advance(self.executor.as_mut(), row, end, token, self.limits.context_tokens)?;
             self.stats.generated_tokens += (job.tokens.len() - before) as u64;
+            if end - job.absorbed > MOST_BACKLOG {
+                job.absorb(self.executor.as_mut(), end - 1)?;
+            }
         }
         Ok(())
     }

@@ -81,7 +81,8 @@ impl Stage {
 }
 
 /// Without the prefix cache a prompt is one step, so that each step takes one token of the script.
-pub const UNCACHED: SchedulerOptions = SchedulerOptions { queue_requests: 1, prefix_cache_bytes: 0 };
+pub const UNCACHED: SchedulerOptions =
+    SchedulerOptions { queue_requests: 1, prefix_cache_bytes: 0, speculation: sinter_engine::Speculation::Off };
 
 struct Scripted {
     stage: Arc<Stage>,
