@@ -51,10 +51,10 @@ struct Shared {
 // The warp starts copying its tokens from FIRST on, where lane i names token i. Tokens from `keys` and columns from
 // `columns` to COLUMNS become zero.
 template <class S, int FIRST, int COLUMNS, class T>
-DEVICE void fetch(T& tile, const bf16* pool, int columns, u32 token, int keys) {
+DEVICE void fetch(T& tile, const typename S::Cached* pool, int columns, u32 token, int keys) {
   UNROLL for (int first = FIRST; first < 16; first += 4) {
     const int key = first + lane_index() / 8;
-    const bf16* start = pool + (u64)shuffle(token, key) * (S::KV_HEADS * S::HEAD_SIZE);
+    const auto* start = pool + (u64)shuffle(token, key) * (S::KV_HEADS * S::HEAD_SIZE);
     UNROLL for (int line = 0; line < COLUMNS; line += 64) {
       const int column = line + lane_index() % 8 * 8;
       const bool inside = S::HEAD_SIZE == S::WIDTH || column < columns;
@@ -195,10 +195,10 @@ DEVICE void run(const Args& args) {
   const auto look_up = [&](int first) {
     return cache_token<S>(args, place.sequence, list.position(lesser(first + 16 * warp_index() + lane % 16, end - 1)));
   };
-  const bf16* keys = args.keys + kv_head * S::HEAD_SIZE;
-  const bf16* values = args.values + kv_head * S::HEAD_SIZE + first_column;
+  const auto* keys = (const typename S::Cached*)args.keys + kv_head * S::HEAD_SIZE;
+  const auto* values = (const typename S::Cached*)args.values + kv_head * S::HEAD_SIZE + first_column;
   const auto prefetch = [&](u32 token) {
-    const bf16* start = (lane < 16 ? keys + first_column : values) + (u64)token * (S::KV_HEADS * S::HEAD_SIZE);
+    const auto* start = (lane < 16 ? keys + first_column : values) + (u64)token * (S::KV_HEADS * S::HEAD_SIZE);
     UNROLL for (int column = 0; column < S::COLUMNS; column += LINE) {
       if (S::HEAD_SIZE == S::WIDTH || column < columns) prefetch_l2(start + column);
     }
@@ -216,7 +216,7 @@ DEVICE void run(const Args& args) {
   Running<S> running;
   NO_UNROLL for (int first = begin; first < end; first += ROUND_KEYS) {
     const int left = end - first - 16 * warp_index(), next = first + ROUND_KEYS;
-    const bf16* key = keys + (u64)shuffle(token, fragment_row()) * (S::KV_HEADS * S::HEAD_SIZE);
+    const auto* key = keys + (u64)shuffle(token, fragment_row()) * (S::KV_HEADS * S::HEAD_SIZE);
     Words4 runs[RUNS];
     UNROLL for (int k = 0; k < RUNS; k++) runs[k] = load_run<S::HEAD_SIZE>(key, 32 * k, true);
     fetch<S, 8, S::WIDTH>(own.fetched.later_keys, keys, S::HEAD_SIZE, token, left);

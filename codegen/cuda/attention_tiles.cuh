@@ -2,7 +2,7 @@
 //
 // The shape S has HEADS, KV_HEADS and HEAD_SIZE; WIDTH, which is the head size padded to 64; LOG2_SCALE, which is the
 // scale times log2(e); SELECTED blocks of BLOCK_TOKENS, where 0 blocks means that every token is seen; and for prefill,
-// TILE_KEYS.
+// TILE_KEYS. `Cached` is the type of its keys and values.
 #pragma once
 #include "step.cuh"
 #include "warp_tiles.cuh"
@@ -17,8 +17,8 @@ struct Args {
   u8* scratch;
   u32* tickets;
   const bf16* query;
-  const bf16* keys;
-  const bf16* values;
+  const void* keys;
+  const void* values;
   bf16* output;
   const i64* selected;
 };
@@ -63,8 +63,8 @@ DEVICE void fetch_tiles(const Args& args, Tile<S::TILE_KEYS, S::WIDTH>& keys, Ti
     UNROLL for (int line = 0; line < S::WIDTH; line += 64) {
       const int column = line + thread_index() % 8 * 8;
       const bool inside = S::HEAD_SIZE == S::WIDTH || column < S::HEAD_SIZE;
-      copy_async(&keys.at[row][column], args.keys + start + (inside ? column : 0), inside);
-      copy_async(&values.at[row][column], args.values + start + (inside ? column : 0), inside);
+      copy_async(&keys.at[row][column], (const typename S::Cached*)args.keys + start + (inside ? column : 0), inside);
+      copy_async(&values.at[row][column], (const typename S::Cached*)args.values + start + (inside ? column : 0), inside);
     }
   }
 }

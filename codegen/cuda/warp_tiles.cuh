@@ -1,7 +1,7 @@
 // Tensor-core products of one warp, whose 16 rows stay in registers while the other operand is a tile in shared memory.
 // A lane's place in a fragment is its row `g` and its pair of columns `t`, as `mma` describes.
 #pragma once
-#include "simt.cuh"
+#include "narrow_cache.cuh"
 
 namespace warp_tiles {
 
@@ -50,10 +50,10 @@ DEVICE void multiply_transposed(float (&left)[4], float (&right)[4], const u32 (
 
 // A lane's 8 of the 32 elements of a row from `first`, or zeros. The order within a dot product does not matter, so
 // these serve `multiply_runs` with no trip through shared memory.
-template <int SIZE>
-DEVICE Words4 load_run(const bf16* row, int first, bool valid) {
+template <int SIZE, class T>
+DEVICE Words4 load_run(const T* row, int first, bool valid) {
   const int column = first + lane_index() % 4 * 8;
-  return valid && (SIZE % 32 == 0 || column < SIZE) ? *(const Words4*)(row + column) : Words4{};
+  return valid && (SIZE % 32 == 0 || column < SIZE) ? load_eight(row + column) : Words4{};
 }
 
 // c[i][j] += the dot product of row i and row j, over 32 elements. `upper` and `lower` hold rows i = g and g + 8.

@@ -41,7 +41,8 @@ impl Emitter<'_, '_> {
         let Op::Attention { key, scale, blocks, .. } = self.graph.node(node).op else { unreachable!() };
         let (own, kv_heads) = (&self.graph.node(node).shape, self.graph.node(key).shape[0]);
         let blocks = blocks.and_then(|blocks| self.block_shape(blocks));
-        let shape = AttentionShape { heads: own[0], kv_heads, head_size: own[1], scale, blocks };
+        let narrow_cache = self.resources.is_narrow(Pool::Keys(node));
+        let shape = AttentionShape { heads: own[0], kv_heads, head_size: own[1], scale, blocks, narrow_cache };
         let (keys, values) = (self.pool(Pool::Keys(node)), self.pool(Pool::Values(node)));
         let [query, output, selected] = [query, output, selected.unwrap_or(output)].map(Operand::Buffer);
         Ok(connect(recipes::attention(&self.context(), &shape)?, &[query, keys, values, output, selected]))
@@ -50,7 +51,8 @@ impl Emitter<'_, '_> {
     pub fn whole_attention(&mut self, node: ValueId, [query, keys, values]: [BufferId; 3], output: BufferId) -> Stages {
         let Op::WholeAttention { key, scale, .. } = self.graph.node(node).op else { unreachable!() };
         let (own, kv_heads) = (&self.graph.node(node).shape, self.graph.node(key).shape[0]);
-        let shape = AttentionShape { heads: own[0], kv_heads, head_size: own[1], scale, blocks: None };
+        let shape =
+            AttentionShape { heads: own[0], kv_heads, head_size: own[1], scale, blocks: None, narrow_cache: false };
         let recipe = recipes::whole_attention(&self.context(), &shape, self.options.has_warp_groups())?;
         Ok(connect(recipe, &[query, keys, values, output].map(Operand::Buffer)))
     }

@@ -32,6 +32,8 @@ pub struct CompileOptions {
     pub cpu_experts: bool,
     /// The host fetches the rows of streamed tables for each step, instead of holding the whole table.
     pub stage_tables: bool,
+    /// Attention keeps its keys and values in 8 bits.
+    pub narrow_cache: bool,
     /// Routers still run, but experts are chosen by `Arg::RoutingTrace`.
     pub replay_routing: bool,
     /// Names from `sinter_lowering::OPTIONAL_PASSES`.

@@ -36,6 +36,7 @@ pub(crate) struct Resources<'a> {
     pub warnings: Vec<String>,
     /// The rows that a ring must hold beyond its reach: those of one sequence in a decode step.
     span_rows: usize,
+    narrow_cache: bool,
     pub page_tokens: usize,
     pub pages_per_sequence: usize,
 }
@@ -61,6 +62,7 @@ impl<'a> Resources<'a> {
             staged,
             inputs,
             warnings,
+            narrow_cache: options.narrow_cache,
             span_rows: if graph.entry(DRAFT_ENTRY).is_some() { DECODE_ROWS } else { 1 },
             page_tokens,
             pages_per_sequence,
@@ -194,7 +196,12 @@ impl<'a> Resources<'a> {
         self.add_state(Key::Node(node), State::PerSequence { bytes: 4 * elements })
     }
 
-    /// A pool of bf16 entries, with the tokens that share an entry and the elements of each.
+    /// Whether its elements are `fp8` instead of `bf16`. Block keys never are: they are few, and choose what is seen.
+    pub fn is_narrow(&self, pool: Pool) -> bool {
+        self.narrow_cache && !matches!(pool, Pool::BlockKeys(_))
+    }
+
+    /// A pool, with the tokens that share an entry and the elements of each.
     pub fn pool(&mut self, pool: Pool) -> (Arg, usize, usize) {
         let (Pool::Keys(node) | Pool::Values(node) | Pool::BlockKeys(node)) = pool;
         let (tokens, value) = match (pool, &self.graph.node(node).op) {
@@ -203,7 +210,7 @@ impl<'a> Resources<'a> {
             _ => unreachable!("only attention and block selection have pools"),
         };
         let elements = self.graph.node(value).elements();
-        let bytes = self.page_tokens / tokens * elements * 2;
+        let bytes = self.page_tokens / tokens * elements * if self.is_narrow(pool) { 1 } else { 2 };
         (self.add_state(Key::Pool(pool), State::PerPage { bytes }), tokens, elements)
     }
 }

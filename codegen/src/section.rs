@@ -172,7 +172,8 @@ impl<'a> SectionWriter<'a> {
             }
             Target::Pool(pool) => {
                 let (arg, tokens, elements) = out.resources.pool(pool);
-                let (pool, pages) = (out.fixed(arg, "bf16*", "pool"), out.fixed(Arg::Pages, "const u32*", "pages"));
+                let pointer = if out.resources.is_narrow(pool) { "fp8*" } else { "bf16*" };
+                let (pool, pages) = (out.fixed(arg, pointer, "pool"), out.fixed(Arg::Pages, "const u32*", "pages"));
                 let (page_tokens, per_sequence) = (out.resources.page_tokens, out.resources.pages_per_sequence);
                 let token = format!("paged_token<{page_tokens}, {per_sequence}>({pages}, at.sequence, at.position)");
                 let guard = if tokens > 1 { format!("if ((at.position + 1) % {tokens} == 0) ") } else { String::new() };

@@ -32,7 +32,8 @@ pub(crate) fn traffic(graph: &Graph, resources: &Resources, launch: &Launch) -> 
             bytes_per_position = 2 * graph.node(*key).elements() / block_tokens
         }
         (_, Op::Attention { key, blocks, .. }) => {
-            bytes_per_position = 2 * 2 * graph.node(*key).elements();
+            let element_bytes = if resources.is_narrow(sinter_lowering::Pool::Keys(launch.value)) { 1 } else { 2 };
+            bytes_per_position = 2 * element_bytes * graph.node(*key).elements();
             if let Some(blocks) = blocks.map(|blocks| graph.node(blocks))
                 && let Op::SelectBlocks { block_tokens, .. } = blocks.op
             {

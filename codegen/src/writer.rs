@@ -102,6 +102,7 @@ impl Writer {
         text += &format!("KERNEL(KERNEL_NAME, {threads}, {min_blocks}, Args) {{\n{}}}\n", self.body);
         let operands: Vec<_> = self.fields.into_iter().map(|(operand, ..)| operand).collect();
         let mut headers = vec!["decode.cuh", "section.cuh", header];
+        headers.extend(text.contains("fp8*").then_some("narrow_cache.cuh"));
         headers.extend(operands.contains(&Operand::Fixed(Arg::ExpertCache)).then_some("expert_cache.cuh"));
         Emitted { label, headers, text: indent(&text), threads, shared_bytes: self.shared_bytes, grid, operands }
     }

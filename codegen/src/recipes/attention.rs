@@ -9,6 +9,8 @@ pub struct AttentionShape {
     pub head_size: usize,
     pub scale: f32,
     pub blocks: Option<BlockShape>,
+    /// Keys and values are `fp8`, of `narrow_cache.cuh`, instead of `bf16`.
+    pub narrow_cache: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +30,7 @@ const MAX_SPLITS: usize = 64;
 /// already written; 3 output, as the query; and with `blocks`, 4 the result of `select_blocks`.
 pub fn attention(context: &Context, shape: &AttentionShape) -> Result<Recipe, String> {
     context.check()?;
-    let AttentionShape { heads, kv_heads, head_size, scale, blocks } = *shape;
+    let AttentionShape { heads, kv_heads, head_size, scale, blocks, narrow_cache } = *shape;
     check_size("attention's key and value heads", kv_heads, 1, 256)?;
     check_size("attention's query heads", heads, kv_heads, 1024)?;
     check_size("attention's head size", head_size, 8, 256)?;
@@ -44,7 +46,8 @@ pub fn attention(context: &Context, shape: &AttentionShape) -> Result<Recipe, St
     let group = heads / kv_heads;
     let width = head_size.next_multiple_of(64);
     let BlockShape { block_tokens, count } = blocks.unwrap_or(BlockShape { block_tokens: 1, count: 0 });
-    let members = format!("static constexpr float LOG2_SCALE = {log2_scale:e}f;");
+    let cached = if narrow_cache { "fp8" } else { "bf16" };
+    let members = format!("using Cached = {cached};\nstatic constexpr float LOG2_SCALE = {log2_scale:e}f;");
     let constants = [
         ("HEADS", heads),
         ("KV_HEADS", kv_heads),

@@ -4,7 +4,7 @@ use crate::rig::*;
 
 fn shape(heads: usize, kv_heads: usize, head_size: usize, blocks: Option<(usize, usize)>) -> AttentionShape {
     let blocks = blocks.map(|(block_tokens, count)| BlockShape { block_tokens, count });
-    AttentionShape { heads, kv_heads, head_size, scale: 1.0 / (head_size as f32).sqrt(), blocks }
+    AttentionShape { heads, kv_heads, head_size, scale: 1.0 / (head_size as f32).sqrt(), blocks, narrow_cache: false }
 }
 
 /// A random selection for a row, and the positions that it then sees.

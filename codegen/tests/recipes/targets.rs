@@ -16,7 +16,10 @@ fn full_size_recipes() -> Vec<Recipe> {
     for context in [decode, prefill] {
         recipes.push(select_blocks(&context, &crate::select_blocks::shape(4, 128, 4, 512)));
         for (heads, kv_heads, head_size, blocks) in [(24, 2, 256, blocks), (16, 2, 256, None), (9, 3, 64, None)] {
-            recipes.push(attention(&context, &AttentionShape { heads, kv_heads, head_size, scale: 0.0625, blocks }));
+            recipes.push(attention(
+                &context,
+                &AttentionShape { heads, kv_heads, head_size, scale: 0.0625, blocks, narrow_cache: false },
+            ));
         }
     }
     recipes.into_iter().map(Result::unwrap).collect()

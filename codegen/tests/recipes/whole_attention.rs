@@ -23,7 +23,14 @@ fn every_row_attends_to_every_row_of_the_step() {
     let context = context(false, 600, 64, 600);
     for (heads, kv_heads, head_size, lengths) in [(2, 1, 72, &[1, 128, 530][..]), (3, 3, 8, &[65]), (1, 1, 128, &[200])]
     {
-        let shape = AttentionShape { heads, kv_heads, head_size, scale: (head_size as f32).powf(-0.5), blocks: None };
+        let shape = AttentionShape {
+            heads,
+            kv_heads,
+            head_size,
+            scale: (head_size as f32).powf(-0.5),
+            blocks: None,
+            narrow_cache: false,
+        };
         for warp_groups in [false, true] {
             let recipe = whole_attention(&context, &shape, warp_groups);
             for rig in rigs_for(recipe, warp_groups) {

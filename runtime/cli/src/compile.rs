@@ -63,6 +63,7 @@ pub fn run(flags: Flags) -> Result<bool> {
         offload_experts: !matches!(plan.moe_strategy, MoeStrategy::Auto | MoeStrategy::Fused),
         cpu_experts: plan.moe_strategy.uses_cpu(),
         stage_tables: plan.ple_backend == TableBackend::Disk,
+        narrow_cache: plan.kv_cache_dtype,
         replay_routing: false,
         disabled_passes: plan.no_pass.into_iter().filter(|name| name != DEPENDENT_LAUNCH).collect(),
     };

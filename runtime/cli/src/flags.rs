@@ -119,6 +119,10 @@ pub struct PlanFlags {
     /// Read the rows of n-gram tables from the checkpoint's files, or hold them in pinned memory
     #[arg(long, value_name = "WHERE", default_value = "disk", value_parser = one_of(BACKENDS))]
     pub ple_backend: TableBackend,
+    /// How the GPU keeps keys and values; fp8 takes half the memory, and changes results
+    #[arg(long, value_name = "TYPE", default_value = "bf16", action = clap::ArgAction::Set)]
+    #[arg(value_parser = one_of(&[("bf16", false), ("auto", false), ("fp8", true), ("fp8_e4m3", true)]))]
+    pub kv_cache_dtype: bool,
     /// Switch an optimisation off; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = passes())]
     pub no_pass: Vec<String>,
@@ -219,6 +223,7 @@ impl EngineFlags {
             device_share: self.memory_ratio,
             host_bytes: self.ram_limit,
             pinned_bytes: self.pin_limit,
+            narrow_cache: self.plan.kv_cache_dtype,
             embeddings_on_host: self.embed_weights,
             reserved_tokens: self.kv_reserve_tokens,
             capacity_tokens: self.num_tokens,

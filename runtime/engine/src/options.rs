@@ -69,6 +69,8 @@ pub struct EngineOptions {
     pub pinned_bytes: Option<u64>,
     /// Tables that are only gathered from stay in pinned memory, like streamed ones.
     pub embeddings_on_host: bool,
+    /// The GPU keeps keys and values as 8-bit floats.
+    pub narrow_cache: bool,
     /// The GPU's pages hold at least this many tokens, which is also the default context.
     pub reserved_tokens: Option<usize>,
     /// The GPU's pages hold this many tokens, rounded up to a page. It is the default context, and the longest.
@@ -105,6 +107,7 @@ impl Default for EngineOptions {
             host_bytes: None,
             pinned_bytes: None,
             embeddings_on_host: false,
+            narrow_cache: false,
             reserved_tokens: None,
             capacity_tokens: None,
             image_min_tokens: None,

@@ -2,6 +2,7 @@
 
 mod cpu_experts;
 mod full_size;
+mod narrow_cache;
 
 use std::sync::Arc;
 

@@ -67,6 +67,7 @@ impl Candidate {
             offload_experts: offload,
             cpu_experts: offload && options.moe_strategy.uses_cpu(),
             stage_tables: options.table_backend == TableBackend::Disk,
+            narrow_cache: options.narrow_cache,
             replay_routing: options.routing_trace.is_some(),
             disabled_passes: options.disabled_passes.iter().filter(|name| *name != DEPENDENT_LAUNCH).cloned().collect(),
         };
