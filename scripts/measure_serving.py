@@ -25,7 +25,25 @@ RULES: dict[str, Json] = {
     "greedy": {"temperature": 0, "presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1},
     "sampled": {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5, "repetition_penalty": 1.05},
 }
-WORDS = "the of a file line test value returns error and is in with function path read not".split()
+WORDS = [
+    "the",
+    "of",
+    "a",
+    "file",
+    "line",
+    "test",
+    "value",
+    "returns",
+    "error",
+    "and",
+    "is",
+    "in",
+    "with",
+    "function",
+    "path",
+    "read",
+    "not",
+]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from server import Json, serve
 
 TESTS = Path(__file__).resolve().parent.parent
 GOLDENS = sorted(path.stem for path in (TESTS / "golden" / "real").glob("*.json"))
+CALLS_TOOLS = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def read_golden(folder: str, name: str) -> Json:
@@ -29,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--only", choices=GOLDENS, help="test one model")
     parser.add_argument("--model", help="with --only, a folder to use in place of the hub id")
-    parser.add_argument("--no-openai", action="store_true", help="skip the chats, which need it")
+    parser.add_argument("--no-openai", action="store_true", help="skip what needs the openai and anthropic packages")
     arguments = parser.parse_args()
     if arguments.model and not arguments.only:
         parser.error("--model needs --only")
@@ -41,9 +42,10 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     if arguments.no_openai:
-        print("skipped: the chats through the openai client")
+        print("skipped: the chats through the official clients")
     else:
         import openai_chat
+        import sdk_tools
     for name in [arguments.only] if arguments.only else GOLDENS:
         golden = read_golden("real-unmasked", name)
         flags = ["--device", arguments.device, "--max-context", "1024"]
@@ -57,6 +59,9 @@ def main() -> None:
                     openai_chat.check_chat(server, f"{name} {number}", case)
             if not arguments.no_openai:
                 openai_chat.check_refusal(server)
+            if not arguments.no_openai and golden["repo"] == CALLS_TOOLS:
+                sdk_tools.check_openai(server)
+                sdk_tools.check_anthropic(server)
     print("passed")
 
 

@@ -75,22 +75,40 @@ async function send(content) {
   conversation.push(question, reply);
 }
 
+function size(bytes) {
+  const power = Math.min(Math.max(Math.floor(Math.log2(bytes) / 10), 1), 3);
+  return `${(bytes / 1024 ** power).toFixed(1)} ${["KiB", "MiB", "GiB"][power - 1]}`;
+}
+
+function showMemory(lines, snapshotBytes) {
+  const planned = lines.map((line) => line.match(/^sinter:memory_bytes\{.*,place="(\w+)",part="([^"]*)"\} (\d+)$/));
+  const rows = [...planned.filter(Boolean).map((found) => found.slice(1)), ["host", "snapshots in use", snapshotBytes]];
+  byId("parts").replaceChildren();
+  for (const [place, part, bytes] of rows) {
+    const row = add(byId("parts"), "tr");
+    [place, part, size(bytes)].forEach((text) => add(row, "td", "", text));
+  }
+}
+
 async function refresh() {
   try {
     const model = (await (await call("v1/models")).json()).data[0];
     const lines = (await (await call("metrics")).text()).split("\n");
-    const metric = (name) => Number(lines.find((line) => line.startsWith(`${name}{`)).split(" ").pop());
+    const metric = (name) => Number(lines.find((line) => line.startsWith(`${name}{`))?.split(" ").pop());
     const percent = (share) => `${(100 * (share || 0)).toFixed(0)}%`;
     const sample = { tokens: metric("vllm:generation_tokens_total"), seconds: performance.now() / 1000 };
     const speed = lastSample ? (sample.tokens - lastSample.tokens) / (sample.seconds - lastSample.seconds) : 0;
     lastSample = sample;
+    const [hits, misses] = ["hits", "misses"].map((kind) => metric(`sinter:expert_cache_${kind}_total`));
+    byId("experts").parentElement.hidden = Number.isNaN(hits);
+    showMemory(lines, metric("sinter:snapshot_bytes"));
     const figures = {
       model: model.id,
       speed: Math.max(speed, 0).toFixed(1),
       requests: `${metric("vllm:num_requests_running")} / ${metric("vllm:num_requests_waiting")}`,
       context: model.max_model_len.toLocaleString(),
       pages: percent(metric("vllm:kv_cache_usage_perc")),
-      snapshots: `${(metric("sinter:snapshot_bytes") / 2 ** 20).toFixed(0)} MiB`,
+      experts: percent(hits / (hits + misses)),
       hits: percent(metric("vllm:prefix_cache_hits_total") / metric("vllm:prefix_cache_queries_total")),
       status: "",
     };

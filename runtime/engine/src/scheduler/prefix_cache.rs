@@ -46,7 +46,16 @@ impl PrefixCache {
 
     /// The part of the store that is in use.
     pub fn stored(&self) -> StoreSize {
+        #[cfg(test)]
+        self.assert_no_slot_is_lost();
         StoreSize { snapshots: self.snapshot_slots.held(), pages: self.page_slots.held(), ..self.store.size() }
+    }
+
+    #[cfg(test)]
+    fn assert_no_slot_is_lost(&self) {
+        let spilled = self.tree.nodes().filter(|(_, node)| matches!(node.place, Place::Spilled { .. })).count();
+        let snapshots = self.tree.nodes().map(|(_, node)| node.snapshots.len()).sum();
+        assert_eq!((self.page_slots.held(), self.snapshot_slots.held()), (spilled, snapshots));
     }
 
     /// The longest prefix of `keys` that can be resumed, and the length of the longest that is known.

@@ -142,6 +142,19 @@ fn cancelled_request_stops_within_a_step() {
 }
 
 #[test]
+fn retry_resumes_where_the_cancelled_prefill_stopped() {
+    let (engine, steps, gate) = start_gated(Mock::new(1, 8, 100, true), SchedulerOptions::default());
+    let mut leaving = Client::submit(&engine, reusing(&prompt(1, 100), 1)).unwrap();
+    gate.send(()).unwrap();
+    while steps.lock().unwrap().len() < 2 {
+        std::thread::yield_now();
+    }
+    leaving.ticket = None;
+    drop(gate);
+    assert_eq!(run(&engine, reusing(&prompt(1, 100), 1)).unwrap().1.cached_tokens, 16);
+}
+
+#[test]
 fn sink_that_refuses_a_token_cancels() {
     let (engine, (sender, events)) = (start(Mock::new(1, 8, 100, false)), channel());
     let _ticket = engine.submit(Request::new(vec![1], 50), Box::new(move |event| sender.send(event).is_err())).unwrap();

@@ -128,14 +128,14 @@ impl TextModel {
             Input::Chat(conversation) => {
                 let renderer = self.renderer.as_ref().ok_or_else(no_template)?;
                 let text = renderer.render(conversation, &self.tokenizer.shield)?;
-                let tokens = encode_within(&text, context_tokens, |text| self.encode_rendered(text))?;
+                let tokens = encode_within(&text, context_tokens, |text| self.encode_rendered(text, context_tokens))?;
                 Ok(Prompt { tokens, reasoning: text.trim_end().ends_with(THINK_OPEN) })
             }
         }
     }
 
     /// Works a message at a time, so that those of earlier turns are already known.
-    pub(crate) fn encode_rendered(&self, text: &str) -> Result<Vec<u32>, String> {
+    pub(crate) fn encode_rendered(&self, text: &str, context_tokens: Option<usize>) -> Result<Vec<u32>, String> {
         let spellings = self.end_tokens.iter().filter_map(|&token| self.tokenizer.separator(token));
         let mut cuts: Vec<_> = spellings.flat_map(|spelling| text.match_indices(spelling).map(|(at, _)| at)).collect();
         cuts.extend([0, text.len()]);
@@ -143,7 +143,8 @@ impl TextModel {
         cuts.dedup();
         let mut tokens = Vec::new();
         for message in cuts.windows(2).map(|ends| &text[ends[0]..ends[1]]) {
-            tokens.extend_from_slice(&self.memo.tokens(message, || self.tokenizer.encode_shielded(message))?);
+            let room = context_tokens.unwrap_or(usize::MAX).saturating_sub(tokens.len());
+            tokens.extend_from_slice(&self.memo.tokens(message, room, || self.tokenizer.encode_shielded(message))?);
         }
         Ok(tokens)
     }

@@ -1,5 +1,6 @@
 //! Starting, guarding, losing clients and stopping.
 
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
@@ -93,6 +94,23 @@ fn only_listed_origins_may_call() {
     other.assert_error(403, "--cors-origins");
     assert!(!other.head.contains("access-control"));
     assert_eq!(from("GET /v1/models", &format!("http://{}", live.client.0)).status, 200);
+}
+
+#[test]
+fn a_connection_that_never_ends_its_headers_is_closed() {
+    let server =
+        Server::bind(model(), ServerOptions { header_timeout: Duration::from_millis(50), ..options() }).unwrap();
+    let mut stream = TcpStream::connect(server.address()).unwrap();
+    stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+    stream.write_all(b"POST /v1/messages HTTP/1.1\r\nHost: a").unwrap();
+    stream.read_to_end(&mut Vec::new()).unwrap();
+}
+
+#[test]
+fn padding_rows_are_never_sampled() {
+    let (live, padding) = (Live::start(), (VOCABULARY - 1).to_string());
+    let request = json!({"prompt": "Hi", "temperature": 0, "logit_bias": {padding: 100}});
+    assert_eq!(live.whole("/v1/completions", &request, "fine")["choices"][0]["text"], "fine");
 }
 
 #[test]

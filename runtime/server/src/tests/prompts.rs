@@ -143,6 +143,33 @@ fn marks_do_not_change_how_ordinary_text_is_tokenised() {
 }
 
 #[test]
+fn tokenising_by_message_changes_no_token() {
+    let (model, message) = (model(), "<|im_start|>user\n the  other \n<|im_end|>\n\n");
+    for text in [String::new(), message.repeat(3), format!("<|im_end|><|endoftext|> {message}e\u{301}")] {
+        assert_eq!(model.encode_rendered(&text, None), model.tokenizer.encode_shielded(&text));
+    }
+}
+
+#[test]
+fn a_long_history_gets_few_snapshots_and_each_was_taken_by_an_earlier_turn() {
+    let (model, mut messages, mut taken) =
+        (model(), vec![json!({"role": "system", "content": "#".repeat(300)})], vec![]);
+    for turn in 0..40 {
+        messages.push(json!({"role": "user", "content": "#".repeat(1500)}));
+        let request = json!({"messages": messages});
+        let conversation = read_conversation(&Fields::of_body(&request).unwrap()).unwrap();
+        let points = model.branch_points(&conversation, &tokens(&model, &request).unwrap());
+        let fresh = points.iter().filter(|point| !taken.contains(*point)).count();
+        assert!(
+            fresh == if turn == 0 { 2 } else { 1 } && (2 + turn.min(12) / 4..=10).contains(&points.len()),
+            "{points:?}"
+        );
+        taken.extend(points);
+        messages.push(json!({"role": "assistant", "content": "Go on."}));
+    }
+}
+
+#[test]
 fn every_byte_of_the_vocabulary_decodes_to_itself() {
     let model = model();
     let all: String = (0..0x800).chain([0x4E2D, 0x1F600]).filter_map(char::from_u32).collect();
