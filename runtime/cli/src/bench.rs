@@ -74,6 +74,9 @@ pub fn run(flags: Flags) -> Result<()> {
         }
     }
     if let Speculation::Depth(depth) = drafts.mode {
+        if !flags.profile.is_empty() {
+            terminal::note(sinter_engine::profile_round(executor.as_mut(), depth)?);
+        }
         let report = report_rounds(executor.as_mut(), &options, (depth, flags.assumed_tokens), flags.runs, flags.json)?;
         return Ok(terminal::result(report)?);
     }

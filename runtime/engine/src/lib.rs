@@ -42,7 +42,9 @@ pub use request::*;
 pub use routing_spread::distinct_experts;
 pub use routing_trace::RoutingTrace;
 pub use scheduler::{Engine, Health, SchedulerOptions, Stats, Ticket};
-pub use speculation::{Chain, Drafter, MOST_BACKLOG, OPEN_DRAFT, RoundReport, Speculation, Verified, bench_rounds};
+pub use speculation::{
+    Chain, Drafter, MOST_BACKLOG, OPEN_DRAFT, RoundReport, Speculation, Verified, bench_rounds, profile_round,
+};
 pub use steering::Steering;
 pub use store::{Direction, Store, StoreSize};
 pub use trace_bench::{Timed, TraceReport, bench_trace};

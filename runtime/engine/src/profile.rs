@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Instant;
 
+use crate::bench::median;
 use crate::sampling::random_bits;
 use crate::{Draw, EngineError, Executor, ExpertCounts, LaunchTime, Span};
 
@@ -107,15 +108,16 @@ fn measure<'a>(
             profiles.push(executor.profile(&spans)?);
         }
     }
-    let median = |mut seconds: Vec<f64>| {
-        seconds.sort_by(f64::total_cmp);
-        seconds[(seconds.len() - 1) / 2]
-    };
+    Ok(StepProfile { title, seconds: median(&mut wholes), launches: typical_times(&profiles) })
+}
+
+/// Each launch with the median of its times in several runs.
+pub(crate) fn typical_times(runs: &[Vec<LaunchTime>]) -> Vec<LaunchTime> {
     let typical = |(index, time): (usize, &LaunchTime)| LaunchTime {
-        seconds: median(profiles.iter().map(|profile| profile[index].seconds).collect()),
+        seconds: median(&mut Vec::from_iter(runs.iter().map(|run| run[index].seconds))),
         ..time.clone()
     };
-    Ok(StepProfile { title, seconds: median(wholes), launches: profiles[0].iter().enumerate().map(typical).collect() })
+    runs[0].iter().enumerate().map(typical).collect()
 }
 
 impl fmt::Display for Profile {

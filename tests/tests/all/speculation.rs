@@ -364,7 +364,8 @@ fn the_scheduler_gives_the_tokens_of_plain_decoding() {
     let requests = |_| {
         let request = |(case, draw): (usize, Draw)| {
             let prompt = Vec::from_iter((0..[1, 50, 150, 50, 50, 50][case]).map(|at| at * 5 % 8));
-            let mut request = Request { draw, ..Request::new(prompt, if case == 2 { 100 } else { 24 }) };
+            let mut request =
+                Request { draw, reuse_prefix: true, ..Request::new(prompt, if case == 2 { 100 } else { 24 }) };
             match case {
                 1 => request.penalties = Penalties { presence: 0.5, frequency: 0.1, repetition: 1.1 },
                 3 => request.constraint = Some(Box::new(LowAfterOdd(0))),
@@ -418,5 +419,8 @@ fn sampled_tokens_have_the_distribution_of_the_model() {
     // In standard deviations. The same count must be able to tell the model from its head.
     assert!(chi_square_excess(0.0).abs() < 3.5 && chi_square_excess(0.4) > 20.0, "{}", chi_square_excess(0.0));
     let stats = engine.stats();
-    assert!(2 * stats.accepted_tokens > stats.drafted_tokens, "{stats:?}");
+    assert!(
+        (1..3).contains(&(4 * stats.accepted_tokens / stats.drafted_tokens)),
+        "drafts must stand and fall: {stats:?}"
+    );
 }

@@ -17,7 +17,7 @@ use super::plan::{ALIGN, Machine};
 use super::steering::STEERING_BYTES;
 use super::step::{self, DETOURS_OFFSET, ROW_BYTES, ROWS_OFFSET, Row};
 use crate::speculation::{MOST_BACKLOG, MOST_DRAFTS, check_commit, check_round};
-use crate::{Chain, Drafter, EngineError, EngineOptions, Limits, Span, Verified};
+use crate::{Chain, Drafter, EngineError, EngineOptions, LaunchTime, Limits, Span, Verified};
 
 const STEP_BYTES: usize = (ROWS_OFFSET + DECODE_ROWS * ROW_BYTES).next_multiple_of(ALIGN);
 
@@ -199,6 +199,13 @@ impl GpuExecutor {
         commands
     }
 
+    /// Each chain has `rows`.
+    fn commit_commands(&self, head: &Head, kept: &[usize], rows: usize) -> Vec<Command> {
+        let packed =
+            kept.iter().enumerate().map(|(chain, kept)| ((chain * rows + 16 * kept) as u64) << (8 * chain)).sum();
+        self.launches(&head.routines.commit, kept.len(), |arg| (arg == Arg::Round(RoundArg::Kept)).then_some(packed))
+    }
+
     /// Writes the inputs of the head's steps and of the verifying one.
     fn prepare_round(&mut self, chains: &[Chain]) -> Result<Shape, EngineError> {
         let depth = check_round(chains, &self.limits)?;
@@ -319,12 +326,7 @@ impl Drafter for GpuExecutor {
         let head = self.head()?;
         let open = head.last_round.filter(|_| head.awaits_commit && self.last_stage == Stage::Verify);
         let rows = check_commit(kept, open.map(|shape| (shape.chains, shape.depth + 1)))?;
-        let packed =
-            kept.iter().enumerate().map(|(chain, kept)| ((chain * rows + 16 * kept) as u64) << (8 * chain)).sum();
-        let own = |arg| (arg == Arg::Round(RoundArg::Kept)).then_some(packed);
-        self.launches(&head.routines.commit, kept.len(), own)
-            .iter()
-            .try_for_each(|command| self.device.run(command))?;
+        self.commit_commands(head, kept, rows).iter().try_for_each(|command| self.device.run(command))?;
         self.head_mut()?.awaits_commit = false;
         Ok(())
     }
@@ -338,6 +340,40 @@ impl Drafter for GpuExecutor {
             Data::F32(logits) => Ok(logits),
             Data::I64(_) => Err(EngineError("the head's output is not a float".into())),
         }
+    }
+
+    fn profile_round(&mut self, chains: &[Chain]) -> Result<[Vec<LaunchTime>; 3], EngineError> {
+        if self.experts_need_host() {
+            return Err(EngineError("a round can be profiled only if all experts are on the GPU or pinned".into()));
+        }
+        // This leaves the table rows that the timed run reads.
+        self.round(chains)?;
+        let (head, rows) = (self.head()?, self.last_rows.len());
+        let shape = head.last_round.ok_or_else(no_head)?;
+        let drafts = (0..shape.depth).flat_map(|draft| &head.routine(shape.rows(draft)).0.launches);
+        let time = |commands: Vec<Command>, launches: Vec<&sinter_codegen::Launch>| {
+            let seconds = self.device.time(&commands)?;
+            let timed = launches.iter().zip(&seconds[seconds.len() - launches.len()..]);
+            let position = self.last_rows[rows - 1].position as usize;
+            Ok::<_, EngineError>(Vec::from_iter(timed.map(|(launch, &seconds)| LaunchTime {
+                kernel: self.program.kernels[launch.kernel].name.clone(),
+                launch: launch.name.clone(),
+                seconds,
+                bytes: launch.traffic.bytes(position),
+            })))
+        };
+        // A graph's first launch cannot be timed, so the commit follows one that changes nothing.
+        let commit = [
+            self.recall(head, head.step_address(0), 1),
+            self.commit_commands(head, &vec![1; chains.len()], shape.depth + 1),
+        ];
+        let times = [
+            time(self.draft_commands(head, shape), drafts.collect())?,
+            time(self.commands(Stage::Verify, rows), head.routines.verify.launches.iter().collect())?,
+            time(commit.concat(), head.routines.commit.iter().collect())?,
+        ];
+        self.head_mut()?.awaits_commit = false;
+        Ok(times)
     }
 
     fn detour_routing(&mut self, first_row: usize, offset: usize) {

@@ -4,11 +4,13 @@ use std::time::Instant;
 
 use super::{Chain, MOST_DRAFTS, OPEN_DRAFT};
 use crate::bench::{SHORT_PROMPT_TOKENS, median, random_prompt};
-use crate::{Draw, EngineError, Executor, Span};
+use crate::profile::typical_times;
+use crate::{Draw, EngineError, Executor, Profile, Span, StepProfile};
 
 /// The tokens of one run, or with a routing trace half of its rows. The first quarter is not timed.
 const DECODE_TOKENS: usize = 256;
 const MOST_TRACED_TOKENS: usize = 1024;
+const PROFILED_ROUNDS: usize = 5;
 /// A rejected row takes the trace's row from this many tokens before it, so it fetches nothing on behalf of the next
 /// ones. With 8,290 of 24,576 experts cached, a round of five rows then has about the 170 misses of real routing.
 const REJECTED_ROWS_BACK: usize = 50;
@@ -98,6 +100,26 @@ impl<'a> Stream<'a> {
         let misses = self.executor.expert_counts()?.zip(before).map(|(after, before)| after.misses - before.misses);
         Ok((seconds / count, misses.map(|misses| misses as f64 / count)))
     }
+}
+
+/// Where the time of a round with `depth` drafts goes, after a short prompt.
+pub fn profile_round(executor: &mut dyn Executor, depth: usize) -> Result<Profile, EngineError> {
+    let (bandwidth_bytes_per_second, mut stream) = (executor.measure_bandwidth()?, Stream::start(executor)?);
+    stream.advance(depth, 1.0, 0)?;
+    let Stream { executor, pages, mut tokens, absorbed, .. } = stream;
+    let start = tokens.len() - 1;
+    tokens.resize(start + 1 + depth, OPEN_DRAFT);
+    let chains =
+        [Chain { span: Span { sequence: 0, tokens: &tokens, start, pages: &pages, draw: Draw::GREEDY }, absorbed }];
+    // Running the round again spoils the sequence's state, which changes no timing.
+    let drafter = executor.drafter().ok_or_else(no_head)?;
+    let runs = (0..PROFILED_ROUNDS).map(|_| drafter.profile_round(&chains)).collect::<Result<Vec<_>, _>>()?;
+    let part = |(part, title): (usize, &str)| {
+        let launches = typical_times(&Vec::from_iter(runs.iter().map(|run| run[part].clone())));
+        StepProfile { title: title.into(), seconds: launches.iter().map(|time| time.seconds).sum(), launches }
+    };
+    let steps = ["the drafts", "their verification", "the commit"].into_iter().enumerate().map(part).collect();
+    Ok(Profile { bandwidth_bytes_per_second, steps, experts: executor.expert_counts()? })
 }
 
 /// One stream, in rounds of `depth` drafts that keep `tokens_per_round` on average. `trace_tokens` is the length of the

@@ -6,11 +6,11 @@
 mod bench;
 mod depth;
 
-pub use bench::{RoundReport, bench_rounds};
+pub use bench::{RoundReport, bench_rounds, profile_round};
 pub(crate) use depth::DepthChooser;
 use sinter_codegen::{DECODE_ROWS, HIDDEN_TOKENS};
 
-use crate::{EngineError, Limits, Span};
+use crate::{EngineError, LaunchTime, Limits, Span};
 
 /// The most drafts in a round, which one sequence alone can have.
 pub const MOST_DRAFTS: usize = DECODE_ROWS - 1;
@@ -86,6 +86,11 @@ pub trait Drafter {
 
     /// The head's logits for the last draft of the round's last chain.
     fn draft_logits(&mut self) -> Result<Vec<f32>, EngineError>;
+
+    /// As `round` with one row kept, timing each launch of the drafts, of their verification and of the commit.
+    fn profile_round(&mut self, _chains: &[Chain]) -> Result<[Vec<LaunchTime>; 3], EngineError> {
+        Err(EngineError("only generated kernels can be profiled: use --device cuda".into()))
+    }
 
     /// For timing: in the next round, rows from `first_row` on take the routing trace's row `offset` further on.
     fn detour_routing(&mut self, _first_row: usize, _offset: usize) {}

@@ -138,6 +138,7 @@ impl Drop for Running {
         self.state.metrics.lock().unwrap_or_else(PoisonError::into_inner).record(outcome, *first_token, total);
         let decoding_s = first_token.map(|first| (total - first).as_secs_f64());
         let decoded = reply.usage.completion_tokens.saturating_sub(1) as f64;
+        let drafting = finish.filter(|finish| finish.drafted_tokens > 0);
         tracing::info!(
             api = self.api,
             outcome,
@@ -148,6 +149,8 @@ impl Drop for Running {
             first_token_ms = first_token.map(|time| time.as_millis()),
             tokens_per_s =
                 decoding_s.filter(|_| decoded > 0.0).map(|seconds| (decoded / seconds * 10.0).round() / 10.0),
+            drafted_tokens = drafting.map(|finish| finish.drafted_tokens),
+            accepted_tokens = drafting.map(|finish| finish.accepted_tokens),
             expert_hit_rate = finish.and_then(|finish| finish.expert_hit_rate).map(|rate| (rate * 1e3).round() / 1e3),
             "request"
         );
