@@ -38,10 +38,10 @@ pub struct Flags {
     #[arg(long, value_name = "N", value_parser = count(0, 1 << 16))]
     #[arg(default_value_t = SchedulerOptions::default().queue_requests)]
     max_queued_requests: usize,
-    /// Host memory for the prefix cache's snapshots; 0 switches the cache off
+    /// Host memory for the prefix cache's snapshots; 0 switches the cache off [default: 8192, or less beside
+    /// offloaded experts]
     #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24))]
-    #[arg(default_value_t = SchedulerOptions::default().prefix_cache_bytes >> 20)]
-    prefix_cache_mib: usize,
+    prefix_cache_mib: Option<usize>,
     /// Usage counts cached tokens with or without this
     #[arg(long = "enable-cache-report", hide = true)]
     _enable_cache_report: bool,
@@ -72,9 +72,10 @@ pub fn run(flags: Flags) -> Result<()> {
     flags.default_chat_template_kwargs.iter().try_for_each(|json| text_model.set_template_defaults(json))?;
     let server = Server::bind(text_model, options)?;
     let executor = sinter_engine::load(&model, &drafts.options(flags.engine.options()))?;
+    let default_bytes = SchedulerOptions::default().prefix_cache_bytes.min(executor.host_room().default_bytes);
     let scheduling = SchedulerOptions {
         queue_requests: flags.max_queued_requests,
-        prefix_cache_bytes: flags.prefix_cache_mib << 20,
+        prefix_cache_bytes: flags.prefix_cache_mib.map_or(default_bytes, |mib| mib << 20),
         speculation: drafts.mode,
     };
     Ok(server.serve(Engine::start(executor, scheduling))?)

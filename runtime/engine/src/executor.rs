@@ -83,8 +83,24 @@ pub struct ExpertCounts {
     pub streamed_bytes: u64,
 }
 
+/// The host memory that an executor's plan leaves for the prefix cache.
+#[derive(Clone, Copy, Debug)]
+pub struct HostRoom {
+    pub most_bytes: usize,
+    /// What to take when no size is asked for.
+    pub default_bytes: usize,
+}
+
+impl HostRoom {
+    pub const UNLIMITED: HostRoom = HostRoom { most_bytes: usize::MAX, default_bytes: usize::MAX };
+}
+
 pub trait Executor: Send {
     fn limits(&self) -> Limits;
+
+    fn host_room(&self) -> HostRoom {
+        HostRoom::UNLIMITED
+    }
 
     /// Runs either one span of any length or several spans of one token, and draws the token that follows each.
     fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError>;

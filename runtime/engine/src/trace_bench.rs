@@ -40,6 +40,7 @@ pub struct TraceReport {
 struct Stream {
     sequence: usize,
     pages: Vec<u32>,
+    vocabulary: usize,
     tokens: Vec<u32>,
     done: usize,
 }
@@ -48,7 +49,8 @@ impl Stream {
     /// One of `streams`, which share the pages.
     fn new(executor: &dyn Executor, (sequence, streams): (usize, usize), prompt_tokens: usize) -> Stream {
         let pages = (sequence as u32..executor.limits().pages as u32).step_by(streams).collect();
-        Stream { sequence, pages, tokens: random_prompt(executor.limits().vocabulary, prompt_tokens), done: 0 }
+        let vocabulary = executor.limits().vocabulary;
+        Stream { sequence, pages, vocabulary, tokens: random_prompt(vocabulary, prompt_tokens), done: 0 }
     }
 
     fn span(&self, most_tokens: usize) -> Span<'_> {
@@ -56,20 +58,21 @@ impl Stream {
         Span { sequence: self.sequence, tokens, start: self.done, pages: &self.pages, draw: Draw::GREEDY }
     }
 
-    fn take(&mut self, most_tokens: usize, drawn: u32) {
+    /// What random weights draw may repeat, so a random token follows instead, with table rows of its own.
+    fn move_on(&mut self, most_tokens: usize) {
         self.done = self.tokens.len().min(self.done + most_tokens);
         if self.done == self.tokens.len() {
-            self.tokens.push(drawn);
+            self.tokens.extend(random_prompt(self.vocabulary, 1));
         }
     }
 
-    /// Runs what is waiting and adds the drawn token, `draws` times.
+    /// Runs what is waiting and adds a token, `draws` times.
     fn advance(&mut self, executor: &mut dyn Executor, draws: usize) -> Result<Timed, EngineError> {
         let (chunk_tokens, first, before) = (executor.limits().chunk_tokens, self.done, executor.expert_counts()?);
         let (started, end) = (Instant::now(), self.tokens.len() + draws);
         while self.tokens.len() < end {
-            let drawn = executor.step(&[self.span(chunk_tokens)])?;
-            self.take(chunk_tokens, drawn[0]);
+            executor.step(&[self.span(chunk_tokens)])?;
+            self.move_on(chunk_tokens);
         }
         let seconds = started.elapsed().as_secs_f64();
         let experts = executor.expert_counts()?.zip(before).map(|(after, before)| ExpertCounts {
@@ -133,8 +136,8 @@ pub fn bench_agents(executor: &mut dyn Executor, trace_tokens: usize, agents: us
             stream.advance(executor, 1)?;
         }
         for _ in 1..AGENT_REPLY_TOKENS {
-            let drawn = executor.step(&Vec::from_iter(streams.iter().map(|stream| stream.span(1))))?;
-            streams.iter_mut().zip(drawn).for_each(|(stream, drawn)| stream.take(1, drawn));
+            executor.step(&Vec::from_iter(streams.iter().map(|stream| stream.span(1))))?;
+            streams.iter_mut().for_each(|stream| stream.move_on(1));
         }
     }
     Ok(started.elapsed().as_secs_f64())

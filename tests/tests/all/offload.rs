@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use sinter_device::Emulator;
 use sinter_engine::{
-    Device, Draw, EngineOptions, Executor, Machine, RoutingTrace, Span, TableBackend, bench_trace, load, load_on,
-    profile,
+    Device, Draw, EngineOptions, Executor, Machine, MoeStrategy, RoutingTrace, Span, TableBackend, bench_trace, load,
+    load_on, profile,
 };
 use sinter_weights::{Model, ModelOptions};
 
@@ -100,6 +100,8 @@ fn a_system_that_pins_less_than_was_planned_changes_no_bit() {
     let (model, ends) = (model(), [50, 51, 52]);
     let offloaded = EngineOptions { moe_cache_slots: Some(20), ..options(Device::Emulator) };
     let expected = logits(&mut *load(&model, &offloaded).unwrap(), &ends);
+    let room = load(&model, &with_a_bank_in_each_home(&model, offloaded.clone())).unwrap().host_room();
+    assert!(room.most_bytes as u64 <= host_part(&model, &offloaded, "pinned experts") / LAYERS as u64);
     let capped = Emulator::new().pinning_at_most(host_part(&model, &offloaded, "pinned experts"));
     let executor = &mut *load_on(Box::new(capped), &model, &offloaded).unwrap();
     assert!(logits(executor, &ends) == expected);
@@ -117,14 +119,21 @@ fn embeddings_on_the_host_free_the_device_and_change_no_bit() {
 }
 
 #[test]
-fn several_chunks_at_once_borrow_their_arena_and_change_no_bit() {
-    let (model, ends) = (model(), [140, 141, 150, 151]);
-    let plain = EngineOptions { context_tokens: Some(160), ..options(Device::Emulator) };
-    let resident =
-        logits(&mut *load(&model, &EngineOptions { chunk_tokens: Some(160), ..plain.clone() }).unwrap(), &ends);
-    let executor = &mut *load(&model, &EngineOptions { moe_cache_slots: Some(20), ..plain }).unwrap();
-    assert_eq!(executor.limits().chunk_tokens, 160);
-    assert!(logits(executor, &ends) == resident);
+fn several_chunks_at_once_borrow_the_coldest_slots_and_change_no_bit() {
+    // Both decode steps pick the experts that start in the last slots.
+    let (model, ends, routing_trace) = (model(), [1, 141, 142], trace_of(&[8, 0, 4]));
+    let plain = EngineOptions { context_tokens: Some(160), routing_trace, ..options(Device::Emulator) };
+    let resident = EngineOptions { chunk_tokens: Some(160), ..plain.clone() };
+    let resident = logits(&mut *load(&model, &resident).unwrap(), &ends);
+
+    let roomy = EngineOptions { moe_strategy: MoeStrategy::Offload, device_bytes: Some(1 << 30), ..plain };
+    let six_slots = host_part(&model, &roomy, "pinned experts") / 8;
+    let usable_bytes = machine().plan(&model, &roomy).unwrap().device.bytes() - six_slots;
+    let tight = EngineOptions { device_share: Some(usable_bytes as f64 / f64::from(1 << 30)), ..roomy };
+    let executor = &mut *load(&model, &tight).unwrap();
+    assert!(executor.limits().chunk_tokens == 160 && logits(executor, &ends) == resident);
+    let counts = executor.expert_counts().unwrap().unwrap();
+    assert!(counts.streamed_bytes >= six_slots && counts.misses == 0, "{counts:?}");
 }
 
 #[test]

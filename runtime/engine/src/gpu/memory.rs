@@ -17,7 +17,7 @@ use super::routing::ReplayedRouting;
 use super::routing_record::RoutingRecorder;
 use super::step::InputLayout;
 use super::upload::{PlacedWeights, place_weights};
-use crate::{EngineError, EngineOptions};
+use crate::{EngineError, EngineOptions, HostRoom};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Stage {
@@ -53,6 +53,7 @@ pub struct Memory {
     pub routing: Option<ReplayedRouting>,
     pub recorder: Option<RoutingRecorder>,
     /// What the plan leaves for later uses.
+    pub host_room: HostRoom,
     pub spare_pinned_bytes: usize,
     pub states: Vec<u64>,
     pub pages: u64,
@@ -110,6 +111,7 @@ impl Memory {
             recorder,
             cpu,
             arrivals: None,
+            host_room: host.room,
             spare_pinned_bytes: usize::try_from(host.spare_pinned_bytes).unwrap_or(usize::MAX),
             other_prefill_arena: None,
             routing: routing.transpose()?,

@@ -288,7 +288,12 @@ impl Executor for GpuExecutor {
     }
 
     fn open_store(&mut self, bytes: usize) -> Option<Box<dyn Store>> {
-        Some(Box::new(PinnedStore::open(self, bytes.min(self.memory.spare_pinned_bytes))?))
+        // Past the limit, a whole store in ordinary memory serves better than a sliver of a pinned one.
+        Some(Box::new(PinnedStore::open(self, Some(bytes).filter(|&bytes| bytes <= self.memory.spare_pinned_bytes)?)?))
+    }
+
+    fn host_room(&self) -> crate::HostRoom {
+        self.memory.host_room
     }
 
     fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {

@@ -142,7 +142,7 @@ impl Drop for Ticket {
 
 fn open_store(executor: &mut dyn Executor, most_bytes: usize) -> Result<Box<dyn Store>, EngineError> {
     let spare_bytes = crate::host_memory::available_bytes().map_or(usize::MAX, |available| (available / 2) as usize);
-    let bytes = most_bytes.min(spare_bytes);
+    let bytes = most_bytes.min(spare_bytes).min(executor.host_room().most_bytes);
     let store = match executor.open_store(bytes) {
         Some(store) => store,
         None => Box::new(HeapStore::new(executor, bytes)?),

@@ -10,16 +10,20 @@ use super::summary::size;
 use super::{Machine, Parts};
 use crate::gpu::homes::{HomeCounts, bounce_bytes};
 use crate::gpu::tables::{MOST_HELD_BYTES, planes_to_hold};
-use crate::{EngineError, EngineOptions, TableBackend};
+use crate::{EngineError, EngineOptions, HostRoom, TableBackend};
 
 /// Left for the driver, the compiler, the loader, requests and a small prefix cache. A small host keeps an eighth instead.
 const RESERVE_BYTES: u64 = 3 << 29;
+
+/// Unless it is asked for more, the process takes no more than this beside offloaded experts and pinned tables.
+const BESIDE_EXPERTS_BYTES: u64 = 6 << 30;
 
 pub struct HostPlan {
     pub homes: HomeCounts,
     /// As `planes_to_hold` gives them.
     pub held_planes: Vec<(MatrixId, usize, usize)>,
-    /// For the prefix cache.
+    pub room: HostRoom,
+    /// What is left of `--pin-limit`.
     pub spare_pinned_bytes: u64,
 }
 
@@ -44,7 +48,8 @@ pub fn plan_host(
     let pinnable = options.pinned_bytes.unwrap_or(u64::MAX).min(usable);
     let banks = if *offload { &program.banks[..] } else { &[] };
     let pins_all = needs.bytes(Kind::Host).saturating_add(bytes_of(banks)) <= pinnable;
-    needs.add(Kind::Host, "staging", if pins_all { 0 } else { bounce_bytes(banks) as u64 });
+    let staging_bytes = if pins_all { 0 } else { bounce_bytes(banks) as u64 };
+    needs.add(Kind::Host, "staging", staging_bytes);
     let fixed = needs.bytes(Kind::Host);
     if fixed > pinnable {
         let parts: Parts = needs.parts(Kind::Host).collect();
@@ -75,9 +80,19 @@ pub fn plan_host(
     }
     let room_bytes = MOST_HELD_BYTES.min((usable - needs.bytes(Kind::Host)) / 4);
     let held_planes = planes_to_hold(model, &program.staged, room_bytes);
-    needs.add(Kind::Host, "table scales", held_planes.iter().map(|held| held.2 as u64).sum());
-    let spare_bytes = usable - needs.bytes(Kind::Host) + (available - usable) / 3;
-    let spare_pinned_bytes =
-        spare_bytes.min(options.pinned_bytes.unwrap_or(u64::MAX) - fixed - bytes_of(&banks[..pinned]));
-    Ok(HostPlan { homes: HomeCounts { pinned, pageable: in_memory - pinned }, held_planes, spare_pinned_bytes })
+    let held_bytes: u64 = held_planes.iter().map(|held| held.2 as u64).sum();
+    needs.add(Kind::Host, "table scales", held_bytes);
+    let most_bytes = usable - needs.bytes(Kind::Host) + (available - usable) / 3;
+    let default_bytes = if *offload {
+        BESIDE_EXPERTS_BYTES.saturating_sub(RESERVE_BYTES + held_bytes + staging_bytes)
+    } else {
+        u64::MAX
+    };
+    let [most_bytes, default_bytes] = [most_bytes, default_bytes].map(|bytes| bytes.try_into().unwrap_or(usize::MAX));
+    Ok(HostPlan {
+        homes: HomeCounts { pinned, pageable: in_memory - pinned },
+        held_planes,
+        room: HostRoom { most_bytes, default_bytes },
+        spare_pinned_bytes: options.pinned_bytes.unwrap_or(u64::MAX) - fixed - bytes_of(&banks[..pinned]),
+    })
 }
