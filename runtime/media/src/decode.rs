@@ -2,9 +2,6 @@
 
 use std::io::Cursor;
 
-use fast_image_resize::images::{TypedImage, TypedImageRef};
-use fast_image_resize::pixels::U8x4;
-use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
 
@@ -44,6 +41,9 @@ impl<'a> ImageFile<'a> {
         if u64::from(width) * u64::from(height) > MAX_IMAGE_PIXELS as u64 {
             return Err(MediaError(format!("it is {width} x {height} pixels, and the limit is {MAX_IMAGE_PIXELS}")));
         }
+        if width.min(height) == 0 {
+            return Err(damaged("it has no pixels"));
+        }
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         Ok(ImageFile { decoder: Box::new(decoder), orientation })
     }
@@ -56,33 +56,19 @@ impl<'a> ImageFile<'a> {
         if is_turned { [width, height] } else { [height, width] }.map(|side| side as usize)
     }
 
-    /// Resizes as Pillow's bicubic filter does: across and then down, rounding to bytes after each.
-    pub fn decode(self, [height, width]: [usize; 2]) -> Result<Bitmap, MediaError> {
-        let mut size = self.size();
+    /// To a height and width above 0.
+    pub fn decode(self, size: [usize; 2]) -> Result<Bitmap, MediaError> {
+        let [height, width] = self.size();
         let mut image = DynamicImage::from_decoder(self.decoder).map_err(damaged)?;
         image.apply_orientation(self.orientation);
-        let mut pixels: Vec<U8x4> = image.into_rgba8().into_raw().as_chunks().0.iter().map(over_white).collect();
-        for next in [[size[0], width], [height, width]] {
-            if next != size {
-                (pixels, size) = (resize(&pixels, size, next)?, next);
-            }
-        }
-        let mut rgb = Vec::with_capacity(3 * pixels.len());
-        pixels.iter().for_each(|pixel| rgb.extend_from_slice(&pixel.0[..3]));
-        Ok(Bitmap { height, width, rgb })
+        let rgb = match image.color().has_alpha() {
+            true => image.into_rgba8().as_chunks().0.iter().flat_map(over_white).collect(),
+            false => image.into_rgb8().into_raw(),
+        };
+        Ok(Bitmap { height, width, rgb }.resized(size))
     }
 }
 
-fn over_white(&[red, green, blue, alpha]: &[u8; 4]) -> U8x4 {
-    let blend = |level: u8| u8::MAX - ((u16::from(u8::MAX - level) * u16::from(alpha) + 127) / 255) as u8;
-    U8x4::new([blend(red), blend(green), blend(blue), u8::MAX])
-}
-
-fn resize(pixels: &[U8x4], from: [usize; 2], to: [usize; 2]) -> Result<Vec<U8x4>, MediaError> {
-    let source = TypedImageRef::new(from[1] as u32, from[0] as u32, pixels).map_err(damaged)?;
-    let mut resized = vec![U8x4::default(); to[0] * to[1]];
-    let mut target = TypedImage::from_pixels_slice(to[1] as u32, to[0] as u32, &mut resized).map_err(damaged)?;
-    let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::CatmullRom)).use_alpha(false);
-    Resizer::new().resize_typed(&source, &mut target, &options).map_err(damaged)?;
-    Ok(resized)
+fn over_white(&[red, green, blue, alpha]: &[u8; 4]) -> [u8; 3] {
+    [red, green, blue].map(|level| u8::MAX - ((u16::from(u8::MAX - level) * u16::from(alpha) + 127) / 255) as u8)
 }

@@ -4,6 +4,7 @@
 //! its size from its header alone, so that every limit is checked before a pixel is decoded. Nothing here knows graphs.
 
 mod decode;
+mod resize;
 mod sizing;
 mod sources;
 

@@ -5,6 +5,7 @@ mod check;
 mod cpu;
 mod element_types;
 mod fixtures;
+mod images;
 mod interpreter;
 mod kernels;
 mod lowering;
