@@ -132,7 +132,7 @@ impl Case {
         executor.show_images(1, &placed);
         let mut logits = Vec::new();
         let span = |sequence, start, end| {
-            let pages: &[u32] = [&[0, 2], &[3, 1]][sequence];
+            let pages: &[u32] = if sequence == 0 { &[0, 2] } else { &[3, 1] };
             Span { sequence, tokens: &self.tokens[..end], start, pages, draw: Draw::GREEDY }
         };
         for start in (0..self.prompt_tokens).step_by(chunk) {
