@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use sinter_engine::{
-    BenchReport, Column, ContextRates, EngineOptions, IMAGE_ENTRIES, RoutingTrace, Speculation, TraceReport,
+    BenchReport, Column, ContextRates, EngineOptions, Executor, IMAGE_ENTRIES, MoeStrategy, RoutingTrace, Speculation,
+    TraceReport,
 };
 
 use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count, one_of};
@@ -44,6 +45,9 @@ pub struct Flags {
     /// Choose experts by this trace (uint16; tokens, layers, top-k), and report how the expert cache fares
     #[arg(long, value_name = "FILE.npy", conflicts_with = "columns")]
     routing_trace: Option<PathBuf>,
+    /// Instead, time this many agents together as they replay the trace, for each of these counts
+    #[arg(long, value_name = "N", value_delimiter = ',', requires = "routing_trace", value_parser = count(1, 8))]
+    agents: Vec<usize>,
     /// Time the vision tower, which is otherwise left out, on an image of this size
     #[arg(long, value_name = "WIDTHxHEIGHT", value_parser = images::image_size)]
     #[arg(conflicts_with_all = ["profile", "context_sweep", "routing_trace"])]
@@ -101,14 +105,24 @@ pub fn run(flags: Flags) -> Result<()> {
         return Ok(());
     }
     let model = flags.model.name();
-    let strategy = if executor.expert_counts()?.is_some() { "offload" } else { "fused" };
+    let strategy = match options.moe_strategy {
+        _ if executor.expert_counts()?.is_none() => "fused",
+        MoeStrategy::Hybrid => "hybrid",
+        MoeStrategy::Cpu => "cpu",
+        _ => "offload",
+    };
     if let Some(trace) = &options.routing_trace {
-        let figures = trace_figures(&sinter_engine::bench_trace(executor.as_mut(), trace.tokens(), flags.runs)?);
+        let figures = match flags.agents.is_empty() {
+            true => trace_figures(&sinter_engine::bench_trace(executor.as_mut(), trace.tokens(), flags.runs)?),
+            false => agent_figures(executor.as_mut(), trace.tokens(), &flags.agents)?,
+        };
+        let shares = executor.expert_counts()?.is_some_and(|counts| counts.cpu_misses > 0);
+        let strategy = if shares && strategy == "offload" { "hybrid" } else { strategy };
         let mut object = json!({ "model": model, "strategy": strategy });
         let mut lines = vec![format!("{model} ({strategy}, replayed routing)")];
         for (key, title, figure, unit) in figures {
             object[key] = Value::from(figure);
-            lines.extend(figure.map(|figure| table_line(title, figure, unit)));
+            lines.extend(figure.map(|figure| table_line(&title, figure, unit)));
         }
         return Ok(terminal::result(if flags.json { object.to_string() } else { lines.join("\n") })?);
     }
@@ -138,23 +152,42 @@ fn sweep_table(rates: &[ContextRates]) -> String {
     "   tokens  prefill tok/s  at its end  decode tok/s".to_owned() + &String::from_iter(rates.iter().map(line))
 }
 
-/// Each with its key in JSON, its title and its unit.
-fn trace_figures(report: &TraceReport) -> [(&'static str, &'static str, Option<f64>, &'static str); 8] {
+/// With its key in JSON, its title and its unit.
+type Figure = (String, String, Option<f64>, &'static str);
+
+fn agent_figures(executor: &mut dyn Executor, trace_tokens: usize, counts: &[usize]) -> Result<Vec<Figure>> {
+    let mut figures = Vec::new();
+    for &agents in counts {
+        let totals =
+            |executor: &mut dyn Executor| executor.expert_counts().map(|all| all.map(|all| (all.hits, all.misses)));
+        let (before, seconds) = (totals(executor)?, sinter_engine::bench_agents(executor, trace_tokens, agents)?);
+        let rate =
+            before.zip(totals(executor)?).map(|(a, b)| 100.0 * (b.0 - a.0) as f64 / (b.0 + b.1 - a.0 - a.1) as f64);
+        figures.push((format!("agents_{agents}_s"), format!("Agents, {agents} at once"), Some(seconds), "s"));
+        figures.push((format!("agents_{agents}_hit_percent"), "  Hit rate".into(), rate, "%"));
+    }
+    Ok(figures)
+}
+
+fn trace_figures(report: &TraceReport) -> Vec<Figure> {
     let TraceReport { decode, turn, prefill, long_prefill } = *report;
+    let on_cpu = decode.experts.map(|counts| counts.cpu_misses as f64 / decode.tokens as f64);
     let hit_rate = decode.experts.map(|counts| 100.0 * counts.hits as f64 / (counts.hits + counts.misses) as f64);
     let misses = decode.experts.map(|counts| counts.misses as f64 / decode.tokens as f64);
     let fetched = decode.experts.map(|counts| counts.missed_bytes as f64 / decode.seconds / 1e9);
     let streamed = prefill.and_then(|run| Some(run.experts?.streamed_bytes as f64 / run.seconds / 1e9));
-    [
+    let figures = [
         ("decode_trace", "Decode, 1 stream", Some(decode.tokens as f64 / decode.seconds), "tok/s"),
         ("hit_percent", "  Hit rate", hit_rate, "%"),
         ("misses_per_token", "  Misses", misses, "a token"),
+        ("cpu_misses_per_token", "  Of which on the CPU", on_cpu, "a token"),
         ("decode_pcie_gb_s", "  Experts over PCIe", fetched, "GB/s"),
         ("prefill_8k", "Prefill 8K", prefill.map(|run| run.tokens as f64 / run.seconds), "tok/s"),
         ("prefill_pcie_gb_s", "  Experts over PCIe", streamed, "GB/s"),
         ("prefill_32k", "Prefill 32K", long_prefill.map(|run| run.tokens as f64 / run.seconds), "tok/s"),
         ("ttft_128_ms", "First token, 128-token turn", Some(1e3 * turn.seconds), "ms"),
-    ]
+    ];
+    figures.map(|(key, title, figure, unit)| (key.into(), title.into(), figure, unit)).into()
 }
 
 fn table_line(title: &str, figure: f64, unit: &str) -> String {

@@ -47,4 +47,4 @@ pub use speculation::{
 };
 pub use steering::Steering;
 pub use store::{Direction, Store, StoreSize};
-pub use trace_bench::{Timed, TraceReport, bench_trace};
+pub use trace_bench::{Timed, TraceReport, bench_agents, bench_trace};
