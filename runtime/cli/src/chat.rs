@@ -8,6 +8,7 @@ use sinter_server::{Chat, ChatOptions, ChatPiece, TextModel};
 use crate::Result;
 use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count};
 use crate::images::{TowerFlags, warn_of_missing_tower};
+use crate::speculation::SpeculationFlags;
 use crate::terminal::{self, note, printable};
 
 const MOST_LINE_BYTES: u64 = 16 << 20;
