@@ -23,6 +23,9 @@ QUIET = [
     *(f"features.{name}=false" for name in ("apps", "plugins", "remote_plugin")),
     *(f"features.{name}=false" for name in ("daemon_auto_start", "daemon_updates", "unbounded_connection_retries")),
 ]
+# With these and instructions of one line, the prompt is short enough for a slow CPU.
+BRIEF = [f"features.{name}=false" for name in ("multi_agent", "goals", "view_image", "sleep_tool", "tool_suggest")]
+BRIEF += ["skills.include_instructions=false", "include_permissions_instructions=false"]
 SET_INTERFACE_FLAGS, INTERFACE_UP = 0x8914, 1
 CLONE_NEWNET = 0x40000000
 
@@ -39,16 +42,19 @@ def main() -> None:
     parser.add_argument("binary", type=Path)
     parser.add_argument("codex", type=Path)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--brief", action="store_true", help="shorten the prompt, and use one thread")
     arguments = parser.parse_args()
     leave_the_network()
     os.environ["HF_HUB_OFFLINE"] = "1"
     (config,) = re.findall(r"```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    flags = ["--max-context", "32768", "--max-output-tokens", "200"]
+    flags = ["--max-context", "32768", "--max-output-tokens", "200", *["--cpu-threads", "1"] * arguments.brief]
     with serve(arguments.binary, arguments.model, flags) as server, tempfile.TemporaryDirectory() as home:
         Path(home, "config.toml").write_text(config.replace("http://127.0.0.1:1919", server.url))
         answer = Path(home, "answer")
         command = [arguments.codex, "exec", "--skip-git-repo-check", "--sandbox", "read-only", "-o", answer]
-        command += [*(f"--config={setting}" for setting in QUIET), "What is the capital of France? Use no tool."]
+        Path(home, "instructions").write_text("Answer the user's question in one sentence.")
+        settings = QUIET + [*BRIEF, f'model_instructions_file="{home}/instructions"'] * arguments.brief
+        command += [*(f"--config={setting}" for setting in settings), "What is the capital of France? Use no tool."]
         environment = {"PATH": os.environ["PATH"], "HOME": home, "CODEX_HOME": home}
         subprocess.run(
             command, cwd=home, env=environment, stdin=subprocess.DEVNULL, timeout=PATIENCE_SECONDS, check=True
