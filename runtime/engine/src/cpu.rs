@@ -32,6 +32,7 @@ pub(crate) struct CpuExecutor {
     pub machine: Machine,
     pub head: Option<Head>,
     graph: Arc<Graph>,
+    plan: PlanSummary,
     limits: Limits,
     pub images: Option<CpuImages>,
     /// The rows whose logits were computed last, and those logits.
@@ -109,7 +110,8 @@ impl CpuExecutor {
         if options.moe_strategy == MoeStrategy::Offload || options.moe_cache_slots.is_some() {
             tracing::warn!("the CPU reads every expert from host memory, so there is no expert cache to set up");
         }
-        let PlanSummary { limits, host, .. } = plan_for_cpu(model, options, available_bytes())?;
+        let plan = plan_for_cpu(model, options, available_bytes())?;
+        let (limits, host) = (plan.limits, &plan.host);
         let machine_options = Options { pages: limits.pages, ..machine_options(options) };
         tracing::info!(
             "CPU: {} threads with {}, {host} of memory, a context of {} tokens",
@@ -123,7 +125,15 @@ impl CpuExecutor {
             tracing::warn!("{} matrices, such as {first}, need the CPU's slow general decoder", slow.len());
         }
         let head = Head::new(&model.graph, &machine, options.sequences)?;
-        Ok(CpuExecutor { machine, head, images, graph: model.graph.clone(), limits, computed: (0..0, Vec::new()) })
+        Ok(CpuExecutor {
+            machine,
+            head,
+            images,
+            graph: model.graph.clone(),
+            plan,
+            limits,
+            computed: (0..0, Vec::new()),
+        })
     }
 
     fn begin<'a>(&mut self, spans: &[Span<'a>]) -> Result<Vec<Run<'a>>, EngineError> {
@@ -150,6 +160,10 @@ impl CpuExecutor {
 impl Executor for CpuExecutor {
     fn limits(&self) -> Limits {
         self.limits
+    }
+
+    fn plan(&self) -> Option<PlanSummary> {
+        Some(self.plan.clone())
     }
 
     fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError> {

@@ -3,7 +3,7 @@
 use sinter_ir::{Data, ValueId};
 
 use crate::images::NO_TOWER;
-use crate::{Drafter, Image, ImageLimits, PlacedImage, Steering, Store};
+use crate::{Drafter, Image, ImageLimits, PlacedImage, PlanSummary, Steering, Store};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
@@ -97,6 +97,11 @@ impl HostRoom {
 
 pub trait Executor: Send {
     fn limits(&self) -> Limits;
+
+    /// The memory that it took.
+    fn plan(&self) -> Option<PlanSummary> {
+        None
+    }
 
     fn host_room(&self) -> HostRoom {
         HostRoom::UNLIMITED

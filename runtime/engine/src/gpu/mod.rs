@@ -60,6 +60,7 @@ impl From<DeviceError> for EngineError {
 pub struct GpuExecutor {
     model: Model,
     program: Program,
+    plan: PlanSummary,
     limits: Limits,
     kernels: Vec<KernelId>,
     dependent: bool,
@@ -101,6 +102,7 @@ impl GpuExecutor {
         );
         let mut executor = GpuExecutor {
             model: model.clone(),
+            plan: plan.summary.clone(),
             limits: plan.limits,
             kernels,
             dependent: !options.disabled_passes.iter().any(|name| name == DEPENDENT_LAUNCH),
@@ -237,6 +239,10 @@ impl GpuExecutor {
 impl Executor for GpuExecutor {
     fn limits(&self) -> Limits {
         self.limits
+    }
+
+    fn plan(&self) -> Option<PlanSummary> {
+        Some(self.plan.clone())
     }
 
     fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError> {

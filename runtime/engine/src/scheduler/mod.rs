@@ -20,7 +20,8 @@ use std::thread::JoinHandle;
 
 use crate::store::HeapStore;
 use crate::{
-    EngineError, Executor, ExpertCounts, ImageLimits, Limits, Request, Sink, Speculation, Store, SubmitError, images,
+    EngineError, Executor, ExpertCounts, ImageLimits, Limits, PlanSummary, Request, Sink, Speculation, Store,
+    SubmitError, images,
 };
 use job::Job;
 use prefix_cache::PrefixCache;
@@ -124,6 +125,7 @@ impl Drop for Owner {
 #[derive(Clone)]
 pub struct Engine {
     owner: Arc<Owner>,
+    plan: Option<Arc<PlanSummary>>,
     limits: Limits,
     image_limits: Option<ImageLimits>,
     queue_requests: usize,
@@ -165,8 +167,9 @@ impl Engine {
         let stats = Stats { pages: limits.pages, ..Stats::default() };
         let state = Mutex::new(State { arrivals: VecDeque::new(), stats, health: Health::Ready });
         let shared = Arc::new(Shared { state, wake: Condvar::new() });
-        let for_thread = shared.clone();
+        let (for_thread, mut plan) = (shared.clone(), executor.plan());
         let thread = open_store(executor.as_mut(), options.prefix_cache_bytes).and_then(|store| {
+            plan.iter_mut().for_each(|plan| plan.host.0.push(("prefix cache", store.size().bytes() as u64)));
             let cache = PrefixCache::new(store, limits.pages, limits.page_tokens);
             let run = move || worker::run(executor, limits, cache, options, &for_thread);
             let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
@@ -174,7 +177,7 @@ impl Engine {
         });
         let thread = thread.map_err(|error| shared.lock().health = Health::Failed(error.0));
         let owner = Arc::new(Owner { shared, thread: Mutex::new(thread.ok()) });
-        Engine { owner, limits, image_limits, queue_requests: options.queue_requests }
+        Engine { owner, plan: plan.map(Arc::new), limits, image_limits, queue_requests: options.queue_requests }
     }
 
     pub fn submit(&self, request: Request, sink: Sink) -> Result<Ticket, SubmitError> {
@@ -205,6 +208,11 @@ impl Engine {
     /// `None` without a vision tower.
     pub fn image_limits(&self) -> Option<ImageLimits> {
         self.image_limits
+    }
+
+    /// The executor's, with the prefix cache added.
+    pub fn plan(&self) -> Option<&PlanSummary> {
+        self.plan.as_deref()
     }
 
     pub fn stats(&self) -> Stats {

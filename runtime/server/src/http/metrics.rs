@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sinter_engine::Stats;
+use sinter_engine::{PlanSummary, Stats};
 
 const BUCKETS_S: [f64; 14] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, f64::INFINITY];
 
@@ -48,7 +48,7 @@ impl Metrics {
         self.total.record(total);
     }
 
-    pub fn text(&self, model: &str, stats: &Stats) -> String {
+    pub fn text(&self, model: &str, stats: &Stats, plan: Option<&PlanSummary>) -> String {
         let label = format!("model_name=\"{}\"", model.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"));
         let mut values = vec![
             ("vllm:num_requests_running", stats.running as f64),
@@ -76,6 +76,12 @@ impl Metrics {
         for (name, value) in values {
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
             text += &format!("# TYPE {name} {kind}\n{name}{{{label}}} {value}\n");
+        }
+        text += "# TYPE sinter:memory_bytes gauge\n";
+        for (place, parts) in plan.into_iter().flat_map(|plan| [("device", &plan.device), ("host", &plan.host)]) {
+            for (part, bytes) in &parts.0 {
+                text += &format!("sinter:memory_bytes{{{label},place=\"{place}\",part=\"{part}\"}} {bytes}\n");
+            }
         }
         text += "# TYPE vllm:request_success_total counter\n";
         for (outcome, count) in &self.outcomes {

@@ -89,7 +89,9 @@ async fn dispatch(state: Arc<State>, path: &str, request: Request) -> Result<Res
         }
         Route::Metrics => {
             let stats = state.engine.get().map(Engine::stats).unwrap_or_default();
-            let text = state.metrics.lock().unwrap_or_else(PoisonError::into_inner).text(&state.served.name, &stats);
+            let plan = state.engine.get().and_then(Engine::plan);
+            let text =
+                state.metrics.lock().unwrap_or_else(PoisonError::into_inner).text(&state.served.name, &stats, plan);
             return Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response());
         }
         Route::Generate(api, read) => {
