@@ -92,6 +92,7 @@ impl<'a> SectionWriter<'a> {
         let exprs = &self.section.exprs;
         if range.contains(&BEFORE_INPUTS) {
             self.describe_row(out);
+            self.write_early_taps(out);
         }
         let last = self.levels.iter().copied().max().unwrap_or(0);
         for level in (0..=last).filter(|level| range.contains(level)) {
@@ -124,6 +125,35 @@ impl<'a> SectionWriter<'a> {
                     out.line("}");
                 }
             }
+        }
+    }
+
+    /// Among several rows of one sequence, a tap is in the ring or in the step. The ring can be read before the wait.
+    fn is_early_tap(&self, plan: &Plan, id: ExprId) -> bool {
+        let expr = &self.section.exprs.get(id).expr;
+        matches!(expr, Expr::Past { tap, .. } if plan.long_spans && tap.as_constant().is_some())
+            && self.loop_var(id).is_some()
+            && expr.operands().iter().all(|&operand| !self.is_named(operand))
+    }
+
+    fn write_early_taps(&self, out: &mut Emitter) {
+        let plan = out.plan;
+        for (id, scalar) in self.section.exprs.iter().filter(|&(id, _)| self.is_early_tap(plan, id)) {
+            let (Expr::Past { history, index, tap, stride, reach, fill }, Some(var)) =
+                (&scalar.expr, self.loop_var(id))
+            else {
+                continue;
+            };
+            let (c_type, (ring, shape)) = (scalar_type(scalar.dtype), out.ring(history.ring));
+            // The entries of this step's own rows are being written.
+            let distance = format!("greater({reach} - ({}) * {stride}, row - at.span_first_row + 1)", self.index(tap));
+            out.line(format!("{c_type} ring{}[{}];", id.0, self.items(var)));
+            self.open_loop(out, var, false);
+            let (index, fill) = (self.index(index), self.name(*fill));
+            out.line(format!(
+                "ring{}[i] = from_ring{shape}({ring}, at, {distance}, {index}, ({c_type}){fill});\n}}",
+                id.0
+            ));
         }
     }
 
@@ -321,6 +351,8 @@ impl<'a> SectionWriter<'a> {
                 };
                 if self.past_is_in_step {
                     from_step
+                } else if self.is_early_tap(out.plan, id) {
+                    format!("{then} >= at.span_first_row ? {from_step} : ring{}[i]", id.0)
                 } else {
                     format!("{then} >= at.span_first_row ? {from_step} : {from_ring}")
                 }
