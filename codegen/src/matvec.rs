@@ -13,7 +13,7 @@ const WARPS_EACH: usize = 12;
 /// A batch's experts take several rounds of blocks in any case, and shorter rounds waste less of the last.
 const ROUTED_WARPS_EACH: usize = 24;
 /// The most records in flight. An input that is not staged takes 8 more registers for each.
-const MOST_DEPTH: usize = 8;
+const MOST_DEPTH: usize = 5;
 const MOST_UNSTAGED_DEPTH: usize = 4;
 /// The registers in which a thread keeps weights that are on their way.
 const RING_WORDS: usize = 32;
@@ -94,7 +94,7 @@ impl Emitter<'_, '_> {
         let fits = rows == 1 && vectors * records * RECORD_COLS * 2 <= MOST_STAGED_BYTES;
         let most =
             (RING_WORDS / layout.planes[0].elem.bits()).clamp(1, if fits { MOST_DEPTH } else { MOST_UNSTAGED_DEPTH });
-        let whole_rounds = (most.div_ceil(2)..=most).rev().find(|depth| records.is_multiple_of(slices * depth));
+        let whole_rounds = (most / 2 + 1..=most).rev().find(|depth| records.is_multiple_of(slices * depth));
         let depth = whole_rounds.unwrap_or(most);
         let prefetch = PREFETCH_BYTES / (launch_tiles * slices * layout.record_bytes);
         Schedule {
