@@ -1,6 +1,7 @@
 //! `sinter chat`.
 
 use std::io::{BufRead, IsTerminal, Read, Write};
+use std::path::{Path, PathBuf};
 
 use sinter_engine::{Engine, EngineOptions, Health, SchedulerOptions, Speculation};
 use sinter_server::{Chat, ChatOptions, ChatPiece, TextModel};
@@ -18,6 +19,9 @@ pub struct Flags {
     /// Answer this and exit, instead of reading messages from standard input
     #[arg(long, value_name = "TEXT")]
     prompt: Option<String>,
+    /// Show this image with the first message; may be repeated
+    #[arg(long, value_name = "FILE", conflicts_with = "text_model_only")]
+    image: Vec<PathBuf>,
     /// The system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -52,6 +56,7 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<()> {
     let Flags { system, max_tokens, temperature, top_k, top_p, seed, .. } = flags;
     let thinking = flags.no_thinking.then_some(false);
+    let images = flags.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
     let folder = flags.model.folder()?;
     let drafts = flags.speculation.or(Speculation::Auto);
     let model = flags.model.definitions.open_with(&folder, &drafts.entries(flags.tower.entries()))?;
@@ -65,6 +70,7 @@ pub fn run(flags: Flags) -> Result<()> {
     let engine = Engine::start(executor, SchedulerOptions { speculation: drafts.mode, ..SchedulerOptions::default() });
     let options = ChatOptions { system, max_tokens, temperature, top_k, top_p, seed, thinking };
     let mut chat = Chat::new(text_model, engine.clone(), options);
+    images.into_iter().for_each(|(name, file)| chat.attach(&name, file));
     if let Some(prompt) = flags.prompt {
         return answer(&mut chat, &prompt);
     }
@@ -84,6 +90,15 @@ pub fn run(flags: Flags) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Its name and bytes. A file that is no image is refused here, before the weights load.
+fn read_image(path: &Path) -> Result<(String, Vec<u8>)> {
+    let name = path.display().to_string();
+    let refuse = |cause| format!("--image {name}: {cause}");
+    let file = sinter_media::read_file(path).map_err(refuse)?;
+    sinter_media::ImageFile::open(&file).map_err(refuse)?;
+    Ok((name, file))
 }
 
 fn read_line(shows_prompt: bool) -> Result<Option<String>> {

@@ -1,10 +1,14 @@
 //! `sinter serve`.
 
+use std::path::PathBuf;
+
 use sinter_engine::{Engine, SchedulerOptions, Speculation};
+use sinter_media::Sources;
 use sinter_server::{Server, ServerOptions, TextModel};
 
 use crate::Result;
 use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count};
+use crate::images::{TowerFlags, warn_of_missing_tower};
 use crate::speculation::SpeculationFlags;
 
 #[derive(clap::Args)]
@@ -24,6 +28,12 @@ pub struct Flags {
     /// Web origins that may call, separated by commas, or *
     #[arg(long, value_name = "ORIGINS", value_delimiter = ',')]
     cors_origins: Vec<String>,
+    /// Hosts from which images may be downloaded, separated by commas
+    #[arg(long, value_name = "HOSTS", value_delimiter = ',', num_args = 1..)]
+    allowed_media_domains: Vec<String>,
+    /// A folder from which images may be read
+    #[arg(long, value_name = "DIR")]
+    allowed_local_media_path: Option<PathBuf>,
     /// The limit for chat requests that set none
     #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
     #[arg(default_value_t = ServerOptions::default().max_output_tokens)]
@@ -48,6 +58,8 @@ pub struct Flags {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
+    tower: TowerFlags,
+    #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
     speculation: SpeculationFlags,
@@ -57,7 +69,8 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<()> {
     let folder = flags.model.folder()?;
     let drafts = flags.speculation.or(Speculation::Auto);
-    let model = drafts.apply(flags.model.definitions.open_with(&folder, &drafts.entries(&[]))?, &folder)?;
+    let model =
+        drafts.apply(flags.model.definitions.open_with(&folder, &drafts.entries(flags.tower.entries()))?, &folder)?;
     let options = ServerOptions {
         host: flags.host,
         port: flags.port,
@@ -70,7 +83,9 @@ pub fn run(flags: Flags) -> Result<()> {
     };
     let mut text_model = TextModel::open(&folder)?;
     flags.default_chat_template_kwargs.iter().try_for_each(|json| text_model.set_template_defaults(json))?;
+    text_model.allow_media(Sources::new(&flags.allowed_media_domains, flags.allowed_local_media_path.as_deref())?);
     let server = Server::bind(text_model, options)?;
+    warn_of_missing_tower(&model);
     let executor = sinter_engine::load(&model, &drafts.options(flags.engine.options()))?;
     let default_bytes = SchedulerOptions::default().prefix_cache_bytes.min(executor.host_room().default_bytes);
     let scheduling = SchedulerOptions {

@@ -33,11 +33,25 @@ async function* chunks(response) {
   throw new Error("The connection closed before the reply ended.");
 }
 
-async function send(content) {
+// Shows each file above the composer, where a click removes it.
+function attach(files) {
+  for (const file of files) {
+    const reader = new FileReader();
+    reader.addEventListener("load", () => {
+      const button = Object.assign(add(byId("attached"), "button"), { title: `Remove ${file.name}` });
+      Object.assign(add(button, "img"), { src: reader.result, alt: file.name });
+      button.addEventListener("click", () => button.remove());
+    });
+    reader.readAsDataURL(file);
+  }
+}
+
+async function send(text, images) {
   const log = byId("log");
   const conversation = messages;
-  const question = { role: "user", content };
-  add(log, "article", "user", content);
+  const parts = images.map((image) => ({ type: "image_url", image_url: { url: image.src } }));
+  const question = { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
+  add(log, "article", "user", text).prepend(...images);
   const article = add(log, "article");
   const fold = Object.assign(add(article, "details"), { hidden: true });
   add(fold, "summary", "", "Reasoning");
@@ -93,6 +107,7 @@ function showMemory(lines, snapshotBytes) {
 async function refresh() {
   try {
     const model = (await (await call("v1/models")).json()).data[0];
+    byId("attach").hidden = !model.input_modalities.includes("image");
     const lines = (await (await call("metrics")).text()).split("\n");
     const metric = (name) => Number(lines.find((line) => line.startsWith(`${name}{`))?.split(" ").pop());
     const percent = (share) => `${(100 * (share || 0)).toFixed(0)}%`;
@@ -122,9 +137,18 @@ async function refresh() {
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   if (running) return running.abort();
-  const content = byId("text").value;
+  const [text, images] = [byId("text").value, [...byId("attached").querySelectorAll("img")]];
   byId("text").value = "";
-  if (content.trim()) send(content);
+  byId("attached").replaceChildren();
+  if (text.trim() || images.length) send(text, images);
+});
+byId("attach").addEventListener("click", () => byId("files").click());
+byId("files").addEventListener("change", ({ target }) => {
+  attach(target.files);
+  target.value = "";
+});
+byId("text").addEventListener("paste", ({ clipboardData }) => {
+  if (!byId("attach").hidden) attach([...clipboardData.files].filter((file) => file.type.startsWith("image/")));
 });
 byId("text").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

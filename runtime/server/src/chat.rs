@@ -7,7 +7,7 @@ use sinter_engine::Engine;
 
 use crate::generation::Generation;
 use crate::job::{Input, Job, Sampling, Settings};
-use crate::prompt::{Conversation, Message, Role};
+use crate::prompt::{Attachment, Conversation, Message, Role, Source};
 use crate::reply::{Ending, Kind, Update};
 use crate::{ServerError, TextModel};
 
@@ -47,23 +47,31 @@ pub struct Chat {
     engine: Engine,
     options: ChatOptions,
     history: Vec<Message>,
+    attached: Vec<Attachment>,
 }
 
 impl Chat {
     pub fn new(model: TextModel, engine: Engine, options: ChatOptions) -> Chat {
-        Chat { model: Arc::new(model), engine, options, history: Vec::new() }
+        model.attach(&engine);
+        Chat { model: Arc::new(model), engine, options, history: Vec::new(), attached: Vec::new() }
     }
 
     /// Forgets everything but the system message.
     pub fn clear(&mut self) {
         self.history.clear();
+        self.attached.clear();
+    }
+
+    /// Puts the bytes of an image's file ahead of the next message. Errors call it `name`.
+    pub fn attach(&mut self, name: &str, file: Vec<u8>) {
+        self.attached.push(Attachment { offset: 0, name: name.into(), source: Source::File(file.into()) });
     }
 
     /// Blocks while the reply streams to `print`, which ends it early by returning `false`.
     /// The exchange joins the history unless it fails.
     pub fn send(&mut self, text: &str, mut print: impl FnMut(ChatPiece) -> bool) -> Result<ChatTurn, ServerError> {
         let ChatOptions { max_tokens, temperature, top_k, top_p, seed, thinking, .. } = self.options;
-        let question = Message::new(Role::User, text);
+        let question = Message { images: std::mem::take(&mut self.attached), ..Message::new(Role::User, text) };
         let system = self.options.system.iter().map(|text| Message::new(Role::System, text));
         let messages = system.chain(self.history.iter().cloned()).chain([question.clone()]).collect();
         let input = Input::Chat(Conversation { messages, thinking, ..Conversation::default() });

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sinter_engine::{Draw, Engine, Event, Finish, FinishReason, Logprobs, Penalties, Request, SubmitError, Ticket};
+use sinter_engine::{
+    Draw, Engine, Event, Finish, FinishReason, Logprobs, Penalties, PlacedImage, Request, SubmitError, Ticket,
+};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::constraint::{Grammar, TurnConstraint};
@@ -29,6 +31,7 @@ pub struct Generation {
     settings: Settings,
     /// The prompt and all that has followed it.
     tokens: Vec<u32>,
+    images: Vec<PlacedImage>,
     /// Gone once the reply has ended on a stop string or a call, and only the engine's last word is awaited.
     ticket: Option<Ticket>,
     events: UnboundedReceiver<Event>,
@@ -67,8 +70,11 @@ impl Generation {
             snapshot_at = model.branch_points(conversation, &prompt.tokens);
         }
         let single_call = conversation.is_some_and(|conversation| conversation.single_call);
-        let mut request =
-            Request { snapshot_at, snapshot_after, ..engine_request(model, &settings, prompt.tokens.clone()) };
+        let mut request = Request {
+            snapshot_at,
+            snapshot_after,
+            ..engine_request(model, &settings, prompt.tokens.clone(), &prompt.images)
+        };
         let budget = conversation.and_then(|conversation| conversation.thinking_budget).filter(|_| prompt.reasoning);
         if budget.is_some() || grammar.is_some() {
             let matcher = grammar.map(|grammar| grammar.compile(model)).transpose()?;
@@ -87,6 +93,7 @@ impl Generation {
             stops: StopFilter::new(settings.stop_strings.clone()),
             settings,
             tokens: prompt.tokens,
+            images: prompt.images,
             ticket: Some(ticket),
             events,
             text: Utf8Stream::default(),
@@ -223,7 +230,8 @@ impl Generation {
             return Ok(false);
         }
         let closing = self.model.tokenizer.encode(THINK_CLOSE, false).map_err(ApiError::internal)?;
-        let mut request = engine_request(&self.model, &self.settings, [&self.tokens[..], &closing].concat());
+        let mut request =
+            engine_request(&self.model, &self.settings, [&self.tokens[..], &closing].concat(), &self.images);
         request.max_tokens = request.max_tokens.saturating_sub(self.reply.usage.completion_tokens + closing.len());
         if request.max_tokens == 0 || request.prompt.len() >= self.engine.limits().context_tokens {
             return Ok(false);
@@ -235,7 +243,7 @@ impl Generation {
     }
 }
 
-fn engine_request(model: &TextModel, settings: &Settings, prompt: Vec<u32>) -> Request {
+fn engine_request(model: &TextModel, settings: &Settings, prompt: Vec<u32>, images: &[PlacedImage]) -> Request {
     let (asked, default) = (settings.sampling, model.sampling);
     let end_tokens = if settings.ignore_eos { &[][..] } else { &model.end_tokens };
     Request {
@@ -256,6 +264,7 @@ fn engine_request(model: &TextModel, settings: &Settings, prompt: Vec<u32>) -> R
         stop_tokens: [end_tokens, &settings.stop_tokens].concat(),
         logprobs: settings.logprobs,
         prompt_logprobs: settings.echo && settings.logprobs.is_some(),
+        images: images.into(),
         reuse_prefix: true,
         ..Request::new(prompt, settings.max_tokens.unwrap_or(usize::MAX).min(u32::MAX as usize))
     }

@@ -1,4 +1,5 @@
-//! Text in, text out: chat templates, output parsing and the HTTP APIs, over an engine that knows only token ids.
+//! Text in, text out: chat templates, output parsing and the HTTP APIs, over an engine that knows only token ids
+//! and pixels.
 //!
 //! Open a [`TextModel`] and bind a [`Server`] before loading weights, so that a damaged tokenizer or a taken port
 //! fails at once. Then hand the engine to [`Server::serve`], or hold a conversation in a [`Chat`].

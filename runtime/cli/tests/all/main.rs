@@ -4,6 +4,7 @@ mod checkpoints;
 mod commands;
 mod errors;
 mod full_size;
+mod images;
 mod worked_examples;
 
 use std::io::Write;

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::completions::{Envelope, finish_reason, finite};
 use super::parameters::{MAX_ALTERNATIVES, read_reasoning, read_settings, refuse};
+use super::parts::read_content;
 use super::tools::{Tool, check_tool, offer};
 use super::{Exchange, Fields, Served, Writer, write_data};
 use crate::error::ApiError;
@@ -62,12 +63,11 @@ fn read_message(message: &Fields) -> Result<Message, ApiError> {
         Ok(Call::new(call.text("id")?, function.required_text("name")?, function.get("arguments")))
     };
     Ok(Message {
-        role,
-        content: message.content("content", "")?,
         name: message.text("name")?.map(Into::into),
         reasoning: message.text("reasoning_content")?.or(message.text("reasoning")?).map(Into::into),
         calls: message.objects("tool_calls")?.iter().map(read_call).collect::<Result<_, ApiError>>()?,
         call_id: message.text("tool_call_id")?.map(Into::into),
+        ..read_content(message, "content", role)?
     })
 }
 

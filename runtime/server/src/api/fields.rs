@@ -101,6 +101,10 @@ impl<'a> Fields<'a> {
         Ok(self.read(key, "an object", Value::as_object)?.map(|map| Fields { map, prefix: self.path(key) + "." }))
     }
 
+    pub fn required_object(&self, key: &str) -> Result<Fields<'a>, ApiError> {
+        self.object(key)?.ok_or_else(|| self.missing(key))
+    }
+
     /// An absent list is empty.
     pub fn objects(&self, key: &str) -> Result<Vec<Fields<'a>>, ApiError> {
         let items = self.read(key, "a list", Value::as_array)?.into_iter().flatten();
@@ -127,7 +131,7 @@ impl<'a> Fields<'a> {
         match self.required_text("type")? {
             "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => self.required_text("text"),
             "refusal" => self.required_text("refusal"),
-            other => Err(self.unexpected("type", other, "only text")),
+            other => Err(self.unexpected("type", other, "text, and images in messages")),
         }
     }
 }

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::parameters::{read_reasoning, read_settings};
+use super::parts::{add_part, read_content};
 use super::tools::{Tool, check_tool, function_tool, offer};
 use super::{Exchange, Fields, Served, Writer, anthropic_error, write_event};
 use crate::error::ApiError;
@@ -84,13 +85,13 @@ fn read_turn(turn: &Fields, messages: &mut Vec<Message>) -> Result<(), ApiError>
             }
             ("tool_result", Role::User) => {
                 let call_id = block.text("tool_use_id")?.map(Into::into);
-                messages.push(Message { call_id, ..Message::new(Role::Tool, block.content("content", "")?) });
+                messages.push(Message { call_id, ..read_content(&block, "content", Role::Tool)? });
                 has_results = true;
             }
-            _ => message.content += block.text_part()?,
+            _ => add_part(&block, &mut message)?,
         }
     }
-    if !has_results || !message.content.is_empty() {
+    if !has_results || !message.content.is_empty() || !message.images.is_empty() {
         messages.push(message);
     }
     Ok(())

@@ -5,6 +5,7 @@ pub mod completions;
 mod fields;
 pub mod messages;
 mod parameters;
+mod parts;
 pub mod responses;
 pub mod tokens;
 mod tools;

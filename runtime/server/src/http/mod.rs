@@ -147,6 +147,7 @@ impl Server {
     ///
     /// On stopping, the port closes and running requests get `shutdown_grace` to finish; a second signal ends it.
     pub fn serve(self, engine: Engine) -> Result<(), ServerError> {
+        self.state.served.model.attach(&engine);
         self.state.engine.get_or_init(|| engine.clone());
         let outcome = self.runtime.block_on(async {
             let mut signals = Signals::new().map_err(|error| ServerError(format!("cannot handle signals: {error}")))?;

@@ -16,12 +16,12 @@ use crate::TextModel;
 use crate::api::{self, Exchange, Fields, Served, tokens};
 use crate::error::{ApiError, quoted};
 
-const MAX_BODY_BYTES: usize = 8 << 20;
+const MAX_BODY_BYTES: usize = 32 << 20;
 const LARGE_BODY_BYTES: usize = 1 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// The page loads nothing from outside, and runs no script but its own.
 const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
-                           base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+                           img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 pub type ReadExchange = fn(&Fields, &Served) -> Result<Exchange, ApiError>;
 
@@ -121,7 +121,8 @@ impl State {
     }
 
     fn model_card(&self) -> Result<Value, ApiError> {
-        let context = self.ready_engine()?.limits().context_tokens;
+        let engine = self.ready_engine()?;
+        let (context, sees) = (engine.limits().context_tokens, engine.image_limits().is_some());
         Ok(json!({
             "id": self.served.name,
             "object": "model",
@@ -129,6 +130,7 @@ impl State {
             "owned_by": "sinter",
             "max_model_len": context,
             "context_length": context,
+            "input_modalities": if sees { json!(["text", "image"]) } else { json!(["text"]) },
         }))
     }
 

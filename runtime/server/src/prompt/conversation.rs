@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
+use super::Attachment;
 use crate::error::{ApiError, quoted};
 use crate::output::{THINK_CLOSE, THINK_OPEN};
 
@@ -41,6 +42,8 @@ impl Role {
 pub struct Message {
     pub role: Role,
     pub content: String,
+    /// In order. Only users and tools have them.
+    pub images: Vec<Attachment>,
     pub name: Option<String>,
     pub reasoning: Option<String>,
     pub calls: Vec<Call>,

@@ -2,6 +2,7 @@
 
 mod branches;
 mod conversation;
+mod images;
 mod memo;
 mod python;
 mod render;
@@ -13,8 +14,11 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use serde_json::{Map, Value};
+use sinter_engine::{Engine, PlacedImage};
+use sinter_media::Sources;
 
 pub(crate) use conversation::{Call, Conversation, Effort, Message, Role, ToolChoice};
+pub(crate) use images::{Attachment, Source};
 pub(crate) use python::dumps;
 pub(crate) use tokenizer::Tokenizer;
 #[cfg(test)]
@@ -27,6 +31,8 @@ use crate::job::{Input, Sampling};
 use crate::output::{CALL_OPEN, CallSyntax, THINK_OPEN};
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
+/// Tokenising takes many times a text's size in memory, so only images may fill the rest of a request.
+const MAX_TEXT_BYTES: usize = 8 << 20;
 /// About twice what prose and code take.
 const SUSPICIOUS_BYTES_PER_TOKEN: usize = 8;
 const SLICE_BYTES: usize = 64 << 10;
@@ -38,11 +44,13 @@ pub struct TextModel {
     pub(crate) sampling: Sampling,
     renderer: Option<render::Renderer>,
     memo: memo::TokenMemo,
+    images: images::Images,
     compiler: OnceLock<Result<Compiler, String>>,
 }
 
 pub(crate) struct Prompt {
     pub tokens: Vec<u32>,
+    pub images: Vec<PlacedImage>,
     /// It ends inside a think block.
     pub reasoning: bool,
 }
@@ -86,7 +94,7 @@ impl TextModel {
             .map_err(|cause| damaged(template_file, format!("the chat template does not compile: {cause}")))?;
         let sampling = sampling_defaults(&generation).map_err(|bad| damaged("generation_config.json", bad.message))?;
         let (renderer, memo, compiler) = (template.map(render::Renderer::new), Default::default(), OnceLock::new());
-        Ok(TextModel { tokenizer, end_tokens, sampling, renderer, memo, compiler })
+        Ok(TextModel { tokenizer, end_tokens, sampling, renderer, memo, images: Default::default(), compiler })
     }
 
     /// Sets template variables, given as a JSON object, for requests that do not set them.
@@ -94,6 +102,16 @@ impl TextModel {
         let variables = serde_json::from_str(json)
             .map_err(|error| ServerError(format!("the template's default variables are no JSON object: {error}")))?;
         Ok(self.renderer.as_mut().ok_or_else(no_template)?.set_defaults(&variables)?)
+    }
+
+    /// Lets requests name images by more than data URLs.
+    pub fn allow_media(&mut self, sources: Sources) {
+        self.images.sources = sources;
+    }
+
+    /// Prompts are for this engine from now on, which decides whether they may have images.
+    pub(crate) fn attach(&self, engine: &Engine) {
+        self.images.limits.get_or_init(|| engine.image_limits());
     }
 
     /// The tokens of a plain text, as a completion's prompt would have them.
@@ -117,19 +135,31 @@ impl TextModel {
         self.compiler.get_or_init(|| Compiler::new(&self.tokenizer, &self.end_tokens)).as_ref().map_err(Clone::clone)
     }
 
-    /// With `context_tokens`, a prompt that is far too long is refused without being tokenised to its end.
+    /// With `context_tokens`, a prompt that is far too long is refused without being tokenised to its end. Without
+    /// it, images get their tokens but are not decoded.
     pub(crate) fn prompt(&self, input: &Input, context_tokens: Option<usize>) -> Result<Prompt, ApiError> {
         match input {
-            Input::Tokens(tokens) => Ok(Prompt { tokens: tokens.clone(), reasoning: false }),
+            Input::Tokens(tokens) => Ok(Prompt { tokens: tokens.clone(), images: Vec::new(), reasoning: false }),
             Input::Text { text, add_special_tokens } => {
                 let encode = |text: &str| self.tokenizer.encode(text, *add_special_tokens);
-                Ok(Prompt { tokens: encode_within(text, context_tokens, encode)?, reasoning: false })
+                Ok(Prompt {
+                    tokens: encode_within(text, context_tokens, encode)?,
+                    images: Vec::new(),
+                    reasoning: false,
+                })
             }
             Input::Chat(conversation) => {
                 let renderer = self.renderer.as_ref().ok_or_else(no_template)?;
+                let attachments = Vec::from_iter(
+                    conversation::tidy(&conversation.messages).into_iter().flat_map(|message| message.images),
+                );
+                let limits = self.images.admit(&attachments)?;
                 let text = renderer.render(conversation, &self.tokenizer.shield)?;
-                let tokens = encode_within(&text, context_tokens, |text| self.encode_rendered(text, context_tokens))?;
-                Ok(Prompt { tokens, reasoning: text.trim_end().ends_with(THINK_OPEN) })
+                let mut tokens =
+                    encode_within(&text, context_tokens, |text| self.encode_rendered(text, context_tokens))?;
+                let place = |limits| self.images.place(&mut tokens, &attachments, limits, context_tokens.unwrap_or(0));
+                let images = limits.map(place).transpose()?.unwrap_or_default();
+                Ok(Prompt { tokens, images, reasoning: text.trim_end().ends_with(THINK_OPEN) })
             }
         }
     }
@@ -169,6 +199,9 @@ fn encode_within(
                 return Err(error);
             }
         }
+    }
+    if text.len() > MAX_TEXT_BYTES {
+        return Err(ApiError::invalid(format!("the prompt's text is over the limit of {} MiB", MAX_TEXT_BYTES >> 20)));
     }
     encode(text)
 }

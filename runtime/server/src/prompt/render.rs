@@ -100,7 +100,7 @@ impl Renderer {
     }
 
     fn message(&self, message: &Message, shield: &Shield) -> Value {
-        let mut fields = json!({"role": message.role.name(), "content": shield.text(&message.content)});
+        let mut fields = json!({"role": message.role.name(), "content": content(message, shield)});
         let optional =
             [("name", &message.name), ("reasoning_content", &message.reasoning), ("tool_call_id", &message.call_id)];
         for (key, text) in optional {
@@ -123,4 +123,18 @@ impl Renderer {
         }
         fields
     }
+}
+
+/// A string, unless it has images.
+fn content(message: &Message, shield: &Shield) -> Value {
+    if message.images.is_empty() {
+        return shield.text(&message.content).into();
+    }
+    let text = |text: &str| (!text.is_empty()).then(|| json!({"type": "text", "text": shield.text(text)}));
+    let (mut parts, mut start) = (Vec::new(), 0);
+    for image in &message.images {
+        parts.extend(text(&message.content[start..image.offset]).into_iter().chain([json!({"type": "image"})]));
+        start = image.offset;
+    }
+    parts.into_iter().chain(text(&message.content[start..])).collect()
 }

@@ -156,7 +156,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (message(json!(3)), "`messages[0]` must be an object"),
         (message(json!({"role": "robot", "content": ""})), "`messages[0].role`"),
         (message(json!({"role": "user"})), "`messages[0].content` is required"),
-        (message(json!({"role": "user", "content": [{"type": "image_url"}]})), "`messages[0].content[0].type`"),
+        (message(json!({"role": "user", "content": [{"type": "input_audio"}]})), "`messages[0].content[0].type`"),
         (message(json!({"role": "user", "content": "refuse"})), "Refused."),
     ] {
         let answer = live.client.post(PATH, &request(merged(&extra, json!({"stream": true}))));

@@ -8,7 +8,9 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use sinter_engine::{Captured, Draw, Engine, EngineError, Executor, Limits, SchedulerOptions, Span};
+use sinter_engine::{
+    Captured, Draw, Engine, EngineError, Executor, ImageLimits, Limits, PlacedImage, SchedulerOptions, Span,
+};
 use tempfile::TempDir;
 
 use crate::{Server, ServerError, ServerOptions, Stopper, TextModel};
@@ -52,6 +54,7 @@ pub struct Script {
     /// One for each span of each step, and the end token after the last.
     pub tokens: VecDeque<u32>,
     pub prompt: Vec<u32>,
+    pub images: Vec<PlacedImage>,
     pub draw: Option<Draw>,
     pub steps: usize,
     pub broken: bool,
@@ -63,9 +66,15 @@ pub struct Script {
 pub struct Stage {
     script: Mutex<Script>,
     changed: Condvar,
+    image_limits: Option<ImageLimits>,
 }
 
 impl Stage {
+    pub fn with_tower() -> Stage {
+        let image_limits = Some(ImageLimits { placeholder: 364, cell_pixels: 32, min_tokens: 1, max_tokens: 16 });
+        Stage { image_limits, ..Stage::default() }
+    }
+
     pub fn script(&self) -> MutexGuard<'_, Script> {
         self.script.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
@@ -111,6 +120,14 @@ impl Executor for Scripted {
         let token = script.tokens.pop_front().unwrap_or(END_TOKEN);
         self.favoured = [&span.tokens[span.start..span.tokens.len() - 1], &[token]].concat();
         Ok(vec![token])
+    }
+
+    fn image_limits(&self) -> Option<ImageLimits> {
+        self.stage.image_limits
+    }
+
+    fn show_images(&mut self, _: usize, images: &[PlacedImage]) {
+        self.stage.script().images = images.into();
     }
 
     fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {
@@ -171,7 +188,11 @@ impl Live {
     }
 
     pub fn with(options: ServerOptions, scheduling: SchedulerOptions) -> Live {
-        let stage = Arc::new(Stage::default());
+        Live::on(Stage::default(), options, scheduling)
+    }
+
+    pub fn on(stage: Stage, options: ServerOptions, scheduling: SchedulerOptions) -> Live {
+        let stage = Arc::new(stage);
         let engine = stage.engine(scheduling);
         let server = Server::bind(model(), options).unwrap();
         let (client, stopper, served) = (Client(server.address()), server.stopper(), engine.clone());

@@ -85,7 +85,7 @@ fn errors_have_this_apis_envelope() {
         (too_long.clone(), "prompt is too long"),
         (json!({"tool_choice": {"type": "tool", "name": "absent"}}), "not among the tools"),
         (json!({"output_config": {"format": {"type": "json_schema"}}}), "`output_config.format.schema`"),
-        (json!({"messages": [{"role": "user", "content": [{"type": "image"}]}]}), "\"image\""),
+        (json!({"messages": [{"role": "user", "content": [{"type": "document"}]}]}), "\"document\""),
         (json!({"messages": [{"role": "assistant", "content": "{"}]}), "ends with an assistant message"),
     ] {
         let answer = live.client.post(PATH, &request(extra));

@@ -4,6 +4,7 @@ mod chat_completions;
 mod completions;
 mod constraints;
 mod harness;
+mod images;
 mod messages;
 mod operation;
 mod parsing;

@@ -56,10 +56,10 @@ fn malformed_and_oversized_requests_are_refused() {
     post("", b"\"\xFF\"").assert_error(400, "not valid JSON");
     post("", b"[]").assert_error(400, "must be a JSON object");
     post("", &[b'['; 10_000]).assert_error(400, "nested more than 64");
-    post("Content-Length: 100000000\r\n", b"").assert_error(413, "8 MiB");
-    let size = (8 << 20) + 1;
+    post("Content-Length: 100000000\r\n", b"").assert_error(413, "32 MiB");
+    let size = (32 << 20) + 1;
     let undeclared = [format!("{size:x}\r\n").into_bytes(), vec![b' '; size]].concat();
-    post("Transfer-Encoding: chunked\r\n", &undeclared).assert_error(413, "8 MiB");
+    post("Transfer-Encoding: chunked\r\n", &undeclared).assert_error(413, "32 MiB");
     live.client.get("/v2").assert_error(404, "/v2");
     live.client.get(CHAT).assert_error(405, "takes POST");
     let brackets = json!({"messages": [{"role": "user", "content": format!("\\\"{}", "[".repeat(100))}]});

@@ -75,17 +75,8 @@ fn shared_cases_render_exactly() {
         for (name, expected) in case["expect"].as_object().unwrap() {
             let source = std::fs::read_to_string(folder.join(format!("{name}.jinja"))).unwrap();
             let conversation = read_conversation(&Fields::of_body(&case["request"]).unwrap());
-            let rendered = if case["name"] == "image_part" {
-                assert!(conversation.unwrap_err().message.contains("image_url"));
-                let input = &case["template_input"];
-                render(
-                    &source,
-                    merged(&input["kwargs"], json!({"messages": input["messages"], "add_generation_prompt": true})),
-                )
-            } else {
-                let renderer = Renderer::new(Template::compile(&source, &[]).unwrap());
-                renderer.render(&conversation.unwrap(), &shield).map_err(|error| error.message)
-            };
+            let renderer = Renderer::new(Template::compile(&source, &[]).unwrap());
+            let rendered = renderer.render(&conversation.unwrap(), &shield).map_err(|error| error.message);
             match expected["error"].as_str() {
                 Some(error) => assert!(rendered.unwrap_err().contains(error)),
                 None => assert_eq!(crate::prompt::restore(&rendered.unwrap()), expected["prompt"], "{}", case["name"]),

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::parameters::{read_reasoning, read_settings, refuse};
+use super::parts::read_content;
 use super::tools::{Tool, check_tool, flat_name, function_tool, offer};
 use super::{Exchange, Fields, Served};
 use crate::error::{ApiError, quoted};
@@ -99,10 +100,12 @@ fn custom_tool(name: &str, tool: &Fields) -> Result<Value, ApiError> {
 fn read_item(item: &Fields, messages: &mut Vec<Message>) -> Result<(), ApiError> {
     match item.text("type")?.unwrap_or("message") {
         "message" => {
-            let (role, content) = (item.required_text("role")?, item.content("content", "")?);
+            let role = item.required_text("role")?;
             match Role::named(role).filter(|role| *role != Role::Tool) {
-                Some(Role::Assistant) => assistant_turn(messages).content += &content,
-                Some(role) => messages.push(Message::new(role, content)),
+                Some(Role::Assistant) => {
+                    assistant_turn(messages).content += &read_content(item, "content", Role::Assistant)?.content
+                }
+                Some(role) => messages.push(read_content(item, "content", role)?),
                 None => return Err(item.unexpected("role", role, "system, developer, user or assistant")),
             }
         }
@@ -121,7 +124,7 @@ fn read_item(item: &Fields, messages: &mut Vec<Message>) -> Result<(), ApiError>
         }
         "function_call_output" | "custom_tool_call_output" => {
             let call_id = item.text("call_id")?.map(Into::into);
-            messages.push(Message { call_id, ..Message::new(Role::Tool, item.content("output", "")?) });
+            messages.push(Message { call_id, ..read_content(item, "output", Role::Tool)? });
         }
         other => return Err(item.unexpected("type", other, "messages, reasoning, tool calls and their outputs")),
     }
