@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use sinter_engine::{Device, EngineError, Machine, PlanSummary, size};
+use sinter_engine::{Device, EngineError, EngineOptions, Machine, PlanSummary, Speculation, size};
 use sinter_ir::{MatrixId, Op};
 use sinter_weights::Model;
 
 use crate::flags::{self, EngineFlags, ModelFlags};
 use crate::images::TowerFlags;
+use crate::speculation::SpeculationFlags;
 use crate::{Result, terminal};
 
 /// The architecture and multiprocessors that --vram stands for. They change only the working memory, and little.
@@ -34,6 +35,8 @@ pub struct Flags {
     tower: TowerFlags,
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 /// What the model would run on, and how.
@@ -41,17 +44,18 @@ type Plan = (String, std::result::Result<PlanSummary, EngineError>);
 
 /// False if the model cannot run.
 pub fn run(flags: Flags) -> Result<bool> {
-    let model = flags.model.open(flags.tower.entries())?;
+    let (folder, drafts) = (flags.model.folder()?, flags.speculation.or(Speculation::Auto));
+    let model = flags.model.definitions.open_with(&folder, &drafts.entries(flags.tower.entries()))?;
     if flags.verify {
         model.verify()?;
     }
-    let plan = plan(&model, &flags)?;
+    let plan = plan(&drafts.apply(model.clone(), &folder)?, drafts.options(flags.engine.options()), &flags)?;
     terminal::result(if flags.json { as_json(&model, &plan).to_string() } else { tables(&model, &plan) })?;
     Ok(plan.1.inspect_err(|refusal| terminal::note(format_args!("error: {refusal}"))).is_ok())
 }
 
-fn plan(model: &Model, flags: &Flags) -> Result<Plan> {
-    let (options, host_bytes) = (flags.engine.options(), flags.ram.or_else(sinter_engine::available_host_bytes));
+fn plan(model: &Model, options: EngineOptions, flags: &Flags) -> Result<Plan> {
+    let host_bytes = flags.ram.or_else(sinter_engine::available_host_bytes);
     let machine = match (flags.vram, options.device) {
         (Some(_), Device::Cpu) => return Err("--vram describes a GPU, but --device is cpu".into()),
         (Some(device_bytes), _) => {
@@ -112,7 +116,8 @@ fn tables(model: &Model, (machine, plan): &Plan) -> String {
     let kind = if inventory.is_prepared { "prepared" } else { "as exported" };
     lines.push(format!("\nWeights: {} tensors, {}, {kind}", inventory.stored.tensors, size(inventory.stored.bytes)));
     for ((group, scheme), (matrices, bytes)) in groups(model) {
-        lines.push(format!("  {group:<11}{scheme:<34}{:>10}  {matrices:>6} matrices", size(bytes)));
+        let noun = if matrices == 1 { "matrix" } else { "matrices" };
+        lines.push(format!("  {group:<11}{scheme:<34}{:>10}  {matrices:>6} {noun}", size(bytes)));
     }
     lines.push(if inventory.skipped.is_empty() { "\nSkipped: nothing" } else { "\nSkipped" }.into());
     for (pattern, tally) in &inventory.skipped {

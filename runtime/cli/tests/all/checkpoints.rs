@@ -27,7 +27,7 @@ fn inspect_lists_groups_and_plans_for_the_machine_described() {
     assert_eq!(report["architecture"]["delta_rule_layers"], 3);
     assert!(report["skipped"].as_array().unwrap().iter().any(|skipped| skipped["pattern"] == "*.input_scale"));
 
-    let weight_bytes = |report: &Value| report["plan"]["device_bytes"]["weights"].as_u64().unwrap();
+    let weight_bytes = |report: &Value| report["plan"]["device_bytes"]["dense weights"].as_u64().unwrap();
     let (_, smaller) = inspect(&model, &["--vram", "1GiB", "--quantize", "dense=nvfp4"]);
     assert!(weight_bytes(&smaller) < weight_bytes(&report));
 
