@@ -53,7 +53,7 @@ pub struct Flags {
     #[arg(conflicts_with_all = ["profile", "context_sweep", "routing_trace"])]
     image: Option<[usize; 2]>,
     /// With --speculate N, which times rounds: the tokens that a round is taken to give [default: 1]
-    #[arg(long, value_name = "TOKENS", requires = "speculate")]
+    #[arg(long, value_name = "TOKENS")]
     assumed_tokens: Option<f64>,
     #[command(flatten)]
     model: ModelFlags,
@@ -68,8 +68,16 @@ pub fn run(flags: Flags) -> Result<()> {
     let drafts = flags.speculation.or(Speculation::Off);
     let options = drafts.options(EngineOptions { routing_trace, ..flags.engine.options() });
     let entries = if flags.image.is_some() { &IMAGE_ENTRIES[..] } else { &[] };
-    let folder = flags.model.folder()?;
-    let opened = drafts.apply(flags.model.definitions.open_with(&folder, &drafts.entries(entries))?, &folder)?;
+    match drafts.mode {
+        Speculation::Depth(_) if !flags.columns.is_empty() || flags.context_sweep => {
+            return Err("--speculate N times rounds, and nothing else; for columns use --speculate auto".into());
+        }
+        Speculation::Auto | Speculation::Off if flags.assumed_tokens.is_some() => {
+            return Err("--assumed-tokens needs --speculate N".into());
+        }
+        _ => {}
+    }
+    let opened = drafts.open(&flags.model.definitions, &flags.model.folder()?, entries)?;
     let mut executor = sinter_engine::load(&opened, &options)?;
     if let Some(size) = flags.image {
         images::bench(executor.as_mut(), size, flags.runs, flags.json)?;

@@ -59,8 +59,8 @@ pub fn run(flags: Flags) -> Result<()> {
     let images = flags.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
     let folder = flags.model.folder()?;
     let drafts = flags.speculation.or(Speculation::Auto);
-    let model = flags.model.definitions.open_with(&folder, &drafts.entries(flags.tower.entries()))?;
-    let (model, text_model) = (drafts.apply(model, &folder)?, TextModel::open(&folder)?);
+    let model = drafts.open(&flags.model.definitions, &folder, flags.tower.entries())?;
+    let text_model = TextModel::open(&folder)?;
     if !text_model.has_chat_template() {
         return Err(format!("{} has no chat template", folder.display()).into());
     }

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use sinter_codegen::{CompileOptions, HEADERS, Program};
 use sinter_device::{Cubin, KernelSource, Nvrtc};
-use sinter_engine::{DEPENDENT_LAUNCH, MoeStrategy, TableBackend};
+use sinter_engine::{DEPENDENT_LAUNCH, MoeStrategy, Speculation, TableBackend};
 
 use crate::flags::{ModelFlags, PlanFlags, count, one_of};
 use crate::images::TowerFlags;
+use crate::speculation::SpeculationFlags;
 use crate::{Result, terminal};
 
 #[derive(Clone, Copy)]
@@ -46,11 +47,15 @@ pub struct Flags {
     tower: TowerFlags,
     #[command(flatten)]
     plan: PlanFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
 }
 
 /// False if a kernel spills.
 pub fn run(flags: Flags) -> Result<bool> {
-    let (model, plan) = (flags.model.open(flags.tower.entries())?, flags.plan);
+    let drafts = flags.speculation.or(Speculation::Off);
+    let (model, plan) =
+        (drafts.open(&flags.model.definitions, &flags.model.folder()?, flags.tower.entries())?, flags.plan);
     let trained_tokens = model.context_tokens.unwrap_or(usize::MAX).max(1);
     let context_tokens = plan.max_context.unwrap_or(DEFAULT_CONTEXT_TOKENS.min(trained_tokens));
     let options = CompileOptions {
@@ -89,6 +94,10 @@ pub fn run(flags: Flags) -> Result<bool> {
         "launches per prefill step: {}",
         program.prefill.launches.len() + program.head.launches.len()
     ))?;
+    if let Some(drafting) = &program.drafting {
+        let [draft, verify] = [&drafting.single, &drafting.verify].map(|routine| routine.launches.len());
+        terminal::result(format!("launches per draft: {draft}, and to verify: {verify}"))?;
+    }
     terminal::result(format!("bytes per token: {bytes} ({:.2} GB)", bytes as f64 / 1e9))?;
 
     let spilling = program.kernels.iter().zip(&cubins).filter(|(_, cubin)| cubin.spill_bytes > 0);

@@ -69,8 +69,7 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<()> {
     let folder = flags.model.folder()?;
     let drafts = flags.speculation.or(Speculation::Auto);
-    let model =
-        drafts.apply(flags.model.definitions.open_with(&folder, &drafts.entries(flags.tower.entries()))?, &folder)?;
+    let model = drafts.open(&flags.model.definitions, &folder, flags.tower.entries())?;
     let options = ServerOptions {
         host: flags.host,
         port: flags.port,

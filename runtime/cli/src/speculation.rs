@@ -8,7 +8,7 @@ use sinter_ir::DRAFT_ENTRY;
 use sinter_weights::{Model, draft_vocabulary};
 
 use crate::Result;
-use crate::flags::count;
+use crate::flags::{DefinitionFlags, count};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Speculation")]
@@ -35,6 +35,11 @@ impl SpeculationFlags {
 }
 
 impl Drafts {
+    /// Opens a model with the command's own `entries`, and with its head as `apply` leaves it.
+    pub fn open(self, definitions: &DefinitionFlags, folder: &Path, entries: &[&str]) -> Result<Model> {
+        self.apply(definitions.open_with(folder, &self.entries(entries))?, folder)
+    }
+
     /// Those to open the model with, given the command's `others`.
     pub fn entries<'a>(self, others: &[&'a str]) -> Vec<&'a str> {
         others.iter().copied().chain((self.mode != Speculation::Off).then_some(DRAFT_ENTRY)).collect()

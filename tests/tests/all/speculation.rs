@@ -27,7 +27,7 @@ fn recorded(name: &str) -> Checkpoint {
 }
 
 /// Writes the golden with the head that `tests/golden/draft_heads.py` describes.
-pub fn write_with_head(name: &str, folder: &Path) {
+fn write_with_head(name: &str, folder: &Path) {
     let (golden, recorded) = (Checkpoint::open(&golden_dir(name)).unwrap(), recorded(name));
     let (mut header, mut data) = (json!({}), Vec::new());
     let mut add = |name: &str, tensor: &sinter_checkpoint::Tensor, bytes: Vec<u8>| {
@@ -134,6 +134,36 @@ fn drafts_match_transformers_on_the_cpu() {
 #[test]
 fn drafts_match_transformers_in_kernels() {
     drafts_match_transformers(kernel_device());
+}
+
+#[test]
+fn a_narrowed_head_keeps_the_logits_of_its_tokens_in_every_scheme() {
+    let ((model, _folder), text) = (model_with_head(WITH_HEADS[1]), text(WITH_HEADS[1], 6));
+    let chosen = Vec::from_iter((3..40).chain((41..384).step_by(7)));
+    let (mut narrowed, mut schemes) = (0, 1);
+    let mut scheme = 0;
+    while scheme < schemes {
+        let whole = Model::with_random_weights((*model.graph).clone(), 1, |matrix, formats| match &*matrix.name {
+            "lm_head" => {
+                schemes = formats.len();
+                scheme
+            }
+            _ => 0,
+        });
+        let [whole, narrow] = whole.map(|whole| [whole.clone(), whole.drafting_only(&chosen)]).unwrap().map(|model| {
+            sinter_ir::verify(&model.graph).unwrap();
+            let mut executor = load(&model, &options(Device::Cpu)).unwrap();
+            prefill(executor.as_mut(), 0, &text[..4]);
+            let [_, drafted] =
+                next_logits(executor.as_mut(), &Walker { sequence: 0, text: &text, done: 4, absorbed: 3 });
+            drafted
+        });
+        let picked = |logits: &[f32]| Vec::from_iter(chosen.iter().map(|&token| logits[token as usize]));
+        assert!(distance(&picked(&narrow), &picked(&whole)) < 1e-5, "scheme {scheme}");
+        narrowed += usize::from(narrow.iter().filter(|&&logit| logit > -1e29).count() == chosen.len());
+        scheme += 1;
+    }
+    assert!(narrowed >= 5 && narrowed < schemes, "all but the schemes with blocks of rows: {narrowed} of {schemes}");
 }
 
 /// A sequence that goes through `text` in rounds.

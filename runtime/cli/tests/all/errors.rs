@@ -115,3 +115,15 @@ fn unwritable_dump_folder_is_named() {
     ];
     fail(SINTER, &args, "cannot write");
 }
+
+#[test]
+fn a_fixed_depth_needs_a_complete_head_and_auto_does_without() {
+    let model = golden("qwen3.6-bf16");
+    let bench =
+        |more: &[&'static str]| [&["bench", "--device", "cpu", "--runs", "1", "--model", &model], more].concat();
+    fail(SINTER, &bench(&["--speculate", "3"]), "needs a complete draft head: cannot bind matrix \"mtp.fc\"");
+    fail(SINTER, &bench(&["--speculate", "8"]), "a number of drafts up to 7");
+    fail(SINTER, &bench(&["--assumed-tokens", "2"]), "needs --speculate N");
+    fail(SINTER, &bench(&["--speculate", "3", "--columns", "decode"]), "times rounds");
+    assert!(succeed(SINTER, &bench(&["--speculate", "auto", "--columns", "ttft"])).log.contains("not speculating"));
+}
