@@ -8,6 +8,7 @@ use sinter_ir::{Data, Graph, ValueId};
 use sinter_weights::Model;
 
 use crate::cpu_drafting::Head;
+use crate::gpu::size;
 use crate::host_memory::available_bytes;
 use crate::images::{CpuImages, NO_TOWER, Tower};
 use crate::{
@@ -46,7 +47,6 @@ fn plan_pages(
     footprint: Footprint,
     available: u64,
 ) -> Result<(usize, usize), EngineError> {
-    let gigabytes = |bytes: u64| bytes as f64 / 1e9;
     let fixed = footprint.weight_bytes.saturating_add(footprint.sequence_bytes * options.sequences as u64);
     let affordable = (available.saturating_sub(fixed) / footprint.page_bytes.max(1)).min(u32::MAX.into()) as usize;
     let preferred = model.context_tokens.unwrap_or(DEFAULT_CONTEXT_TOKENS).min(DEFAULT_CONTEXT_TOKENS);
@@ -54,11 +54,11 @@ fn plan_pages(
     let context_pages = context_tokens.div_ceil(PAGE_TOKENS);
     if context_pages > affordable {
         return Err(EngineError(format!(
-            "the CPU needs {:.1} GB for the weights and {:.1} GB for a context of {context_tokens} tokens, but {:.1} GB \
+            "the CPU needs {} for the weights and {} for a context of {context_tokens} tokens, but {} \
              of memory is available; lower --max-context, shrink the weights with --quantize, or use a smaller model",
-            gigabytes(fixed),
-            gigabytes(footprint.page_bytes.saturating_mul(context_pages as u64)),
-            gigabytes(available),
+            size(fixed),
+            size(footprint.page_bytes.saturating_mul(context_pages as u64)),
+            size(available),
         )));
     }
     let shared_pages =

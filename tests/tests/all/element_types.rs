@@ -8,6 +8,8 @@ use sinter_ir::{Data, Elem, Format, Formula, MatrixId, ParamId, Plane, WeightErr
 use sinter_weights::Model;
 
 const COLS: usize = 64;
+/// 2^-102 up to 2^24, the limits that `docs/architecture.md` gives for kernels. The CPU has none.
+const KERNEL_SCALES: Range<u32> = 127 - 102..127 + 24;
 
 /// Token t reads column t, so the logits are the weights themselves.
 const COLUMNS: &str = r#"Model(version: 1, main: {
@@ -92,13 +94,11 @@ fn assert_every_pattern_decodes(elem: &str, is_scale: bool) {
         for col in 0..COLS {
             for (row, found) in executor.logits(col).unwrap().into_iter().enumerate() {
                 let (bits, exact) = (weights.bits(row, col), value(elem, weights.bits(row, col)));
-                let expected = match (device, elem, bits) {
-                    (Device::Cpu, ..) => exact,
-                    // Kernels shift this byte into an exponent, so 2^-127 is 0 to them.
-                    (_, Elem::PowerOfTwo, 0) => 0.0,
-                    // They hold decoded weights in bf16, which only f16 does not fit.
-                    _ => nearest_bf16(exact),
-                };
+                if is_scale && device != Device::Cpu && elem == Elem::PowerOfTwo && !KERNEL_SCALES.contains(&bits) {
+                    continue;
+                }
+                // Kernels hold decoded weights in bf16, which only f16 does not fit.
+                let expected = if device == Device::Cpu { exact } else { nearest_bf16(exact) };
                 assert_eq!(found, expected, "{elem:?} {bits:#x}, column {col}, on {device:?}");
             }
         }

@@ -180,24 +180,42 @@ fn qwen3_6_matches_transformers() {
 }
 
 /// What differs between these is the decoding of weights, so one prefill and the reply are enough.
-fn other_formats_match_transformers(device: Device) {
-    for name in shared_goldens().iter().chain(&DENSE_RELATIVES) {
+fn format_matches_transformers(name: &str, device: Device) {
+    let is_there = DENSE_RELATIVES.contains(&name) || shared_goldens().contains(&name);
+    if is_there && (device == Device::Emulator || devices().contains(&device)) {
         let golden = Golden::open(name);
         let executor = &mut *load(&golden.model, &options(device)).unwrap();
         golden.assert_close(0, &golden.converse(executor, CONTEXT_TOKENS), &format!("{name} on {device:?}"));
     }
 }
 
-#[test]
-fn other_formats_match_transformers_on_the_emulator() {
-    other_formats_match_transformers(Device::Emulator);
+macro_rules! formats {
+    ($($module:ident: $name:literal,)*) => {
+        $(mod $module {
+            #[test]
+            fn format_matches_on_the_emulator() {
+                super::format_matches_transformers($name, super::Device::Emulator);
+            }
+
+            #[test]
+            fn format_matches_on_the_gpu() {
+                super::format_matches_transformers($name, super::Device::Cuda);
+            }
+        })*
+    };
 }
 
-#[test]
-fn other_formats_match_transformers_on_the_gpu() {
-    if devices().contains(&Device::Cuda) {
-        other_formats_match_transformers(Device::Cuda);
-    }
+formats! {
+    flash_next_mlx4: "flash-next-mlx4",
+    flash_next_nvfp4: "flash-next-nvfp4",
+    flash_next_nvfp4_fp8dense: "flash-next-nvfp4-fp8dense",
+    qwen3_6_ct_mixed: "qwen3.6-ct-mixed",
+    qwen3_6_fp8: "qwen3.6-fp8",
+    qwen3_6_modelopt_nvfp4: "qwen3.6-modelopt-nvfp4",
+    ftw_flash_next_nvfp4: "ftw/flash-next-nvfp4",
+    ftw_qwen3_6_ct_mixed: "ftw/qwen3.6-ct-mixed",
+    relatives_qwen3_5: "relatives/qwen3_5",
+    relatives_qwen3_5_mxfp4: "relatives/qwen3_5-mxfp4",
 }
 
 #[test]
