@@ -5,6 +5,7 @@ Compare the greedy rate with the decode column of `sinter bench`, which takes th
 """
 
 import argparse
+import bisect
 import http.client
 import json
 import os
@@ -74,9 +75,13 @@ class Client:
                 yield time.perf_counter() - started, chunk
 
     def text_of(self, tokens: int) -> str:
-        """Random words that take about this many tokens."""
+        """Random words that take this many tokens, or up to a word more."""
         words = random.choices(WORDS, k=tokens)
-        return " ".join(words[: tokens * tokens // self.count({"prompt": " ".join(words)})])
+
+        def count_of(length: int) -> int:
+            return self.count({"prompt": " ".join(words[:length])})
+
+        return " ".join(words[: bisect.bisect_left(range(tokens), tokens, key=count_of)])
 
 
 def decode_rate(client: Client, rule: Json) -> float:
