@@ -120,19 +120,25 @@ impl RecordMatrix {
 
     /// `[record][pattern][field][word]`, with one more field that holds the sum of each word's inputs.
     fn arrange(&self, x: &[f32]) -> Vec<f32> {
-        let mut arranged = Vec::with_capacity(self.arranged_len());
-        for first in (0..self.records.cols).step_by(self.records.record_cols) {
-            for pattern in &self.patterns {
-                let mut sums = [0.0; MAX_LANES];
-                for field in 0..self.fields.len() {
-                    let inputs = pattern.map(|col| x.get(first + col + field).copied().unwrap_or(0.0));
-                    sums = std::array::from_fn(|word| sums[word] + inputs[word]);
-                    arranged.extend(inputs.map(|input| input * self.factor));
+        let (mut arranged, mut padded) = (vec![0.0; self.arranged_len()], x.to_vec());
+        padded.resize(self.tile_records() * self.records.record_cols, 0.0);
+        let mut blocks = arranged.as_chunks_mut::<MAX_LANES>().0.chunks_exact_mut(self.fields.len() + 1);
+        for x in padded.chunks_exact(self.records.record_cols) {
+            for (pattern, block) in self.patterns.iter().zip(&mut blocks) {
+                let (sums, fields) = block.split_last_mut().expect("a block ends with its sums");
+                for (word, &first_col) in pattern.iter().enumerate() {
+                    let inputs = &x[first_col..][..fields.len()];
+                    fields.iter_mut().zip(inputs).for_each(|(field, input)| field[word] = input * self.factor);
+                    sums[word] = if self.records.offset.is_some() { inputs.iter().sum() } else { 0.0 };
                 }
-                arranged.extend(sums);
             }
         }
         arranged
+    }
+
+    fn arranges_as(&self, other: &RecordMatrix) -> bool {
+        let form = |matrix: &RecordMatrix| (matrix.arranged_len(), matrix.factor, matrix.records.offset.is_some());
+        form(self) == form(other) && self.patterns == other.patterns
     }
 
     fn arranged_len(&self) -> usize {
@@ -142,6 +148,7 @@ impl RecordMatrix {
     fn multiply_tile(&self, isa: Isa, bytes: &[u8], tile: usize, x: &[f32], scratch: &mut Scratch, out: &mut [f32]) {
         let Records { tiles, tile_rows, record_bytes, ref scale, ref offset, outer_factors, .. } = self.records;
         let own = &bytes[tile * self.tile_bytes()..][..self.tile_bytes()];
+        prefetch(isa, own);
         let input = |number: usize, out: &mut [f32]| {
             for (_, reader, offsets) in self.planes.iter().filter(|plane| plane.0 == number) {
                 let records = own.chunks_exact(record_bytes).zip(out.chunks_exact_mut(self.groups));
@@ -229,7 +236,6 @@ fn accumulate_with<S: Simd, const FIELDS: usize>(
         for (at, run) in matrix.runs.iter().enumerate() {
             let first_group = number * matrix.groups + run.first_group;
             let scales = scales[first_group..].first_chunk().expect("scales are padded");
-            S::prefetch(record.as_ptr().wrapping_add(4 * MAX_LANES * at + 2048));
             for lane in (0..MAX_LANES).step_by(S::LANES) {
                 // SAFETY: `new` saw that a record holds its runs, and the assertions above cover `x` and `sums`.
                 unsafe {
@@ -248,6 +254,15 @@ fn accumulate_with<S: Simd, const FIELDS: usize>(
                     total.store(sums.as_mut_ptr().add(sum));
                 }
             }
+        }
+    }
+}
+
+vectorised! {
+    /// Scales are read first and lie a record apart, so each would wait for memory alone.
+    fn prefetch<S>(bytes: &[u8]) {
+        for line in bytes.chunks(64) {
+            S::prefetch(line.as_ptr());
         }
     }
 }
@@ -289,7 +304,7 @@ impl RecordMultiplier {
     pub fn multiply(&self, products: &[RecordProduct]) -> Vec<f32> {
         let (mut arranged, mut tasks, mut rows) = (Vec::<(&RecordProduct, Vec<f32>)>::new(), Vec::new(), 0);
         for product @ &RecordProduct { matrix, x, .. } in products {
-            let meets = |other: &RecordProduct| std::ptr::eq(other.x, x) && std::ptr::eq(other.matrix, matrix);
+            let meets = |other: &RecordProduct| std::ptr::eq(other.x, x) && other.matrix.arranges_as(matrix);
             let input = arranged.iter().position(|(other, _)| meets(other)).unwrap_or_else(|| {
                 arranged.push((product, matrix.arrange(x)));
                 arranged.len() - 1

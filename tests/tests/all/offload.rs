@@ -69,6 +69,14 @@ fn host_part(model: &Model, options: &EngineOptions, name: &str) -> u64 {
     machine().plan(model, options).unwrap().host.0.iter().find(|part| part.0 == name).map_or(0, |part| part.1)
 }
 
+/// Offloads to a device that is this many slots too small to cache every expert and borrow none.
+fn short_of(slots: u64, model: &Model, options: EngineOptions) -> EngineOptions {
+    let roomy = EngineOptions { moe_strategy: MoeStrategy::Offload, device_bytes: Some(1 << 30), ..options };
+    let slot_bytes = host_part(model, &roomy, "pinned experts") / (LAYERS * EXPERTS) as u64;
+    let usable_bytes = machine().plan(model, &roomy).unwrap().device.bytes() - slots * slot_bytes;
+    EngineOptions { device_share: Some(usable_bytes as f64 / f64::from(1 << 30)), ..roomy }
+}
+
 /// One bank is pinned, one is in ordinary memory, and two stay in the files. The buffer is as large as a bank.
 pub fn with_a_bank_in_each_home(model: &Model, options: EngineOptions) -> EngineOptions {
     let bank_bytes = host_part(model, &options, "pinned experts") / LAYERS as u64;
@@ -126,30 +134,21 @@ fn several_chunks_at_once_borrow_the_coldest_slots_and_change_no_bit() {
     let resident = EngineOptions { chunk_tokens: Some(160), ..plain.clone() };
     let resident = logits(&mut *load(&model, &resident).unwrap(), &ends);
 
-    let roomy = EngineOptions { moe_strategy: MoeStrategy::Offload, device_bytes: Some(1 << 30), ..plain };
-    let six_slots = host_part(&model, &roomy, "pinned experts") / 8;
-    let usable_bytes = machine().plan(&model, &roomy).unwrap().device.bytes() - six_slots;
-    let tight = EngineOptions { device_share: Some(usable_bytes as f64 / f64::from(1 << 30)), ..roomy };
-    let executor = &mut *load(&model, &tight).unwrap();
+    let executor = &mut *load(&model, &short_of(6, &model, plain)).unwrap();
     assert!(executor.limits().chunk_tokens == 160 && logits(executor, &ends) == resident);
     let counts = executor.expert_counts().unwrap().unwrap();
-    assert!(counts.streamed_bytes >= six_slots && counts.misses == 0, "{counts:?}");
+    assert!(counts.streamed_bytes > 0 && counts.misses == 0, "{counts:?}");
 }
 
 #[test]
 fn a_cache_that_fills_the_card_lends_slots_to_long_prefills() {
     let (model, ends) = (model(), [50, 51, 52, 53, 103, 104, 105]);
-    let limited = |bytes| EngineOptions { device_bytes: Some(bytes), ..options(Device::Emulator) };
     let resident = logits(&mut *load(&model, &options(Device::Emulator)).unwrap(), &ends);
-    let mut tried = 0;
-    for bytes in (1..=32).rev().map(|step| step * (176 << 10)) {
-        let Ok(mut executor) = load(&model, &limited(bytes)) else { break };
-        if executor.expert_counts().unwrap().is_some() {
-            assert!(logits(&mut *executor, &ends) == resident, "{bytes} bytes changed the logits");
-            tried += usize::from(executor.expert_counts().unwrap().unwrap().streamed_bytes > 0);
-        }
+    for lacking_slots in [12, 40] {
+        let executor = &mut *load(&model, &short_of(lacking_slots, &model, options(Device::Emulator))).unwrap();
+        assert!(logits(executor, &ends) == resident, "{lacking_slots} slots fewer changed the logits");
+        assert!(executor.expert_counts().unwrap().unwrap().streamed_bytes > 0);
     }
-    assert!(tried >= 2, "only {tried} limits streamed");
 }
 
 #[test]

@@ -102,6 +102,9 @@ impl Memory {
         let routing = options.routing_trace.as_ref().map(|trace| ReplayedRouting::new(device, trace, &program.banks));
         let most_rows = limits.chunk_tokens.max(DECODE_ROWS);
         let recorder = options.routing_record.as_ref();
+        if recorder.is_some() && program.drafting.is_some() {
+            return Err(EngineError("--record-routing would miss drafted tokens. Add --speculate off".into()));
+        }
         let recorder =
             recorder.map(|path| RoutingRecorder::new(device, path, &program.banks, most_rows)).transpose()?;
         let cpu = plan.cpu.map(|cpu| CpuExperts::new(device, model, program, cpu.threads)).transpose()?;

@@ -201,14 +201,15 @@ fn fill_targets(device: &dyn Device, model: &Model, mut jobs: Vec<(&Piece, Targe
     let idle_buffers = || idle_buffers.lock().unwrap_or_else(PoisonError::into_inner);
     originals.iter_mut().par_bridge().try_for_each(|(piece, target)| match *target {
         Target::Host(ref mut bytes) => piece.content.fill(model, bytes),
-        Target::Device(address) if piece.bytes > staging_bytes => {
-            let mut bytes = vec![0; piece.bytes];
-            piece.content.fill(model, &mut bytes)?;
-            Ok(device.upload(address, &bytes)?)
-        }
         Target::Device(address) => {
-            let idle = idle_buffers().pop();
-            let mut buffer = idle.map_or_else(|| device.alloc_host(staging_bytes as u64), Ok)?;
+            // Near a limit on pinning, there may be no buffer to be had.
+            let idle = || idle_buffers().pop();
+            let pinned = || idle().or_else(|| device.alloc_host(staging_bytes as u64).ok());
+            let Some(mut buffer) = (piece.bytes <= staging_bytes).then(pinned).flatten() else {
+                let mut bytes = vec![0; piece.bytes];
+                piece.content.fill(model, &mut bytes)?;
+                return Ok(device.upload(address, &bytes)?);
+            };
             piece.content.fill(model, &mut buffer.bytes_mut()[..piece.bytes])?;
             device.upload(address, &buffer.bytes()[..piece.bytes])?;
             idle_buffers().push(buffer);
