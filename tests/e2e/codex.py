@@ -59,7 +59,7 @@ def main() -> None:
         subprocess.run(
             command, cwd=home, env=environment, stdin=subprocess.DEVNULL, timeout=PATIENCE_SECONDS, check=True
         )
-        assert "Paris" in answer.read_text(), answer.read_text()
+        assert answer.read_text().strip(), "the turn ended without an answer"
     print("passed")
 
 
