@@ -10,7 +10,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
 from server import PATIENCE_SECONDS, Server
-from tiny_models import parse_arguments, serve_tiny
+from tiny_models import REPOSITORY, parse_arguments, serve_tiny
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 FLAGS = [
@@ -57,6 +57,20 @@ def check_page(browser: Chrome, server: Server) -> None:
     assert all(url.startswith(server.url) for url in loaded), loaded
 
 
+def check_image(browser: Chrome, server: Server) -> None:
+    wait = WebDriverWait(browser, PATIENCE_SECONDS, poll_frequency=0.1)
+    browser.find_element(By.ID, "clear").click()
+    assert browser.find_element(By.ID, "attach").is_displayed()
+    browser.find_element(By.ID, "files").send_keys(str(REPOSITORY / "tests/golden/images/image.png"))
+    wait.until(lambda _: browser.find_elements(By.CSS_SELECTOR, "#attached img"))
+    browser.find_element(By.ID, "text").send_keys("What is this?", Keys.ENTER)
+    note = wait.until(lambda _: browser.find_element(By.TAG_NAME, "small").text)
+    assert browser.find_element(By.CSS_SELECTOR, "article.user img").get_property("naturalWidth") == 96
+    plain = server.post("/tokenize", {"messages": [{"role": "user", "content": "What is this?"}]})["count"]
+    # Six tokens, between the two that open and close an image.
+    assert note.startswith(f"{plain + 8} tokens in"), note
+
+
 def main() -> None:
     arguments = parse_arguments(__doc__)
     chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
@@ -70,6 +84,7 @@ def main() -> None:
     with serve_tiny(arguments, "qwen3.6-bf16", flags) as server, Chrome(options, ChromeService(driver)) as browser:
         try:
             check_page(browser, server)
+            check_image(browser, server)
         finally:
             for width in (1000, 400):
                 browser.set_window_size(width, 900)

@@ -9,7 +9,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from margins import Inputs, nudge
@@ -69,14 +69,14 @@ def inputs_of(folder: Path, case: Case) -> tuple[Inputs, int]:
     return {"input_ids": ids, "mm_token_type_ids": kinds, **images}, len(prompt)
 
 
-def load(folder: Path, dtype: torch.dtype) -> Any:
-    model: Any = transformers.AutoModelForImageTextToText.from_pretrained(
+def load(folder: Path, dtype: torch.dtype) -> nn.Module:
+    model: nn.Module = transformers.AutoModelForImageTextToText.from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     )
     return model.eval().requires_grad_(False)
 
 
-def features(tower: Any, inputs: Inputs) -> Tensor:
+def features(tower: nn.Module, inputs: Inputs) -> Tensor:
     embeds: Tensor = tower(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
     return embeds
 
@@ -91,7 +91,7 @@ def record(name: str, cases: list[Case]) -> None:
     for case, (inputs, length) in zip(cases, prompts, strict=True):
         logits = model(**inputs, use_cache=False).logits[0, :-1]
         error = half(**inputs, use_cache=False).logits[0, :-1].float() - logits
-        tensors = {"logits": logits, "image_embeds": features(model.model.visual, inputs)}
+        tensors = {"logits": logits, "image_embeds": features(model.get_submodule("model.visual"), inputs)}
         if case.name == "resized":
             # The first frame of each channel, as bytes.
             frames = inputs["pixel_values"].reshape(-1, 3, 2, 256)[:, :, 0]
@@ -123,7 +123,9 @@ def record_channels_last(folder: Path) -> None:
         state[f"{module}.weight"] = (codes.reshape(*scales.shape[:2], -1) * scales + biases).flatten(1)
     state["patch_embed.proj.weight"] = state["patch_embed.proj.weight"].permute(0, 4, 1, 2, 3)
     config = transformers.AutoConfig.from_pretrained(folder).vision_config
-    tower = type(load(GOLDEN / "flash-next-bf16", torch.float32).model.visual)(config).requires_grad_(False)
+    tower = type(load(GOLDEN / "flash-next-bf16", torch.float32).get_submodule("model.visual"))(config).requires_grad_(
+        False
+    )
     tower.load_state_dict(state)
     save_file({"image_embeds": features(tower, process(folder, ["image.png"]))}, OUT / "channels-last.safetensors")
 

@@ -31,7 +31,7 @@ def median_ms(work: Callable[[], object]) -> float:
 def time_transformers(checkpoint: str) -> dict[str, float]:
     config: Any = AutoConfig.from_pretrained(checkpoint)
     with torch.device("meta"):
-        empty = AutoModelForImageTextToText.from_config(config, attn_implementation="sdpa").model.visual  # type: ignore[no-untyped-call]
+        empty = AutoModelForImageTextToText.from_config(config, attn_implementation="sdpa").model.visual
     with torch.device("cuda"):
         tower = type(empty)(empty.config).bfloat16().eval()
     on_host = torch.rand(PATCH_ROWS * PATCH_COLUMNS, 3 * 2 * 16 * 16) * 2 - 1

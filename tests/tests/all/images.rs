@@ -8,10 +8,10 @@ use serde_json::Value;
 use sinter_checkpoint::Checkpoint;
 use sinter_device::Emulator;
 use sinter_engine::{
-    Device, Draw, Engine, EngineOptions, Event, Executor, IMAGE_ENTRIES, Image, ImageLimits, Machine, PlacedImage,
-    Request, SchedulerOptions, Span, load, load_on,
+    Device, Draw, Engine, EngineOptions, Event, Executor, Finish, IMAGE_ENTRIES, Image, ImageLimits, Machine,
+    PlacedImage, Request, SchedulerOptions, Span, Speculation, SubmitError, load, load_on,
 };
-use sinter_ir::{Data, Interpreter, Pin, Roundoff};
+use sinter_ir::{DRAFT_ENTRY, Data, Interpreter, Pin, Roundoff};
 use sinter_media::{ImageFile, Sizing};
 use sinter_weights::{Model, ModelOptions};
 use tempfile::TempDir;
@@ -268,6 +268,32 @@ fn the_interpreter_encodes_an_image_as_transformers_does() {
     assert!(distance(&features, &Case::open(&folder.join("expected_image")).features) <= EXACT);
 }
 
+/// How it ended, and the events before that.
+fn run(engine: &Engine, request: Request) -> Result<(Finish, Vec<Event>), SubmitError> {
+    let (sender, events) = std::sync::mpsc::channel();
+    let _ticket = engine.submit(request, Box::new(move |event| sender.send(event).is_ok()))?;
+    let mut events = Vec::from_iter(events);
+    let Some(Event::Finished(finish)) = events.pop() else { panic!("{events:?}") };
+    Ok((finish, events))
+}
+
+#[test]
+fn drafting_after_an_image_changes_no_token() {
+    let (folder, case) = (tempfile::tempdir().unwrap(), Case::open(&golden_dir("flash-next-bf16/expected_image")));
+    crate::speculation::write_with_head("flash-next-bf16", folder.path());
+    let entries = IMAGE_ENTRIES.into_iter().chain([DRAFT_ENTRY]).map(String::from).collect();
+    let model = Model::open(folder.path(), &ModelOptions { entries, ..ModelOptions::default() }).unwrap();
+    let ((prompt, reply), images) = (case.tokens.split_at(case.prompt_tokens), case.placed(GOLDEN_LIMITS));
+    for device in [Device::Cpu].into_iter().chain(devices().pop()) {
+        let scheduling = SchedulerOptions { speculation: Speculation::Depth(2), ..SchedulerOptions::default() };
+        let engine = Engine::start(load(&model, &options(device)).unwrap(), scheduling);
+        let request = Request { images: images.clone(), ..Request::new(prompt.into(), reply.len()) };
+        let (finish, events) = run(&engine, request).unwrap();
+        assert!(finish.drafted_tokens > 0);
+        assert_eq!(events, Vec::from_iter(reply.iter().map(|&token| Event::Token { token, logprobs: None })));
+    }
+}
+
 #[test]
 fn the_prefix_cache_knows_an_image_by_its_pixels() {
     let folder = golden_dir("flash-next-bf16");
@@ -278,11 +304,7 @@ fn the_prefix_cache_knows_an_image_by_its_pixels() {
     let submit = |start, image: Image| {
         let (images, prompt) = (vec![PlacedImage { start, image: image.into() }], &case.tokens[..case.prompt_tokens]);
         let request = Request { images, reuse_prefix: true, logprobs: Some(0), ..Request::new(prompt.into(), 3) };
-        let (sender, events) = std::sync::mpsc::channel();
-        let _ticket = engine.submit(request, Box::new(move |event| sender.send(event).is_ok()))?;
-        let mut events = Vec::from_iter(events);
-        let Some(Event::Finished(finish)) = events.pop() else { panic!("{events:?}") };
-        Ok::<_, sinter_engine::SubmitError>((finish.cached_tokens, finish.matched_tokens, events))
+        run(&engine, request).map(|(finish, events)| (finish.cached_tokens, finish.matched_tokens, events))
     };
     let (cold, again) = [(); 2].map(|()| submit(start, Image::new(cells, rgb.clone())).unwrap()).into();
     assert!(cold.0 == 0 && again.0 > start + 6 && again.2 == cold.2);
