@@ -14,6 +14,7 @@ use crate::{Result, terminal};
 /// Exits with 0 if all agree, 1 if one differs, and 2 if the check could not run.
 #[derive(clap::Parser)]
 #[command(name = "ir-check", version)]
+#[command(after_help = "Examples:\n  ir-check --model DIR --layers 4\n  ir-check my_graph.ron --device emulator")]
 pub struct Flags {
     /// A self-contained graph, which gets random weights
     #[arg(value_name = "FILE.ron", required_unless_present = "model", conflicts_with_all = ["model", "graph", "layers"])]

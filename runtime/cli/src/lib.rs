@@ -8,6 +8,7 @@ mod chat;
 mod check;
 mod checkpoint;
 mod compile;
+mod doctor;
 mod eval;
 mod flags;
 mod images;
@@ -19,7 +20,7 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -33,19 +34,36 @@ const FAILED: u8 = 2;
 #[command(name = "sinter", version)]
 enum Command {
     /// Serve a model over HTTP
+    #[command(after_help = "Examples:\n  \
+        sinter serve --model ibm-granite/granite-3.1-1b-a400m-instruct\n  \
+        sinter serve --model DIR --vram-limit 22GiB --max-context 65536")]
     Serve(serve::Flags),
     /// Talk to a model in the terminal
+    #[command(after_help = "Examples:\n  sinter chat --model DIR --prompt \"Why is the sky blue?\"")]
     Chat(chat::Flags),
     /// Compile a model's kernels for a GPU, without needing one
+    #[command(after_help = "Examples:\n  sinter compile --model DIR --target sm_86 --dump out/")]
     Compile(compile::Flags),
     /// Time prefill and decoding through the scheduler
+    #[command(after_help = "Examples:\n  \
+        sinter bench --model DIR --json\n  \
+        sinter bench --model DIR --profile 8192 --profile-trace step.json")]
     Bench(bench::Flags),
     /// Show what a checkpoint holds and whether it fits, from its headers
+    #[command(after_help = "Examples:\n  sinter inspect --model DIR --vram 24GiB --ram 96GiB")]
     Inspect(inspect::Flags),
     /// Write a prepared copy of a checkpoint, with checksums and any --quantize applied
+    #[command(after_help = "Examples:\n  sinter checkpoint --model DIR --out PREPARED")]
     Checkpoint(checkpoint::Flags),
     /// Measure what --quantize costs in quality, on a text
+    #[command(after_help = "Examples:\n  sinter eval --model DIR --text sample.txt --quantize dense=mxfp8")]
     Eval(eval::Flags),
+    /// Check the driver, memory, PCIe link and disk, and say what to do about each problem
+    #[command(after_help = "Examples:\n  sinter doctor --folder ~/models")]
+    Doctor(doctor::Flags),
+    /// Print a script that completes the flags of sinter and ir-check
+    #[command(after_help = "Examples:\n  source <(sinter completions bash)")]
+    Completions { shell: clap_complete::Shell },
 }
 
 fn exit(run: impl FnOnce() -> Result<bool>) -> ExitCode {
@@ -60,6 +78,13 @@ fn exit(run: impl FnOnce() -> Result<bool>) -> ExitCode {
     }
 }
 
+fn completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "sinter", &mut script);
+    clap_complete::generate(shell, &mut check::Flags::command(), "ir-check", &mut script);
+    Ok(terminal::result(String::from_utf8(script)?)?)
+}
+
 pub fn sinter() -> ExitCode {
     exit(|| match Command::parse() {
         Command::Serve(flags) => serve::run(flags).map(|()| true),
@@ -68,6 +93,8 @@ pub fn sinter() -> ExitCode {
         Command::Inspect(flags) => inspect::run(flags),
         Command::Checkpoint(flags) => checkpoint::run(flags).map(|()| true),
         Command::Eval(flags) => eval::run(flags),
+        Command::Doctor(flags) => doctor::run(flags),
+        Command::Completions { shell } => completions(shell).map(|()| true),
         Command::Bench(flags) => bench::run(flags).map(|()| true),
     })
 }

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod commands;
 mod errors;
+mod first_steps;
 mod full_size;
 mod images;
 mod worked_examples;
