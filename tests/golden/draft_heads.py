@@ -16,7 +16,7 @@ from transformers.modeling_layers import MtpModel  # type: ignore[import-not-fou
 
 GOLDEN = Path(__file__).resolve().parent
 sys.path.append(str(GOLDEN.parents[2] / "shared/golden/make"))
-from weights import random_tensor  # type: ignore[import-not-found]  # noqa: E402
+from weights import random_tensor  # type: ignore[import-not-found]
 
 DEPTH = 4
 LAYER = "mtp_block."
@@ -50,13 +50,15 @@ def fill(head: torch.nn.Module, last_layer: torch.nn.Module, folder: Path) -> di
     return drawn
 
 
-def record(folder: Path) -> dict[str, torch.Tensor]:
+def draft(folder: Path, dtype: torch.dtype, tokens: list[int]) -> dict[str, torch.Tensor]:
+    """Adds the likeliest drafts to `tokens`, where it does not have them yet."""
     model = AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     ).eval()
     decoder = model.get_decoder()
     decoder.config.num_mtp_layers, decoder.config.mtp_layer_types = 1, decoder.config.layer_types[-1:]
     drafter = MtpModel(model, 1).eval()
+    drafter.layers.to(dtype)
     head = drafter.layers[0]
     tensors = fill(head, decoder.layers[-1], folder)
 
@@ -67,17 +69,29 @@ def record(folder: Path) -> dict[str, torch.Tensor]:
     for source in (decoder.layers[-1], head.mtp_block) if has_streams else (decoder.norm, head.post_norm):
         source.register_forward_hook(lambda _module, _inputs, output: hiddens.append(output))
 
-    tokens = json.loads((folder / "expected.json").read_text())["input_ids"]
-    model(torch.tensor([tokens[:-1]]), use_cache=False)
+    prompt_length = len(read_prompt(folder))
+    model(torch.tensor([tokens[: prompt_length - 1]]), use_cache=False)
     hidden, rows = hiddens.pop(), []
-    for _ in range(DEPTH):
-        positions = torch.arange(len(tokens) - 1)[None]
-        output = drafter.forward_layer(0, hidden, positions, None, input_ids=torch.tensor([tokens[1:]]))
-        rows.append(model.lm_head(output)[0])
-        tokens.append(int(rows[-1][-1].argmax()))
+    for length in range(prompt_length, prompt_length + DEPTH):
+        positions = torch.arange(length - 1)[None]
+        output = drafter.forward_layer(0, hidden, positions, None, input_ids=torch.tensor([tokens[1:length]]))
+        rows.append(model.lm_head(output)[0, -1].float())
+        if len(tokens) == length:
+            tokens.append(int(rows[-1].argmax()))
         hidden = torch.cat([hidden, hiddens.pop()[:, -1:]], dim=1)
-    # A row for each token of the prompt but the first, and then for each draft but the last.
-    return tensors | {"logits": rows[-1].contiguous()}
+    return tensors | {"logits": torch.stack(rows)}
+
+
+def read_prompt(folder: Path) -> list[int]:
+    return list(json.loads((folder / "expected.json").read_text())["input_ids"])
+
+
+def record(folder: Path) -> dict[str, torch.Tensor]:
+    """The logits of each draft after the golden's prompt, and how far transformers in bf16 is from them."""
+    tokens = read_prompt(folder)
+    tensors, in_bf16 = draft(folder, torch.float32, tokens), draft(folder, torch.bfloat16, tokens)["logits"]
+    logits = tensors["logits"]
+    return tensors | {"bf16_errors": (in_bf16 - logits).norm(dim=-1) / logits.norm(dim=-1)}
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ use sinter_weights::{Model, ModelOptions};
 use crate::fixtures::{expected_ids, golden_dir, read_json};
 
 const WITH_HEADS: [&str; 2] = ["flash-next-bf16", "qwen3.6-bf16"];
+/// Beside a head's weights: the logits of four drafts, and the error of transformers in bf16 at each.
+const RESULTS: [&str; 2] = ["logits", "bf16_errors"];
 const PAGES: [&[u32]; 2] = [&[3, 0, 5], &[1, 4, 2]];
 
 fn with_draft_entry() -> ModelOptions {
@@ -38,7 +40,7 @@ fn write_with_head(name: &str, folder: &Path) {
         }
     };
     for file in [&golden, &recorded] {
-        let weights = file.tensors().iter().filter(|tensor| tensor.name != "logits");
+        let weights = file.tensors().iter().filter(|tensor| !RESULTS.contains(&&*tensor.name));
         weights.for_each(|tensor| add(&tensor.name, tensor, file.read_whole(tensor).unwrap()));
     }
     for tensor in golden.tensors() {
@@ -102,17 +104,18 @@ fn a_stub_is_no_head() {
 fn drafts_match_transformers(device: Device) {
     for name in WITH_HEADS {
         let ((model, _folder), prompt, file) = (model_with_head(name), expected_ids(name, "input_ids"), recorded(name));
-        let bytes = file.read_whole(file.tensors().iter().find(|tensor| tensor.name == "logits").unwrap()).unwrap();
-        let expected = Vec::from_iter(bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)));
+        let [expected, in_bf16] = RESULTS.map(|key| {
+            let bytes = file.read_whole(file.tensors().iter().find(|tensor| tensor.name == key).unwrap()).unwrap();
+            Vec::from_iter(bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)))
+        });
         let mut executor = load(&model, &options(device)).unwrap();
         let expected = Vec::from_iter(expected.chunks(executor.limits().vocabulary));
         let best = |row: &[f32]| (0..row.len()).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap() as u32;
-        let in_bf16 = &read_json(&golden_dir(name).join("expected.json"))["bf16_vs_f32"]["worst_position_rel_l2"];
-        let tolerance = if device == Device::Cpu { 1e-4 } else { in_bf16.as_f64().unwrap() };
+        let tolerance = if device == Device::Cpu { 1e-4 } else { f64::from(in_bf16.into_iter().fold(0.0, f32::max)) };
         let start = prompt.len() - 1;
         prefill(executor.as_mut(), 0, &prompt[..start]);
         let (snapshot, mut tokens) = (executor.snapshot(0).unwrap(), prompt.clone());
-        for (depth, expected) in (1..).zip(&expected[start - 1..]) {
+        for (depth, expected) in (1..).zip(&expected) {
             executor.restore(0, &snapshot).unwrap();
             tokens.push(OPEN_DRAFT);
             let drafter = executor.drafter().unwrap();
@@ -206,7 +209,7 @@ fn text(name: &str, length: usize) -> Vec<u32> {
 }
 
 /// Every depth up to 4 with every number of right drafts, from starts that put each across the edges of blocks and of
-/// a page. On the CPU, the sums are the same as in plain decoding, so the state must be the same bytes.
+/// a page. The CPU's state is compared as a whole, and the head's through its next logits.
 #[test]
 fn every_pattern_leaves_the_state_of_plain_decoding_on_the_cpu() {
     for name in WITH_HEADS {
