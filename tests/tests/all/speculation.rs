@@ -29,7 +29,7 @@ fn recorded(name: &str) -> Checkpoint {
 }
 
 /// Writes the golden with the head that `tests/golden/draft_heads.py` describes.
-fn write_with_head(name: &str, folder: &Path) {
+pub fn write_with_head(name: &str, folder: &Path) {
     let (golden, recorded) = (Checkpoint::open(&golden_dir(name)).unwrap(), recorded(name));
     let (mut header, mut data) = (json!({}), Vec::new());
     let mut add = |name: &str, tensor: &sinter_checkpoint::Tensor, bytes: Vec<u8>| {
