@@ -52,10 +52,6 @@ impl ModelFlags {
         Ok(sinter_checkpoint::resolve(&self.model, true)?)
     }
 
-    pub fn open(&self, entries: &[&str]) -> Result<Model> {
-        self.definitions.open_with(&self.folder()?, entries)
-    }
-
     /// The last part of the path or the id.
     pub fn name(&self) -> String {
         let path = Path::new(&self.model);
