@@ -204,3 +204,10 @@ fn an_entry_shares_weights_and_changes_main_only_when_it_is_built() {
     assert_eq!([names(&with), names(entry)], [["table", "head"], ["head", "own"]]);
     assert!(error(r#""a": Export(name: "n", x: "x"), "b": Export(name: "n", x: "x")"#, "").contains("exported twice"));
 }
+
+#[test]
+fn main_may_not_see_later_tokens() {
+    let main = r#""h": Let("reshape(x, [1, 4])"), "o": WholeAttention(query: "h", key: "h", value: "h", scale: "1"),
+                  "y": Let("flat(o)")"#;
+    assert!(error(main, "").contains("only an entry"));
+}
