@@ -12,7 +12,7 @@ const DECODE_TOKENS: usize = 256;
 const MOST_TRACED_TOKENS: usize = 1024;
 const PROFILED_ROUNDS: usize = 5;
 /// A rejected row takes the trace's row from this many tokens before it, so it fetches nothing on behalf of the next
-/// ones. With 8,290 of 24,576 experts cached, a round of five rows then has about the 170 misses of real routing.
+/// ones. With 8,290 of 24,576 experts cached, a round of four rows then has 124 misses, and plain steps 46 each.
 const REJECTED_ROWS_BACK: usize = 50;
 
 /// Times are medians over the runs, and counts are from the last run.
