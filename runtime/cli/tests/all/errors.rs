@@ -60,7 +60,7 @@ fn bad_flags_are_named() {
         ["--max-running-requests", "9"],
         ["--prefill-chunk", "0"],
         ["--max-context", "99999999999"],
-        ["--moe-strategy", "hybrid"],
+        ["--moe-strategy", "elsewhere"],
         ["--moe-cache-size", "0"],
         ["--ple-backend", "tape"],
         ["--no-pass", "everything"],

@@ -14,7 +14,7 @@ use super::homes::Homes;
 use super::plan::{Machine, MemoryPlan, plan};
 use crate::{EngineError, EngineOptions, MoeStrategy};
 
-/// What it costs a layer to stop for the host.
+/// An estimate of what it costs a layer to stop for the host: a wait, and three more graphs.
 const PAUSE_SECONDS: f64 = 40e-6;
 
 /// Larger than a processor's caches, as a model's experts are.
