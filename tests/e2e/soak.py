@@ -78,6 +78,8 @@ def wait_until_idle(server: Server) -> dict[str, float]:
 
 
 def resident_mib(server: Server) -> float:
+    """After the pause in which an idle server returns its free memory."""
+    time.sleep(2)
     found = re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())
     assert found
     return int(found[1]) / 1024

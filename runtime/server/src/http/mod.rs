@@ -3,10 +3,12 @@
 mod access;
 mod connections;
 mod exchange;
+mod heap;
 mod metrics;
 mod routes;
 
 use std::net::{SocketAddr, TcpListener};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -74,6 +76,8 @@ struct State {
     /// Large bodies take turns among themselves, and leave the others alone.
     preparing_large: Arc<Semaphore>,
     metrics: Mutex<Metrics>,
+    /// Whether a request has come since the heap was trimmed.
+    heap_is_dirty: AtomicBool,
 }
 
 /// Stops a server from another thread, as an interrupt does.
@@ -121,6 +125,7 @@ impl Server {
             preparing: Arc::new(Semaphore::new(PREPARING_REQUESTS)),
             preparing_large: Arc::new(Semaphore::new(1)),
             metrics: Mutex::default(),
+            heap_is_dirty: AtomicBool::new(true),
         });
 
         let stopper = Stopper(watch::Sender::new(false));
@@ -157,6 +162,7 @@ impl Server {
                 () = signals.next() => Ok(()),
                 () = self.stopper().stopped() => Ok(()),
                 outcome = engine_ended(&engine) => outcome,
+                never = heap::trim_when_idle(&self.state, &engine) => match never {},
             };
             tracing::info!("stopping");
             self.stopper.stop();

@@ -1,6 +1,7 @@
 //! Which path does what.
 
 use std::pin::Pin;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
@@ -144,7 +145,9 @@ impl State {
         let permit = turn.clone().acquire_owned().await;
         let task = tokio::task::spawn_blocking(move || {
             let _permit = permit;
-            work(&Fields::of_body(&api::parse_body(&body)?)?, &self)
+            let outcome = api::parse_body(&body).and_then(|json| work(&Fields::of_body(&json)?, &self));
+            self.heap_is_dirty.store(true, Ordering::Relaxed);
+            outcome
         });
         task.await.map_err(|_| ApiError::internal("preparing the request failed"))?
     }
