@@ -44,7 +44,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def build(model_type: str, sizes: dict[str, Any]) -> Any:
+def build(model_type: str, sizes: dict[str, Any]) -> transformers.PreTrainedModel:
     """In float32, with weights that bfloat16 holds exactly and that make every branch matter."""
     config = transformers.AutoConfig.for_model(model_type, **SIZES, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
@@ -55,7 +55,7 @@ def build(model_type: str, sizes: dict[str, Any]) -> Any:
     return model
 
 
-def compress(model: Any, folder: Path) -> None:
+def compress(model: transformers.PreTrainedModel, folder: Path) -> None:
     """Stores the projections as MXFP4, and leaves in `model` what the library decodes them to."""
     scheme = quantization.preset_name_to_scheme("MXFP4A16", ["re:.*_proj$"])
     tensors = load_file(folder / "model.safetensors")
@@ -76,7 +76,7 @@ def compress(model: Any, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
-def record(model: Any, folder: Path) -> None:
+def record(model: transformers.PreTrainedModel, folder: Path) -> None:
     tokens = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS))
     for _ in range(REPLY_TOKENS):
         logits = model(tokens, use_cache=False).logits[0]
