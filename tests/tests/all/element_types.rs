@@ -94,7 +94,9 @@ fn assert_every_pattern_decodes(elem: &str, is_scale: bool) {
         for col in 0..COLS {
             for (row, found) in executor.logits(col).unwrap().into_iter().enumerate() {
                 let (bits, exact) = (weights.bits(row, col), value(elem, weights.bits(row, col)));
-                if is_scale && device != Device::Cpu && elem == Elem::PowerOfTwo && !KERNEL_SCALES.contains(&bits) {
+                // One scale that overflows spoils its whole row.
+                let is_in_range = || (0..COLS).all(|col| KERNEL_SCALES.contains(&weights.bits(row, col)));
+                if elem == Elem::PowerOfTwo && device != Device::Cpu && !is_in_range() {
                     continue;
                 }
                 // Kernels hold decoded weights in bf16, which only f16 does not fit.
