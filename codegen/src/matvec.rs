@@ -92,8 +92,10 @@ impl Emitter<'_, '_> {
             _ => 1,
         };
         let fits = rows == 1 && vectors * records * RECORD_COLS * 2 <= MOST_STAGED_BYTES;
-        let most =
-            (RING_WORDS / layout.planes[0].elem.bits()).clamp(1, if fits { MOST_DEPTH } else { MOST_UNSTAGED_DEPTH });
+        // A larger block leaves each thread fewer registers.
+        let ring_words = if warps > BLOCK_WARPS { RING_WORDS / 4 * 3 } else { RING_WORDS };
+        let most = ring_words.div_ceil(layout.planes[0].elem.bits());
+        let most = most.min(if fits { MOST_DEPTH } else { MOST_UNSTAGED_DEPTH });
         let whole_rounds = (most / 2 + 1..=most).rev().find(|depth| records.is_multiple_of(slices * depth));
         let depth = whole_rounds.unwrap_or(most);
         let prefetch = PREFETCH_BYTES / (launch_tiles * slices * layout.record_bytes);

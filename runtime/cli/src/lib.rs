@@ -35,7 +35,7 @@ const FAILED: u8 = 2;
 enum Command {
     /// Serve a model over HTTP
     #[command(after_help = "Examples:\n  \
-        sinter serve --model ibm-granite/granite-3.1-1b-a400m-instruct\n  \
+        sinter serve --model DIR\n  \
         sinter serve --model DIR --vram-limit 22GiB --max-context 65536")]
     Serve(serve::Flags),
     /// Talk to a model in the terminal
@@ -56,7 +56,7 @@ enum Command {
     #[command(after_help = "Examples:\n  sinter checkpoint --model DIR --out PREPARED")]
     Checkpoint(checkpoint::Flags),
     /// Measure what --quantize costs in quality, on a text
-    #[command(after_help = "Examples:\n  sinter eval --model DIR --text sample.txt --quantize dense=mxfp8")]
+    #[command(after_help = "Examples:\n  sinter eval --model DIR --text sample.txt --quantize dense=SCHEME")]
     Eval(eval::Flags),
     /// Check the driver, memory, PCIe link and disk, and say what to do about each problem
     #[command(after_help = "Examples:\n  sinter doctor --folder ~/models")]
