@@ -51,7 +51,7 @@ impl Emitter<'_, '_> {
         // Sections are short, and later launches wait for them, so their blocks go first.
         self.sections(sections, warps * WARP);
         for (number, segment) in segments.iter().enumerate() {
-            let schedule = self.schedule(segment, warps, tiles);
+            let schedule = self.schedule(segment, warps, tiles, segments.len());
             let blocks = segment.epilogue.groups().div_ceil(schedule.block_groups) * segment.splits;
             self.open_part(blocks, schedule.rows == 1);
             self.segment(segment, &schedule, warps * WARP, segment.route.is_none_or(|(_, route)| settled(route)));
@@ -77,7 +77,7 @@ impl Emitter<'_, '_> {
         }
     }
 
-    fn schedule(&self, segment: &Segment, warps: usize, launch_tiles: usize) -> Schedule {
+    fn schedule(&self, segment: &Segment, warps: usize, launch_tiles: usize, segments: usize) -> Schedule {
         let layout = self.resources.layout(segment.strands[0].matrix);
         let records = layout.cols.div_ceil(RECORD_COLS) / segment.splits;
         let per_row = segment.route.is_some();
@@ -92,8 +92,9 @@ impl Emitter<'_, '_> {
             _ => 1,
         };
         let fits = rows == 1 && vectors * records * RECORD_COLS * 2 <= MOST_STAGED_BYTES;
-        // A larger block leaves each thread fewer registers.
-        let ring_words = if warps > BLOCK_WARPS { RING_WORDS / 4 * 3 } else { RING_WORDS };
+        // A larger block leaves each thread fewer registers, and a launch of many segments spills sooner.
+        let is_tight = warps > BLOCK_WARPS || (segments > 3 && fits);
+        let ring_words = if is_tight { RING_WORDS / 4 * 3 } else { RING_WORDS };
         let most = ring_words.div_ceil(layout.planes[0].elem.bits());
         let most = most.min(if fits { MOST_DEPTH } else { MOST_UNSTAGED_DEPTH });
         let whole_rounds = (most / 2 + 1..=most).rev().find(|depth| records.is_multiple_of(slices * depth));
