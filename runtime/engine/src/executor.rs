@@ -178,6 +178,11 @@ pub trait Executor: Send {
         Err(EngineError("only generated kernels can replay a routing trace: use --device cuda".into()))
     }
 
+    /// Whether the last step failed only for want of a table's rows. That spoils its own sequences and no others.
+    fn lacked_rows(&self) -> bool {
+        false
+    }
+
     /// `None` when no expert is offloaded.
     fn expert_counts(&mut self) -> Result<Option<ExpertCounts>, EngineError> {
         Ok(None)

@@ -70,6 +70,7 @@ pub struct GpuExecutor {
     page_table: Vec<u32>,
     last_stage: Stage,
     last_rows: Vec<Row>,
+    lacked_rows: bool,
     /// The rows of the last prefill whose logits are in the head's arena.
     head_rows: Range<usize>,
     steering: SteeringTables,
@@ -111,6 +112,7 @@ impl GpuExecutor {
             page_table: vec![0; plan.limits.sequences * plan.program.pages_per_sequence],
             last_stage: Stage::Single,
             last_rows: Vec::new(),
+            lacked_rows: false,
             head_rows: 0..0,
             head: Head::new(&*device, &plan.program, &memory.states, &plan.limits)?,
             program: plan.program,
@@ -182,6 +184,7 @@ impl GpuExecutor {
         let Some(tables) = &self.tables else { return Ok(()) };
         let layout = InputLayout::new(&self.model, &self.program.staged, rows);
         let read = tables.stage(&self.model, &self.program.staged, spans, &layout, self.memory.inputs_mut(stage));
+        self.lacked_rows = read.is_err();
         read.inspect_err(|_| self.last_rows.clear())
     }
 
@@ -411,6 +414,10 @@ impl Executor for GpuExecutor {
     fn seek_routing(&mut self, first_row: usize) -> Result<(), EngineError> {
         let routing = self.memory.routing.as_ref().ok_or_else(|| EngineError("no routing trace was loaded".into()))?;
         routing.seek(&*self.device, first_row)
+    }
+
+    fn lacked_rows(&self) -> bool {
+        self.lacked_rows && self.device.synchronize().is_ok()
     }
 
     fn expert_counts(&mut self) -> Result<Option<ExpertCounts>, EngineError> {

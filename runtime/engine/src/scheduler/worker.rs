@@ -83,13 +83,25 @@ impl Worker {
             self.retire(shared)?;
             while self.admit()? {}
             self.publish(shared);
-            self.step()?;
+            match self.step() {
+                Err(error) if self.executor.lacked_rows() => self.fail_running(shared, &error.0),
+                outcome => outcome?,
+            }
             while let Some(index) = self.running.iter_mut().position(Job::passed_reply_branch) {
                 self.remember(index)?;
             }
             self.retire(shared)?;
         }
         Ok(())
+    }
+
+    /// Their state is half written, so none of it is cached.
+    fn fail_running(&mut self, shared: &Shared, cause: &str) {
+        tracing::error!("the running requests have failed: {cause}");
+        let mut failed = std::mem::take(&mut self.running);
+        failed.iter_mut().for_each(|job| self.cache.pages.release(std::mem::take(&mut job.pages)));
+        self.publish(shared);
+        failed.into_iter().for_each(|job| job.abort(cause));
     }
 
     /// Sleeps while there is no work. False once the engine is to stop.
