@@ -14,13 +14,18 @@ pub const HIDDEN_TOKENS: usize = 32;
 const ABSORB_ROWS: usize = 1024;
 const THREADS: usize = 256;
 
-/// The model's other routines end by keeping their rows' hidden states, as `verify` does.
+/// The model's side of a round.
+#[derive(Clone, Debug)]
+pub struct Verifying {
+    /// As `Program::batch`, for spans of several rows. It leaves recurrent matrices as they were.
+    pub routine: Routine,
+    /// Applies the rows that `RoundArg::Kept` names. It needs the routine's arena and step, and its rows are spans.
+    pub commit: Vec<Launch>,
+}
+
+/// The head's side. The model's routines end by keeping their rows' hidden states for it.
 #[derive(Clone, Debug)]
 pub struct Drafting {
-    /// As `Program::batch`, for spans of several rows. It leaves recurrent matrices as they were.
-    pub verify: Routine,
-    /// Applies the rows that `RoundArg::Kept` names. It needs the arena and the step of `verify`, and its rows are spans.
-    pub commit: Vec<Launch>,
     /// Fills the head's input with the kept hidden state at each row's position.
     pub recall: Launch,
     /// The head's step on one row, or on spans of up to `DECODE_ROWS` rows in all. Each ends by feeding the next.
@@ -119,7 +124,11 @@ fn up_to_state(mut plan: Plan) -> Plan {
 
 impl Assembler<'_> {
     /// Requires that the main graph is the current one. `keeping` are its single, batch and prefill routines.
-    pub fn drafting(&mut self, plans: &Plans, keeping: Vec<&mut Routine>) -> Result<Option<Drafting>, CompileError> {
+    pub fn drafting(
+        &mut self,
+        plans: &Plans,
+        keeping: Vec<&mut Routine>,
+    ) -> Result<Option<(Verifying, Drafting)>, CompileError> {
         let (main, options) = (self.graph, self.options.clone());
         let Some(head) = main.entry(DRAFT_ENTRY) else { return Ok(None) };
         let (mut verify, commit) = self.routine_and_commit(&Plan { long_spans: true, ..plans.batch.clone() })?;
@@ -156,7 +165,8 @@ impl Assembler<'_> {
         }
         self.make_resident(first_bank, [&mut single, &mut batch, &mut absorb]);
         let recall = self.lone_launch(ring.recall(Arg::Input(input)))?;
-        Ok(Some(Drafting { verify, commit, recall, single, batch, absorb, absorb_rows, input, export, first_state }))
+        let drafting = Drafting { recall, single, batch, absorb, absorb_rows, input, export, first_state };
+        Ok(Some((Verifying { routine: verify, commit }, drafting)))
     }
 
     /// Every draft would wait for the head's experts, so they stay out of the cache.

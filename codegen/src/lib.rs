@@ -27,7 +27,7 @@ mod writer;
 use sinter_ir::{DRAFT_ENTRY, Graph, Weights};
 use sinter_lowering::{LowerOptions, LoweringError, OPTIONAL_PASSES, Phase, lower, lower_entry};
 
-pub use drafting::{Drafting, HIDDEN_TOKENS, RoundArg};
+pub use drafting::{Drafting, HIDDEN_TOKENS, RoundArg, Verifying};
 pub use layout::Layout;
 pub use program::*;
 pub use recipes::TICKETS;
@@ -87,7 +87,7 @@ pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -
     let mut other_prefill = long_prefill.transpose()?;
     assembler.options.chunk_tokens = options.chunk_tokens;
     let keeping = [&mut single, &mut batch, &mut prefill].into_iter().chain(&mut other_prefill);
-    let drafting = assembler.drafting(&plans, keeping.collect())?;
+    let (verifying, drafting) = assembler.drafting(&plans, keeping.collect())?.unzip();
     let mut entries = Vec::new();
     for (name, entry) in graph.entries.iter().filter(|entry| entry.0 != DRAFT_ENTRY) {
         let own_rows = options.entry_rows.iter().find(|rows| rows.0 == *name);
@@ -107,6 +107,7 @@ pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -
         prefill,
         other_prefill,
         head,
+        verifying,
         drafting,
         entries,
         inputs,

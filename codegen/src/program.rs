@@ -4,7 +4,7 @@ use sinter_ir::{Data, MatrixId, ParamId, ValueId};
 use sinter_lowering::{HostIndex, Storage};
 
 use crate::recipes::Grid;
-use crate::{Drafting, Layout, RoundArg};
+use crate::{Drafting, Layout, RoundArg, Verifying};
 
 /// The most rows of a decode step: the columns of one `mma`.
 pub const DECODE_ROWS: usize = 8;
@@ -55,6 +55,7 @@ pub struct Program {
     /// Turns rows of `prefill.output`, copied into `head.input`, into logits, and samples. It touches no state, and
     /// needs a `Step` of its own for the draws and positions.
     pub head: Routine,
+    pub verifying: Option<Verifying>,
     pub drafting: Option<Drafting>,
     /// For each of the graph's other entries, a routine that runs one span up to the entry's output.
     pub entries: Vec<(String, Routine)>,

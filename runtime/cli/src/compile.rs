@@ -94,8 +94,8 @@ pub fn run(flags: Flags) -> Result<bool> {
         "launches per prefill step: {}",
         program.prefill.launches.len() + program.head.launches.len()
     ))?;
-    if let Some(drafting) = &program.drafting {
-        let [draft, verify] = [&drafting.single, &drafting.verify].map(|routine| routine.launches.len());
+    if let Some((drafting, verifying)) = program.drafting.as_ref().zip(program.verifying.as_ref()) {
+        let [draft, verify] = [&drafting.single, &verifying.routine].map(|routine| routine.launches.len());
         terminal::result(format!("launches per draft: {draft}, and to verify: {verify}"))?;
     }
     terminal::result(format!("bytes per token: {bytes} ({:.2} GB)", bytes as f64 / 1e9))?;

@@ -1,49 +1,28 @@
-//! Runs rounds of speculation: the head's steps as one graph, and then `Stage::Verify`.
+//! Runs rounds of speculation: the head's steps as one graph, and then `Mode::Verify`.
 //!
-//! The head writes each draft into the host's copy of the verifying step, which that stage uploads. So the host waits
+//! The head writes each draft into the host's copy of the verifying step, which that routine uploads. So the host waits
 //! for nothing in between, unless it must read table rows for the drafts.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use sinter_codegen::{Arg, DECODE_ROWS, Drafting, Program, RoundArg, Routine, State};
-use sinter_device::{Command, Device, GraphId, HostMemory, Launch};
-use sinter_ir::{DRAFT_ENTRY, Data, Graph, HIDDEN};
-use sinter_weights::Model;
+use sinter_device::{Command, Device, GraphId, HostMemory};
+use sinter_ir::Data;
 
 use super::GpuExecutor;
-use super::memory::{Stage, allocate, read_region};
-use super::plan::{ALIGN, Machine};
+use super::memory::{Mode, allocate, read_region};
+use super::plan::ALIGN;
 use super::steering::STEERING_BYTES;
-use super::step::{self, DETOURS_OFFSET, ROW_BYTES, ROWS_OFFSET, Row};
+use super::step::{self, ROW_BYTES, ROWS_OFFSET, Row};
 use crate::speculation::{MOST_BACKLOG, MOST_DRAFTS, check_commit, check_round};
-use crate::{Chain, Drafter, EngineError, EngineOptions, LaunchTime, Limits, Span, Verified};
+use crate::{Chain, Drafter, EngineError, LaunchTime, Limits, Span, Verified};
 
 const STEP_BYTES: usize = (ROWS_OFFSET + DECODE_ROWS * ROW_BYTES).next_multiple_of(ALIGN);
 
-/// Leaves out an optional head if it does not fit, or would take memory from the experts: with them offloaded, a
-/// smaller cache slows every step.
-pub fn with_affordable_head(model: &Model, options: &EngineOptions, machine: &Machine) -> Model {
-    if !options.draft_head_is_optional || model.graph.entry(DRAFT_ENTRY).is_none() {
-        return model.clone();
-    }
-    let mut graph = Graph::clone(&model.graph);
-    graph.entries.retain(|entry| entry.0 != DRAFT_ENTRY);
-    graph.exports.retain(|export| export.0 != HIDDEN);
-    let headless = Model { graph: graph.into(), ..model.clone() };
-    let slots = |model| machine.plan(model, options).map(|plan| plan.cache_slots);
-    let reason = match slots(model) {
-        Ok(with) if with.is_none() || slots(&headless).is_ok_and(|without| with == without) => return model.clone(),
-        Ok(_) => "it would take memory from the experts; --speculate N loads it anyway".into(),
-        Err(error) => format!("with it, {error}"),
-    };
-    tracing::info!("the draft head is left out: {reason}");
-    headless
-}
-
 /// What tells one graph of the head's steps from another.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Shape {
+pub struct Shape {
     chains: usize,
     /// Of the first step, which takes each chain's missing entries. Later steps have a row for each chain.
     first_rows: usize,
@@ -69,7 +48,6 @@ pub struct Head {
     graphs: HashMap<Shape, GraphId>,
     last_round: Option<Shape>,
     awaits_commit: bool,
-    detour: Option<(usize, usize)>,
 }
 
 impl Head {
@@ -98,7 +76,6 @@ impl Head {
             graphs: HashMap::new(),
             last_round: None,
             awaits_commit: false,
-            detour: None,
             routines,
         }))
     }
@@ -146,6 +123,10 @@ fn shifted<'a>(span: &Span<'a>, entries: Range<usize>) -> Span<'a> {
     Span { tokens: &span.tokens[1..=entries.end], start: entries.start, ..*span }
 }
 
+pub fn with_tokens<'a>(chains: &[Chain<'a>], tokens: &'a [Vec<u32>]) -> Vec<Span<'a>> {
+    chains.iter().zip(tokens).map(|(chain, tokens)| Span { tokens, ..chain.span }).collect()
+}
+
 fn no_head() -> EngineError {
     EngineError("the model has no draft head".into())
 }
@@ -159,21 +140,6 @@ impl GpuExecutor {
         self.head.as_mut().ok_or_else(no_head)
     }
 
-    /// Arguments that `own` leaves open are those of `Stage::Verify`.
-    fn launches(
-        &self,
-        launches: &[sinter_codegen::Launch],
-        rows: usize,
-        own: impl Fn(Arg) -> Option<u64>,
-    ) -> Vec<Command> {
-        let call = self.call(Stage::Verify, rows);
-        let command = |(at, launch)| {
-            let launch = self.memory.launch_with(&self.program, &self.kernels, &call, launch, &own);
-            Command::Launch(Launch { dependent: self.dependent && at > 0, ..launch })
-        };
-        launches.iter().enumerate().map(command).collect()
-    }
-
     fn recall(&self, head: &Head, step: u64, rows: usize) -> Vec<Command> {
         self.launches(std::slice::from_ref(&head.routines.recall), rows, |arg| (arg == Arg::Step).then_some(step))
     }
@@ -182,7 +148,7 @@ impl GpuExecutor {
         let bytes = ((2 * shape.depth + 1) * STEP_BYTES) as u64;
         let mut commands = vec![Command::Copy { to: head.steps_address, from: head.steps.address(), bytes }];
         commands.extend(self.recall(head, head.step_address(0), shape.first_rows));
-        let verified_rows = self.memory.host_inputs_address(Stage::Verify) + ROWS_OFFSET as u64;
+        let verified_rows = self.memory.host_inputs_address(Mode::Verify) + ROWS_OFFSET as u64;
         for draft in 0..shape.depth {
             let (routine, arena) = head.routine(shape.rows(draft));
             commands.extend(self.launches(&routine.launches, shape.rows(draft), |arg| match arg {
@@ -199,15 +165,8 @@ impl GpuExecutor {
         commands
     }
 
-    /// Each chain has `rows`.
-    fn commit_commands(&self, head: &Head, kept: &[usize], rows: usize) -> Vec<Command> {
-        let packed =
-            kept.iter().enumerate().map(|(chain, kept)| ((chain * rows + 16 * kept) as u64) << (8 * chain)).sum();
-        self.launches(&head.routines.commit, kept.len(), |arg| (arg == Arg::Round(RoundArg::Kept)).then_some(packed))
-    }
-
     /// Writes the inputs of the head's steps and of the verifying one.
-    fn prepare_round(&mut self, chains: &[Chain]) -> Result<Shape, EngineError> {
+    pub(super) fn prepare_round(&mut self, chains: &[Chain]) -> Result<Shape, EngineError> {
         let depth = check_round(chains, &self.limits)?;
         let pending = |chain: &Chain<'_>| chain.span.start;
         let firsts = chains.iter().map(|chain| Span { start: pending(chain), ..chain.backlog() });
@@ -221,54 +180,61 @@ impl GpuExecutor {
             }
         }
         let spans = Vec::from_iter(chains.iter().map(|chain| chain.span));
-        spans.iter().try_for_each(|span| self.update_pages(span))?;
-        let rows = step::rows_of(&spans);
-        self.feed_images(&rows)?;
-        (self.last_stage, self.last_rows, self.head_rows) = (Stage::Verify, rows, 0..0);
-        let draws = Vec::from_iter(spans.iter().flat_map(|span| vec![span.draw; depth + 1]));
-        let (inputs, head) = (self.memory.inputs_mut(Stage::Verify), self.head.as_mut().ok_or_else(no_head)?);
-        step::encode(&self.last_rows, &draws, inputs);
-        self.steering.encode(&*self.device, &spans, inputs)?;
-        if let Some((first_row, offset)) = head.detour.take() {
-            let offsets = (0..DECODE_ROWS).map(|row| if row < first_row { 0 } else { offset as u32 });
-            step::put_words(&mut inputs[DETOURS_OFFSET..], &Vec::from_iter(offsets));
-        }
+        self.prepare_verifying(&spans)?;
+        let (inputs, head) = (self.memory.inputs_mut(Mode::Verify), self.head.as_mut().ok_or_else(no_head)?);
         head.write_steps(&chains, depth, inputs);
         Ok(Shape { chains: chains.len(), first_rows: missing(&chains), depth })
     }
 
     /// The tokens of one chain's rows after the first, once the head has run.
     fn drafts(&mut self, chain: usize, depth: usize) -> Vec<u32> {
-        let rows = self.memory.inputs_mut(Stage::Verify)[ROWS_OFFSET..].as_chunks::<ROW_BYTES>().0;
+        let rows = self.memory.inputs_mut(Mode::Verify)[ROWS_OFFSET..].as_chunks::<ROW_BYTES>().0;
         let token = |row: &[u8; ROW_BYTES]| u32::from_le_bytes(row.as_chunks().0[0]);
         rows[chain * (depth + 1) + 1..][..depth].iter().map(token).collect()
     }
 
-    fn enqueue_round(&mut self, chains: &[Chain], shape: Shape) -> Result<(), EngineError> {
+    pub(super) fn enqueue_drafts(&mut self, shape: Shape) -> Result<(), EngineError> {
         if !self.head()?.graphs.contains_key(&shape) {
             let graph = self.device.capture(&self.draft_commands(self.head()?, shape))?;
             self.head_mut()?.graphs.insert(shape, graph);
         }
-        self.device.replay(self.head()?.graphs[&shape])?;
-        let (mut spans, mut tokens) = (Vec::from_iter(chains.iter().map(|chain| chain.span)), Vec::new());
-        if self.tables.is_some() {
-            tokens.extend(spans.iter().map(|span| span.tokens.to_vec()));
-            self.device.synchronize()?;
-            for (chain, (span, tokens)) in spans.iter_mut().zip(&mut tokens).enumerate() {
-                tokens[span.start + 1..].copy_from_slice(&self.drafts(chain, shape.depth));
-                span.tokens = tokens;
-            }
-        }
-        self.enqueue(&spans, Stage::Verify, self.last_rows.len())
+        Ok(self.device.replay(self.head()?.graphs[&shape])?)
+    }
+
+    /// Waits for the head, and returns each chain's tokens with no draft left open.
+    pub(super) fn await_drafts(&mut self, chains: &[Chain], shape: Shape) -> Result<Vec<Vec<u32>>, EngineError> {
+        self.device.synchronize()?;
+        let filled = |(number, Chain { span, .. }): (usize, &Chain)| {
+            [&span.tokens[..=span.start], &self.drafts(number, shape.depth)].concat()
+        };
+        Ok(chains.iter().enumerate().map(filled).collect())
+    }
+
+    fn enqueue_round(&mut self, chains: &[Chain], shape: Shape) -> Result<(), EngineError> {
+        self.enqueue_drafts(shape)?;
+        let tokens = if self.tables.is_some() { self.await_drafts(chains, shape)? } else { Vec::new() };
+        self.enqueue(&with_tokens(chains, &tokens), Mode::Verify, self.last_rows.len())
+    }
+
+    /// Once the verifying step has ended.
+    pub(super) fn finish_round(&mut self, shape: Shape) -> Result<Vec<Verified>, EngineError> {
+        let head = self.head_mut()?;
+        (head.last_round, head.awaits_commit) = (Some(shape), true);
+        let verified = (0..shape.chains).map(|chain| {
+            let words = &self.memory.sampled.bytes().as_chunks().0[chain * (shape.depth + 1)..][..=shape.depth];
+            let drawn = words.iter().map(|&word| u32::from_le_bytes(word)).collect();
+            Verified { drafts: self.drafts(chain, shape.depth), drawn }
+        });
+        Ok(verified.collect())
     }
 
     /// The address of the last prefill's hidden states for a span's entries.
     fn prefilled_hidden(&self, span: &Span, export: usize) -> Result<u64, EngineError> {
         let is_first = |row: &Row| (row.sequence as usize, row.position as usize) == (span.sequence, span.start);
-        let first = self.last_rows.iter().position(is_first).filter(|_| self.last_stage == Stage::Prefill);
+        let first = self.last_rows.iter().position(is_first).filter(|_| self.last_mode == Mode::Prefill);
         let first = first.filter(|first| first + span.tokens.len() - span.start <= self.last_rows.len());
         let first = first.ok_or_else(|| EngineError("the hidden states for these entries are gone".into()))?;
-        Ok(self.memory.row_address(Stage::Prefill, &self.program.prefill.exports[export], first))
+        Ok(self.memory.row_address(Mode::Prefill, &self.program.prefill.exports[export], first))
     }
 }
 
@@ -312,21 +278,14 @@ impl Drafter for GpuExecutor {
         let enqueued = self.enqueue_round(chains, shape);
         self.device.synchronize()?;
         enqueued?;
-        let head = self.head_mut()?;
-        (head.last_round, head.awaits_commit) = (Some(shape), true);
-        let verified = (0..shape.chains).map(|chain| {
-            let words = &self.memory.sampled.bytes().as_chunks().0[chain * (shape.depth + 1)..][..=shape.depth];
-            let drawn = words.iter().map(|&word| u32::from_le_bytes(word)).collect();
-            Verified { drafts: self.drafts(chain, shape.depth), drawn }
-        });
-        Ok(verified.collect())
+        self.finish_round(shape)
     }
 
     fn commit(&mut self, kept: &[usize]) -> Result<(), EngineError> {
         let head = self.head()?;
-        let open = head.last_round.filter(|_| head.awaits_commit && self.last_stage == Stage::Verify);
-        let rows = check_commit(kept, open.map(|shape| (shape.chains, shape.depth + 1)))?;
-        self.commit_commands(head, kept, rows).iter().try_for_each(|command| self.device.run(command))?;
+        let open = head.last_round.filter(|_| head.awaits_commit && self.last_mode == Mode::Verify);
+        check_commit(kept, open.map(|shape| (shape.chains, shape.depth + 1)))?;
+        self.commit_rows(kept)?;
         self.head_mut()?.awaits_commit = false;
         Ok(())
     }
@@ -351,79 +310,18 @@ impl Drafter for GpuExecutor {
         let (head, rows) = (self.head()?, self.last_rows.len());
         let shape = head.last_round.ok_or_else(no_head)?;
         let drafts = (0..shape.depth).flat_map(|draft| &head.routine(shape.rows(draft)).0.launches);
-        let time = |commands: Vec<Command>, launches: Vec<&sinter_codegen::Launch>| {
-            let seconds = self.device.time(&commands)?;
-            let timed = launches.iter().zip(&seconds[seconds.len() - launches.len()..]);
-            let position = self.last_rows[rows - 1].position as usize;
-            Ok::<_, EngineError>(Vec::from_iter(timed.map(|(launch, &seconds)| LaunchTime {
-                kernel: self.program.kernels[launch.kernel].name.clone(),
-                launch: launch.name.clone(),
-                seconds,
-                bytes: launch.traffic.bytes(position),
-            })))
-        };
         // A graph's first launch cannot be timed, so the commit follows one that changes nothing.
-        let commit = [
-            self.recall(head, head.step_address(0), 1),
-            self.commit_commands(head, &vec![1; chains.len()], shape.depth + 1),
-        ];
+        let commit = [self.recall(head, head.step_address(0), 1), self.commit_commands(&vec![1; chains.len()])];
         let times = [
-            time(self.draft_commands(head, shape), drafts.collect())?,
-            time(self.commands(Stage::Verify, rows), head.routines.verify.launches.iter().collect())?,
-            time(commit.concat(), head.routines.commit.iter().collect())?,
+            self.time_launches(&self.draft_commands(head, shape), drafts.collect())?,
+            self.time_routine(Mode::Verify, rows)?,
+            self.time_launches(&commit.concat(), Vec::from_iter(self.commit_launches()))?,
         ];
         self.head_mut()?.awaits_commit = false;
         Ok(times)
     }
 
     fn detour_routing(&mut self, first_row: usize, offset: usize) {
-        self.head.iter_mut().for_each(|head| head.detour = Some((first_row, offset)));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use sinter_ir::{ElaborateOptions, Library};
-
-    use super::*;
-
-    /// Both graphs have 64 experts of 128 KiB.
-    const MODEL: &str = r#"Model(version: 1,
-        blocks: { "layer": Block(inputs: { "x": "[256]" }, nodes: {
-            "ids": TopK(x: "slice(x, 0, 64)", k: "1"),
-            "y": Experts(x: "x", at: "{e}.w", out: "[256]", experts: "64", route: "ids"),
-            "hidden": Export(name: "hidden", x: "flat(y)"),
-            "logits": Let("tanh(hidden)"),
-        }) },
-        main: {
-            "x": Gather(index: "token", at: "table", table: "[256, 256]"),
-            "logits": Call(block: "layer", at: "main", args: ["x"]),
-        },
-        entries: { "draft": Entry(nodes: {
-            "x": Input(name: "hidden", shape: "[256]"),
-            "logits": Call(block: "layer", at: "head", args: ["x"]),
-        }) })"#;
-
-    #[test]
-    fn an_optional_head_stays_only_if_it_displaces_no_expert() {
-        let mut library = Library::new();
-        library.add("m.ron", MODEL);
-        let wanted = ElaborateOptions { graph: Some("m.ron".into()), entries: vec![DRAFT_ENTRY.into()], layers: None };
-        let model = Model::with_random_weights(library.elaborate(&Default::default(), &wanted).unwrap(), 0, |_, _| 0);
-        let (model, info) = (model.unwrap(), sinter_device::Emulator::new().info().unwrap());
-        let keeps = |mib: u64, draft_head_is_optional, moe_cache_slots| {
-            let (chunk_tokens, context_tokens) = (Some(32), Some(64));
-            let options = EngineOptions {
-                draft_head_is_optional,
-                moe_cache_slots,
-                chunk_tokens,
-                context_tokens,
-                ..Default::default()
-            };
-            let machine = Machine { device_bytes: mib << 20, ..Machine::with_device(info.clone()) };
-            with_affordable_head(&model, &options, &machine).graph.entry(DRAFT_ENTRY).is_some()
-        };
-        assert!(keeps(64, true, None) && keeps(16, true, Some(4)) && keeps(16, false, None));
-        assert!(!keeps(16, true, None) && !keeps(6, true, Some(4)));
+        self.detour = Some((first_row, offset));
     }
 }

@@ -7,7 +7,7 @@ use sinter_codegen::{Arg, Input, Program, Routine};
 use sinter_device::{Command, Launch};
 
 use super::GpuExecutor;
-use super::memory::{Call, Stage};
+use super::memory::{Call, Mode};
 use super::plan::ALIGN;
 use super::step::Row;
 use crate::images::{FEATURES, LAYOUT, NO_TOWER, PATCHES, ShownImages, Tower};
@@ -96,7 +96,7 @@ impl GpuExecutor {
         }
         let (routines, patches) = (routines(&self.program), input(&self.program, PATCHES));
         let offsets = arena_offsets(&self.program, &tower).map(|offset| offset as u64);
-        let [first, second] = routines.map(|routine| self.memory.row_address(Stage::Prefill, &routine.output, 0));
+        let [first, second] = routines.map(|routine| self.memory.row_address(Mode::Prefill, &routine.output, 0));
         let arena = first - routines[0].output.offset as u64;
         let mut commands = Vec::new();
         for ((routine, rows), start) in routines.into_iter().zip(tower.rows(image.tokens())).zip(offsets) {
@@ -105,7 +105,7 @@ impl GpuExecutor {
                 Arg::Input(at) if Some(at) == patches => Some(first),
                 _ => None,
             };
-            let call = Call { rows, ..self.call(Stage::Prefill, 0) };
+            let call = Call { rows, ..self.call(Mode::Prefill, 0) };
             for (at, launch) in routine.launches.iter().enumerate() {
                 let launch = self.memory.launch_with(&self.program, &self.kernels, &call, launch, own);
                 commands.push(Command::Launch(Launch { dependent: call.dependent && at > 0, ..launch }));

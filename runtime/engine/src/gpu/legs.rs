@@ -7,7 +7,7 @@ use sinter_codegen::ExpertUse;
 use sinter_device::{Command, GraphId};
 
 use super::GpuExecutor;
-use super::memory::{Call, Stage};
+use super::memory::{Call, Mode};
 use crate::{EngineError, Span};
 
 #[derive(Clone, Copy)]
@@ -32,14 +32,14 @@ pub struct Leg {
 }
 
 impl GpuExecutor {
-    pub(super) fn capture(&self, stage: Stage, rows: usize) -> Result<Vec<Leg>, EngineError> {
+    pub(super) fn capture(&self, mode: Mode, rows: usize) -> Result<Vec<Leg>, EngineError> {
         let (mut legs, mut commands) = (Vec::new(), Vec::new());
         let mut end_leg = |commands: &mut Vec<Command>, then| {
             let graph = (!commands.is_empty()).then(|| self.device.capture(&std::mem::take(commands))).transpose()?;
             legs.push(Leg { graph, then });
             Ok::<_, EngineError>(())
         };
-        for piece in self.pieces(&self.call(stage, rows)) {
+        for piece in self.pieces(&self.call(mode, rows)) {
             match piece {
                 Piece::Command(command) => commands.push(command),
                 Piece::Pause(pause) => end_leg(&mut commands, Some(pause))?,
@@ -49,10 +49,10 @@ impl GpuExecutor {
         Ok(legs)
     }
 
-    /// Any stage but prefill. One that reads no table needs no spans. After a failure the device is idle.
-    pub(super) fn enqueue(&mut self, spans: &[Span], stage: Stage, rows: usize) -> Result<(), EngineError> {
-        let call = self.call(stage, rows);
-        let enqueued = match self.graphs.get(&(stage, rows)).cloned() {
+    /// Any mode but prefill. One that reads no table needs no spans. After a failure the device is idle.
+    pub(super) fn enqueue(&mut self, spans: &[Span], mode: Mode, rows: usize) -> Result<(), EngineError> {
+        let call = self.call(mode, rows);
+        let enqueued = match self.graphs.get(&(mode, rows)).cloned() {
             None => self.pieces(&call).into_iter().try_for_each(|piece| self.run_piece(spans, &call, piece)),
             Some(legs) => legs.into_iter().try_for_each(|Leg { graph, then }| {
                 graph.map_or(Ok(()), |graph| self.device.replay(graph))?;
@@ -62,13 +62,13 @@ impl GpuExecutor {
         enqueued.inspect_err(|_| self.abandon_step())
     }
 
-    /// Does what experts need before a launch of any stage, and says whether that was anything.
+    /// Does what experts need before a launch of any mode, and says whether that was anything.
     pub(super) fn attend(&mut self, call: &Call, at: usize) -> Result<bool, EngineError> {
         let pieces = self.pieces_for_experts(call, at);
         let any = !pieces.is_empty();
         let done = pieces.into_iter().try_for_each(|piece| self.run_piece(&[], call, piece));
         done.inspect_err(|_| self.abandon_step())?;
-        Ok((call.stage == Stage::Prefill && self.bring_experts(call, at)?) | any)
+        Ok((call.mode == Mode::Prefill && self.bring_experts(call, at)?) | any)
     }
 
     pub(super) fn experts_need_host(&self) -> bool {
@@ -81,10 +81,10 @@ impl GpuExecutor {
     }
 
     fn pieces(&self, call: &Call) -> Vec<Piece> {
-        let (stage, layout, tables_at) = (call.stage, &call.layout, self.first_reader_of_tables(call.stage));
-        let upload = |part| Piece::Command(self.memory.upload(stage, part));
+        let (mode, layout, tables_at) = (call.mode, &call.layout, self.first_reader_of_tables(call.mode));
+        let upload = |part| Piece::Command(self.memory.upload(mode, part));
         let mut pieces = vec![upload(0..layout.step_bytes)];
-        for at in 0..stage.routine(&self.program).launches.len() {
+        for at in 0..mode.routine(&self.program).launches.len() {
             pieces.extend(self.pieces_for_experts(call, at));
             if tables_at == Some(at) {
                 pieces.extend([Piece::Pause(Pause::Tables), upload(layout.step_bytes..layout.bytes)]);
@@ -95,14 +95,14 @@ impl GpuExecutor {
     }
 
     fn pieces_for_experts(&self, call: &Call, at: usize) -> Vec<Piece> {
-        let launches = &call.stage.routine(&self.program).launches;
+        let launches = &call.mode.routine(&self.program).launches;
         let (memory, mut pieces) = (&self.memory, Vec::new());
         let resolve = |arg| memory.resolve(&self.program, call, arg);
         if let Some(recorder) = &memory.recorder {
             let copy = |used: &ExpertUse| Piece::Command(recorder.copy(used.bank, resolve(used.route), call.rows));
             pieces.extend(launches[at].experts.iter().filter(|used| used.is_first).map(copy));
         }
-        let Some(cache) = memory.cache.as_ref().filter(|_| call.stage != Stage::Prefill) else { return pieces };
+        let Some(cache) = memory.cache.as_ref().filter(|_| call.mode != Mode::Prefill) else { return pieces };
         let inputs = |used| memory.cpu.iter().flat_map(move |cpu| cpu.copies_of_inputs(used, call.rows, &resolve));
         // The launch before one that follows a fetch is the fetch itself, which runs while the CPU computes.
         for used in launches.get(at + 1).iter().flat_map(|next| &next.experts).filter(|used| used.follows_fetch) {
@@ -122,7 +122,7 @@ impl GpuExecutor {
         let (device, banks) = (&*self.device, &self.program.banks);
         match (piece, &mut self.memory.cache, &mut self.memory.cpu) {
             (Piece::Command(command), ..) => Ok(device.run(&command)?),
-            (Piece::Pause(Pause::Tables), ..) => self.read_tables(spans, call.stage, call.rows),
+            (Piece::Pause(Pause::Tables), ..) => self.read_tables(spans, call.mode, call.rows),
             (Piece::Pause(Pause::Misses { bank }), Some(cache), _) => {
                 device.synchronize()?;
                 let mut misses = vec![None; call.rows * banks[bank].chosen];
@@ -139,7 +139,7 @@ impl GpuExecutor {
                 }
             }
             (Piece::Pause(Pause::Cpu { at }), Some(cache), Some(cpu)) => {
-                let used = &call.stage.routine(&self.program).launches[at].experts[0];
+                let used = &call.mode.routine(&self.program).launches[at].experts[0];
                 let requests = cache.requests(call.rows * banks[used.bank].chosen);
                 if requests.iter().any(|request| request.on_cpu) {
                     if !used.follows_fetch {

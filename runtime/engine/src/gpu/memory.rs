@@ -19,8 +19,9 @@ use super::step::InputLayout;
 use super::upload::{PlacedWeights, place_weights};
 use crate::{EngineError, EngineOptions, HostRoom};
 
+/// Names a routine of the text model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Stage {
+pub enum Mode {
     Single,
     Batch,
     Prefill,
@@ -29,11 +30,11 @@ pub enum Stage {
     Verify,
 }
 
-impl Stage {
-    const ALL: [Stage; 5] = [Stage::Single, Stage::Batch, Stage::Prefill, Stage::Head, Stage::Verify];
+impl Mode {
+    const ALL: [Mode; 5] = [Mode::Single, Mode::Batch, Mode::Prefill, Mode::Head, Mode::Verify];
 
     pub fn routine(self, program: &Program) -> &Routine {
-        let verify = program.drafting.as_ref().map_or(&program.head, |drafting| &drafting.verify);
+        let verify = program.verifying.as_ref().map_or(&program.head, |verifying| &verifying.routine);
         [&program.single, &program.batch, &program.prefill, &program.head, verify][self as usize]
     }
 }
@@ -95,9 +96,9 @@ impl Memory {
             State::PerSequence { bytes } => allocate(device, bytes * limits.sequences),
             State::PerPage { bytes } => allocate(device, bytes * limits.pages),
         };
-        let arena = |stage: &Stage| match (stage, &program.drafting) {
-            (Stage::Verify, None) => Ok(0),
-            _ => allocate(device, stage.routine(program).arena_bytes),
+        let arena = |mode: &Mode| match (mode, &program.verifying) {
+            (Mode::Verify, None) => Ok(0),
+            _ => allocate(device, mode.routine(program).arena_bytes),
         };
         let routing = options.routing_trace.as_ref().map(|trace| ReplayedRouting::new(device, trace, &program.banks));
         let most_rows = limits.chunk_tokens.max(DECODE_ROWS);
@@ -123,7 +124,7 @@ impl Memory {
             fed: program.inputs.iter().map(|input| zeroed(input.rows * input.row_bytes)).collect::<Result<_, _>>()?,
             inputs,
             sampled,
-            arenas: Stage::ALL.iter().map(arena).collect::<Result<_, _>>()?,
+            arenas: Mode::ALL.iter().map(arena).collect::<Result<_, _>>()?,
             tickets: zeroed(4 * TICKETS)?,
             weights: place_weights(device, model, options, program, homes.as_mut().map(Homes::memories))?,
             cache: None,
@@ -137,39 +138,38 @@ impl Memory {
         Ok(memory)
     }
 
-    pub fn inputs_mut(&mut self, stage: Stage) -> &mut [u8] {
-        self.inputs[usize::from(stage == Stage::Head)].host.bytes_mut()
+    pub fn inputs_mut(&mut self, mode: Mode) -> &mut [u8] {
+        self.inputs[usize::from(mode == Mode::Head)].host.bytes_mut()
     }
 
     /// Where the device sees `inputs_mut`.
-    pub fn host_inputs_address(&self, stage: Stage) -> u64 {
-        self.inputs[usize::from(stage == Stage::Head)].host.address()
+    pub fn host_inputs_address(&self, mode: Mode) -> u64 {
+        self.inputs[usize::from(mode == Mode::Head)].host.address()
     }
 
-    pub fn row_address(&self, stage: Stage, region: &Region, row: usize) -> u64 {
-        self.arenas[stage as usize] + (region.offset + row * region.row_bytes()) as u64
+    pub fn row_address(&self, mode: Mode, region: &Region, row: usize) -> u64 {
+        self.arenas[mode as usize] + (region.offset + row * region.row_bytes()) as u64
     }
 
-    /// Copies part of a stage's inputs to the device.
-    pub fn upload(&self, stage: Stage, part: Range<usize>) -> Command {
-        let (inputs, offset) = (&self.inputs[usize::from(stage == Stage::Head)], part.start as u64);
+    /// Copies part of a mode's inputs to the device.
+    pub fn upload(&self, mode: Mode, part: Range<usize>) -> Command {
+        let (inputs, offset) = (&self.inputs[usize::from(mode == Mode::Head)], part.start as u64);
         Command::Copy { to: inputs.device + offset, from: inputs.host.address() + offset, bytes: part.len() as u64 }
     }
 
     /// The upload of the inputs, and then one command for each launch of the routine.
     pub fn commands(&self, program: &Program, kernels: &[KernelId], call: &Call) -> Vec<Command> {
-        let launches =
-            (0..call.stage.routine(program).launches.len()).map(|at| self.launch(program, kernels, call, at));
-        std::iter::once(self.upload(call.stage, 0..call.layout.bytes)).chain(launches.map(Command::Launch)).collect()
+        let launches = (0..call.mode.routine(program).launches.len()).map(|at| self.launch(program, kernels, call, at));
+        std::iter::once(self.upload(call.mode, 0..call.layout.bytes)).chain(launches.map(Command::Launch)).collect()
     }
 
     pub fn launch(&self, program: &Program, kernels: &[KernelId], call: &Call, at: usize) -> Launch {
-        let launch = self.launch_with(program, kernels, call, &call.stage.routine(program).launches[at], |_| None);
+        let launch = self.launch_with(program, kernels, call, &call.mode.routine(program).launches[at], |_| None);
         Launch { dependent: call.dependent && at > 0, ..launch }
     }
 
     pub fn resolve(&self, program: &Program, call: &Call, arg: Arg) -> u64 {
-        let inputs = &self.inputs[usize::from(call.stage == Stage::Head)];
+        let inputs = &self.inputs[usize::from(call.mode == Mode::Head)];
         match arg {
             Arg::Round(_) => unreachable!("only a round has such launches, and it gives these itself"),
             Arg::Rows => call.rows as u64,
@@ -177,13 +177,13 @@ impl Memory {
             Arg::Pages => self.pages,
             Arg::Tickets => self.tickets,
             Arg::Sampled => self.sampled.address(),
-            Arg::Arena(offset) => self.arenas[call.stage as usize] + offset as u64,
+            Arg::Arena(offset) => self.arenas[call.mode as usize] + offset as u64,
             Arg::Input(index) => self.fed[index],
             Arg::Static(index) => self.weights.statics[index],
             Arg::State(index) => self.states[index],
             Arg::Bank(index) => match &self.cache {
                 Some(cache) => {
-                    let table = if call.stage == Stage::Prefill { cache.prefill_addresses } else { cache.addresses };
+                    let table = if call.mode == Mode::Prefill { cache.prefill_addresses } else { cache.addresses };
                     table + 8 * program.banks[index].first_expert as u64
                 }
                 None => self.weights.banks[index],
@@ -218,7 +218,7 @@ impl Memory {
 
 /// One run of a routine.
 pub struct Call {
-    pub stage: Stage,
+    pub mode: Mode,
     pub rows: usize,
     pub layout: InputLayout,
     pub dependent: bool,

@@ -18,26 +18,30 @@ mod plan;
 mod prefill;
 mod routing;
 mod routing_record;
+mod state;
 mod steering;
 mod step;
 mod tables;
 mod upload;
+mod verifying;
+mod watching;
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use sinter_codegen::{Arg, DECODE_ROWS, HEADERS, Program, State};
+use sinter_codegen::{Arg, DECODE_ROWS, HEADERS, Program};
 use sinter_device::{Command, Device, DeviceError, KernelId, KernelSource};
 use sinter_ir::Data;
 use sinter_weights::Model;
 
-use self::drafting::{Head, with_affordable_head};
+use self::drafting::Head;
 use self::images::ImageState;
 use self::legs::Leg;
-use self::memory::{Call, Memory, Stage, read_region};
+use self::memory::{Call, Memory, Mode, read_region};
 use self::pinned_store::PinnedStore;
+use self::plan::with_affordable_head;
 pub use self::plan::{Machine, Parts, PlanSummary, size};
 use self::steering::SteeringTables;
 use self::step::{InputLayout, Row};
@@ -64,11 +68,11 @@ pub struct GpuExecutor {
     limits: Limits,
     kernels: Vec<KernelId>,
     dependent: bool,
-    graphs: HashMap<(Stage, usize), Vec<Leg>>,
+    graphs: HashMap<(Mode, usize), Vec<Leg>>,
     tables: Option<TableReader>,
     /// What the device's page table holds.
     page_table: Vec<u32>,
-    last_stage: Stage,
+    last_mode: Mode,
     last_rows: Vec<Row>,
     lacked_rows: bool,
     /// The rows of the last prefill whose logits are in the head's arena.
@@ -77,6 +81,8 @@ pub struct GpuExecutor {
     tower: Option<Tower>,
     images: ImageState,
     head: Option<Head>,
+    /// As `Drafter::detour_routing` left it.
+    detour: Option<(usize, usize)>,
     memory: Memory,
     device: Arc<dyn Device>,
 }
@@ -110,11 +116,12 @@ impl GpuExecutor {
             graphs: HashMap::new(),
             tables: tables.transpose()?,
             page_table: vec![0; plan.limits.sequences * plan.program.pages_per_sequence],
-            last_stage: Stage::Single,
+            last_mode: Mode::Single,
             last_rows: Vec::new(),
             lacked_rows: false,
             head_rows: 0..0,
             head: Head::new(&*device, &plan.program, &memory.states, &plan.limits)?,
+            detour: None,
             program: plan.program,
             tower: Tower::of(model, options, plan.limits.context_tokens)?,
             images: ImageState::default(),
@@ -122,68 +129,57 @@ impl GpuExecutor {
             memory,
             device: device.into(),
         };
-        let batches = (2..=executor.limits.sequences).map(|rows| (Stage::Batch, rows));
-        let rounds = (2..=DECODE_ROWS).filter(|_| executor.head.is_some()).map(|rows| (Stage::Verify, rows));
+        let batches = (2..=executor.limits.sequences).map(|rows| (Mode::Batch, rows));
+        let rounds =
+            (2..=DECODE_ROWS).filter(|_| executor.program.verifying.is_some()).map(|rows| (Mode::Verify, rows));
         let batches = Vec::from_iter(batches.chain(rounds));
-        for (stage, rows) in [(Stage::Single, 1), (Stage::Head, 1)].into_iter().chain(batches) {
-            let graphs = executor.capture(stage, rows)?;
-            executor.graphs.insert((stage, rows), graphs);
+        for (mode, rows) in [(Mode::Single, 1), (Mode::Head, 1)].into_iter().chain(batches) {
+            let graphs = executor.capture(mode, rows)?;
+            executor.graphs.insert((mode, rows), graphs);
         }
         Ok(executor)
     }
 
-    fn call(&self, stage: Stage, rows: usize) -> Call {
-        let layout = InputLayout::new(&self.model, if stage == Stage::Head { &[] } else { &self.program.staged }, rows);
-        Call { stage, rows, layout, dependent: self.dependent }
+    fn call(&self, mode: Mode, rows: usize) -> Call {
+        let layout = InputLayout::new(&self.model, if mode == Mode::Head { &[] } else { &self.program.staged }, rows);
+        Call { mode, rows, layout, dependent: self.dependent }
     }
 
-    fn commands(&self, stage: Stage, rows: usize) -> Vec<Command> {
-        self.memory.commands(&self.program, &self.kernels, &self.call(stage, rows))
+    fn commands(&self, mode: Mode, rows: usize) -> Vec<Command> {
+        self.memory.commands(&self.program, &self.kernels, &self.call(mode, rows))
     }
 
-    fn first_reader_of_tables(&self, stage: Stage) -> Option<usize> {
+    fn first_reader_of_tables(&self, mode: Mode) -> Option<usize> {
         let is_staged = |arg: &Arg| matches!(arg, Arg::Staged { .. });
-        stage.routine(&self.program).launches.iter().position(|launch| launch.args.iter().any(is_staged))
+        mode.routine(&self.program).launches.iter().position(|launch| launch.args.iter().any(is_staged))
     }
 
     /// Writes the step's inputs, but for table rows, and updates the page table. The device is idle, as after every
     /// public call that ran a routine.
-    fn prepare(&mut self, spans: &[Span]) -> Result<(Stage, usize), EngineError> {
+    fn prepare(&mut self, spans: &[Span]) -> Result<(Mode, usize), EngineError> {
         step::check(spans, &self.limits)?;
         (self.last_rows, self.head_rows) = (Vec::new(), 0..0);
         spans.iter().try_for_each(|span| self.update_pages(span))?;
         let rows = step::rows_of(spans);
         self.feed_images(&rows)?;
-        let stage = match (rows.len(), spans.len()) {
-            (1, _) => Stage::Single,
-            (_, 1) => Stage::Prefill,
-            _ => Stage::Batch,
+        let mode = match (rows.len(), spans.len()) {
+            (1, _) => Mode::Single,
+            (_, 1) => Mode::Prefill,
+            _ => Mode::Batch,
         };
-        if stage == Stage::Prefill {
+        if mode == Mode::Prefill {
             self.prepare_prefill(rows.len(), false)?;
         }
-        let inputs = self.memory.inputs_mut(stage);
+        let inputs = self.memory.inputs_mut(mode);
         step::encode(&rows, &spans.iter().map(|span| span.draw).collect::<Vec<_>>(), inputs);
-        (self.last_stage, self.last_rows) = (stage, rows);
-        Ok((stage, self.last_rows.len()))
+        (self.last_mode, self.last_rows) = (mode, rows);
+        Ok((mode, self.last_rows.len()))
     }
 
-    fn update_pages(&mut self, span: &Span) -> Result<(), EngineError> {
-        let pages = &span.pages[..span.tokens.len().div_ceil(self.limits.page_tokens)];
-        let first = span.sequence * self.program.pages_per_sequence;
-        let known = &mut self.page_table[first..][..pages.len()];
-        if known != pages {
-            let bytes: Vec<u8> = pages.iter().flat_map(|page| page.to_le_bytes()).collect();
-            self.device.upload(self.memory.pages + 4 * first as u64, &bytes)?;
-            known.copy_from_slice(pages);
-        }
-        Ok(())
-    }
-
-    fn read_tables(&mut self, spans: &[Span], stage: Stage, rows: usize) -> Result<(), EngineError> {
+    fn read_tables(&mut self, spans: &[Span], mode: Mode, rows: usize) -> Result<(), EngineError> {
         let Some(tables) = &self.tables else { return Ok(()) };
         let layout = InputLayout::new(&self.model, &self.program.staged, rows);
-        let read = tables.stage(&self.model, &self.program.staged, spans, &layout, self.memory.inputs_mut(stage));
+        let read = tables.stage(&self.model, &self.program.staged, spans, &layout, self.memory.inputs_mut(mode));
         self.lacked_rows = read.is_err();
         read.inspect_err(|_| self.last_rows.clear())
     }
@@ -194,48 +190,15 @@ impl GpuExecutor {
         let input = head.input.ok_or_else(|| EngineError("the program's head has no input".into()))?;
         let own_span = |(row, span_first_row): (&Row, u32)| Row { span_first_row, ..*row };
         let head_rows: Vec<_> = self.last_rows[rows.clone()].iter().zip(0..).map(own_span).collect();
-        step::encode(&head_rows, &vec![draw; rows.len()], self.memory.inputs_mut(Stage::Head));
-        let from = self.memory.row_address(Stage::Prefill, &prefill.output, rows.start);
+        step::encode(&head_rows, &vec![draw; rows.len()], self.memory.inputs_mut(Mode::Head));
+        let from = self.memory.row_address(Mode::Prefill, &prefill.output, rows.start);
         self.device.copy(
-            self.memory.row_address(Stage::Head, &input, 0),
+            self.memory.row_address(Mode::Head, &input, 0),
             from,
             (rows.len() * input.row_bytes()) as u64,
         )?;
         self.head_rows = rows;
         Ok(())
-    }
-
-    fn trace_routine(&mut self, stage: Stage, rows: usize, sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
-        let commands = self.commands(stage, rows);
-        self.device.run(&commands[0])?;
-        for (at, command) in commands[1..].iter().enumerate() {
-            self.attend(&self.call(stage, rows), at)?;
-            let launch = &stage.routine(&self.program).launches[at];
-            let outcome = self.device.run(command).and_then(|()| self.device.synchronize());
-            outcome.map_err(|error| EngineError(format!("{}: {error}", launch.name)))?;
-            for (value, region) in &launch.writes {
-                let data = read_region(&*self.device, self.memory.row_address(stage, region, 0), region, rows)?;
-                sink(Captured { launch: launch.name.clone(), value: *value, data });
-            }
-        }
-        Ok(())
-    }
-
-    fn launch_time(&self, launch: &sinter_codegen::Launch, seconds: f64, position: usize) -> LaunchTime {
-        let kernel = self.program.kernels[launch.kernel].name.clone();
-        LaunchTime { kernel, launch: launch.name.clone(), seconds, bytes: launch.traffic.bytes(position) }
-    }
-
-    /// The address and size of each part of a sequence's fixed-size state.
-    fn fixed_state(&self, sequence: usize) -> Result<Vec<(u64, usize)>, EngineError> {
-        if sequence >= self.limits.sequences {
-            return Err(EngineError(format!("there is no sequence {sequence}; there are {}", self.limits.sequences)));
-        }
-        let part = |(state, address): (&State, &u64)| match *state {
-            State::PerSequence { bytes } => Some((address + (sequence * bytes) as u64, bytes)),
-            State::PerPage { .. } => None,
-        };
-        Ok(self.program.states.iter().zip(&self.memory.states).filter_map(part).collect())
     }
 }
 
@@ -249,16 +212,16 @@ impl Executor for GpuExecutor {
     }
 
     fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError> {
-        let (stage, rows) = self.prepare(spans)?;
-        if stage == Stage::Prefill {
+        let (mode, rows) = self.prepare(spans)?;
+        if mode == Mode::Prefill {
             self.enqueue_prefill(spans, rows)?;
             self.prepare_head(rows - 1..rows, spans[0].draw)?;
             let last = Span { start: spans[0].tokens.len() - 1, ..spans[0] };
-            self.steering.encode(&*self.device, &[last], self.memory.inputs_mut(Stage::Head))?;
-            self.enqueue(&[], Stage::Head, 1)?;
+            self.steering.encode(&*self.device, &[last], self.memory.inputs_mut(Mode::Head))?;
+            self.enqueue(&[], Mode::Head, 1)?;
         } else {
-            self.steering.encode(&*self.device, spans, self.memory.inputs_mut(stage))?;
-            self.enqueue(spans, stage, rows)?;
+            self.steering.encode(&*self.device, spans, self.memory.inputs_mut(mode))?;
+            self.enqueue(spans, mode, rows)?;
         }
         self.device.synchronize()?;
         self.memory.recorder.iter_mut().for_each(|recorder| recorder.append(rows));
@@ -310,82 +273,36 @@ impl Executor for GpuExecutor {
         if row >= rows {
             return Err(EngineError(format!("the last step had {rows} rows, so there is no row {row}")));
         }
-        let (mut stage, mut row) = (self.last_stage, row);
-        if stage == Stage::Prefill {
+        let (mut mode, mut row) = (self.last_mode, row);
+        if mode == Mode::Prefill {
             if !self.head_rows.contains(&row) {
                 self.prepare_head(row..rows.min(row + DECODE_ROWS), Draw::GREEDY)?;
-                self.enqueue(&[], Stage::Head, self.head_rows.len())?;
+                self.enqueue(&[], Mode::Head, self.head_rows.len())?;
             }
-            (stage, row) = (Stage::Head, row - self.head_rows.start);
+            (mode, row) = (Mode::Head, row - self.head_rows.start);
         }
-        let output = &stage.routine(&self.program).output;
-        match read_region(&*self.device, self.memory.row_address(stage, output, row), output, 1)? {
+        let output = &mode.routine(&self.program).output;
+        match read_region(&*self.device, self.memory.row_address(mode, output, row), output, 1)? {
             Data::F32(logits) => Ok(logits),
             Data::I64(_) => Err(EngineError("the graph's output is not a float".into())),
         }
     }
 
     fn trace(&mut self, spans: &[Span], sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
-        let (stage, rows) = self.prepare(spans)?;
-        self.read_tables(spans, stage, rows)?;
-        self.trace_routine(stage, rows, sink)?;
-        if stage != Stage::Prefill {
-            return Ok(());
-        }
-        // The head takes a few rows at a time, and its values are joined.
-        let mut joined: Vec<Captured> = Vec::new();
-        for first in (0..rows).step_by(DECODE_ROWS) {
-            self.prepare_head(first..rows.min(first + DECODE_ROWS), spans[0].draw)?;
-            let mut index = 0;
-            self.trace_routine(Stage::Head, self.head_rows.len(), &mut |captured| {
-                match (joined.get_mut(index).map(|earlier| &mut earlier.data), &captured.data) {
-                    (Some(Data::F32(earlier)), Data::F32(more)) => earlier.extend(more),
-                    (Some(Data::I64(earlier)), Data::I64(more)) => earlier.extend(more),
-                    _ => joined.push(captured),
-                }
-                index += 1;
-            })?;
-        }
-        joined.into_iter().for_each(sink);
-        Ok(())
+        let (mode, rows) = self.prepare(spans)?;
+        self.trace_prepared(spans, mode, rows, sink)
     }
 
     fn snapshot(&mut self, sequence: usize) -> Result<Vec<u8>, EngineError> {
-        let parts = self.fixed_state(sequence)?;
-        let mut snapshot = vec![0; parts.iter().map(|part| part.1).sum()];
-        let mut offset = 0;
-        for (address, bytes) in parts {
-            self.device.download(&mut snapshot[offset..][..bytes], address)?;
-            offset += bytes;
-        }
-        Ok(snapshot)
+        state::snapshot(std::slice::from_ref(self), sequence)
     }
 
     fn restore(&mut self, sequence: usize, snapshot: &[u8]) -> Result<(), EngineError> {
-        let parts = self.fixed_state(sequence)?;
-        let expected: usize = parts.iter().map(|part| part.1).sum();
-        if snapshot.len() != expected {
-            return Err(EngineError(format!("a snapshot has {expected} bytes, not {}", snapshot.len())));
-        }
-        let mut offset = 0;
-        for (address, bytes) in parts {
-            self.device.upload(address, &snapshot[offset..][..bytes])?;
-            offset += bytes;
-        }
-        Ok(())
+        state::restore(std::slice::from_ref(self), sequence, snapshot)
     }
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<(), EngineError> {
-        if from.max(to) as usize >= self.limits.pages {
-            return Err(EngineError(format!("there is no page {}; there are {}", from.max(to), self.limits.pages)));
-        }
-        for (state, address) in self.program.states.iter().zip(&self.memory.states).filter(|_| from != to) {
-            if let State::PerPage { bytes } = *state {
-                let page = |page: u32| address + u64::from(page) * bytes as u64;
-                self.device.copy(page(to), page(from), bytes as u64)?;
-            }
-        }
-        Ok(())
+        self.copy_paged_state(from, to)
     }
 
     fn bytes_per_token(&self, position: usize) -> u64 {
@@ -397,18 +314,8 @@ impl Executor for GpuExecutor {
     }
 
     fn profile(&mut self, spans: &[Span]) -> Result<Vec<LaunchTime>, EngineError> {
-        if self.experts_need_host() {
-            return Err(EngineError("a profile needs pinned experts, and no work on the CPU".into()));
-        }
-        let (stage, rows) = self.prepare(spans)?;
-        if stage == Stage::Prefill {
-            self.prepare_prefill(rows, true)?;
-        }
-        self.read_tables(spans, stage, rows)?;
-        let position = self.last_rows[rows - 1].position as usize;
-        let seconds = self.device.time(&self.commands(stage, rows))?;
-        let time = |(launch, &seconds)| self.launch_time(launch, seconds, position);
-        Ok(stage.routine(&self.program).launches.iter().zip(&seconds[1..]).map(time).collect())
+        let (mode, rows) = self.prepare(spans)?;
+        self.profile_prepared(spans, mode, rows)
     }
 
     fn seek_routing(&mut self, first_row: usize) -> Result<(), EngineError> {

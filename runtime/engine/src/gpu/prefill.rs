@@ -5,11 +5,11 @@ use sinter_device::{Command, TRANSFER_LANES};
 
 use super::GpuExecutor;
 use super::arrivals::Arrivals;
-use super::memory::{Call, Stage};
+use super::memory::{Call, Mode};
 use crate::{EngineError, Span};
 
 impl GpuExecutor {
-    /// Makes `Stage::Prefill` the routine that suits this many rows, and makes room for it and for its experts. With
+    /// Makes `Mode::Prefill` the routine that suits this many rows, and makes room for it and for its experts. With
     /// `in_place`, kernels read pinned experts where they lie.
     pub(super) fn prepare_prefill(&mut self, rows: usize, in_place: bool) -> Result<(), EngineError> {
         let (memory, program) = (&mut self.memory, &mut self.program);
@@ -18,7 +18,7 @@ impl GpuExecutor {
             let is_long = rows > other.most_rows.min(program.prefill.most_rows);
             if is_long != (program.prefill.most_rows > other.most_rows) {
                 std::mem::swap(&mut program.prefill, other);
-                std::mem::swap(&mut memory.arenas[Stage::Prefill as usize], other_arena);
+                std::mem::swap(&mut memory.arenas[Mode::Prefill as usize], other_arena);
             }
             tail_bytes = if is_long { program.prefill.arena_bytes } else { 0 };
         }
@@ -40,14 +40,14 @@ impl GpuExecutor {
     }
 
     fn enqueue_launches(&mut self, spans: &[Span], rows: usize) -> Result<(), EngineError> {
-        let (call, tables_at) = (self.call(Stage::Prefill, rows), self.first_reader_of_tables(Stage::Prefill));
-        self.device.run(&self.memory.upload(Stage::Prefill, 0..call.layout.step_bytes))?;
+        let (call, tables_at) = (self.call(Mode::Prefill, rows), self.first_reader_of_tables(Mode::Prefill));
+        self.device.run(&self.memory.upload(Mode::Prefill, 0..call.layout.step_bytes))?;
         for at in 0..self.program.prefill.launches.len() {
             let mut launch = self.memory.launch(&self.program, &self.kernels, &call, at);
             launch.dependent &= !self.attend(&call, at)?;
             if tables_at == Some(at) {
-                self.read_tables(spans, Stage::Prefill, rows)?;
-                self.device.run(&self.memory.upload(Stage::Prefill, call.layout.step_bytes..call.layout.bytes))?;
+                self.read_tables(spans, Mode::Prefill, rows)?;
+                self.device.run(&self.memory.upload(Mode::Prefill, call.layout.step_bytes..call.layout.bytes))?;
                 launch.dependent = false;
             }
             self.device.run(&Command::Launch(launch))?;

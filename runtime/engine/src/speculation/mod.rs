@@ -122,10 +122,10 @@ pub(crate) fn check_round(chains: &[Chain], limits: &Limits) -> Result<usize, En
     Ok(each - 1)
 }
 
-/// `open` has the chains of the round that awaits its commit, and the rows of each. Returns the latter.
-pub(crate) fn check_commit(kept: &[usize], open: Option<(usize, usize)>) -> Result<usize, EngineError> {
+/// `open` has the chains of the round that awaits its commit, and the rows of each.
+pub(crate) fn check_commit(kept: &[usize], open: Option<(usize, usize)>) -> Result<(), EngineError> {
     match open {
-        Some((chains, rows)) if kept.len() == chains && kept.iter().all(|kept| (1..=rows).contains(kept)) => Ok(rows),
+        Some((chains, rows)) if kept.len() == chains && kept.iter().all(|kept| (1..=rows).contains(kept)) => Ok(()),
         _ => Err(EngineError(format!("cannot keep {kept:?} rows: each chain of an open round keeps 1 to all"))),
     }
 }

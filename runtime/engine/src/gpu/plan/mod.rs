@@ -4,6 +4,7 @@
 mod candidate;
 mod host;
 mod needs;
+mod optional_head;
 mod summary;
 
 use sinter_codegen::Program;
@@ -14,6 +15,7 @@ use self::candidate::{Candidate, Sizes, sizes_to_try};
 use self::host::{HostPlan, plan_host};
 use self::needs::Kind;
 pub use self::needs::{ALIGN, belongs_on_host, static_bytes};
+pub use self::optional_head::with_affordable_head;
 pub use self::summary::{Parts, PlanSummary, size};
 use super::arrivals::streams;
 use super::cpu_experts::{CpuPlan, matrices_of};

@@ -1,7 +1,7 @@
 //! What a compiled model takes of memory, as a list of named parts. Whatever allocates has a part in `Needs::new`, and
 //! is then counted by the plan, its log line and its refusals.
 
-use sinter_codegen::{Drafting, Program, State, Static};
+use sinter_codegen::{Program, State, Static};
 use sinter_ir::{DType, Data};
 use sinter_weights::Model;
 
@@ -43,12 +43,14 @@ impl Needs {
                 false => needs.add(Kind::Weights, "dense weights", bytes),
             }
         }
-        for routine in [&program.single, &program.batch, &program.prefill, &program.head] {
+        let verifying = program.verifying.iter().map(|verifying| &verifying.routine);
+        let drafting = program.drafting.iter().flat_map(|head| [&head.single, &head.batch, &head.absorb]);
+        for routine in [&program.single, &program.batch, &program.prefill, &program.head]
+            .into_iter()
+            .chain(verifying)
+            .chain(drafting)
+        {
             needs.add(Kind::Working, "working memory", allocation(routine.arena_bytes));
-        }
-        for Drafting { verify, single, batch, absorb, .. } in program.drafting.iter() {
-            let arenas = [verify, single, batch, absorb].map(|routine| allocation(routine.arena_bytes));
-            needs.add(Kind::Working, "working memory", arenas.iter().sum());
         }
         for input in &program.inputs {
             needs.add(Kind::Working, "working memory", allocation(input.rows * input.row_bytes));
