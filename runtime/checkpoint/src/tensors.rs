@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
@@ -192,7 +193,7 @@ impl Checkpoint {
         for DataFile { file, continues_after, .. } in &self.files[first_file..] {
             let end = continues_after.unwrap_or(u64::MAX);
             let (here, rest) = out.split_at_mut(end.saturating_sub(offset).min(out.len() as u64) as usize);
-            read_at(file, offset, here)?;
+            file.read_exact_at(here, offset)?;
             if rest.is_empty() {
                 return Ok(());
             }
@@ -246,28 +247,7 @@ impl Checkpoint {
     }
 }
 
-#[cfg(target_os = "linux")]
 fn advise_random(file: &File) {
     // SAFETY: the descriptor is open. Advice changes no contents, so a refusal does not matter.
     unsafe { libc::posix_fadvise(std::os::fd::AsRawFd::as_raw_fd(file), 0, 0, libc::POSIX_FADV_RANDOM) };
-}
-
-#[cfg(not(target_os = "linux"))]
-fn advise_random(_: &File) {}
-
-#[cfg(unix)]
-fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
-}
-
-#[cfg(windows)]
-fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    let mut done = 0;
-    while done < out.len() {
-        match std::os::windows::fs::FileExt::seek_read(file, &mut out[done..], offset + done as u64)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            bytes => done += bytes,
-        }
-    }
-    Ok(())
 }

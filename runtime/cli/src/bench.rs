@@ -8,8 +8,10 @@ use sinter_engine::{
     BenchReport, Column, ContextRates, EngineOptions, Executor, IMAGE_ENTRIES, MoeStrategy, RoutingTrace, Speculation,
     TraceReport,
 };
+use sinter_progress::Progress;
 
-use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count, one_of};
+use crate::flags::{BatchFlags, EngineFlags, MOST_TOKENS, ModelFlags, count, one_of};
+use crate::images::ImageFlags;
 use crate::speculation::{SpeculationFlags, report_rounds};
 use crate::{Result, images, perfetto, terminal};
 
@@ -22,6 +24,7 @@ const COLUMNS: &[(&str, Column)] = &[
 ];
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Measuring")]
 pub struct Flags {
     /// Print one JSON object instead of a table
     #[arg(long)]
@@ -60,13 +63,19 @@ pub struct Flags {
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
+    batch: BatchFlags,
+    #[command(flatten)]
     speculation: SpeculationFlags,
+    #[command(flatten)]
+    images: ImageFlags,
 }
 
 pub fn run(flags: Flags) -> Result<()> {
     let routing_trace = flags.routing_trace.as_deref().map(RoutingTrace::read).transpose()?.map(Arc::new);
     let drafts = flags.speculation.or(Speculation::Off);
-    let options = drafts.options(EngineOptions { routing_trace, ..flags.engine.options() });
+    let options =
+        EngineOptions { routing_trace, sequences: flags.batch.max_running_requests, ..flags.engine.options() };
+    let options = flags.images.options(drafts.options(options));
     let entries = if flags.image.is_some() { &IMAGE_ENTRIES[..] } else { &[] };
     match drafts.mode {
         Speculation::Depth(_) if !flags.columns.is_empty() || flags.context_sweep => {
@@ -79,6 +88,7 @@ pub fn run(flags: Flags) -> Result<()> {
     }
     let opened = drafts.open(&flags.model.definitions, &flags.model.folder()?, entries)?;
     let mut executor = sinter_engine::load(&opened, &options)?;
+    let _measuring = Progress::waiting("measuring");
     if let Some(size) = flags.image {
         images::bench(executor.as_mut(), size, flags.runs, flags.json)?;
         if flags.columns.is_empty() {

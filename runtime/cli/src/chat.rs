@@ -3,18 +3,18 @@
 use std::io::{BufRead, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
-use sinter_engine::{Engine, EngineOptions, Health, SchedulerOptions, Speculation};
+use sinter_engine::{Engine, Health, SchedulerOptions};
 use sinter_server::{Chat, ChatOptions, ChatPiece, TextModel};
 
 use crate::Result;
-use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count};
-use crate::images::{TowerFlags, warn_of_missing_tower};
-use crate::speculation::SpeculationFlags;
+use crate::flags::{MOST_TOKENS, count};
+use crate::serving::ServingFlags;
 use crate::terminal::{self, note, printable};
 
 const MOST_LINE_BYTES: u64 = 16 << 20;
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Conversation")]
 pub struct Flags {
     /// Answer this and exit, instead of reading messages from standard input
     #[arg(long, value_name = "TEXT")]
@@ -44,30 +44,22 @@ pub struct Flags {
     #[arg(long)]
     no_thinking: bool,
     #[command(flatten)]
-    model: ModelFlags,
-    #[command(flatten)]
-    tower: TowerFlags,
-    #[command(flatten)]
-    engine: EngineFlags,
-    #[command(flatten)]
-    speculation: SpeculationFlags,
+    serving: ServingFlags,
 }
 
 pub fn run(flags: Flags) -> Result<()> {
     let Flags { system, max_tokens, temperature, top_k, top_p, seed, .. } = flags;
     let thinking = flags.no_thinking.then_some(false);
     let images = flags.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
-    let folder = flags.model.folder()?;
-    let drafts = flags.speculation.or(Speculation::Auto);
-    let model = drafts.open(&flags.model.definitions, &folder, flags.tower.entries())?;
+    let folder = flags.serving.model.folder()?;
+    let model = flags.serving.open(&folder)?;
     let text_model = TextModel::open(&folder)?;
     if !text_model.has_chat_template() {
         return Err(format!("{} has no chat template", folder.display()).into());
     }
-    warn_of_missing_tower(&model);
-    let executor =
-        sinter_engine::load(&model, &EngineOptions { sequences: 1, ..drafts.options(flags.engine.options()) })?;
-    let engine = Engine::start(executor, SchedulerOptions { speculation: drafts.mode, ..SchedulerOptions::default() });
+    let executor = sinter_engine::load(&model, &flags.serving.options(1))?;
+    let speculation = flags.serving.drafts().mode;
+    let engine = Engine::start(executor, SchedulerOptions { speculation, ..SchedulerOptions::default() });
     let options = ChatOptions { system, max_tokens, temperature, top_k, top_p, seed, thinking };
     let mut chat = Chat::new(text_model, engine.clone(), options);
     images.into_iter().for_each(|(name, file)| chat.attach(&name, file));

@@ -15,6 +15,7 @@ use crate::{Result, terminal};
 #[derive(clap::Parser)]
 #[command(name = "ir-check", version)]
 #[command(after_help = "Examples:\n  ir-check --model DIR --layers 4\n  ir-check my_graph.ron --device emulator")]
+#[command(next_help_heading = "Check")]
 pub struct Flags {
     /// A self-contained graph, which gets random weights
     #[arg(value_name = "FILE.ron", required_unless_present = "model", conflicts_with_all = ["model", "graph", "layers"])]
@@ -36,7 +37,7 @@ pub struct Flags {
     #[arg(long, value_name = "NAME", conflicts_with = "model")]
     scheme: Option<String>,
     /// A checkpoint's folder, or its id on the Hugging Face hub
-    #[arg(long, alias = "model-path", value_name = "DIR|HUB_ID")]
+    #[arg(long, alias = "model-path", value_name = "DIR|HUB_ID", help_heading = "Model")]
     model: Option<String>,
     #[command(flatten)]
     definitions: DefinitionFlags,
@@ -47,9 +48,7 @@ pub struct Flags {
 impl Flags {
     fn open(&self) -> Result<Model> {
         let Some(file) = &self.file else {
-            return self
-                .definitions
-                .open(&sinter_checkpoint::resolve(self.model.as_deref().unwrap_or_default(), true)?);
+            return self.definitions.open(&sinter_checkpoint::resolve(self.model.as_deref().unwrap_or_default())?);
         };
         let (mut turn, mut fitting) = (self.seed as usize, std::collections::BTreeSet::new());
         let choose = |_: &Matrix, formats: &[Format]| {

@@ -6,6 +6,7 @@ use crate::flags::ModelFlags;
 use crate::{Result, terminal};
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Output")]
 pub struct Flags {
     /// A new or empty folder
     #[arg(long, value_name = "DIR")]

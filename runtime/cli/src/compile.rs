@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use sinter_codegen::{CompileOptions, HEADERS, Program};
 use sinter_device::{Cubin, KernelSource, Nvrtc};
 use sinter_engine::{DEPENDENT_LAUNCH, MoeStrategy, Speculation, TableBackend};
+use sinter_progress::Progress;
 
 use crate::flags::{ModelFlags, PlanFlags, count, one_of};
 use crate::images::TowerFlags;
@@ -28,6 +29,7 @@ const DEFAULT_CHUNK_TOKENS: usize = 4096;
 const DEFAULT_CONTEXT_TOKENS: usize = 65536;
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Compiling")]
 pub struct Flags {
     /// The GPU architecture
     #[arg(long, value_name = "SM", value_parser = one_of(TARGETS))]
@@ -72,11 +74,13 @@ pub fn run(flags: Flags) -> Result<bool> {
         replay_routing: false,
         disabled_passes: plan.no_pass.into_iter().filter(|name| name != DEPENDENT_LAUNCH).collect(),
     };
+    let planning = Progress::waiting("planning");
     let program = sinter_codegen::compile(&model.graph, model.weights.as_ref(), &options)?;
     program.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     if let Some(folder) = &flags.dump {
         dump(&program, &sinter_codegen::dumps(&model.graph, model.weights.as_ref(), &options)?, folder)?;
     }
+    drop(planning);
     let mut cubins = Vec::new();
     if !flags.source_only {
         let sources =

@@ -16,6 +16,7 @@ use crate::{Result, terminal};
 const BYTES_PER_TOKEN: usize = 64;
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Comparison")]
 pub struct Flags {
     /// A UTF-8 text like those that the model will see
     #[arg(long, value_name = "FILE")]

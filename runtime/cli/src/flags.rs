@@ -49,7 +49,7 @@ pub struct ModelFlags {
 
 impl ModelFlags {
     pub fn folder(&self) -> Result<PathBuf> {
-        Ok(sinter_checkpoint::resolve(&self.model, true)?)
+        Ok(sinter_checkpoint::resolve(&self.model)?)
     }
 
     /// The last part of the path or the id.
@@ -61,6 +61,7 @@ impl ModelFlags {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Model")]
 pub struct DefinitionFlags {
     /// A model file to use, whatever the checkpoint's model_type
     #[arg(long, value_name = "FILE.ron")]
@@ -100,23 +101,27 @@ impl DefinitionFlags {
 
 /// What changes the generated kernels.
 #[derive(Args)]
-#[command(next_help_heading = "Plan")]
+#[command(next_help_heading = "Kernels")]
 pub struct PlanFlags {
     /// The most prompt tokens in one step [default: chosen for the device]
+    #[arg(help_heading = "Memory")]
     #[arg(long, alias = "max-prefill-length", value_name = "TOKENS", value_parser = count(1, 32768))]
     pub prefill_chunk: Option<usize>,
     /// The longest prompt and reply together [default: chosen for the model and the memory]
     #[arg(long, alias = "max-seq-len-override", value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    #[arg(help_heading = "Memory")]
     pub max_context: Option<usize>,
     /// Keep every expert on the GPU (fused), or in host memory behind a cache whose misses are fetched (offload),
     /// computed on the CPU (cpu), or split between the two (hybrid)
     #[arg(long, alias = "moe-backend", value_name = "HOW", default_value = "auto", value_parser = one_of(STRATEGIES))]
+    #[arg(help_heading = "Experts")]
     pub moe_strategy: MoeStrategy,
     /// Read the rows of n-gram tables from the checkpoint's files, or hold them in pinned memory
     #[arg(long, value_name = "WHERE", default_value = "disk", value_parser = one_of(BACKENDS))]
+    #[arg(help_heading = "Memory")]
     pub ple_backend: TableBackend,
     /// How the GPU keeps keys and values; fp8 takes half the memory, and changes results
-    #[arg(long, value_name = "TYPE", default_value = "bf16", action = clap::ArgAction::Set)]
+    #[arg(long, value_name = "TYPE", default_value = "bf16", action = clap::ArgAction::Set, help_heading = "Memory")]
     #[arg(value_parser = one_of(&[("bf16", false), ("auto", false), ("fp8", true), ("fp8_e4m3", true)]))]
     pub kv_cache_dtype: bool,
     /// Switch an optimisation off; may be repeated
@@ -145,9 +150,50 @@ pub struct EngineFlags {
     /// Where to run; auto takes the GPU if there is one
     #[arg(long, default_value = "auto", value_parser = one_of(DEVICES))]
     device: Device,
-    /// Requests that decode together, up to 8
-    #[arg(long, value_name = "N", default_value_t = EngineOptions::default().sequences, value_parser = count(1, 8))]
-    max_running_requests: usize,
+    /// Threads for --device cpu, or for experts on the CPU [default: one for each core]
+    #[arg(long, alias = "moe-cpu-threads", value_name = "N", value_parser = count(1, 1024))]
+    cpu_threads: Option<usize>,
+    /// Run the kernels that an older GPU would get, from their PTX
+    #[arg(long, value_name = "SM", value_parser = one_of(&[("sm_86", 86u32), ("sm_89", 89)]))]
+    target: Option<u32>,
+    #[command(flatten)]
+    memory: MemoryFlags,
+    #[command(flatten)]
+    experts: ExpertFlags,
+    #[command(flatten)]
+    plan: PlanFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Memory")]
+struct MemoryFlags {
+    /// Plan as if no more than this were free on the GPU, as in 24GiB
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    vram_limit: Option<u64>,
+    /// The most of the GPU's free memory to use, up to 1
+    #[arg(long, value_name = "SHARE")]
+    memory_ratio: Option<f64>,
+    /// Plan as if no more host memory than this were available; experts beyond it are read from the checkpoint
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    ram_limit: Option<u64>,
+    /// Pin no more host memory than this; experts beyond it are staged through a small buffer
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pin_limit: Option<u64>,
+    /// Where the token embedding lives; in host memory it leaves more room for experts
+    #[arg(long, value_name = "WHERE", default_value = "gpu", action = clap::ArgAction::Set)]
+    #[arg(value_parser = one_of(&[("gpu", false), ("host", true)]))]
+    embed_weights: bool,
+    /// Set aside keys and values for this many tokens before sizing the expert cache; also the default context
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    kv_reserve_tokens: Option<usize>,
+    /// Hold keys and values for exactly this many tokens on the GPU; also the default and the longest context
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    num_tokens: Option<usize>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Experts")]
+struct ExpertFlags {
     /// Experts in the GPU's cache [default: as many as fit]
     #[arg(long, group = "cache", value_name = "SLOTS", value_parser = count(1, 1 << 24))]
     moe_cache_size: Option<usize>,
@@ -163,75 +209,39 @@ pub struct EngineFlags {
     /// Cached experts never cross PCIe in a prefill, with or without this
     #[arg(long = "moe-prefill-hit-d2d", hide = true)]
     _moe_prefill_hit_d2d: bool,
-    /// Plan as if no more than this were free on the GPU, as in 24GiB
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    vram_limit: Option<u64>,
-    /// Plan as if no more host memory than this were available; experts beyond it are read from the checkpoint
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    ram_limit: Option<u64>,
-    /// Pin no more host memory than this; experts beyond it are staged through a small buffer
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    pin_limit: Option<u64>,
-    /// Where the token embedding lives; in host memory it leaves more room for experts
-    #[arg(long, value_name = "WHERE", default_value = "gpu", action = clap::ArgAction::Set)]
-    #[arg(value_parser = one_of(&[("gpu", false), ("host", true)]))]
-    embed_weights: bool,
-    /// Write the experts that each token chooses to a new file, for bench --routing-trace
-    #[arg(long, value_name = "FILE.npy")]
-    record_routing: Option<PathBuf>,
-    /// The most of the GPU's free memory to use, up to 1
-    #[arg(long, value_name = "SHARE")]
-    memory_ratio: Option<f64>,
-    /// Set aside keys and values for this many tokens before sizing the expert cache; also the default context
-    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
-    kv_reserve_tokens: Option<usize>,
-    /// Hold keys and values for exactly this many tokens on the GPU; also the default and the longest context
-    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
-    num_tokens: Option<usize>,
-    /// Run the kernels that an older GPU would get, from their PTX
-    #[arg(long, value_name = "SM", value_parser = one_of(&[("sm_86", 86u32), ("sm_89", 89)]))]
-    target: Option<u32>,
-    /// Enlarge smaller images to this many tokens [default: the checkpoint's]
-    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
-    image_min_tokens: Option<usize>,
-    /// Shrink larger images to this many tokens [default: the checkpoint's, up to a quarter of the context]
-    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
-    image_max_tokens: Option<usize>,
-    /// Threads for --device cpu, or for experts on the CPU [default: one for each core]
-    #[arg(long, alias = "moe-cpu-threads", value_name = "N", value_parser = count(1, 1024))]
-    cpu_threads: Option<usize>,
-    #[command(flatten)]
-    plan: PlanFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Memory")]
+pub struct BatchFlags {
+    /// Requests that decode together, up to 8
+    #[arg(long, value_name = "N", default_value_t = EngineOptions::default().sequences, value_parser = count(1, 8))]
+    pub max_running_requests: usize,
 }
 
 impl EngineFlags {
     pub fn options(&self) -> EngineOptions {
         EngineOptions {
             device: self.device,
-            sequences: self.max_running_requests,
             chunk_tokens: self.plan.prefill_chunk,
             context_tokens: self.plan.max_context,
             moe_strategy: self.plan.moe_strategy,
-            moe_cache_slots: self.moe_cache_size,
-            moe_cache_share: self.moe_cache_rate,
-            moe_cache_bytes: self.moe_cache_mem,
-            device_bytes: self.vram_limit,
-            device_share: self.memory_ratio,
-            host_bytes: self.ram_limit,
-            pinned_bytes: self.pin_limit,
+            moe_cache_slots: self.experts.moe_cache_size,
+            moe_cache_share: self.experts.moe_cache_rate,
+            moe_cache_bytes: self.experts.moe_cache_mem,
+            device_bytes: self.memory.vram_limit,
+            device_share: self.memory.memory_ratio,
+            host_bytes: self.memory.ram_limit,
+            pinned_bytes: self.memory.pin_limit,
             narrow_cache: self.plan.kv_cache_dtype,
-            embeddings_on_host: self.embed_weights,
-            reserved_tokens: self.kv_reserve_tokens,
-            capacity_tokens: self.num_tokens,
-            image_min_tokens: self.image_min_tokens,
-            image_max_tokens: self.image_max_tokens,
+            embeddings_on_host: self.memory.embed_weights,
+            reserved_tokens: self.memory.kv_reserve_tokens,
+            capacity_tokens: self.memory.num_tokens,
             table_backend: self.plan.ple_backend,
-            draft_head_is_optional: false,
             disabled_passes: self.plan.no_pass.clone(),
             older_sm: self.target,
             cpu_threads: self.cpu_threads,
-            routing_trace: None,
-            routing_record: self.record_routing.clone(),
+            ..EngineOptions::default()
         }
     }
 }

@@ -1,13 +1,13 @@
-//! The flag that leaves the vision tower out, and the tower's benchmark.
+//! The flags of the vision tower, and its benchmark.
 
 use serde_json::json;
-use sinter_engine::{Executor, IMAGE_ENTRIES, ImageReport, bench_image};
-use sinter_weights::Model;
+use sinter_engine::{EngineOptions, Executor, IMAGE_ENTRIES, ImageReport, bench_image};
 
+use crate::flags::{MOST_TOKENS, count};
 use crate::{Result, terminal};
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Model")]
+#[command(next_help_heading = "Images")]
 pub struct TowerFlags {
     /// Leave the vision tower out, which refuses images and gives its memory to the experts
     #[arg(long, alias = "language-model-only")]
@@ -20,9 +20,20 @@ impl TowerFlags {
     }
 }
 
-pub fn warn_of_missing_tower(model: &Model) {
-    if let Some((_, cause)) = model.unbound_entries.iter().find(|entry| IMAGE_ENTRIES.contains(&entry.0.as_str())) {
-        tracing::warn!("images will be refused, as the vision tower cannot be loaded: {cause}");
+#[derive(clap::Args)]
+#[command(next_help_heading = "Images")]
+pub struct ImageFlags {
+    /// Enlarge smaller images to this many tokens [default: the checkpoint's]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    image_min_tokens: Option<usize>,
+    /// Shrink larger images to this many tokens [default: the checkpoint's, up to a quarter of the context]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
+    image_max_tokens: Option<usize>,
+}
+
+impl ImageFlags {
+    pub fn options(&self, options: EngineOptions) -> EngineOptions {
+        EngineOptions { image_min_tokens: self.image_min_tokens, image_max_tokens: self.image_max_tokens, ..options }
     }
 }
 

@@ -3,19 +3,20 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use sinter_engine::{Device, EngineError, EngineOptions, Machine, PlanSummary, Speculation, size};
+use sinter_engine::{Device, EngineError, EngineOptions, Machine, PlanSummary, size};
 use sinter_ir::{MatrixId, Op};
+use sinter_progress::Progress;
 use sinter_weights::Model;
 
-use crate::flags::{self, EngineFlags, ModelFlags};
-use crate::images::TowerFlags;
-use crate::speculation::SpeculationFlags;
+use crate::flags::{self, BatchFlags};
+use crate::serving::ServingFlags;
 use crate::{Result, terminal};
 
 /// The architecture and multiprocessors that --vram stands for. They change only the working memory, and little.
 const DESCRIBED_GPU: (u32, usize) = (120, 170);
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Report")]
 pub struct Flags {
     /// Plan for a GPU with this much free memory, as in 32GiB [default: this machine's]
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
@@ -30,13 +31,9 @@ pub struct Flags {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    model: ModelFlags,
+    serving: ServingFlags,
     #[command(flatten)]
-    tower: TowerFlags,
-    #[command(flatten)]
-    engine: EngineFlags,
-    #[command(flatten)]
-    speculation: SpeculationFlags,
+    batch: BatchFlags,
 }
 
 /// What the model would run on, and how.
@@ -44,17 +41,19 @@ type Plan = (String, std::result::Result<PlanSummary, EngineError>);
 
 /// False if the model cannot run.
 pub fn run(flags: Flags) -> Result<bool> {
-    let (folder, drafts) = (flags.model.folder()?, flags.speculation.or(Speculation::Auto));
-    let model = flags.model.definitions.open_with(&folder, &drafts.entries(flags.tower.entries()))?;
+    let folder = flags.serving.model.folder()?;
+    let model = flags.serving.bind(&folder)?;
     if flags.verify {
         model.verify()?;
     }
-    let plan = plan(&drafts.apply(model.clone(), &folder)?, drafts.options(flags.engine.options()), &flags)?;
+    let options = flags.serving.options(flags.batch.max_running_requests);
+    let plan = plan(&flags.serving.drafts().apply(model.clone(), &folder)?, options, &flags)?;
     terminal::result(if flags.json { as_json(&model, &plan).to_string() } else { tables(&model, &plan) })?;
     Ok(plan.1.inspect_err(|refusal| terminal::note(format_args!("error: {refusal}"))).is_ok())
 }
 
 fn plan(model: &Model, options: EngineOptions, flags: &Flags) -> Result<Plan> {
+    let _planning = Progress::waiting("planning");
     let host_bytes = flags.ram.or_else(sinter_engine::available_host_bytes);
     let machine = match (flags.vram, options.device) {
         (Some(_), Device::Cpu) => return Err("--vram describes a GPU, but --device is cpu".into()),
@@ -67,6 +66,7 @@ fn plan(model: &Model, options: EngineOptions, flags: &Flags) -> Result<Plan> {
     let host = host_bytes.map_or(String::new(), |bytes| format!(", and {} of host memory", size(bytes)));
     Ok(match machine {
         Some(machine) => {
+            let machine = Machine { sm: options.older_sm.unwrap_or(machine.sm), ..machine };
             (format!("{} with {} free{host}", machine.name, size(machine.device_bytes)), machine.plan(model, &options))
         }
         None => (format!("the CPU{host}"), sinter_engine::plan_for_cpu(model, &options, host_bytes)),

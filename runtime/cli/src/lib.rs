@@ -11,10 +11,13 @@ mod compile;
 mod doctor;
 mod eval;
 mod flags;
+mod freetoken;
 mod images;
 mod inspect;
 mod perfetto;
 mod serve;
+mod serving;
+mod signals;
 mod speculation;
 mod terminal;
 
@@ -67,6 +70,7 @@ enum Command {
 }
 
 fn exit(run: impl FnOnce() -> Result<bool>) -> ExitCode {
+    signals::end_the_process();
     terminal::start_log();
     match run() {
         Ok(true) => ExitCode::SUCCESS,
@@ -78,6 +82,10 @@ fn exit(run: impl FnOnce() -> Result<bool>) -> ExitCode {
     }
 }
 
+fn parse<T: Parser>() -> Result<T> {
+    T::try_parse().map_err(|error| freetoken::remedy(&error).unwrap_or_else(|| error.exit()).into())
+}
+
 fn completions(shell: clap_complete::Shell) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "sinter", &mut script);
@@ -86,7 +94,7 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
 }
 
 pub fn sinter() -> ExitCode {
-    exit(|| match Command::parse() {
+    exit(|| match parse()? {
         Command::Serve(flags) => serve::run(flags).map(|()| true),
         Command::Chat(flags) => chat::run(flags).map(|()| true),
         Command::Compile(flags) => compile::run(flags),
@@ -100,5 +108,5 @@ pub fn sinter() -> ExitCode {
 }
 
 pub fn ir_check() -> ExitCode {
-    exit(|| check::run(check::Flags::parse()))
+    exit(|| check::run(parse()?))
 }

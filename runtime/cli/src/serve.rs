@@ -2,16 +2,16 @@
 
 use std::path::PathBuf;
 
-use sinter_engine::{Engine, SchedulerOptions, Speculation};
+use sinter_engine::{Engine, SchedulerOptions};
 use sinter_media::Sources;
 use sinter_server::{Server, ServerOptions, TextModel};
 
-use crate::Result;
-use crate::flags::{EngineFlags, MOST_TOKENS, ModelFlags, count};
-use crate::images::{TowerFlags, warn_of_missing_tower};
-use crate::speculation::SpeculationFlags;
+use crate::flags::{BatchFlags, MOST_TOKENS, count};
+use crate::serving::ServingFlags;
+use crate::{Result, freetoken, signals};
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
 pub struct Flags {
     /// The address to listen on
     #[arg(long, default_value_t = ServerOptions::default().host)]
@@ -29,10 +29,10 @@ pub struct Flags {
     #[arg(long, value_name = "ORIGINS", value_delimiter = ',')]
     cors_origins: Vec<String>,
     /// Hosts from which images may be downloaded, separated by commas
-    #[arg(long, value_name = "HOSTS", value_delimiter = ',', num_args = 1..)]
+    #[arg(long, value_name = "HOSTS", value_delimiter = ',', num_args = 1.., help_heading = "Images")]
     allowed_media_domains: Vec<String>,
     /// A folder from which images may be read
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", help_heading = "Images")]
     allowed_local_media_path: Option<PathBuf>,
     /// The limit for chat requests that set none
     #[arg(long, value_name = "TOKENS", value_parser = count(1, MOST_TOKENS))]
@@ -50,30 +50,24 @@ pub struct Flags {
     max_queued_requests: usize,
     /// Host memory for the prefix cache's snapshots; 0 switches the cache off [default: 8192, or less beside
     /// offloaded experts]
-    #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24))]
+    #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24), help_heading = "Memory")]
     prefix_cache_mib: Option<usize>,
-    /// Usage counts cached tokens with or without this
-    #[arg(long = "enable-cache-report", hide = true)]
-    _enable_cache_report: bool,
     #[command(flatten)]
-    model: ModelFlags,
+    serving: ServingFlags,
     #[command(flatten)]
-    tower: TowerFlags,
+    batch: BatchFlags,
     #[command(flatten)]
-    engine: EngineFlags,
-    #[command(flatten)]
-    speculation: SpeculationFlags,
+    freetoken: freetoken::ServeFlags,
 }
 
 /// Whatever can fail quickly does so before the weights load.
 pub fn run(flags: Flags) -> Result<()> {
-    let folder = flags.model.folder()?;
-    let drafts = flags.speculation.or(Speculation::Auto);
-    let model = drafts.open(&flags.model.definitions, &folder, flags.tower.entries())?;
+    let folder = flags.serving.model.folder()?;
+    let model = flags.serving.open(&folder)?;
     let options = ServerOptions {
         host: flags.host,
         port: flags.port,
-        served_model_name: flags.served_model_name.unwrap_or_else(|| flags.model.name()),
+        served_model_name: flags.served_model_name.unwrap_or_else(|| flags.serving.model.name()),
         api_key: flags.api_key,
         cors_origins: flags.cors_origins,
         max_output_tokens: flags.max_output_tokens,
@@ -84,13 +78,17 @@ pub fn run(flags: Flags) -> Result<()> {
     flags.default_chat_template_kwargs.iter().try_for_each(|json| text_model.set_template_defaults(json))?;
     text_model.allow_media(Sources::new(&flags.allowed_media_domains, flags.allowed_local_media_path.as_deref())?);
     let server = Server::bind(text_model, options)?;
-    warn_of_missing_tower(&model);
-    let executor = sinter_engine::load(&model, &drafts.options(flags.engine.options()))?;
-    let default_bytes = SchedulerOptions::default().prefix_cache_bytes.min(executor.host_room().default_bytes);
+    let executor = sinter_engine::load(&model, &flags.serving.options(flags.batch.max_running_requests))?;
+    let default_bytes = match flags.freetoken.refuses_prefix_cache() {
+        true => 0,
+        false => SchedulerOptions::default().prefix_cache_bytes.min(executor.host_room().default_bytes),
+    };
     let scheduling = SchedulerOptions {
         queue_requests: flags.max_queued_requests,
         prefix_cache_bytes: flags.prefix_cache_mib.map_or(default_bytes, |mib| mib << 20),
-        speculation: drafts.mode,
+        speculation: flags.serving.drafts().mode,
     };
-    Ok(server.serve(Engine::start(executor, scheduling))?)
+    let engine = Engine::start(executor, scheduling);
+    signals::leave_to_the_server();
+    Ok(server.serve(engine)?)
 }

@@ -21,7 +21,7 @@ pub fn printable(text: impl Display) -> String {
 
 /// Writes a line to standard output. A reader that has left, such as `head`, is no error.
 pub fn result(text: impl Display) -> std::io::Result<()> {
-    match writeln!(std::io::stdout(), "{}", printable(text)) {
+    match sinter_progress::above(|| writeln!(std::io::stdout(), "{}", printable(text))) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome,
     }
@@ -29,7 +29,7 @@ pub fn result(text: impl Display) -> std::io::Result<()> {
 
 /// Writes a line to standard error, if it is still there.
 pub fn note(text: impl Display) {
-    let _ = std::io::stderr().write_all((printable(text) + "\n").as_bytes());
+    let _ = sinter_progress::above(|| std::io::stderr().write_all((printable(text) + "\n").as_bytes()));
 }
 
 /// One line for each event of Sinter's own crates, after the seconds since the start.
@@ -37,6 +37,7 @@ struct Log(Instant);
 
 pub fn start_log() {
     let _ = tracing::subscriber::set_global_default(Log(Instant::now()));
+    sinter_progress::show();
 }
 
 impl Subscriber for Log {

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use sinter_ir::{Data, Graph, MatrixId, Node, ValueId, WeightError, Weights};
+use sinter_progress::Progress;
 
 use crate::dispatch::Dispatch;
 use crate::matrix::PackedMatrix;
@@ -11,7 +12,7 @@ use crate::pool::Pool;
 use crate::schedule::{Phase, Schedule};
 use crate::state::{Row, Run, State, Step, fixed_bytes};
 use crate::tensor::{Element, Spares, kind, pick_rows};
-use crate::{Isa, bandwidth, footprint};
+use crate::{Footprint, Isa, bandwidth, footprint};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -85,6 +86,7 @@ fn load_matrices(
         .flat_map(|(index, matrix)| (0..matrix.experts.unwrap_or(1)).map(move |expert| (index, expert, Vec::new())))
         .collect();
     let failure = OnceLock::new();
+    let progress = Progress::bytes("loading the weights", Footprint::of(graph, weights, options).weight_bytes);
     pool.fill(&mut parts, 1, usize::MAX, |_, part| {
         let (index, expert, planes) = &mut part[0];
         if failure.get().is_none() {
@@ -92,6 +94,7 @@ fn load_matrices(
                 Ok(read) => *planes = read,
                 Err(error) => drop(failure.set(error)),
             }
+            progress.advance(planes.iter().map(|plane: &Vec<u8>| plane.len() as u64).sum());
         }
     });
     parts.into_iter().for_each(|(index, _, planes)| matrices[index].experts.push(planes));

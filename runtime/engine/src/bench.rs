@@ -4,6 +4,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::mpsc;
 use std::time::Instant;
 
+use sinter_progress::Progress;
+
 use crate::sampling::random_bits;
 use crate::{Engine, EngineError, Event, Executor, Request, SchedulerOptions};
 
@@ -84,8 +86,10 @@ pub fn bench(mut executor: Box<dyn Executor>, columns: &[Column], runs: usize) -
             continue;
         }
         let streams = if column == Column::DecodeStreams { limits.sequences } else { 1 };
+        let progress = Progress::items(format!("timing runs of {column:?}"), runs);
         generate(&engine, streams, column.tokens().0.min(SHORT_PROMPT_TOKENS), 2)?;
-        let mut figures = (0..runs.max(1)).map(|_| measure(&engine, column, streams)).collect::<Result<Vec<_>, _>>()?;
+        let run = |_| measure(&engine, column, streams).inspect(|_| progress.advance(1));
+        let mut figures = (0..runs.max(1)).map(run).collect::<Result<Vec<_>, _>>()?;
         let median = median(&mut figures);
         tracing::info!("{column:?}: {figures:.1?}");
         measured.push((column, Some(median)));

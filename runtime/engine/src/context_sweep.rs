@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use sinter_progress::Progress;
+
 use crate::bench::{LONG_PROMPT_TOKENS, random_prompt};
 use crate::{Draw, EngineError, Executor, Span};
 
@@ -38,6 +40,7 @@ pub fn sweep_context(executor: &mut dyn Executor) -> Result<Vec<ContextRates>, E
     let doublings = (0..).map(|doubling| LONG_PROMPT_TOKENS << doubling);
     let lengths = doublings.take_while(|length| length + DECODE_TOKENS < longest).chain([longest]);
     let (mut rates, mut done, mut prefilled, mut prefill_seconds) = (Vec::new(), 0, 0, 0.0);
+    let progress = Progress::items("filling the context", longest);
     for length in lengths {
         let (prompt_end, mut prefill_at_end) = (length - DECODE_TOKENS, 0.0);
         for start in (done..prompt_end).step_by(limits.chunk_tokens) {
@@ -45,10 +48,12 @@ pub fn sweep_context(executor: &mut dyn Executor) -> Result<Vec<ContextRates>, E
             let seconds = time(start, start + count)?;
             (prefilled, prefill_seconds) = (prefilled + count, prefill_seconds + seconds);
             prefill_at_end = count as f64 / seconds;
+            progress.advance(count as u64);
         }
         let decode_seconds: f64 = (prompt_end..length).map(|at| time(at, at + 1)).sum::<Result<_, _>>()?;
         let (prefill, decode) = (prefilled as f64 / prefill_seconds, DECODE_TOKENS as f64 / decode_seconds);
         rates.push(ContextRates { tokens: length, prefill, prefill_at_end, decode });
+        progress.advance(DECODE_TOKENS as u64);
         done = length;
     }
     Ok(rates)

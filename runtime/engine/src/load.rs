@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use sinter_device::{Cuda, Emulator};
+use sinter_progress::Progress;
 use sinter_weights::Model;
 
 use crate::cpu::CpuExecutor;
@@ -45,6 +46,7 @@ pub fn load_on(
     options: &EngineOptions,
 ) -> Result<Box<dyn Executor>, EngineError> {
     options.validate()?;
+    let _loading = Progress::waiting("loading the model");
     Ok(Box::new(GpuExecutor::load(device, model, options)?))
 }
 

@@ -3,6 +3,7 @@
 //! The reference runs first and its distributions are kept, so only one model is loaded at a time.
 
 use rayon::prelude::*;
+use sinter_progress::Progress;
 
 use crate::host_memory::available_bytes;
 use crate::{Draw, EngineError, Executor, Span};
@@ -73,6 +74,7 @@ fn predict<T: Send>(
     take: impl Fn(usize, Vec<f32>) -> T + Sync,
 ) -> Result<Vec<T>, EngineError> {
     let (limits, mut results) = (executor.limits(), Vec::new());
+    let progress = Progress::items("predicting tokens", tokens.len() - 1);
     for window in tokens[..tokens.len() - 1].chunks(window_tokens) {
         let pages: Vec<u32> = (0..window.len().div_ceil(limits.page_tokens) as u32).collect();
         for start in (0..window.len()).step_by(limits.chunk_tokens) {
@@ -81,6 +83,7 @@ fn predict<T: Send>(
             for first in (0..tokens.len() - start).step_by(BATCH_ROWS) {
                 let rows = (first..(tokens.len() - start).min(first + BATCH_ROWS)).map(|row| executor.logits(row));
                 let (rows, done) = (rows.collect::<Result<Vec<_>, _>>()?, results.len());
+                progress.advance(rows.len() as u64);
                 results.par_extend(rows.into_par_iter().enumerate().map(|(at, row)| take(done + at, log_softmax(row))));
             }
         }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 use sinter_ir::{Format, Matrix, MatrixId, ParamId};
+use sinter_progress::Progress;
 
 use crate::Model;
 use crate::error::{Error, Result};
@@ -36,17 +37,27 @@ impl Model {
     /// Reads every weight, so that damage and failed checksums are found now rather than while serving.
     pub fn verify(&self) -> Result<()> {
         (0..self.graph.params.len() as u32).try_for_each(|id| self.weights.read_param(ParamId(id)).map(drop))?;
-        self.read_bands(|_, _, _, _| Ok(()))
+        self.read_bands("reading the weights", |_, _, _, _| Ok(()))
     }
 
     /// Hands over every row of every plane once: the band, the plane, its first row and the bytes.
-    pub(crate) fn read_bands(&self, take: impl Fn(&Band, usize, usize, &[u8]) -> Result<()> + Sync) -> Result<()> {
+    pub(crate) fn read_bands(
+        &self,
+        title: &str,
+        take: impl Fn(&Band, usize, usize, &[u8]) -> Result<()> + Sync,
+    ) -> Result<()> {
         let heights = (0..).map(MatrixId).zip(&self.graph.matrices).map(|(id, matrix)| {
             let format = self.weights.format(id);
             let (block_rows, row_bytes) = (block_rows(matrix, format), format.planes[0].row_bytes(matrix.cols));
             let rows = (BAND_BYTES / row_bytes).max(1).next_multiple_of(block_rows).min(matrix.rows);
             (id, matrix, rows, rows * row_bytes)
         });
+        let stored_bytes = |(id, matrix): (MatrixId, &Matrix)| {
+            let planes = self.weights.format(id).planes.iter();
+            let bytes: usize = planes.map(|plane| plane.rows(matrix.rows) * plane.row_bytes(matrix.cols)).sum();
+            (matrix.experts.unwrap_or(1) * bytes) as u64
+        };
+        let progress = Progress::bytes(title, (0..).map(MatrixId).zip(&self.graph.matrices).map(stored_bytes).sum());
         let largest_bytes = heights.clone().map(|height| height.3).max().unwrap_or(1);
         let bands = heights.flat_map(|(id, matrix, height, _)| {
             let firsts = move |expert| (0..matrix.rows).step_by(height).map(move |first| (expert, first));
@@ -65,6 +76,7 @@ impl Model {
                     bytes.resize(rows.len() * plane.row_bytes(matrix.cols), 0);
                     self.weights.read_plane(band.matrix, band.expert, number, rows.clone(), bytes)?;
                     take(&band, number, rows.start, bytes)?;
+                    progress.advance(bytes.len() as u64);
                 }
             }
             Ok(())

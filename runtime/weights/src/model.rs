@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use sinter_checkpoint::{Checkpoint, read_json, refuse_unfinished};
 use sinter_ir::{ElaborateOptions, Format, Graph, Library, Matrix, Weights};
+use sinter_progress::Progress;
 
 use crate::bind::{Unbound, bind, bind_prepared};
 use crate::declared;
@@ -52,6 +53,7 @@ impl Model {
     /// Reads headers only. Tensor data is read, and its values checked, when the weights are asked for it.
     pub fn open(dir: &Path, options: &ModelOptions) -> Result<Model> {
         refuse_unfinished(dir)?;
+        let _reading = Progress::waiting("reading the headers");
         let config_path = dir.join("config.json");
         let missing = || Error(format!("{}: the file is missing", config_path.display()));
         let mut config = read_json(&config_path)?.ok_or_else(missing)?;

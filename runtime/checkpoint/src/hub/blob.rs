@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use indicatif::ProgressBar;
 use ring::digest::{Context, SHA256};
+use sinter_progress::Progress;
 
 use super::client::{Client, Failure, Remote};
 use super::{Fetched, make_parent};
@@ -19,7 +19,7 @@ struct Partial<'a> {
     file: File,
     bytes: u64,
     digest: Context,
-    bar: &'a ProgressBar,
+    progress: &'a Progress,
 }
 
 /// Leaves the whole file at `blob`. The caller holds the blob's lock.
@@ -29,14 +29,14 @@ pub(super) fn fetch(
     name: &str,
     remote: &Remote,
     blob: &Path,
-    bar: &ProgressBar,
+    progress: &Progress,
 ) -> Fetched<()> {
     if fs::metadata(blob).is_ok_and(|blob| blob.len() == remote.bytes) {
-        bar.dec_length(remote.bytes);
+        progress.skip(remote.bytes);
         return Ok(());
     }
     let path = blob.with_extension("incomplete");
-    let mut partial = Partial::open(&path, remote.bytes, bar).map_err(|cause| Failure::disk(&path, cause))?;
+    let mut partial = Partial::open(&path, remote.bytes, progress).map_err(|cause| Failure::disk(&path, cause))?;
     let (mut furthest, mut stalls) = (partial.bytes, 0);
     while partial.bytes < remote.bytes {
         match partial.extend(client, commit, name, remote.bytes) {
@@ -59,16 +59,17 @@ pub(super) fn fetch(
 }
 
 impl<'a> Partial<'a> {
-    fn open(path: &Path, whole_bytes: u64, bar: &'a ProgressBar) -> io::Result<Partial<'a>> {
+    fn open(path: &Path, whole_bytes: u64, progress: &'a Progress) -> io::Result<Partial<'a>> {
         make_parent(path)?;
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         if file.metadata()?.len() > whole_bytes {
             file.set_len(0)?;
         }
-        let mut partial = Partial { path: path.into(), file, bytes: 0, digest: Context::new(&SHA256), bar };
+        let mut partial = Partial { path: path.into(), file, bytes: 0, digest: Context::new(&SHA256), progress };
         let mut buffer = vec![0; BUFFER_BYTES];
         while let read @ 1.. = partial.file.read(&mut buffer)? {
             partial.count(&buffer[..read]);
+            progress.skip(read as u64);
         }
         Ok(partial)
     }
@@ -77,7 +78,7 @@ impl<'a> Partial<'a> {
         let (start, body) = client.open(commit, name, self.bytes)?;
         if start != self.bytes {
             self.file.set_len(0).and_then(|()| self.file.rewind()).map_err(|cause| Failure::disk(&self.path, cause))?;
-            self.bar.dec(self.bytes);
+            self.progress.undo(self.bytes);
             (self.bytes, self.digest) = (0, Context::new(&SHA256));
         }
         let (mut body, mut buffer) = (body.take(whole_bytes - start), vec![0; BUFFER_BYTES]);
@@ -89,6 +90,7 @@ impl<'a> Partial<'a> {
             let read = read.map_err(|cause| Failure::Passing(format!("the download of {name} broke off: {cause}")))?;
             self.file.write_all(&buffer[..read]).map_err(|cause| Failure::disk(&self.path, cause))?;
             self.count(&buffer[..read]);
+            self.progress.advance(read as u64);
         }
         Ok(())
     }
@@ -96,6 +98,5 @@ impl<'a> Partial<'a> {
     fn count(&mut self, bytes: &[u8]) {
         self.digest.update(bytes);
         self.bytes += bytes.len() as u64;
-        self.bar.inc(bytes.len() as u64);
     }
 }

@@ -11,10 +11,12 @@ mod tests;
 
 use std::fs;
 use std::io;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::HumanBytes;
+use sinter_progress::Progress;
 
 use self::client::{Client, Failure, Remote};
 use self::settings::Settings;
@@ -39,8 +41,8 @@ const CONNECTIONS: usize = 4;
 
 /// The folder of `model`, which is a directory or a hub id (`OWNER/NAME`, perhaps with `@REVISION`).
 ///
-/// What the cache lacks is downloaded; `show_progress` draws a bar if standard error is a terminal.
-pub fn resolve(model: &str, show_progress: bool) -> Result<PathBuf> {
+/// What the cache lacks is downloaded.
+pub fn resolve(model: &str) -> Result<PathBuf> {
     let path = Path::new(model);
     if path.is_dir() {
         return Ok(path.into());
@@ -50,12 +52,7 @@ pub fn resolve(model: &str, show_progress: bool) -> Result<PathBuf> {
     }
     let id = ModelId::parse(model).ok_or_else(|| Error::at(path, "no such folder, and not a hub id (OWNER/NAME)"))?;
     let settings = Settings { proxy: ureq::Proxy::try_from_env(), ..Settings::read(|name| std::env::var(name).ok())? };
-    let bar = if show_progress { ProgressBar::new(0) } else { ProgressBar::hidden() };
-    let template = "downloading {wide_bar} {binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec} {eta}";
-    bar.set_style(ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()));
-    let folder = snapshot(&settings, id, &bar);
-    bar.finish_and_clear();
-    folder
+    snapshot(&settings, id)
 }
 
 #[derive(Clone, Copy)]
@@ -77,7 +74,7 @@ impl ModelId<'_> {
     }
 }
 
-fn snapshot(settings: &Settings, id: ModelId, bar: &ProgressBar) -> Result<PathBuf> {
+fn snapshot(settings: &Settings, id: ModelId) -> Result<PathBuf> {
     let ModelId { repository, revision } = id;
     let folder_name = format!("models--{}", repository.replace('/', "--"));
     let root = settings.cache.join(&folder_name);
@@ -91,12 +88,13 @@ fn snapshot(settings: &Settings, id: ModelId, bar: &ProgressBar) -> Result<PathB
         return cached().ok_or_else(|| Error(format!("HF_HUB_OFFLINE is set, and {cache} has no whole {repository}")));
     }
 
+    let _asking = Progress::waiting("asking the hub");
     let client = Client::new(settings, repository);
     let fetched = client.describe(revision, CONFIG_FILE).and_then(|config| {
         let absent = || Failure::Final(format!("the hub has no {CONFIG_FILE} for it at revision {revision}"));
         let commit = config.ok_or_else(absent)?.commit;
         let locks = settings.cache.join(".locks").join(&folder_name);
-        let download = Download { client: &client, root: &root, locks, commit: &commit, bar };
+        let download = Download { client: &client, root: &root, locks, commit: &commit };
         download.everything()?;
         if revision != commit && !fs::read_to_string(&reference).is_ok_and(|known| known.trim() == commit) {
             write_whole(&reference, commit.as_bytes()).map_err(|cause| Failure::disk(&reference, cause))?;
@@ -130,7 +128,6 @@ struct Download<'a> {
     root: &'a Path,
     locks: PathBuf,
     commit: &'a str,
-    bar: &'a ProgressBar,
 }
 
 type Fetched<T> = std::result::Result<T, Failure>;
@@ -160,26 +157,25 @@ impl Download<'_> {
         let described = in_parallel(&lacking, |&file| Ok((file, self.client.describe(self.commit, file)?)))?;
         let found: Vec<(&str, &Remote)> =
             described.iter().filter_map(|(f, remote)| Some((*f, remote.as_ref()?))).collect();
+        let bytes = found.iter().fold(0u64, |sum, (_, remote)| sum.saturating_add(remote.bytes));
         if !found.is_empty() {
-            let bytes = found.iter().fold(0u64, |sum, (_, remote)| sum.saturating_add(remote.bytes));
-            let report = || tracing::info!("downloading {} files, {:.1} MB", found.len(), bytes as f64 / 1e6);
-            self.bar.suspend(report);
-            self.bar.inc_length(bytes);
+            tracing::info!("downloading {} in {} files", HumanBytes(bytes), found.len());
         }
-        in_parallel(&found, |(file, remote)| self.file(file, remote))?;
+        let progress = Progress::bytes("downloading", bytes);
+        in_parallel(&found, |(file, remote)| self.file(file, remote, &progress))?;
         Ok(described.iter().filter(|(_, remote)| remote.is_none()).map(|(file, _)| *file).collect())
     }
 
-    fn file(&self, file: &str, remote: &Remote) -> Fetched<()> {
+    fn file(&self, file: &str, remote: &Remote, progress: &Progress) -> Fetched<()> {
         let (blob, lock_path) =
             (self.root.join("blobs").join(&remote.etag), self.locks.join(remote.etag.clone() + ".lock"));
         let lock = make_parent(&lock_path).and_then(|()| fs::File::create(&lock_path));
         let lock = lock.map_err(|cause| Failure::disk(&lock_path, cause))?;
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
-            self.bar.suspend(|| tracing::info!("waiting for another download of {file}"));
+            tracing::info!("waiting for another download of {file}");
             lock.lock().map_err(|cause| Failure::disk(&lock_path, cause))?;
         }
-        blob::fetch(self.client, self.commit, file, remote, &blob, self.bar)?;
+        blob::fetch(self.client, self.commit, file, remote, &blob, progress)?;
         let link = self.folder().join(file);
         let target = Path::new(&"../".repeat(2 + file.matches('/').count())).join("blobs").join(&remote.etag);
         // A link whose blob was deleted would be in the way.
@@ -214,8 +210,3 @@ fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
     fs::write(&draft, bytes)?;
     fs::rename(&draft, path)
 }
-
-#[cfg(unix)]
-use std::os::unix::fs::symlink;
-#[cfg(windows)]
-use std::os::windows::fs::symlink_file as symlink;

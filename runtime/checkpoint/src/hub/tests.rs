@@ -100,7 +100,7 @@ impl Mock {
 
     fn download(&self) -> Result<PathBuf> {
         self.change(|state| state.requests.clear());
-        snapshot(&self.settings, ModelId::parse("owner/name").unwrap(), &ProgressBar::hidden())
+        snapshot(&self.settings, ModelId::parse("owner/name").unwrap())
     }
 
     /// The value of one header in each request that starts with `prefix`.

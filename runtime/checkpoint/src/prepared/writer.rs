@@ -5,11 +5,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use indicatif::HumanBytes;
 use serde_json::Value;
+use sinter_progress::Progress;
 
 use super::{ALIGN, CHECKSUMS_FILE, Entry, FORMAT, INDEX_FILE, Index, MAX_BLOCKS, PreparedTensor, UNFINISHED_FILE};
 use super::{VERSION, checksum, companions, shard_name};
@@ -19,7 +21,6 @@ use crate::json::is_present;
 
 /// Room for the index, and for the file system's own records.
 const SPARE_DISK_BYTES: u64 = 16 << 20;
-const PROGRESS_LINES: u64 = 20;
 
 pub struct PreparedWriter {
     index: Index,
@@ -87,16 +88,11 @@ impl PreparedWriter {
         while !rest.is_empty() {
             let (shard, offset) = (address / shard_bytes, address % shard_bytes);
             let (here, later) = rest.split_at((shard_bytes - offset).min(rest.len() as u64) as usize);
-            let written = write_at(&self.shards[shard as usize], offset, here);
+            let written = self.shards[shard as usize].write_all_at(here, offset);
             written.map_err(|cause| Error::at(&self.folder.dir.join(shard_name(shard)), cause))?;
             (address, rest) = (address + here.len() as u64, later);
         }
-        let before = self.written_bytes.fetch_add(bytes.len() as u64, Relaxed);
-        let [earlier, line] =
-            [before, before + bytes.len() as u64].map(|n| n * PROGRESS_LINES / self.data_bytes.max(1));
-        if line > earlier {
-            tracing::info!("{}% written", line * 100 / PROGRESS_LINES);
-        }
+        self.written_bytes.fetch_add(bytes.len() as u64, Relaxed);
         Ok(())
     }
 
@@ -113,6 +109,7 @@ impl PreparedWriter {
         for (name, bytes) in &self.companions {
             self.shards.push(folder.create(name, |mut file| file.write_all(bytes))?);
         }
+        let _syncing = Progress::waiting("waiting for the disk");
         let mut commit = || {
             folder.marker.write_all(&text)?;
             self.shards.iter().chain([&folder.marker]).try_for_each(File::sync_all)?;
@@ -172,7 +169,6 @@ impl Drop for Folder {
     }
 }
 
-#[cfg(unix)]
 fn free_disk_bytes(file: &File) -> Option<u64> {
     // SAFETY: the descriptor is open, and zeros are a valid `statvfs` for the call to fill.
     let (status, space) = unsafe {
@@ -181,23 +177,4 @@ fn free_disk_bytes(file: &File) -> Option<u64> {
     };
     let free = u128::from(space.f_bavail) * u128::from(space.f_frsize);
     u64::try_from(free).ok().filter(|_| status == 0 && space.f_blocks > 0)
-}
-
-#[cfg(not(unix))]
-fn free_disk_bytes(_: &File) -> Option<u64> {
-    None
-}
-
-#[cfg(unix)]
-fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
-}
-
-#[cfg(windows)]
-fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    let mut done = 0;
-    while done < bytes.len() {
-        done += std::os::windows::fs::FileExt::seek_write(file, &bytes[done..], offset + done as u64)?;
-    }
-    Ok(())
 }

@@ -45,8 +45,7 @@ fn a_prepared_checkpoint_answers_as_its_source_does() {
     let (source, scratch) = (golden("flash-next-fp4-local"), TempDir::new().unwrap());
     let (out, moved) = (text(&scratch.path().join("out")), text(&scratch.path().join("déplacé là")));
     let flags = ["--shard-gib", "0.001", "--dtype", "bfloat16", "--moe-backend", "offload", "--quantize", "head=mxfp8"];
-    let written = succeed(SINTER, &[&["checkpoint", "--model", &source, "--out", &out][..], &flags].concat());
-    assert!(written.log.contains("100% written"), "{written:?}");
+    succeed(SINTER, &[&["checkpoint", "--model", &source, "--out", &out][..], &flags].concat());
     fail(SINTER, &["checkpoint", "--model", &source, "--out", &out], "not empty");
     fs::rename(&out, &moved).unwrap();
 

@@ -1,9 +1,6 @@
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
-use std::process::Child;
-
 use serde_json::{Value, json};
 
+use crate::server::serve;
 use crate::*;
 
 #[test]
@@ -27,61 +24,6 @@ fn chat_keeps_the_conversation_until_it_is_cleared() {
     let prompt_tokens = |line: &str| line.split_once(" prompt tokens")?.0.rsplit('[').next()?.parse::<usize>().ok();
     let turns: Vec<usize> = outcome.log.lines().filter_map(prompt_tokens).collect();
     assert!(outcome.status == Some(0) && matches!(turns[..], [a, b, c] if a < b && a == c), "{outcome:?}");
-}
-
-struct Serving(Child);
-
-impl Drop for Serving {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-/// Gives a way to send the server a request, once it is ready.
-fn serve(args: &[&str]) -> (Serving, impl Fn(&str, String) -> Value + use<>) {
-    let mut server = Serving(command(SINTER, args).spawn().unwrap());
-    let mut log = BufReader::new(server.0.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
-    let ready = log.find(|line| line.contains("API server is ready")).unwrap();
-    let address = ready.split("http://").nth(1).unwrap().split(' ').next().unwrap().to_owned();
-    let exchange = move |route: &str, body: String| {
-        let (mut stream, mut reply) = (TcpStream::connect(&address).unwrap(), String::new());
-        let headers = format!("Host: {address}\r\nConnection: close\r\nContent-Type: application/json");
-        write!(stream, "{route} HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
-        stream.read_to_string(&mut reply).unwrap();
-        serde_json::from_str(&reply[reply.find('{').unwrap()..=reply.rfind('}').unwrap()]).unwrap()
-    };
-    (server, exchange)
-}
-
-#[test]
-fn freetokens_command_line_serves_until_its_table_vanishes_and_then_again() {
-    let (source, copy) = (golden("flash-next-bf16"), tempfile::tempdir().unwrap());
-    let write = |whole: bool| {
-        for entry in std::fs::read_dir(&source).unwrap().map(Result::unwrap) {
-            let bytes = if whole { std::fs::read(entry.path()).unwrap() } else { Vec::new() };
-            std::fs::write(copy.path().join(entry.file_name()), bytes).unwrap();
-        }
-    };
-    let flags = "--moe-strategy offload --moe-cache-auto --max-running-requests 1 --kv-reserve-tokens 131072 \
-                 --moe-prefill-hit-d2d --host 127.0.0.1 --served-model-name NAME --enable-cache-report \
-                 --port 0 --device emulator --max-context 128";
-    for backend in ["pinned", "disk"] {
-        write(true);
-        let folder = crate::text(copy.path());
-        let args = ["serve", "--model", &folder, "--ple-backend", backend].into_iter().chain(flags.split_whitespace());
-        let (_server, exchange) = serve(&args.collect::<Vec<_>>());
-        let complete = |first: u32| {
-            let request = json!({ "model": "NAME", "prompt": [first, 6, 7], "temperature": 0, "max_tokens": 2 });
-            exchange("POST /v1/completions", request.to_string())
-        };
-        let before = complete(5);
-        write(false);
-        let during = complete(9);
-        assert_eq!(during.get("error").is_some(), backend == "disk", "{during}");
-        write(true);
-        assert!(before["choices"][0]["text"].is_string() && complete(5)["choices"] == before["choices"], "{before}");
-    }
 }
 
 #[test]
@@ -196,7 +138,6 @@ fn definitions_are_replaced_without_a_rebuild() {
     }
 }
 
-#[cfg(unix)]
 #[test]
 fn check_exits_with_1_and_names_a_broken_kernel() {
     use std::os::unix::fs::PermissionsExt;

@@ -57,7 +57,6 @@ fn bad_flags_are_named() {
     let model = golden("qwen3.6-bf16");
     let cases = [
         ["--device", "tpu"],
-        ["--max-running-requests", "9"],
         ["--prefill-chunk", "0"],
         ["--max-context", "99999999999"],
         ["--moe-strategy", "elsewhere"],
@@ -69,6 +68,7 @@ fn bad_flags_are_named() {
     for flag in cases {
         fail(SINTER, &[&["chat", "--model", &model], &flag[..]].concat(), flag[0]);
     }
+    fail(SINTER, &["serve", "--model", &model, "--max-running-requests", "9"], "1..=8");
     fail(SINTER, &["compile", "--model", &model, "--target", "sm_50"], "sm_86");
     fail(SINTER, &["chat", "--model", &model, "--prompt", "Hello", "--temperature=-1"], "temperature");
     fail(SINTER, &["chat", "--model", &model, "--prompt", "Hello", "--max-context", "4"], "context");

@@ -24,7 +24,7 @@ fn completions_cover_both_commands() {
 }
 
 #[test]
-fn every_help_has_an_example_whose_flags_exist() {
+fn every_help_groups_its_flags_and_has_an_example_whose_flags_exist() {
     let overview = succeed(SINTER, &["--help"]).out;
     let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
     let commands = listed.filter_map(|line| line.split_whitespace().next()).filter(|&name| name != "help");
@@ -33,6 +33,8 @@ fn every_help_has_an_example_whose_flags_exist() {
     assert!(helps.len() > 8);
     for help in helps {
         let (flags, examples) = help.split_once("Examples:").unwrap_or_else(|| panic!("no example in {help}"));
+        let groups = flags.split(":\n");
+        assert!(groups.map(|group| group.matches("\n      --").count()).all(|count| count < 14), "{help}");
         for flag in examples.split_whitespace().filter(|word| word.starts_with("--")) {
             assert!(flags.contains(&format!("{flag} ")), "{flag} in {help}");
         }

@@ -4,8 +4,11 @@ mod checkpoints;
 mod commands;
 mod errors;
 mod first_steps;
+mod freetoken;
 mod full_size;
 mod images;
+mod long_work;
+mod server;
 mod worked_examples;
 
 use std::io::Write;

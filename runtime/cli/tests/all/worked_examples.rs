@@ -1,5 +1,4 @@
 //! Follows the manual's worked examples word for word.
-#![cfg(unix)]
 
 use std::fs;
 

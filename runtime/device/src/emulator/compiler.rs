@@ -9,6 +9,7 @@ use std::process::Command;
 
 use libloading::Library;
 use rayon::prelude::*;
+use sinter_progress::Progress;
 
 use super::abi::Kernel;
 use crate::cache::cache_folder;
@@ -58,9 +59,10 @@ pub fn compile(headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<Loaded
     let missing: Vec<_> = kernels.iter().zip(&paths).filter(|(_, path)| !path.exists()).collect();
     let batches =
         missing.len().div_ceil(MAX_BATCH_KERNELS).next_multiple_of(rayon::current_num_threads()).min(missing.len());
+    let progress = Progress::items("compiling kernels", missing.len());
     (0..batches).into_par_iter().try_for_each(|first| {
         let batch: Vec<_> = missing.iter().copied().skip(first).step_by(batches).collect();
-        toolchain.build(&folder, headers, &batch)
+        toolchain.build(&folder, headers, &batch).map(|()| progress.advance(batch.len() as u64))
     })?;
     kernels.iter().zip(&paths).map(|(kernel, path)| load(&kernel.name, path)).collect()
 }

@@ -12,6 +12,7 @@ use std::ptr::null_mut;
 
 use libloading::Library;
 use rayon::prelude::*;
+use sinter_progress::Progress;
 
 use crate::cache::cache_folder;
 use crate::device::{DeviceError, Result};
@@ -127,12 +128,15 @@ impl Nvrtc {
         }
         let identity = format!("{:?} {options:?}", self.version);
         let folder = cache_folder("cubins")?;
+        let progress = Progress::items("compiling kernels", kernels.len());
         let compile = |kernel: &KernelSource| {
             let path = folder.join(kernel.cache_key(headers, &identity));
             if let Some(cubin) = std::fs::read(&path).ok().and_then(|bytes| Cubin::decode(&bytes)) {
+                progress.skip(1);
                 return Ok(cubin);
             }
             let cubin = self.compile_one(headers, kernel, &options, output)?;
+            progress.advance(1);
             if let Err(error) = write_atomically(&folder, &path, &cubin.encode()) {
                 tracing::warn!("cannot cache the kernel {} in {}: {error}", kernel.name, folder.display());
             }

@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use sinter_progress::Progress;
+
 use super::Nvrtc;
 use crate::cache::cache_folder;
 use crate::device::{DeviceError, Result};
@@ -92,6 +94,7 @@ pub fn find_or_install(wanted: Wanted) -> Result<Nvrtc> {
 fn install(wheel: &str) -> std::result::Result<(), String> {
     let folder = cache_folder("nvrtc").map_err(|error| error.0)?;
     tracing::warn!("NVRTC was not found: installing NVIDIA's wheel {wheel} into {} with pip", folder.display());
+    let _installing = Progress::waiting("installing NVRTC");
     // Staged out of the search's sight, so that an interrupted installation is never found.
     let staged = tempfile::tempdir_in(folder.join("..")).map_err(|error| error.to_string())?;
     let mut pip = Command::new("python3");

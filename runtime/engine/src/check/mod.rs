@@ -11,6 +11,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use sinter_ir::{Data, Graph, InterpretError, Interpreter, Weights};
+use sinter_progress::Progress;
 
 use crate::{Draw, EngineError, Executor, Span};
 use captures::Captures;
@@ -68,6 +69,7 @@ pub fn check(
     let decode = (options.tokens..total).map(|i| (Phase::Decode, i, i + 1));
     let mut interpreter = Interpreter::new(graph, weights, tolerance::ROUNDOFF)?;
     let mut report = CheckReport::default();
+    let progress = Progress::items("checking steps", prefill.len() + decode.len());
     for (phase, start, end) in prefill.chain(decode) {
         let chosen = |position: &usize| sampled.contains(position) || [start, end - 1].contains(position);
         let rows: Vec<usize> = (start..end).filter(chosen).map(|position| position - start).collect();
@@ -89,6 +91,7 @@ pub fn check(
                 report.add(phase, &capture.launch, &node.path, start + row, comparison);
             }
         }
+        progress.advance(1);
     }
     Ok(report)
 }

@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 
 use sinter_engine::{Engine, Health};
 use tokio::runtime::Runtime;
-use tokio::sync::{Semaphore, watch};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{Semaphore, oneshot, watch};
 
 use crate::api::Served;
 use crate::{ServerError, TextModel, ids};
@@ -150,11 +151,12 @@ impl Server {
 
     /// Logs `API server is ready`, and blocks until SIGINT, SIGTERM or a `Stopper`. The engine's failure is an error.
     ///
-    /// On stopping, the port closes and running requests get `shutdown_grace` to finish; a second signal ends it.
+    /// On stopping, the port closes and running requests get `shutdown_grace` to finish; a second signal ends it. A
+    /// third does not wait for the engine's step.
     pub fn serve(self, engine: Engine) -> Result<(), ServerError> {
         self.state.served.model.attach(&engine);
         self.state.engine.get_or_init(|| engine.clone());
-        let outcome = self.runtime.block_on(async {
+        self.runtime.block_on(async {
             let mut signals = Signals::new().map_err(|error| ServerError(format!("cannot handle signals: {error}")))?;
             let context = engine.limits().context_tokens;
             tracing::info!("API server is ready at http://{} with a context of {context} tokens", self.address);
@@ -170,11 +172,16 @@ impl Server {
                 () = signals.next() => {}
                 () = self.closed(self.state.options.shutdown_grace) => {}
             }
+            // The engine first ends its step, which may be long.
+            let (sender, has_ended) = oneshot::channel();
+            let end = move || sender.send(engine.shutdown());
+            std::thread::Builder::new().spawn(end).map_err(|error| ServerError(format!("cannot stop: {error}")))?;
+            tokio::select! {
+                () = signals.next() => {}
+                _ = has_ended => self.closed(FLUSH).await,
+            }
             outcome
-        });
-        engine.shutdown();
-        self.runtime.block_on(self.closed(FLUSH));
-        outcome
+        })
     }
 
     async fn closed(&self, patience: Duration) {
@@ -198,13 +205,10 @@ async fn engine_ended(engine: &Engine) -> Result<(), ServerError> {
     }
 }
 
-#[cfg(unix)]
-struct Signals([tokio::signal::unix::Signal; 2]);
+struct Signals([Signal; 2]);
 
-#[cfg(unix)]
 impl Signals {
     fn new() -> std::io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
         Ok(Signals([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
     }
 
@@ -214,19 +218,5 @@ impl Signals {
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
         }
-    }
-}
-
-#[cfg(windows)]
-struct Signals(tokio::signal::windows::CtrlC);
-
-#[cfg(windows)]
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        tokio::signal::windows::ctrl_c().map(Signals)
-    }
-
-    async fn next(&mut self) {
-        self.0.recv().await;
     }
 }

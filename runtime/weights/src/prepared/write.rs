@@ -42,7 +42,7 @@ impl Model {
             };
             writer.write(number, 0, &bytes)?;
         }
-        self.read_bands(|band, number, first_row, bytes| {
+        self.read_bands("writing the weights", |band, number, first_row, bytes| {
             let (matrix, plane) = (self.graph.matrix(band.matrix), &self.weights.format(band.matrix).planes[number]);
             let start = (band.expert * plane.rows(matrix.rows) + first_row) * plane.row_bytes(matrix.cols);
             Ok(writer.write(first_tensors[band.matrix.0 as usize] + number, start as u64, bytes)?)

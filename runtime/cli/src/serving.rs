@@ -1,0 +1,52 @@
+//! What `serve` and `chat` load, and `inspect` plans for: a model with its draft head and its vision tower.
+
+use std::path::{Path, PathBuf};
+
+use sinter_engine::{EngineOptions, IMAGE_ENTRIES, Speculation};
+use sinter_weights::Model;
+
+use crate::Result;
+use crate::flags::{EngineFlags, ModelFlags};
+use crate::images::{ImageFlags, TowerFlags};
+use crate::speculation::{Drafts, SpeculationFlags};
+
+#[derive(clap::Args)]
+pub(crate) struct ServingFlags {
+    #[command(flatten)]
+    pub model: ModelFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+    /// Write the experts that each token chooses to a new file, for bench --routing-trace
+    #[arg(long, value_name = "FILE.npy", help_heading = "Experts")]
+    record_routing: Option<PathBuf>,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
+    #[command(flatten)]
+    tower: TowerFlags,
+    #[command(flatten)]
+    images: ImageFlags,
+}
+
+impl ServingFlags {
+    pub(crate) fn drafts(&self) -> Drafts {
+        self.speculation.or(Speculation::Auto)
+    }
+
+    /// With its draft head still whole.
+    pub(crate) fn bind(&self, folder: &Path) -> Result<Model> {
+        self.model.definitions.open_with(folder, &self.drafts().entries(self.tower.entries()))
+    }
+
+    pub(crate) fn open(&self, folder: &Path) -> Result<Model> {
+        let model = self.drafts().apply(self.bind(folder)?, folder)?;
+        if let Some((_, cause)) = model.unbound_entries.iter().find(|entry| IMAGE_ENTRIES.contains(&&*entry.0)) {
+            tracing::warn!("images will be refused, as the vision tower cannot be loaded: {cause}");
+        }
+        Ok(model)
+    }
+
+    pub(crate) fn options(&self, sequences: usize) -> EngineOptions {
+        let options = EngineOptions { sequences, routing_record: self.record_routing.clone(), ..self.engine.options() };
+        self.images.options(self.drafts().options(options))
+    }
+}

@@ -1,0 +1,37 @@
+//! Commands that run until they are stopped.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::Child;
+
+use serde_json::Value;
+
+use crate::*;
+
+pub struct Running(pub Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// Gives a way to send the server a request, once it is ready. A reply that is no JSON comes as a string.
+pub fn serve(args: &[&str]) -> (Running, impl Fn(&str, String) -> Value + use<>) {
+    let mut server = Running(command(SINTER, args).spawn().unwrap());
+    let mut log = BufReader::new(server.0.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
+    let ready = log.find(|line| line.contains("API server is ready")).unwrap();
+    let address = ready.split("http://").nth(1).unwrap().split(' ').next().unwrap().to_owned();
+    let exchange = move |route: &str, body: String| {
+        let (mut stream, mut reply) = (TcpStream::connect(&address).unwrap(), String::new());
+        let headers = format!("Host: {address}\r\nConnection: close\r\nContent-Type: application/json");
+        write!(stream, "{route} HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        stream.read_to_string(&mut reply).unwrap();
+        match reply.find('{').zip(reply.rfind('}')).filter(|_| reply.contains("application/json")) {
+            Some((first, last)) => serde_json::from_str(&reply[first..=last]).unwrap(),
+            None => reply.into(),
+        }
+    };
+    (server, exchange)
+}

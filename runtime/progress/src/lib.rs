@@ -1,0 +1,10 @@
+//! Shows how far long work has come.
+//!
+//! In go counts, through a [`Progress`]. Once a program has called [`show`], out comes a bar if standard error is a
+//! terminal, and otherwise a line of the log now and then. Quick work shows nothing. Read `task.rs` first.
+
+mod display;
+mod task;
+
+pub use display::{above, show};
+pub use task::Progress;
