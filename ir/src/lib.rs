@@ -2,11 +2,15 @@
 //!
 //! RON files and a `config.json` go into a `Library`, and a `Graph` comes out. With `Weights`, an `Interpreter` runs
 //! it. Read `graph.rs` first, then `docs/ron.md` and `elaborate/`.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod dialect;
 mod elaborate;
 mod expr;
 mod graph;
+mod integers;
 mod interpreter;
 mod library;
 mod primitive;

@@ -200,7 +200,10 @@ impl<'de> Deserialize<'de> for Version {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         match u32::deserialize(deserializer)? {
             1 => Ok(Version),
-            other => Err(de::Error::custom(format!("expected version 1, found {other}"))),
+            0 => Err(de::Error::custom("expected version 1, found 0")),
+            later => {
+                Err(de::Error::custom(format!("version {later} needs a later release of Sinter; this one reads 1")))
+            }
         }
     }
 }

@@ -75,7 +75,7 @@ fn errors_point_at_their_cause() {
 fn a_file_needs_version_one_and_its_imports() {
     let error = |text: &str| build(text, &Value::Null, None).unwrap_err();
     assert!(error("Model(main: {})").contains("missing field named `version`"));
-    assert!(error("Model(version: 2, main: {})").contains("expected version 1, found 2"));
+    assert!(error("Model(version: 2, main: {})").contains("version 2 needs a later release"));
     assert!(error("Blocks(version: 1)").contains("expected a `Model`"));
     assert!(error(r#"Model(version: 1, imports: ["a.ron"], main: {})"#).starts_with("m.ron:1:30: there is no file"));
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sinter_ir::{Binary, DType, Data, Graph, Op, ParamId, Unary, ValueId, Weights};
+use sinter_ir::{DType, Data, Graph, Op, ParamId, Unary, ValueId, Weights};
 
 use crate::inline::{Enclosing, Inliner};
 use crate::stored::Stored;
@@ -82,7 +82,9 @@ impl HostIndex {
                 Expr::Unary(Unary::Abs, x) => fill(own, |n| of(*x)[n].wrapping_abs()),
                 Expr::Unary(_, x) => own.copy_from_slice(of(*x)),
                 Expr::Binary(op, a, b) => {
-                    own.iter_mut().zip(of(*a).iter().zip(of(*b))).for_each(|(out, (&a, &b))| *out = binary(*op, a, b));
+                    own.iter_mut()
+                        .zip(of(*a).iter().zip(of(*b)))
+                        .for_each(|(out, (&a, &b))| *out = op.on_integers(a, b));
                 }
                 Expr::Where(condition, then, otherwise) => {
                     fill(own, |n| of(if of(*condition)[n] != 0 { *then } else { *otherwise })[n]);
@@ -98,28 +100,4 @@ impl HostIndex {
 
 fn fill(values: &mut [i64], value: impl Fn(usize) -> i64) {
     values.iter_mut().enumerate().for_each(|(n, out)| *out = value(n));
-}
-
-#[inline(always)]
-fn binary(op: Binary, a: i64, b: i64) -> i64 {
-    match op {
-        Binary::Add => a.wrapping_add(b),
-        Binary::Sub => a.wrapping_sub(b),
-        Binary::Mul => a.wrapping_mul(b),
-        Binary::Div | Binary::Rem if b == 0 => 0,
-        Binary::Div => a.wrapping_div(b),
-        Binary::Rem => a.wrapping_rem(b),
-        Binary::Min => a.min(b),
-        Binary::Max => a.max(b),
-        Binary::And => a & b,
-        Binary::Or => a | b,
-        Binary::Xor => a ^ b,
-        Binary::Shl => a.wrapping_shl(b as u32),
-        Binary::Shr => a.wrapping_shr(b as u32),
-        Binary::Less => (a < b).into(),
-        Binary::LessEqual => (a <= b).into(),
-        Binary::Equal => (a == b).into(),
-        Binary::NotEqual => (a != b).into(),
-        Binary::Pow => unreachable!("the verifier allows Pow on floats only"),
-    }
 }

@@ -98,7 +98,7 @@ impl Index {
     }
 
     /// The variables that it depends on, as a mask of `Var::bit`.
-    pub fn vars(&self) -> u64 {
+    pub(crate) fn vars(&self) -> u64 {
         let mut mask = 0;
         self.leaves(&mut |atom| match atom {
             Atom::Var { var, .. } => mask |= var.bit(),
@@ -150,7 +150,7 @@ impl Index {
         )
     }
 
-    pub fn div_rem(&self, divisor: usize) -> (Index, Index) {
+    pub(crate) fn div_rem(&self, divisor: usize) -> (Index, Index) {
         let divisor = divisor as i64;
         let (high, low) = self.split(divisor);
         if low.max_value() < divisor {
@@ -168,7 +168,7 @@ impl Index {
         (high.plus(&Index::atom(Atom::Div(low.clone(), divisor))), Index::atom(Atom::Rem(low, divisor)))
     }
 
-    pub fn clamped(&self, extent: usize) -> Index {
+    pub(crate) fn clamped(&self, extent: usize) -> Index {
         let extent = extent as i64;
         if self.constant >= 0 && self.max_value() < extent {
             self.clone()

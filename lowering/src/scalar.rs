@@ -92,13 +92,13 @@ pub struct Scalar {
     pub expr: Expr,
     pub dtype: DType,
     /// The variables that it depends on, as a mask of `Var::bit`: the group, and at most one other.
-    pub vars: u64,
+    pub(crate) vars: u64,
 }
 
 /// Expressions in dependency order, over variables of known extent.
 #[derive(Clone, Debug, Default)]
 pub struct Exprs {
-    pub scalars: Vec<Scalar>,
+    pub(crate) scalars: Vec<Scalar>,
     pub extents: Vec<usize>,
 }
 

@@ -5,6 +5,7 @@ It needs torch, transformers and compressed-tensors.
 
 import json
 import shutil
+import string
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +94,17 @@ def record(model: transformers.PreTrainedModel, folder: Path) -> None:
     save_file(tensors, folder / "expected.safetensors")
 
 
+def write_tokenizer(folder: Path) -> None:
+    """A token for each character, which is enough to serve the model."""
+    pieces = ["_", "\n", *string.ascii_lowercase, *string.digits, *" .,:;?!-()"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    model = {"type": "BPE", "unk_token": "_", "vocab": vocabulary, "merges": []}
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant: "
+    tokenizer = {"normalizer": {"type": "Lowercase"}, "model": model, "decoder": {"type": "Fuse"}}
+    for name, content in [("tokenizer.json", tokenizer), ("tokenizer_config.json", {"chat_template": template})]:
+        (folder / name).write_text(json.dumps(content) + "\n", encoding="utf-8")
+
+
 def main() -> None:
     torch.set_grad_enabled(False)
     for name, (model_type, sizes) in MODELS.items():
@@ -104,6 +116,8 @@ def main() -> None:
         model.save_pretrained(folder, state_dict=state)
         if name.endswith("mxfp4"):
             compress(model, folder)
+        if name == "qwen3_5":
+            write_tokenizer(folder)
         record(model, folder)
 
 

@@ -68,9 +68,9 @@ pub struct Stage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {
     pub x: usize,
-    pub y_per_row: usize,
-    pub y_rows_per_block: usize,
-    pub y_extra: usize,
+    pub(crate) y_per_row: usize,
+    pub(crate) y_rows_per_block: usize,
+    pub(crate) y_extra: usize,
 }
 
 impl Grid {

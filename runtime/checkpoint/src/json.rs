@@ -14,6 +14,8 @@ use serde_json::Value;
 use crate::error::{Error, Result};
 
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
+/// Of a tokenizer or a template.
+pub(crate) const MAX_TEXT_BYTES: u64 = 256 << 20;
 pub(crate) const LFS_MAGIC: &[u8] = b"version https://git-lfs";
 pub(crate) const LFS_ADVICE: &str = "this is a Git LFS pointer, not the file itself; run `git lfs pull`";
 
@@ -27,6 +29,12 @@ pub fn read_json(path: &Path) -> Result<Option<Value>> {
         Ok(_) => Err(Error::at(path, "expected a JSON object")),
         Err(cause) => Err(Error::at(path, format!("invalid JSON: {cause}"))),
     }
+}
+
+/// Reads a text file without its byte-order mark, or gives `None` if there is no such file.
+pub fn read_string(path: &Path) -> Result<Option<String>> {
+    let read = || String::from_utf8(read_text(path, MAX_TEXT_BYTES)?).map_err(|cause| Error::at(path, cause));
+    is_present(path).then(read).transpose()
 }
 
 /// A broken link counts as present, so that opening it is what reports it.

@@ -2,6 +2,9 @@
 //!
 //! In: a folder or a hub id. Out: a [`Checkpoint`], which lists checked tensors and reads their bytes. Nothing here
 //! knows graphs or schemes. Read `tensors.rs` first.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod error;
 mod ftw;
@@ -17,7 +20,7 @@ pub mod web;
 
 pub use error::Error;
 pub use hub::resolve;
-pub use json::read_json;
+pub use json::{read_json, read_string};
 pub use prepared::{PreparedTensor, PreparedWriter, refuse_unfinished};
 pub use safetensors::Dtype;
 pub use tensors::{Checkpoint, Tensor};

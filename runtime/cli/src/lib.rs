@@ -2,6 +2,9 @@
 //!
 //! In go flags; results come out on standard output, and the log on standard error. Each command has a file, and
 //! `flags.rs`, which to read first, has what they share.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod bench;
 mod chat;

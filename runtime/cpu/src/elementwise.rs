@@ -95,30 +95,7 @@ fn mixed(op: Binary, a: f32, b: f32) -> i64 {
         Binary::LessEqual => (a <= b).into(),
         Binary::Equal => (a == b).into(),
         Binary::NotEqual => (a != b).into(),
-        _ => integer(op, a as i64, b as i64),
-    }
-}
-
-fn integer(op: Binary, a: i64, b: i64) -> i64 {
-    match op {
-        Binary::Add => a.wrapping_add(b),
-        Binary::Sub => a.wrapping_sub(b),
-        Binary::Mul => a.wrapping_mul(b),
-        Binary::Div | Binary::Rem if b == 0 => 0,
-        Binary::Div => a.wrapping_div(b),
-        Binary::Rem => a.wrapping_rem(b),
-        Binary::Pow => a.wrapping_pow(b as u32),
-        Binary::Min => a.min(b),
-        Binary::Max => a.max(b),
-        Binary::And => a & b,
-        Binary::Or => a | b,
-        Binary::Xor => a ^ b,
-        Binary::Shl => a.wrapping_shl(b as u32),
-        Binary::Shr => a.wrapping_shr(b as u32),
-        Binary::Less => (a < b).into(),
-        Binary::LessEqual => (a <= b).into(),
-        Binary::Equal => (a == b).into(),
-        Binary::NotEqual => (a != b).into(),
+        _ => op.on_integers(a as i64, b as i64),
     }
 }
 
@@ -127,7 +104,7 @@ pub(crate) fn compare_floats(op: Binary, walk: &Walk, a: &[f32], b: &[f32], out:
 }
 
 pub(crate) fn binary_integers(op: Binary, walk: &Walk, a: &[i64], b: &[i64], out: &mut [i64]) {
-    zip(walk, a, b, out, |a, b| integer(op, a, b));
+    zip(walk, a, b, out, |a, b| op.on_integers(a, b));
 }
 
 /// Reduces `x[outer, count, inner]` to `out[outer, inner]`.
@@ -164,5 +141,5 @@ pub(crate) fn reduce_integers(kind: Reduction, x: &[i64], count: usize, inner: u
         Reduction::Max => Binary::Max,
         Reduction::Xor => Binary::Xor,
     };
-    reduce_slabs(x, count, inner, out, |a, b| integer(op, a, b));
+    reduce_slabs(x, count, inner, out, |a, b| op.on_integers(a, b));
 }

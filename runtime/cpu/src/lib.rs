@@ -2,6 +2,9 @@
 //!
 //! Read `machine` first: it walks the nodes in the order that `schedule` fixes. Weights stay packed (`matrix`), and
 //! `matmul` decodes them in registers. Activations are f32. No arithmetic is shared with the reference interpreter.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod attention;
 mod bandwidth;

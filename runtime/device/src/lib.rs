@@ -3,6 +3,9 @@
 //! In go kernel texts, bytes and launches; out come bytes and timings. The crate knows nothing of graphs or models.
 //! Read [`Device`] first. [`Cuda`] implements it with the driver and NVRTC, both loaded at run time, and [`Emulator`]
 //! with the host's C++ compiler and one fibre per thread.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod cache;
 mod cuda;

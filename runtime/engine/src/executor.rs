@@ -92,7 +92,7 @@ pub struct HostRoom {
 }
 
 impl HostRoom {
-    pub const UNLIMITED: HostRoom = HostRoom { most_bytes: usize::MAX, default_bytes: usize::MAX };
+    pub(crate) const UNLIMITED: HostRoom = HostRoom { most_bytes: usize::MAX, default_bytes: usize::MAX };
 }
 
 pub trait Executor: Send {

@@ -2,6 +2,9 @@
 //!
 //! In go a model and requests; out come tokens. [`load`] puts the model on a device as an [`Executor`], which runs one
 //! step at a time, and an [`Engine`] schedules requests over it. Read `executor.rs` first, then `request.rs`.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod bench;
 mod check;

@@ -1,7 +1,5 @@
 //! What a caller asks of the engine, and what it hears back.
 
-use std::time::Duration;
-
 use crate::{Draw, PlacedImage};
 
 /// The most alternatives that a request may ask for beside each token.
@@ -127,10 +125,6 @@ pub struct Finish {
     pub accepted_tokens: usize,
     /// The share of experts found in the cache while it ran, by it and by those beside it. `None` without offloading.
     pub expert_hit_rate: Option<f64>,
-    /// The three times count from submission.
-    pub queued: Duration,
-    pub first_token: Option<Duration>,
-    pub total: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

@@ -2,6 +2,9 @@
 //!
 //! In: a URL, which [`Sources`] reads if the operator allows it. Out: a [`Bitmap`]. In between, an [`ImageFile`] knows
 //! its size from its header alone, so that every limit is checked before a pixel is decoded. Nothing here knows graphs.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod decode;
 mod resize;
@@ -15,7 +18,7 @@ pub use sources::{Sources, read_file};
 /// The largest file of an image.
 pub const MAX_IMAGE_BYTES: usize = 32 << 20;
 /// The most pixels of an image before it is resized.
-pub const MAX_IMAGE_PIXELS: usize = 1 << 26;
+const MAX_IMAGE_PIXELS: usize = 1 << 26;
 
 /// What is wrong with an image or its place.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -2,6 +2,9 @@
 //!
 //! In go counts, through a [`Progress`]. Once a program has called [`show`], out comes a bar if standard error is a
 //! terminal, and otherwise a line of the log now and then. Quick work shows nothing. Read `task.rs` first.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod display;
 mod task;

@@ -6,6 +6,9 @@
 //!
 //! Every API in `api` reads its request into one `job::Job`. `prompt` turns that into token ids, `generation` runs it
 //! and reads the tokens through `output` into a `reply::Reply`, and the API writes that back. Read `job.rs` first.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod api;
 mod chat;
@@ -23,5 +26,5 @@ mod tests;
 
 pub use chat::{Chat, ChatOptions, ChatPiece, ChatTurn};
 pub use error::ServerError;
-pub use http::{Server, ServerOptions, Stopper};
+pub use http::{Server, ServerOptions};
 pub use prompt::TextModel;

@@ -2,6 +2,9 @@
 //!
 //! In: a checkpoint folder, and the RON definitions of models, schemes and dialects. Out: a [`Model`], which is a
 //! graph with weights that are read on demand. Read `model.rs` first, then `bind.rs`.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod bands;
 mod bind;

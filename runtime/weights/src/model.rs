@@ -40,10 +40,6 @@ pub struct Model {
     pub config: Value,
     /// The longest sequence that the model was made for.
     pub context_tokens: Option<usize>,
-    /// The end-of-sequence ids of both config files.
-    pub eos_tokens: Vec<u32>,
-    /// `generation_config.json`, or null.
-    pub generation_config: Value,
     /// The entries that were left out because a weight could not be bound, each with the reason.
     pub unbound_entries: Vec<(String, String)>,
     pub inventory: Arc<Inventory>,
@@ -60,7 +56,6 @@ impl Model {
         if let Some(keys) = config.as_object_mut().filter(|_| !options.entries.is_empty()) {
             keys.extend(read_json(&dir.join("preprocessor_config.json"))?.map(|json| ("preprocessor".into(), json)));
         }
-        let generation_config = read_json(&dir.join("generation_config.json"))?.unwrap_or_default();
 
         let mut checkpoint = Checkpoint::open(dir)?;
         let prepared = checkpoint.prepared_model().map(Description::parse).transpose()?;
@@ -102,11 +97,10 @@ impl Model {
         let weights: Arc<dyn Weights> =
             if options.dummy_weight { Arc::new(RandomWeights::dummy(graph.clone(), stored)) } else { Arc::new(stored) };
 
-        let text_config = &config["text_config"];
-        let context_tokens = [text_config, &config].iter().find_map(|c| c["max_position_embeddings"].as_u64());
+        let context_tokens =
+            [&config["text_config"], &config].iter().find_map(|c| c["max_position_embeddings"].as_u64());
         let context_tokens = context_tokens.map(|tokens| tokens as usize).filter(|&tokens| tokens > 0);
-        let eos_tokens = eos_tokens([&generation_config, text_config, &config]);
-        Ok(Model { graph, weights, config, context_tokens, eos_tokens, generation_config, unbound_entries, inventory })
+        Ok(Model { graph, weights, config, context_tokens, unbound_entries, inventory })
     }
 
     /// A self-contained graph file, with weights as in [`Model::with_random_weights`].
@@ -169,18 +163,7 @@ impl Model {
             graph,
             config: Value::Null,
             context_tokens: None,
-            eos_tokens: Vec::new(),
-            generation_config: Value::Null,
             unbound_entries: Vec::new(),
         })
     }
-}
-
-fn eos_tokens(configs: [&Value; 3]) -> Vec<u32> {
-    let mut seen = std::collections::HashSet::new();
-    let listed = configs.into_iter().flat_map(|config| match &config["eos_token_id"] {
-        Value::Array(ids) => &ids[..],
-        id => std::slice::from_ref(id),
-    });
-    listed.filter_map(|id| u32::try_from(id.as_u64()?).ok()).filter(|&id| seen.insert(id)).collect()
 }

@@ -8,7 +8,7 @@ use sinter_engine::{
 use sinter_weights::Model;
 
 use crate::fixtures::{
-    DENSE_RELATIVES, GOLDENS, SPARSE_RELATIVES, expected_floats, expected_ids, golden_model, shared_goldens,
+    DENSE_RELATIVES, GOLDENS, SPARSE_RELATIVES, expected_ids, golden_model, recorded_run, shared_goldens,
 };
 
 /// The CPU computes in f32, so it is held to the interpreter's limit.
@@ -20,12 +20,9 @@ fn options() -> EngineOptions {
 
 /// The prompt and its continuation, with the logits at each position.
 fn reference(name: &str) -> (Vec<u32>, Vec<Vec<f32>>) {
-    let (prompt, logits) = (expected_ids(name, "input_ids"), expected_floats(name, "logits"));
-    let vocabulary = logits.len() / prompt.len();
-    let logits = [&logits[..], &expected_floats(name, "greedy_logits")[vocabulary..]].concat();
-    let mut tokens = [prompt, expected_ids(name, "greedy_ids")].concat();
+    let (mut tokens, logits) = recorded_run(name);
     tokens.pop();
-    (tokens, logits.chunks(vocabulary).map(<[f32]>::to_vec).collect())
+    (tokens, logits)
 }
 
 /// Runs `tokens[start..end]` of each `(sequence, start, end)` in one step, and checks every row.

@@ -54,6 +54,14 @@ pub fn expected_ids(name: &str, key: &str) -> Vec<u32> {
     serde_json::from_value(read_json(&answers_dir(name).join("expected.json"))[key].clone()).unwrap()
 }
 
+/// A golden's prompt and greedy reply, with the logits after each token but the last.
+pub fn recorded_run(name: &str) -> (Vec<u32>, Vec<Vec<f32>>) {
+    let (prompt, logits) = (expected_ids(name, "input_ids"), expected_floats(name, "logits"));
+    let vocabulary = logits.len() / prompt.len();
+    let logits = [&logits[..], &expected_floats(name, "greedy_logits")[vocabulary..]].concat();
+    ([prompt, expected_ids(name, "greedy_ids")].concat(), logits.chunks(vocabulary).map(<[f32]>::to_vec).collect())
+}
+
 /// The f32 tensor `key` of a golden's `expected.safetensors`.
 pub fn expected_floats(name: &str, key: &str) -> Vec<f32> {
     let file = Checkpoint::open_file(&answers_dir(name).join("expected.safetensors")).unwrap();

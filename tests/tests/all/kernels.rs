@@ -8,7 +8,7 @@ use sinter_weights::Model;
 
 pub use crate::fixtures::golden_dir as folder;
 use crate::fixtures::{
-    DENSE_RELATIVES, answers_dir, expected_floats, expected_ids, golden_model, read_json, shared_goldens,
+    DENSE_RELATIVES, answers_dir, expected_ids, golden_model, read_json, recorded_run, shared_goldens,
 };
 
 pub struct Golden {
@@ -25,14 +25,12 @@ pub struct Golden {
 impl Golden {
     pub fn open(name: &str) -> Golden {
         let (model, recorded) = (golden_model(name), read_json(&answers_dir(name).join("expected.json")));
-        let vocabulary = model.graph.node(model.graph.output).elements();
-        let ids = |key: &str| expected_ids(name, key);
+        let (tokens, logits) = recorded_run(name);
         let twice = |key: &str| 2.0 * recorded["bf16_vs_f32"][key].as_f64().unwrap();
-        let rows = |key: &str| Vec::from_iter(expected_floats(name, key).chunks(vocabulary).map(<[f32]>::to_vec));
         Golden {
-            prompt_tokens: ids("input_ids").len(),
-            tokens: [ids("input_ids"), ids("greedy_ids")].concat(),
-            logits: [&rows("logits")[..], &rows("greedy_logits")[1..]].concat(),
+            prompt_tokens: expected_ids(name, "input_ids").len(),
+            tokens,
+            logits,
             tolerance: (twice("rel_l2"), twice("worst_position_rel_l2")),
             model,
         }

@@ -11,6 +11,7 @@ mod kernels;
 mod lowering;
 mod models;
 mod offload;
+mod own_definitions;
 mod random_graphs;
 mod scheduling;
 mod speculation;

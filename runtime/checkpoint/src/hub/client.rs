@@ -38,7 +38,7 @@ pub(super) struct Remote {
 
 pub(super) struct Client<'a> {
     pub settings: &'a Settings,
-    repository: &'a str,
+    pub repository: &'a str,
     agent: Agent,
 }
 

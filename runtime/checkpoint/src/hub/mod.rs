@@ -26,7 +26,7 @@ use crate::json::read_text;
 
 const CONFIG_FILE: &str = "config.json";
 /// Fetched where they exist, and before the weights, so that a snapshot with all its weights is complete.
-const SMALL_FILES: [&str; 9] = [
+const SMALL_FILES: [&str; 10] = [
     CONFIG_FILE,
     "generation_config.json",
     "preprocessor_config.json",
@@ -34,7 +34,8 @@ const SMALL_FILES: [&str; 9] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "chat_template.json",
+    "hf_quant_config.json",
+    "LICENSE",
     INDEX_FILE,
 ];
 const CONNECTIONS: usize = 4;
@@ -159,7 +160,7 @@ impl Download<'_> {
             described.iter().filter_map(|(f, remote)| Some((*f, remote.as_ref()?))).collect();
         let bytes = found.iter().fold(0u64, |sum, (_, remote)| sum.saturating_add(remote.bytes));
         if !found.is_empty() {
-            tracing::info!("downloading {} in {} files", HumanBytes(bytes), found.len());
+            tracing::info!("downloading {} for {}", HumanBytes(bytes), self.client.repository);
         }
         let progress = Progress::bytes("downloading", bytes);
         in_parallel(&found, |(file, remote)| self.file(file, remote, &progress))?;

@@ -126,11 +126,12 @@ fn settings(variables: &[(&str, &str)]) -> Settings {
 #[test]
 fn needed_files_land_in_the_shared_cache_layout_once() {
     let mock = Mock::start();
+    mock.change(|state| drop(state.files.insert("hf_quant_config.json".into(), b"{}".into())));
     let (folder, root) = (mock.download().unwrap(), mock.settings.cache.join("models--owner--name"));
     assert_eq!(folder, root.join("snapshots").join(COMMIT));
     assert_eq!(fs::read_to_string(root.join("refs/main")).unwrap(), COMMIT);
     assert!(fs::read_link(folder.join(SHARD)).unwrap().starts_with("../../../blobs"));
-    assert!(!folder.join("x.bin").exists());
+    assert!(folder.join("hf_quant_config.json").exists() && !folder.join("x.bin").exists());
     mock.assert_downloads();
     assert_eq!(mock.sent("", "host").len(), mock.sent("hub HEAD config.json", "host").len());
 }

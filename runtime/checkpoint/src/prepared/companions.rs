@@ -5,9 +5,8 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::error::Result;
-use crate::json::{is_present, read_json, read_text};
+use crate::json::{MAX_TEXT_BYTES, is_present, read_json, read_text};
 
-const MAX_FILE_BYTES: u64 = 256 << 20;
 pub(super) const NAMES: [&str; 12] = [
     "config.json",
     "generation_config.json",
@@ -28,7 +27,7 @@ pub(super) fn read(source: &Path) -> Result<Vec<(&'static str, Vec<u8>)>> {
     let mut files = Vec::new();
     for name in NAMES.into_iter().filter(|name| is_present(&source.join(name))) {
         let path = source.join(name);
-        let mut bytes = read_text(&path, MAX_FILE_BYTES)?;
+        let mut bytes = read_text(&path, MAX_TEXT_BYTES)?;
         if name.ends_with("config.json")
             && let Some(mut config) = read_json(&path)?
             && drop_absolute_paths(&mut config)

@@ -19,7 +19,11 @@ impl Drop for Running {
 
 /// Gives a way to send the server a request, once it is ready. A reply that is no JSON comes as a string.
 pub fn serve(args: &[&str]) -> (Running, impl Fn(&str, String) -> Value + use<>) {
-    let mut server = Running(command(SINTER, args).spawn().unwrap());
+    serve_as(&mut command(SINTER, args))
+}
+
+pub fn serve_as(command: &mut Command) -> (Running, impl Fn(&str, String) -> Value + use<>) {
+    let mut server = Running(command.spawn().unwrap());
     let mut log = BufReader::new(server.0.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
     let ready = log.find(|line| line.contains("API server is ready")).unwrap();
     let address = ready.split("http://").nth(1).unwrap().split(' ').next().unwrap().to_owned();

@@ -4,6 +4,7 @@ use std::fs;
 
 use tempfile::TempDir;
 
+use crate::server::serve_as;
 use crate::*;
 
 /// A `ron` block is saved under the last name quoted before it, an `sh` block is run, and each line of a `text` block
@@ -13,6 +14,7 @@ fn follow(page: &str, edit: impl Fn(&str) -> String) -> Result<(), String> {
     std::os::unix::fs::symlink(repository().join("tests"), folder.path().join("tests")).unwrap();
     let path = format!("{}:{}", text(Path::new(SINTER).parent().unwrap()), std::env::var("PATH").unwrap());
     let (parts, mut printed) = (Vec::from_iter(manual.split("```")), String::new());
+    let mut server = None;
     for [before, block] in parts.as_chunks().0 {
         match block.split_once('\n').unwrap() {
             ("ron", file) => {
@@ -20,6 +22,17 @@ fn follow(page: &str, edit: impl Fn(&str) -> String) -> Result<(), String> {
                 let built_in = fs::read_to_string(repository().join(name.replace("mine/", "models/"))).unwrap();
                 assert_eq!(file, built_in, "{page} has drifted from the built-in file");
                 fs::write(folder.path().join(name), edit(file)).unwrap();
+            }
+            // The server takes a free port, and not the page's.
+            ("sh", line) if line.starts_with("sinter serve") => {
+                let args = Vec::from_iter(line.split_whitespace().skip(1).chain(["--port", "0"]));
+                server = Some(serve_as(command(SINTER, &args).current_dir(folder.path())));
+            }
+            ("sh", line) if line.starts_with("curl") => {
+                let route = line.split_once(":1919").unwrap().1.split(' ').next().unwrap();
+                let body = line.rsplit('\'').nth(1).unwrap();
+                let reply = server.as_ref().unwrap().1(&format!("POST {route}"), body.into());
+                assert!(reply["usage"]["completion_tokens"].as_u64() > Some(0), "{reply}");
             }
             ("sh", script) => {
                 let run =

@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use sinter_codegen::{Layout, Program, Static};
 use sinter_device::{Device, HostMemory};
 use sinter_ir::{Data, MatrixId, ParamId};
+use sinter_progress::Progress;
 use sinter_weights::Model;
 
 use super::plan::{ALIGN, belongs_on_host, static_bytes};
@@ -199,7 +200,9 @@ fn fill_targets(device: &dyn Device, model: &Model, mut jobs: Vec<(&Piece, Targe
         originals.iter().map(|(piece, _)| piece.bytes).filter(|&bytes| bytes <= STAGING_BYTES).max().unwrap_or(0);
     let idle_buffers = Mutex::new(Vec::<HostMemory>::new());
     let idle_buffers = || idle_buffers.lock().unwrap_or_else(PoisonError::into_inner);
-    originals.iter_mut().par_bridge().try_for_each(|(piece, target)| match *target {
+    let progress = Progress::bytes("loading the weights", originals.iter().map(|(piece, _)| piece.bytes as u64).sum());
+    let counted = originals.iter_mut().inspect(|(piece, _)| progress.advance(piece.bytes as u64));
+    counted.par_bridge().try_for_each(|(piece, target)| match *target {
         Target::Host(ref mut bytes) => piece.content.fill(model, bytes),
         Target::Device(address) => {
             // Near a limit on pinning, there may be no buffer to be had.

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
 use super::prefix_tree::Key;
 use crate::sampling;
@@ -52,9 +51,7 @@ pub(super) struct Job {
     matched_tokens: usize,
     /// The executor's counts when it first ran.
     experts_before: Option<ExpertCounts>,
-    submitted: Instant,
-    queued: Option<Duration>,
-    first_token: Option<Duration>,
+    has_started: bool,
 }
 
 impl Job {
@@ -98,9 +95,7 @@ impl Job {
             outcome: None,
             reply_branch: None,
             cached_tokens: 0,
-            submitted: Instant::now(),
-            queued: None,
-            first_token: None,
+            has_started: false,
         }
     }
 
@@ -146,12 +141,12 @@ impl Job {
         (self.computed, self.absorbed) = (computed, computed.saturating_sub(1));
         executor.show_images(self.sequence, &self.request.images);
         self.executor_steers = executor.steer(self.sequence, &self.steering)?;
-        if self.queued.is_some() {
+        if self.has_started {
             self.cached_tokens = self.cached_tokens.min(computed);
             return Ok(false);
         }
         (self.cached_tokens, self.matched_tokens) = (computed, matched);
-        (self.queued, self.experts_before) = (Some(self.submitted.elapsed()), executor.expert_counts()?);
+        (self.has_started, self.experts_before) = (true, executor.expert_counts()?);
         let points = &mut self.request.snapshot_at;
         let next = points.partition_point(|&point| point <= matched);
         if matched >= points[..next].last().map_or(computed, |&before| before.max(computed)) + MIN_BRANCH_TOKENS {
@@ -297,7 +292,6 @@ impl Job {
     }
 
     fn push(&mut self, token: u32, logprobs: Option<Logprobs>, context_tokens: usize) -> Result<(), String> {
-        self.first_token.get_or_insert(self.submitted.elapsed());
         self.tokens.push(token);
         if self.tokens.len() >= self.prompt_tokens + MIN_SNAPSHOT_TOKENS && self.request.snapshot_after.contains(&token)
         {
@@ -331,7 +325,6 @@ impl Job {
             let (hits, misses) = (now.hits - before.hits, now.misses - before.misses);
             (hits + misses > 0).then(|| hits as f64 / (hits + misses) as f64)
         });
-        let total = self.submitted.elapsed();
         let event = match self.outcome.take().unwrap_or(Ok(FinishReason::Cancelled)) {
             Err(cause) => Event::Failed(cause),
             Ok(reason) => Event::Finished(Finish {
@@ -343,9 +336,6 @@ impl Job {
                 accepted_tokens: self.accepted_tokens,
                 expert_hit_rate,
                 completion_tokens: self.tokens.len() - self.prompt_tokens,
-                queued: self.queued.unwrap_or(total),
-                first_token: self.first_token,
-                total,
             }),
         };
         self.send(event);

@@ -46,7 +46,7 @@ fn read_tool(tool: &Fields) -> Result<Tool, ApiError> {
     if let Some(other) = tool.text("type")?.filter(|kind| *kind != "function") {
         return Err(tool.unexpected("type", other, "function"));
     }
-    let strict = check_tool(&tool.object("function")?.ok_or_else(|| tool.missing("function"))?, "parameters")?;
+    let strict = check_tool(&tool.required_object("function")?, "parameters")?;
     Ok(Tool { definition: Value::Object(tool.map.clone()), strict })
 }
 
@@ -59,7 +59,7 @@ fn read_message(message: &Fields) -> Result<Message, ApiError> {
     }
     refuse(message, "function_call", &[])?;
     let read_call = |call: &Fields| {
-        let function = call.object("function")?.ok_or_else(|| call.missing("function"))?;
+        let function = call.required_object("function")?;
         Ok(Call::new(call.text("id")?, function.required_text("name")?, function.get("arguments")))
     };
     Ok(Message {

@@ -1,5 +1,8 @@
 //! Who may call: the API key, and the origins of web pages.
 
+use std::net::IpAddr;
+
+use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 
 use super::ServerOptions;
@@ -35,9 +38,15 @@ fn same_secret(given: &str, key: &str) -> bool {
     given.len() == key.len() && differences == 0
 }
 
+/// Any site can point its own name at loopback, and its pages would then pass for the server's.
+fn names_loopback(authority: &str) -> bool {
+    let Ok(authority) = authority.parse::<Authority>() else { return false };
+    authority.host() == "localhost" || authority.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+}
+
 /// The headers that let a listed origin read the response. Other origins are refused outright, because a browser
 /// sends a plain POST from any page without asking first.
-pub fn cors_headers(options: &ServerOptions, request: &HeaderMap) -> Result<HeaderMap, ApiError> {
+pub fn cors_headers(options: &ServerOptions, is_loopback: bool, request: &HeaderMap) -> Result<HeaderMap, ApiError> {
     let mut headers = HeaderMap::new();
     let Some(origin) = request.get(header::ORIGIN) else { return Ok(headers) };
     if options.cors_origins.iter().any(|listed| listed == "*" || origin == listed) {
@@ -50,9 +59,29 @@ pub fn cors_headers(options: &ServerOptions, request: &HeaderMap) -> Result<Head
         return Ok(headers);
     }
     let origin = origin.to_str().unwrap_or_default();
-    if origin.split_once("://").is_some_and(|(_, host)| request.get(header::HOST).is_some_and(|own| own == host)) {
+    let own_host = origin.split_once("://").map(|(_, host)| host);
+    let own_host = own_host.filter(|host| request.get(header::HOST).is_some_and(|own| own == host));
+    if own_host.is_some_and(|host| !is_loopback || options.api_key.is_some() || names_loopback(host)) {
         return Ok(headers);
     }
     let message = format!("pages from {} may not call this server; allow them with --cors-origins", quoted(origin));
     Err(ApiError::new(StatusCode::FORBIDDEN, message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_foreign_name_for_loopback_is_not_the_servers_own_origin() {
+        let admits = |host: &str, is_loopback, api_key: Option<&str>| {
+            let headers = [(header::HOST, host.to_owned()), (header::ORIGIN, format!("http://{host}"))];
+            let headers = HeaderMap::from_iter(headers.map(|(name, value)| (name, value.parse().unwrap())));
+            let options = ServerOptions { api_key: api_key.map(Into::into), ..ServerOptions::default() };
+            cors_headers(&options, is_loopback, &headers).is_ok()
+        };
+        assert!(["localhost:1919", "127.0.0.1:1919", "[::1]:1919"].iter().all(|host| admits(host, true, None)));
+        assert!(!admits("other.test:1919", true, None) && !admits("localhost.other.test", true, None));
+        assert!(admits("machine.test:1919", false, None) && admits("proxy.test", true, Some("key")));
+    }
 }

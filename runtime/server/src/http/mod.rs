@@ -73,6 +73,7 @@ struct State {
     engine: OnceLock<Engine>,
     started: Instant,
     created: u64,
+    is_loopback: bool,
     preparing: Arc<Semaphore>,
     /// Large bodies take turns among themselves, and leave the others alone.
     preparing_large: Arc<Semaphore>,
@@ -83,7 +84,7 @@ struct State {
 
 /// Stops a server from another thread, as an interrupt does.
 #[derive(Clone)]
-pub struct Stopper(watch::Sender<bool>);
+pub(crate) struct Stopper(watch::Sender<bool>);
 
 impl Stopper {
     pub fn stop(&self) {
@@ -122,6 +123,7 @@ impl Server {
             options: options.clone(),
             engine: OnceLock::new(),
             started: Instant::now(),
+            is_loopback: address.ip().is_loopback(),
             created: ids::unix_seconds(),
             preparing: Arc::new(Semaphore::new(PREPARING_REQUESTS)),
             preparing_large: Arc::new(Semaphore::new(1)),
@@ -141,19 +143,23 @@ impl Server {
         Ok(Server { state, address, stopper, runtime, open })
     }
 
-    pub fn address(&self) -> SocketAddr {
+    #[cfg(test)]
+    pub(crate) fn address(&self) -> SocketAddr {
         self.address
     }
 
-    pub fn stopper(&self) -> Stopper {
+    pub(crate) fn stopper(&self) -> Stopper {
         self.stopper.clone()
     }
 
-    /// Logs `API server is ready`, and blocks until SIGINT, SIGTERM or a `Stopper`. The engine's failure is an error.
+    /// Logs `API server is ready`, and blocks until SIGINT or SIGTERM. The engine's failure is an error.
     ///
     /// On stopping, the port closes and running requests get `shutdown_grace` to finish; a second signal ends it. A
     /// third does not wait for the engine's step.
     pub fn serve(self, engine: Engine) -> Result<(), ServerError> {
+        if let Health::Failed(cause) = engine.health() {
+            return Err(ServerError(format!("the engine cannot start: {cause}")));
+        }
         self.state.served.model.attach(&engine);
         self.state.engine.get_or_init(|| engine.clone());
         self.runtime.block_on(async {
@@ -174,7 +180,10 @@ impl Server {
             }
             // The engine first ends its step, which may be long.
             let (sender, has_ended) = oneshot::channel();
-            let end = move || sender.send(engine.shutdown());
+            let end = move || {
+                engine.shutdown();
+                sender.send(())
+            };
             std::thread::Builder::new().spawn(end).map_err(|error| ServerError(format!("cannot stop: {error}")))?;
             tokio::select! {
                 () = signals.next() => {}

@@ -59,7 +59,7 @@ fn route(path: &str) -> Option<Route> {
 
 pub async fn answer(state: Arc<State>, request: Request) -> Response {
     let path = request.uri().path().to_owned();
-    let (cors, outcome) = match access::cors_headers(&state.options, request.headers()) {
+    let (cors, outcome) = match access::cors_headers(&state.options, state.is_loopback, request.headers()) {
         Ok(cors) => (cors, dispatch(state, &path, request).await),
         Err(error) => (Default::default(), Err(error)),
     };

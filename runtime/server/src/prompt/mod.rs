@@ -30,7 +30,6 @@ use crate::error::{ApiError, ServerError};
 use crate::job::{Input, Sampling};
 use crate::output::{CALL_OPEN, CallSyntax, THINK_OPEN};
 
-const MAX_FILE_BYTES: u64 = 256 << 20;
 /// Tokenising takes many times a text's size in memory, so only images may fill the rest of a request.
 const MAX_TEXT_BYTES: usize = 8 << 20;
 /// About twice what prose and code take.
@@ -59,10 +58,10 @@ impl TextModel {
     /// Reads no weights. A checkpoint without a chat template opens, and serves only plain completions.
     pub fn open(folder: &Path) -> Result<TextModel, ServerError> {
         let damaged = |name: &str, cause: String| ServerError(format!("{}: {cause}", folder.join(name).display()));
-        let read = |name: &str| read_file(&folder.join(name)).map_err(|cause| damaged(name, cause));
-        let read_json = |name: &str| match read(name)? {
-            Some(text) => serde_json::from_str(&text).map(Value::Object).map_err(|bad| damaged(name, bad.to_string())),
-            None => Ok(Value::Object(Map::new())),
+        let read = |name: &str| sinter_checkpoint::read_string(&folder.join(name)).map_err(|bad| ServerError(bad.0));
+        let read_json = |name: &str| match sinter_checkpoint::read_json(&folder.join(name)) {
+            Ok(json) => Ok(json.unwrap_or(Value::Object(Map::new()))),
+            Err(bad) => Err(ServerError(bad.0)),
         };
         let tokenizer = (read("tokenizer.json")?.ok_or_else(|| "the file is missing".to_owned()))
             .and_then(|json| Tokenizer::parse(json.as_bytes()))
@@ -208,18 +207,6 @@ fn encode_within(
 
 fn no_template() -> ApiError {
     ApiError::invalid("this model has no chat template in chat_template.jinja or tokenizer_config.json")
-}
-
-fn read_file(path: &Path) -> Result<Option<String>, String> {
-    match path.metadata() {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-        Ok(metadata) if !metadata.is_file() => Err("it is not a regular file".into()),
-        Ok(metadata) if metadata.len() > MAX_FILE_BYTES => Err(format!("it is over {} MiB", MAX_FILE_BYTES >> 20)),
-        _ => match std::fs::read_to_string(path).map_err(|error| error.to_string())? {
-            text if text.starts_with("version https://git-lfs") => Err("it is a Git LFS pointer".into()),
-            text => Ok(Some(text)),
-        },
-    }
 }
 
 /// The field is one template, or a list of named ones.

@@ -13,7 +13,8 @@ use sinter_engine::{
 };
 use tempfile::TempDir;
 
-use crate::{Server, ServerError, ServerOptions, Stopper, TextModel};
+use crate::http::Stopper;
+use crate::{Server, ServerError, ServerOptions, TextModel};
 
 pub const CONTEXT_TOKENS: usize = 4096;
 pub const VOCABULARY: usize = 384;

@@ -230,7 +230,7 @@ fn damaged_files_are_named() {
     for (name, content, cause) in [
         ("tokenizer.json", "{\"model\": 3}", "line 1"),
         ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "LFS"),
-        ("tokenizer_config.json", "[]", "expected a map"),
+        ("tokenizer_config.json", "[]", "expected a JSON object"),
         ("generation_config.json", "{\"top_p\": 7}", "top_p"),
         ("chat_template.jinja", "\n{% if %}", "line 2"),
     ] {
@@ -241,6 +241,20 @@ fn damaged_files_are_named() {
     }
     let error = TextModel::open(tempfile::tempdir().unwrap().path()).err().unwrap().0;
     assert!(error.contains("tokenizer.json: the file is missing"), "{error}");
+}
+
+#[test]
+fn byte_order_marks_change_nothing_and_a_broken_link_is_not_taken_for_absence() {
+    let (folder, request) = (model_folder(), json!({"messages": [{"role": "user", "content": "Hi"}]}));
+    let plain = TextModel::open(folder.path()).unwrap();
+    for path in folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        std::fs::write(&path, format!("\u{feff}{}", std::fs::read_to_string(&path).unwrap())).unwrap();
+    }
+    let marked = TextModel::open(folder.path()).unwrap();
+    assert_eq!((tokens(&marked, &request), &marked.end_tokens), (tokens(&plain, &request), &plain.end_tokens));
+    let link = folder.path().join("generation_config.json");
+    std::fs::remove_file(&link).and_then(|()| std::os::unix::fs::symlink("deleted", &link)).unwrap();
+    assert!(TextModel::open(folder.path()).err().unwrap().0.contains("generation_config.json: the file is missing"));
 }
 
 #[test]

@@ -169,15 +169,13 @@ fn mlx_norms_lose_their_one_only_where_it_was_added() {
 }
 
 #[test]
-fn configs_give_context_and_stop_tokens_despite_a_byte_order_mark() {
+fn config_gives_the_context_despite_a_byte_order_mark() {
     let fixture = Fixture::new(&table("m", 1, 2), &[counting("m.weight", &[1, 2], 0)]);
-    let text_config = r#"{"max_position_embeddings": 77, "eos_token_id": 5}"#;
+    let text_config = r#"{"max_position_embeddings": 77}"#;
     fixture
         .write("config.json", format!("\u{feff}{{\"model_type\": \"tiny\",\r\n\"text_config\": {text_config}}}\r\n"));
-    fixture.write("generation_config.json", "\u{feff}{\"eos_token_id\": [9, 5]}");
-    let model = fixture.open();
-    assert_eq!((model.context_tokens, model.eos_tokens), (Some(77), vec![9, 5]));
-    fixture.write("generation_config.json", "{").assert_refused(&["generation_config.json", "invalid JSON"]);
+    assert_eq!(fixture.open().context_tokens, Some(77));
+    fixture.write("config.json", "{").assert_refused(&["config.json", "invalid JSON"]);
     std::fs::remove_file(fixture.dir.path().join("config.json")).unwrap();
     fixture.assert_refused(&["config.json", "missing"]);
 }

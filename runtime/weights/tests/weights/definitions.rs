@@ -37,7 +37,7 @@ fn schemes_that_disagree_about_the_same_tensors_are_ambiguous() {
 fn mistakes_point_at_their_place() {
     for (from, to, naming) in [
         ("version: 1,", "", ["schemes/mine.ron:", "version"]),
-        ("version: 1", "version: 2", ["schemes/mine.ron:2:", "expected version 1"]),
+        ("version: 1", "version: 2", ["schemes/mine.ron:2:", "version 2 needs a later release"]),
         ("\"u2\"", "\"u3\"", ["schemes/mine.ron:4:27", "expected e2m1"]),
         ("[1, 4]", "[1, group]", ["schemes/mine.ron:5:43", "unknown name `group`"]),
         ("q * s", "q * t", ["schemes/mine.ron:7:17", "`q`, `s`"]),
@@ -52,21 +52,4 @@ fn mistakes_point_at_their_place() {
             .write("models/dialects/mine.ron", DIALECT.replace(from, to))
             .assert_refused(&["dialects/mine.ron:", complaint]);
     }
-}
-
-#[test]
-fn examples_in_the_manual_work() {
-    let manual = std::fs::read_to_string(repository("docs/schemes.md")).unwrap();
-    let examples: Vec<&str> = manual.split("```ron").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
-    let [scheme, codec, dialect] = examples[..] else { panic!("expected three examples") };
-    let tensors = [
-        tensor("transformer.m.weight_packed", "U8", &[1, 32], &[0x22]),
-        tensor("transformer.m.weight_scale.usual", "U8", &[1], &[127]),
-        tensor("transformer.m.weight_scale.others", "U32", &[1], &[129, 1, 0, 0]),
-    ];
-    let fixture = Fixture::new(&table("m", 1, 64), &tensors);
-    let scheme = scheme.replace(r#"Tensor("weight_scale")"#, r#"Codec("weight_scale", "mine")"#);
-    fixture.write("models/schemes/mine.ron", scheme).write("models/schemes/codecs/mine.ron", codec);
-    fixture.write("models/dialects/mine.ron", dialect.replace("'mine'", "'tiny'"));
-    assert_eq!(weights(&fixture.open(), 0, 0), [[1.0; 32], [4.0; 32]].concat());
 }
