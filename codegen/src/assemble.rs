@@ -9,7 +9,7 @@ use crate::emitter::Emitter;
 use crate::resources::Resources;
 use crate::traffic::traffic;
 use crate::writer::{Emitted, Operand};
-use crate::{Arg, CompileError, CompileOptions, ExpertUse, Kernel, Launch, Region, Routine, Traffic};
+use crate::{Arg, CompileError, CompileOptions, Cut, ExpertUse, Kernel, Launch, LiveRows, Region, Routine, Traffic};
 
 pub(crate) struct Assembler<'a> {
     pub graph: &'a Graph,
@@ -21,7 +21,7 @@ pub(crate) struct Assembler<'a> {
 }
 
 /// The kernels of one launch of the plan. The last of them writes its buffers.
-struct Stages {
+struct Written {
     name: String,
     kernels: Vec<Emitted>,
     scratch_bytes: usize,
@@ -48,7 +48,7 @@ impl<'a> Assembler<'a> {
         let mut all = write_kernels(&mut emitter)?;
         if plan.phase != Phase::Prefill {
             let (kernels, scratch_bytes) = emitter.sample(plan.output).map_err(CompileError)?;
-            all.push(Stages {
+            all.push(Written {
                 name: "sample".into(),
                 kernels,
                 scratch_bytes,
@@ -59,38 +59,44 @@ impl<'a> Assembler<'a> {
         }
         let (commits, log_bytes) = (emitter.commit_kernels(), emitter.log_bytes);
         let batches_bytes = emitter.batches_bytes.next_multiple_of(256);
-        let arena = plan_memory(plan, rows, &all.iter().map(|stages| stages.scratch_bytes).collect::<Vec<_>>());
+        let arena = plan_memory(plan, rows, &all.iter().map(|written| written.scratch_bytes).collect::<Vec<_>>());
         let region = |buffer| region(plan, &arena, buffer);
         let feed = |&buffer| (buffer, self.resources.input(plan.buffer(buffer), rows));
         let fed: HashMap<BufferId, Arg> = plan.fed.iter().map(feed).collect();
         let log = |offset: usize| Arg::Arena(arena.bytes + batches_bytes + offset);
-        let mut launches = Vec::new();
-        for (stages, &scratch) in all.into_iter().zip(&arena.scratch_offsets) {
-            let count = stages.kernels.len();
-            for (number, kernel) in stages.kernels.into_iter().enumerate() {
+        let place = |buffer| fed.get(&buffer).copied().unwrap_or(Arg::Arena(region(buffer).offset));
+        let kernels_before = |launch: usize| all[..launch].iter().map(|written| written.kernels.len()).sum();
+        let live = |&buffer: &BufferId| LiveRows { place: place(buffer), row_bytes: region(buffer).row_bytes() };
+        let cuts = plan.cuts.iter();
+        let cuts =
+            cuts.map(|cut| Cut { launch: kernels_before(cut.launch), live: cut.live.iter().map(live).collect() });
+        let (cuts, mut launches) = (cuts.collect(), Vec::new());
+        for (written, &scratch) in all.into_iter().zip(&arena.scratch_offsets) {
+            let count = written.kernels.len();
+            for (number, kernel) in written.kernels.into_iter().enumerate() {
                 let arg = |operand: &Operand| match *operand {
-                    Operand::Buffer(buffer) => fed.get(&buffer).copied().unwrap_or(Arg::Arena(region(buffer).offset)),
+                    Operand::Buffer(buffer) => place(buffer),
                     Operand::Scratch => Arg::Arena(scratch),
                     Operand::Batches => Arg::Arena(arena.bytes),
                     Operand::Log(offset) => log(offset),
                     Operand::Fixed(arg) => arg,
                 };
                 let mut launch = Launch {
-                    name: format!("{} ({})", stages.name, kernel.label),
+                    name: format!("{} ({})", written.name, kernel.label),
                     grid: kernel.grid,
                     args: kernel.operands.iter().map(arg).collect(),
-                    kernel: self.intern(kernel).map_err(|why| CompileError(format!("{}: {why}", stages.name)))?,
+                    kernel: self.intern(kernel).map_err(|why| CompileError(format!("{}: {why}", written.name)))?,
                     writes: Vec::new(),
                     traffic: Traffic::default(),
                     experts: Vec::new(),
                 };
                 if number + 1 == count {
-                    launch.name.clone_from(&stages.name);
+                    launch.name.clone_from(&written.name);
                     launch.writes =
-                        stages.writes.iter().map(|&buffer| (plan.buffer(buffer).value, region(buffer))).collect();
-                    launch.traffic = stages.traffic;
+                        written.writes.iter().map(|&buffer| (plan.buffer(buffer).value, region(buffer))).collect();
+                    launch.traffic = written.traffic;
                     launch.experts =
-                        stages.experts.iter().map(|used| used.placed(|id| arg(&Operand::Buffer(id)))).collect();
+                        written.experts.iter().map(|used| used.placed(|id| arg(&Operand::Buffer(id)))).collect();
                 }
                 launches.push(launch);
             }
@@ -111,6 +117,9 @@ impl<'a> Assembler<'a> {
             input: plan.input.map(region),
             output: region(plan.output),
             exports: plan.exports.iter().copied().map(region).collect(),
+            cuts,
+            receives: Vec::new(),
+            sends: Vec::new(),
         };
         Ok((routine, commit))
     }
@@ -169,7 +178,7 @@ fn region(plan: &Plan, arena: &Arena, id: BufferId) -> Region {
     }
 }
 
-fn write_kernels(out: &mut Emitter) -> Result<Vec<Stages>, CompileError> {
+fn write_kernels(out: &mut Emitter) -> Result<Vec<Written>, CompileError> {
     let (plan, mut all) = (out.plan, Vec::new());
     // The routes that the last launch had waited for before it let the next one start, and the last whose experts
     // were fetched. Fetching for another route may evict them.
@@ -186,22 +195,22 @@ fn write_kernels(out: &mut Emitter) -> Result<Vec<Stages>, CompileError> {
                 Ok((replay.into_iter().chain(out.matmul_kernels(segments)).collect(), 0))
             }
             Work::Matmul(segments) => {
-                let mut stages = (Vec::new(), 0);
+                let mut kernels = Vec::new();
                 let route = segments.iter().find_map(|segment| segment.route);
                 let replay = route.filter(|&route| out.options.replay_routing && replayed.insert(route));
                 if let Some(new) = route.filter(|_| out.options.offload_experts && route != fetched) {
-                    (stages.0, fetched) = (out.fetch_kernels(segments, new, replay.is_some()), route);
+                    (kernels, fetched) = (out.fetch_kernels(segments, new, replay.is_some()), route);
                     settled.clear();
                 } else if let Some((value, buffer)) = replay {
-                    stages.0.push(out.replay_kernel(value, buffer));
+                    kernels.push(out.replay_kernel(value, buffer));
                     settled.clear();
                 }
                 routes.extend(segments.iter().filter_map(|segment| segment.route).map(|(_, buffer)| buffer));
                 routes.retain(|route| !settled.contains(route));
                 out.release_late = !routes.is_empty();
-                stages.0.push(out.matvec_kernel(segments, &launch.sections, &|route| settled.contains(&route)));
+                kernels.push(out.matvec_kernel(segments, &launch.sections, &|route| settled.contains(&route)));
                 out.release_late = false;
-                Ok(stages)
+                Ok((kernels, 0))
             }
             Work::DeltaStep { node, inputs, epilogue } if plan.long_spans => {
                 out.delta_span_kernel(*node, inputs, epilogue, &launch.sections).map(alone)
@@ -219,7 +228,7 @@ fn write_kernels(out: &mut Emitter) -> Result<Vec<Stages>, CompileError> {
         let written = written.and_then(|written| Ok((written, out.expert_uses(launch)?)));
         let ((kernels, scratch_bytes), experts) = written.map_err(|why| CompileError(format!("{name}: {why}")))?;
         let traffic = traffic(out.graph, out.resources, launch);
-        all.push(Stages { name, kernels, scratch_bytes, writes: launch.writes(), traffic, experts });
+        all.push(Written { name, kernels, scratch_bytes, writes: launch.writes(), traffic, experts });
     }
     Ok(all)
 }

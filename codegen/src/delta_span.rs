@@ -102,7 +102,9 @@ impl Emitter<'_, '_> {
     /// One launch serves all the states of one shape. Its rows are the spans.
     pub fn commit_kernels(&mut self) -> Vec<Emitted> {
         let logged = std::mem::take(&mut self.logged);
-        let groups = logged.chunk_by(|a, b| a.shape == b.shape).flat_map(|alike| alike.chunks(MOST_COMMITTED));
+        // Any two states may end up on different devices.
+        let most = if self.options.cut_layers { 1 } else { MOST_COMMITTED };
+        let groups = logged.chunk_by(|a, b| a.shape == b.shape).flat_map(|alike| alike.chunks(most));
         groups.map(|group| self.commit_kernel(group)).collect()
     }
 

@@ -174,9 +174,12 @@ impl Assembler<'_> {
         let first_static = self.resources.statics.len();
         let banks = self.resources.banks.split_off(first_bank);
         self.resources.statics.extend(banks.into_iter().map(Static::Experts));
-        for arg in routines.into_iter().flat_map(|routine| &mut routine.launches).flat_map(|launch| &mut launch.args) {
-            if let Arg::Bank(bank) = *arg {
-                *arg = Arg::Static(first_static + bank - first_bank);
+        for launch in routines.into_iter().flat_map(|routine| &mut routine.launches) {
+            launch.experts.clear();
+            for arg in &mut launch.args {
+                if let Arg::Bank(bank) = *arg {
+                    *arg = Arg::Static(first_static + bank - first_bank);
+                }
             }
         }
     }

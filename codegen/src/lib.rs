@@ -21,11 +21,12 @@ mod replay_route;
 mod resources;
 mod runs;
 mod section;
+mod stage;
 mod traffic;
 mod writer;
 
 use sinter_ir::{DRAFT_ENTRY, Graph, Weights};
-use sinter_lowering::{LowerOptions, LoweringError, OPTIONAL_PASSES, Phase, lower, lower_entry};
+use sinter_lowering::{LowerOptions, LoweringError, OPTIONAL_PASSES, Phase, cut_layers, lower, lower_entry};
 
 pub use drafting::{Drafting, HIDDEN_TOKENS, RoundArg, Verifying};
 pub use layout::Layout;
@@ -69,7 +70,10 @@ impl CompileOptions {
 /// Of the weights, it reads only their formats and the integers that index streamed tables.
 pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -> Result<Program, CompileError> {
     let resources = Resources::new(graph, weights, options)?;
-    let plans = lower(graph, weights, &options.lowering())?;
+    let mut plans = lower(graph, weights, &options.lowering())?;
+    if options.cut_layers {
+        cut_layers(graph, &mut plans);
+    }
     let mut assembler = Assembler {
         graph,
         weights,

@@ -36,6 +36,8 @@ pub struct CompileOptions {
     pub narrow_cache: bool,
     /// Routers still run, but experts are chosen by `Arg::RoutingTrace`.
     pub replay_routing: bool,
+    /// The program will be cut by `Program::stage`.
+    pub cut_layers: bool,
     /// Names from `sinter_lowering::OPTIONAL_PASSES`.
     pub disabled_passes: Vec<String>,
 }
@@ -90,6 +92,26 @@ pub struct Routine {
     pub output: Region,
     /// In the order of the graph's exports.
     pub exports: Vec<Region>,
+    /// With `CompileOptions::cut_layers`: one before each layer but the first.
+    pub cuts: Vec<Cut>,
+    /// In a stage: what it takes from the stage before, and what it leaves for the next.
+    pub receives: Vec<LiveRows>,
+    pub sends: Vec<LiveRows>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cut {
+    /// The first after the cut.
+    pub launch: usize,
+    pub live: Vec<LiveRows>,
+}
+
+/// `[row][row_bytes]`, which are written before a cut and read after it.
+#[derive(Clone, Copy, Debug)]
+pub struct LiveRows {
+    /// `Arg::Arena` or `Arg::Input`.
+    pub place: Arg,
+    pub row_bytes: usize,
 }
 
 /// `[row][row_bytes]` of `f32` or `i64`, which kernels only read. Equal `Input` nodes of several graphs share one.

@@ -268,6 +268,8 @@ pub struct Graph {
     pub exports: Vec<(String, ValueId)>,
     /// The model's other graphs, by name. All have the same `matrices` and `params`, so one `Weights` serves them.
     pub entries: Vec<(String, Graph)>,
+    /// The first node of each layer, which is one turn of an outermost `Repeat`.
+    pub layer_starts: Vec<ValueId>,
 }
 
 impl Graph {

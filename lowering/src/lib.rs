@@ -5,6 +5,7 @@
 //! `inline.rs` turns primitives into the scalar expressions that fill a skeleton's holes.
 
 mod commit_rings;
+mod cut_layers;
 mod dataflow;
 mod fuse_epilogues;
 mod fuse_primitives;
@@ -27,6 +28,7 @@ mod verify;
 
 use sinter_ir::{Graph, Op, ValueId, Weights};
 
+pub use cut_layers::cut_layers;
 pub use host_index::HostIndex;
 pub use index::{Atom, Index, Var};
 pub use interleave_operands::interleaved_position;

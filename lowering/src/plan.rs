@@ -268,6 +268,16 @@ pub struct Plan {
     pub fed: Vec<BufferId>,
     /// The graph's exports in `f32`, in its order. A plan that starts from `input` has none.
     pub exports: Vec<BufferId>,
+    /// Empty until `cut_layers` has run. Then there is one before each layer but the first.
+    pub cuts: Vec<Cut>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cut {
+    /// The first after the cut.
+    pub launch: usize,
+    /// What the later side needs of the earlier, including fed buffers.
+    pub live: Vec<BufferId>,
 }
 
 impl Plan {

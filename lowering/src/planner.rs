@@ -61,6 +61,7 @@ pub(crate) fn plan(
         output,
         fed,
         exports,
+        cuts: Vec::new(),
     }
 }
 

@@ -27,11 +27,12 @@ pub(super) struct Builder {
 pub(super) struct Results {
     pub output: ValueId,
     pub exports: Vec<(String, ValueId)>,
+    pub layer_starts: Vec<ValueId>,
 }
 
 fn empty_graph() -> Graph {
-    let (nodes, matrices, params, exports, entries) = Default::default();
-    Graph { nodes, matrices, params, output: ValueId(0), exports, entries }
+    let (nodes, matrices, params, exports, entries, layer_starts) = Default::default();
+    Graph { nodes, matrices, params, output: ValueId(0), exports, entries, layer_starts }
 }
 
 /// The old ids of the weights that are kept, each with its new one.
@@ -52,6 +53,10 @@ impl Builder {
             work: 0,
             path: String::new(),
         }
+    }
+
+    pub fn next_value(&self) -> ValueId {
+        ValueId(self.graph.nodes.len() as u32)
     }
 
     pub fn node(&self, value: ValueId) -> &Node {
@@ -189,7 +194,7 @@ impl Builder {
     }
 
     /// The nodes that the results need.
-    fn extract(&self, Results { output, exports }: Results, kept: &mut Kept) -> Graph {
+    fn extract(&self, Results { output, exports, layer_starts }: Results, kept: &mut Kept) -> Graph {
         let old = &self.graph;
         let mut graph = Graph { output, exports, ..empty_graph() };
         let mut live = vec![false; old.nodes.len()];
@@ -214,6 +219,9 @@ impl Builder {
             renamed[value.0 as usize] = ValueId(graph.nodes.len() as u32);
             graph.nodes.push(node);
         }
+        let kept_values = Vec::from_iter(old.values().filter(|value| live[value.0 as usize]));
+        let first_kept = |start| ValueId(kept_values.partition_point(|&value| value < start) as u32);
+        graph.layer_starts = layer_starts.into_iter().map(first_kept).collect();
         graph.output = renamed[output.0 as usize];
         graph.exports.iter_mut().for_each(|(_, value)| *value = renamed[value.0 as usize]);
         graph

@@ -107,6 +107,7 @@ struct Elaborator<'a> {
     entries: Vec<&'a str>,
     /// Those of the graph under way.
     exports: Vec<(String, ValueId)>,
+    layer_starts: Vec<ValueId>,
 }
 
 impl<'a> Elaborator<'a> {
@@ -137,7 +138,8 @@ impl<'a> Elaborator<'a> {
         if node.dtype != DType::F32 || node.shape.len() != 1 {
             return Err(Fault::new(result.at, format!("expected {expected}, found {}", type_of(node))));
         }
-        Ok(Results { output, exports: std::mem::take(&mut self.exports) })
+        let (exports, layer_starts) = (std::mem::take(&mut self.exports), std::mem::take(&mut self.layer_starts));
+        Ok(Results { output, exports, layer_starts })
     }
 }
 
@@ -146,9 +148,10 @@ pub(crate) fn elaborate<'a>(
     config: &'a Map<String, Json>,
     options: &ElaborateOptions,
 ) -> Outcome<'a, Graph> {
-    let (params, entries, exports) = Default::default();
+    let (params, entries, exports, layer_starts) = Default::default();
     let (layers, builder) = (options.layers, Builder::new());
-    let mut elaborator = Elaborator { definitions, config, layers, builder, params, depth: 0, entries, exports };
+    let mut elaborator =
+        Elaborator { definitions, config, layers, builder, params, depth: 0, entries, exports, layer_starts };
     for &(condition, message) in &definitions.requires {
         if !elaborator.holds(Text(condition))? {
             return Err(Fault::new(condition, format!("this config is not supported: {}", message.0)));

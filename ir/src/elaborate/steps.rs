@@ -95,11 +95,15 @@ impl<'a> Elaborator<'a> {
                     return Err(Fault::new(times.0, format!("expected at most {MAX_REPEATS} repeats, found {count}")));
                 }
                 let mut carry = this.text(*carry, locals)?;
+                let mut layer_starts = std::mem::take(&mut this.layer_starts);
                 for index in 0..count {
+                    layer_starts.push(this.builder.next_value());
                     let inner = place.enter(&at.0.replace("{i}", &index.to_string()), at.0)?;
                     let args = vec![carry, this.int_value(index as i64, times.0)?];
                     carry = this.call_block(*block, args, &inner)?;
                 }
+                // This forgets the turns of any `Repeat` within.
+                this.layer_starts = layer_starts;
                 Ok(carry)
             }
             Step::If { condition, then, otherwise } => {

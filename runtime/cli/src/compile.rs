@@ -72,6 +72,7 @@ pub fn run(flags: Flags) -> Result<bool> {
         stage_tables: plan.ple_backend == TableBackend::Disk,
         narrow_cache: plan.kv_cache_dtype,
         replay_routing: false,
+        cut_layers: false,
         disabled_passes: plan.no_pass.into_iter().filter(|name| name != DEPENDENT_LAUNCH).collect(),
     };
     let planning = Progress::waiting("planning");

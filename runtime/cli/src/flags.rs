@@ -140,6 +140,11 @@ const BACKENDS: &[(&str, TableBackend)] = &[("disk", TableBackend::Disk), ("pinn
 const DEVICES: &[(&str, Device)] =
     &[("auto", Device::Auto), ("cuda", Device::Cuda), ("cpu", Device::Cpu), ("emulator", Device::Emulator)];
 
+fn no_tensor_parallelism(size: &str) -> std::result::Result<usize, &'static str> {
+    let refusal = "Sinter has no tensor parallelism. To use several GPUs, split the layers among them with --gpu 0,1";
+    size.parse().ok().filter(|&size| size == 1).ok_or(refusal)
+}
+
 fn passes() -> PossibleValuesParser {
     PossibleValuesParser::new(OPTIONAL_PASSES.iter().copied().chain([DEPENDENT_LAUNCH]))
 }
@@ -150,6 +155,16 @@ pub struct EngineFlags {
     /// Where to run; auto takes the GPU if there is one
     #[arg(long, default_value = "auto", value_parser = one_of(DEVICES))]
     device: Device,
+    /// The GPU, by index or UUID; with several, as in 0,1, each runs some of the layers [default: 0]
+    #[arg(long, value_name = "GPU,...", value_delimiter = ',', value_parser = sinter_engine::gpu_index)]
+    gpu: Vec<usize>,
+    /// The layers on each GPU, as in 24,24 [default: chosen from each one's free memory]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = count(1, 1 << 16))]
+    layer_split: Vec<usize>,
+    /// Only 1, under other servers' names
+    #[arg(long = "tensor-parallel-size", aliases = ["tp-size", "tp"], value_name = "N", hide = true)]
+    #[arg(value_parser = no_tensor_parallelism)]
+    _tensor_parallel_size: Option<usize>,
     /// Threads for --device cpu, or for experts on the CPU [default: one for each core]
     #[arg(long, alias = "moe-cpu-threads", value_name = "N", value_parser = count(1, 1024))]
     cpu_threads: Option<usize>,
@@ -167,7 +182,7 @@ pub struct EngineFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Memory")]
 struct MemoryFlags {
-    /// Plan as if no more than this were free on the GPU, as in 24GiB
+    /// Plan as if no more than this were free on each GPU, as in 24GiB
     #[arg(long, value_name = "SIZE", value_parser = size)]
     vram_limit: Option<u64>,
     /// The most of the GPU's free memory to use, up to 1
@@ -223,6 +238,8 @@ impl EngineFlags {
     pub fn options(&self) -> EngineOptions {
         EngineOptions {
             device: self.device,
+            gpus: self.gpu.clone(),
+            layer_split: self.layer_split.clone(),
             chunk_tokens: self.plan.prefill_chunk,
             context_tokens: self.plan.max_context,
             moe_strategy: self.plan.moe_strategy,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use sinter_engine::{Device, EngineError, EngineOptions, Machine, PlanSummary, size};
+use sinter_engine::{Device, EngineError, EngineOptions, Machine, PlanSummary, StageSummary, size};
 use sinter_ir::{MatrixId, Op};
 use sinter_progress::Progress;
 use sinter_weights::Model;
@@ -18,9 +18,10 @@ const DESCRIBED_GPU: (u32, usize) = (120, 170);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Report")]
 pub struct Flags {
-    /// Plan for a GPU with this much free memory, as in 32GiB [default: this machine's]
-    #[arg(long, value_name = "SIZE", value_parser = flags::size)]
-    vram: Option<u64>,
+    /// Plan for a GPU with this much free memory, as in 32GiB, or for several, as in 24GiB,16GiB [default: this
+    /// machine's]
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',', value_parser = flags::size)]
+    vram: Vec<u64>,
     /// Plan for this much available host memory [default: this machine's]
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     ram: Option<u64>,
@@ -52,25 +53,37 @@ pub fn run(flags: Flags) -> Result<bool> {
     Ok(plan.1.inspect_err(|refusal| terminal::note(format_args!("error: {refusal}"))).is_ok())
 }
 
-fn plan(model: &Model, options: EngineOptions, flags: &Flags) -> Result<Plan> {
+fn plan(model: &Model, mut options: EngineOptions, flags: &Flags) -> Result<Plan> {
     let _planning = Progress::waiting("planning");
     let host_bytes = flags.ram.or_else(sinter_engine::available_host_bytes);
-    let machine = match (flags.vram, options.device) {
-        (Some(_), Device::Cpu) => return Err("--vram describes a GPU, but --device is cpu".into()),
-        (Some(device_bytes), _) => {
-            let (sm, multiprocessors) = DESCRIBED_GPU;
-            Some(Machine { name: "a GPU".into(), sm, multiprocessors, device_bytes, host_bytes })
-        }
-        (None, device) => sinter_engine::machine_for(device)?.map(|machine| Machine { host_bytes, ..machine }),
-    };
     let host = host_bytes.map_or(String::new(), |bytes| format!(", and {} of host memory", size(bytes)));
-    Ok(match machine {
-        Some(machine) => {
-            let machine = Machine { sm: options.older_sm.unwrap_or(machine.sm), ..machine };
-            (format!("{} with {} free{host}", machine.name, size(machine.device_bytes)), machine.plan(model, &options))
-        }
-        None => (format!("the CPU{host}"), sinter_engine::plan_for_cpu(model, &options, host_bytes)),
-    })
+    if options.gpus.is_empty() && flags.vram.len() > 1 {
+        options.gpus.extend(0..flags.vram.len());
+    }
+    let mut machines =
+        if flags.vram.is_empty() { sinter_engine::machines_for(&options)? } else { described(&flags.vram, &options)? };
+    if machines.is_empty() {
+        return Ok((format!("the CPU{host}"), sinter_engine::plan_for_cpu(model, &options, host_bytes)));
+    }
+    machines[0].host_bytes = host_bytes;
+    let is_new = |&stage: &usize| stage == 0 || !options.gpus[..stage].contains(&options.gpus[stage]);
+    let cards = (0..machines.len()).filter(is_new).map(|stage| &machines[stage]);
+    let cards = Vec::from_iter(cards.map(|card| format!("{} with {} free", card.name, size(card.device_bytes))));
+    Ok((cards.join(", ") + &host, sinter_engine::plan_for_gpus(model, &options, &machines)))
+}
+
+/// A machine for each stage. One size stands for every GPU, and several are by index.
+fn described(sizes: &[u64], options: &EngineOptions) -> Result<Vec<Machine>> {
+    if options.device == Device::Cpu {
+        return Err("--vram describes a GPU, but --device is cpu".into());
+    }
+    let (sm, multiprocessors) = (options.older_sm.unwrap_or(DESCRIBED_GPU.0), DESCRIBED_GPU.1);
+    let machine = |stage| {
+        let gpu = options.gpus.get(stage).copied().filter(|_| sizes.len() > 1).unwrap_or(0);
+        let &device_bytes = sizes.get(gpu).ok_or(format!("--vram has no size for GPU {gpu}"))?;
+        Ok(Machine { name: "a GPU".into(), sm, multiprocessors, device_bytes, host_bytes: None })
+    };
+    (0..options.gpus.len().max(1)).map(machine).collect()
 }
 
 /// The count of matrices and their bytes once loaded, by group and scheme.
@@ -98,6 +111,7 @@ fn architecture(model: &Model) -> Vec<(&'static str, usize)> {
     let counts = [
         ("parameters", weights.chain(graph.params.iter().map(|param| param.shape.iter().product())).sum()),
         ("vocabulary", graph.node(graph.output).elements()),
+        ("layers", graph.layer_starts.len()),
         ("trained_context", model.context_tokens.unwrap_or(0)),
         ("attention_layers", count(|op| matches!(op, Op::Attention { blocks: None, .. }))),
         ("sparse_attention_layers", count(|op| matches!(op, Op::Attention { blocks: Some(_), .. }))),
@@ -125,10 +139,11 @@ fn tables(model: &Model, (machine, plan): &Plan) -> String {
     }
     lines.extend(model.unbound_entries.iter().map(|(entry, reason)| format!("  `{entry}` cannot be used: {reason}")));
     lines.push(format!("\nPlan for {machine}"));
-    let Ok(PlanSummary { device, host, limits, experts, cache_slots, warnings, .. }) = plan else {
+    let Ok(PlanSummary { device, host, limits, experts, cache_slots, stages, warnings }) = plan else {
         return lines.join("\n") + "\n  The model cannot run.";
     };
     lines.extend((device.bytes() > 0).then(|| field("GPU memory", device.to_string())));
+    lines.extend(stages.iter().enumerate().map(|(number, stage)| field(&format!("stage {number}"), stage.to_string())));
     lines.push(field("host memory", host.to_string()));
     lines.extend(cache_slots.map(|slots| field("expert slots", format!("{slots} for {experts} experts"))));
     let all_tokens = limits.pages * limits.page_tokens;
@@ -146,6 +161,14 @@ fn as_json(model: &Model, (machine, plan): &Plan) -> Value {
     let skipped = inventory.skipped.iter();
     let skipped =
         skipped.map(|(pattern, tally)| json!({"pattern": pattern, "tensors": tally.tensors, "bytes": tally.bytes}));
+    let stage = |stage: &StageSummary| {
+        json!({
+            "gpu": stage.gpu,
+            "layers": stage.layers.len(),
+            "device_bytes": Value::from_iter(stage.device.0.iter().copied()),
+            "expert_slots": stage.cache_slots,
+        })
+    };
     let summary = |plan: &PlanSummary| {
         json!({
             "device_bytes": Value::from_iter(plan.device.0.iter().copied()),
@@ -154,6 +177,7 @@ fn as_json(model: &Model, (machine, plan): &Plan) -> Value {
             "context_tokens": plan.limits.context_tokens,
             "capacity_tokens": plan.limits.pages * plan.limits.page_tokens,
             "chunk_tokens": plan.limits.chunk_tokens,
+            "stages": Value::from_iter(plan.stages.iter().map(stage)),
             "slow_fallbacks": plan.warnings,
         })
     };

@@ -99,7 +99,15 @@ pub fn plan_for_cpu(
         ("pages", footprint.page_bytes * pages as u64),
         ("state", footprint.sequence_bytes * options.sequences as u64),
     ]);
-    Ok(PlanSummary { device: Parts::default(), host, limits, experts: 0, cache_slots: None, warnings: Vec::new() })
+    Ok(PlanSummary {
+        device: Parts::default(),
+        host,
+        limits,
+        experts: 0,
+        cache_slots: None,
+        stages: Vec::new(),
+        warnings: Vec::new(),
+    })
 }
 
 impl CpuExecutor {
@@ -160,6 +168,10 @@ impl CpuExecutor {
 impl Executor for CpuExecutor {
     fn limits(&self) -> Limits {
         self.limits
+    }
+
+    fn is_sound(&mut self) -> bool {
+        true
     }
 
     fn plan(&self) -> Option<PlanSummary> {

@@ -110,6 +110,12 @@ pub trait Executor: Send {
     /// Runs either one span of any length or several spans of one token, and draws the token that follows each.
     fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError>;
 
+    /// Offers a span of several chunks, so that the executor may work on more than one at a time. If it returns true,
+    /// the next steps must be exactly those chunks. Until the last, only `logits` and `Drafter::absorb` see valid state.
+    fn overlap_chunks(&mut self, _span: &Span) -> bool {
+        false
+    }
+
     /// Sets what changes a sequence's logits before each draw, until the next call. An executor that returns false
     /// leaves that, and `allow`, to its caller.
     fn steer(&mut self, _sequence: usize, _steering: &Steering) -> Result<bool, EngineError> {
@@ -178,8 +184,8 @@ pub trait Executor: Send {
         Err(EngineError("only generated kernels can replay a routing trace: use --device cuda".into()))
     }
 
-    /// Whether the last step failed only for want of a table's rows. That spoils its own sequences and no others.
-    fn lacked_rows(&self) -> bool {
+    /// After a failed step: whether it can go on. That step has then spoilt its own sequences and no others.
+    fn is_sound(&mut self) -> bool {
         false
     }
 

@@ -7,35 +7,48 @@ use sinter_progress::Progress;
 use sinter_weights::Model;
 
 use crate::cpu::CpuExecutor;
-use crate::gpu::GpuExecutor;
 use crate::{Device, EngineError, EngineOptions, Executor, Machine};
 
+type Devices = Vec<Box<dyn sinter_device::Device>>;
+
 pub fn load(model: &Model, options: &EngineOptions) -> Result<Box<dyn Executor>, EngineError> {
-    options.validate()?;
-    match open(options.device, options.older_sm)? {
-        Some(device) => load_on(device, model, options),
-        None => Ok(Box::new(CpuExecutor::load(model, options)?)),
+    match open(options)? {
+        devices if devices.is_empty() => Ok(Box::new(CpuExecutor::load(model, options)?)),
+        devices => load_on_all(devices, model, options),
     }
 }
 
-/// What `load` would plan for, or `None` for the CPU.
-pub fn machine_for(device: Device) -> Result<Option<Machine>, EngineError> {
-    open(device, None)?.map(|device| Ok(Machine::with_device(device.info()?))).transpose()
+/// What `load` would plan for: a machine for each stage, or none for the CPU.
+pub fn machines_for(options: &EngineOptions) -> Result<Vec<Machine>, EngineError> {
+    Machine::with_devices(&open(options)?)
 }
 
-fn open(device: Device, older_sm: Option<u32>) -> Result<Option<Box<dyn sinter_device::Device>>, EngineError> {
-    match device {
-        Device::Cpu => Ok(None),
-        Device::Emulator => Ok(Some(Box::new(Emulator::new()))),
-        Device::Cuda | Device::Auto => match (Cuda::open(), older_sm) {
-            (Ok(cuda), Some(sm)) => Ok(Some(Box::new(cuda.posing_as(sm)?))),
-            (Ok(cuda), None) => Ok(Some(Box::new(cuda))),
-            (Err(error), _) if device == Device::Auto && !has_gpu() => {
+/// The index of a GPU, from that index or from the start of its UUID.
+pub fn gpu_index(name: &str) -> Result<usize, EngineError> {
+    match name.parse() {
+        Ok(index) => Ok(index),
+        Err(_) if name.starts_with("GPU-") => Ok(Cuda::index_of(name)?),
+        Err(_) => Err(EngineError("give an index from 0, or a UUID as `nvidia-smi -L` prints it".into())),
+    }
+}
+
+fn open(options: &EngineOptions) -> Result<Devices, EngineError> {
+    options.validate()?;
+    let gpus = if options.gpus.is_empty() { &[0][..] } else { &options.gpus };
+    let open_gpu = |&index: &usize| {
+        let cuda = Cuda::open_at(index)?;
+        Ok(Box::new(if let Some(sm) = options.older_sm { cuda.posing_as(sm)? } else { cuda }) as _)
+    };
+    match options.device {
+        Device::Cpu => Ok(Vec::new()),
+        Device::Emulator => Ok(gpus.iter().map(|_| Box::new(Emulator::new()) as _).collect()),
+        device => gpus.iter().map(open_gpu).collect::<Result<_, EngineError>>().or_else(|error| {
+            if device == Device::Auto && options.gpus.is_empty() && !has_gpu() {
                 tracing::info!("running on the CPU, as there is no GPU: {error}");
-                Ok(None)
+                return Ok(Vec::new());
             }
-            (Err(error), _) => Err(EngineError(format!("cannot use the GPU: {error}; --device cpu runs without it"))),
-        },
+            Err(EngineError(format!("cannot use the GPU: {error}; --device cpu runs without it")))
+        }),
     }
 }
 
@@ -46,8 +59,12 @@ pub fn load_on(
     options: &EngineOptions,
 ) -> Result<Box<dyn Executor>, EngineError> {
     options.validate()?;
+    load_on_all(vec![device], model, options)
+}
+
+fn load_on_all(devices: Devices, model: &Model, options: &EngineOptions) -> Result<Box<dyn Executor>, EngineError> {
     let _loading = Progress::waiting("loading the model");
-    Ok(Box::new(GpuExecutor::load(device, model, options)?))
+    crate::gpu::load(devices, model, options)
 }
 
 /// Whether the system offers this process an NVIDIA GPU, whether or not its driver works.

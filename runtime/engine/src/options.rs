@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use crate::{EngineError, RoutingTrace};
 
+const MOST_STAGES: usize = 16;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
     /// The GPU if there is one, and otherwise the CPU. A GPU that cannot be used is an error.
@@ -49,6 +51,10 @@ pub enum TableBackend {
 #[derive(Clone, Debug, PartialEq)]
 pub struct EngineOptions {
     pub device: Device,
+    /// The GPU of each stage, by index. Stages may share one. Empty means the first GPU, if there is any.
+    pub gpus: Vec<usize>,
+    /// The layers of each stage. If it is empty, they follow from each GPU's free memory.
+    pub layer_split: Vec<usize>,
     /// Requests that run together: 1 to 8.
     pub sequences: usize,
     pub chunk_tokens: Option<usize>,
@@ -59,7 +65,7 @@ pub struct EngineOptions {
     /// Of all the experts.
     pub moe_cache_share: Option<f64>,
     pub moe_cache_bytes: Option<u64>,
-    /// The GPU's plan takes no more than this to be free.
+    /// The plan takes no more than this to be free on each GPU.
     pub device_bytes: Option<u64>,
     /// The most of the GPU's free memory that the plan may use.
     pub device_share: Option<f64>,
@@ -95,6 +101,8 @@ impl Default for EngineOptions {
     fn default() -> EngineOptions {
         EngineOptions {
             device: Device::Auto,
+            gpus: Vec::new(),
+            layer_split: Vec::new(),
             sequences: 4,
             chunk_tokens: None,
             context_tokens: None,
@@ -145,7 +153,21 @@ impl EngineOptions {
                 return Err(EngineError(format!("{flag} must be above 0 and at most 1, not {share}")));
             }
         }
-        Ok(())
+        let (stages, counts) = (self.gpus.len(), self.layer_split.len());
+        let problem = if stages > MOST_STAGES {
+            format!("--gpu takes at most {MOST_STAGES} GPUs, not {stages}")
+        } else if stages > 0 && self.device == Device::Cpu {
+            "--gpu names a GPU, but --device is cpu".into()
+        } else if counts > 0 && counts != stages.max(1) {
+            format!("--layer-split needs one count for each GPU of --gpu: it has {counts}, and --gpu has {stages}")
+        } else if self.layer_split.contains(&0) {
+            "--layer-split must give each GPU at least one layer. Leave an idle one out of --gpu".into()
+        } else if stages > 1 && self.routing_record.is_some() {
+            "--record-routing works on one GPU only".into()
+        } else {
+            return Ok(());
+        };
+        Err(EngineError(problem))
     }
 
     /// The flag that fixes the size of the expert cache, if one does.

@@ -8,6 +8,7 @@ mod fixtures;
 mod images;
 mod interpreter;
 mod kernels;
+mod layer_split;
 mod lowering;
 mod models;
 mod offload;

@@ -84,6 +84,29 @@ fn asking_for_an_absent_gpu_never_falls_back() {
 }
 
 #[test]
+fn tensor_parallelism_and_bad_layer_splits_are_refused() {
+    let model = golden("qwen3.6-bf16");
+    let cases: [(&[&str], &str); 10] = [
+        (&["--tp-size", "2"], "no tensor parallelism"),
+        (&["--tensor-parallel-size", "4"], "--gpu 0,1"),
+        (&["--tp-size", "1", "--gpu", "0,1"], "cannot use the GPU"),
+        (&["--gpu", "first"], "give an index"),
+        (&["--gpu", "0", "--device", "cpu"], "--device is cpu"),
+        (&["--layer-split", "2,2"], "one count for each GPU"),
+        (&["--gpu", "0,1", "--layer-split", "4,0"], "--layer-split"),
+        (&["--gpu", "0,1", "--layer-split", "2,3", "--device", "emulator"], "adds up to 5 layers, but the model has 4"),
+        (&["--gpu", "0,1,2,3,4", "--device", "emulator"], "each needs a layer"),
+        (&["--gpu", "0,1", "--record-routing", "unwritten.npy"], "one GPU only"),
+    ];
+    for (flags, words) in cases {
+        fail(SINTER, &[&["chat", "--model", &model], flags].concat(), words);
+    }
+    fail(SINTER, &["inspect", "--model", &model, "--gpu", "0,2", "--vram", "1G,1G"], "no size for GPU 2");
+    let plan = succeed(SINTER, &["inspect", "--model", &model, "--vram", "1G,1G", "--layer-split", "1,3"]).out;
+    assert!(plan.contains("layers 0-0 on GPU 0") && plan.contains("layers 1-3 on GPU 1"), "{plan}");
+}
+
+#[test]
 fn taken_port_fails_before_the_weights_load() {
     let holder = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = holder.local_addr().unwrap().port().to_string();

@@ -104,8 +104,16 @@ impl Fixture {
         }
         let width = parts.iter().map(|part| self.nodes[part.0 as usize].elements()).sum();
         let output = self.float(Op::Concat { parts, axis: 0 }, &[width]);
-        let (params, exports, entries) = Default::default();
-        Graph { nodes: self.nodes.clone(), matrices: self.matrices.clone(), params, output, exports, entries }
+        let (params, exports, entries, layer_starts) = Default::default();
+        Graph {
+            nodes: self.nodes.clone(),
+            matrices: self.matrices.clone(),
+            params,
+            output,
+            exports,
+            entries,
+            layer_starts,
+        }
     }
 
     pub fn machine(&self, graph: &Graph, isa: Isa) -> Machine {

@@ -25,7 +25,43 @@ pub fn exclude_captures() -> MutexGuard<'static, ()> {
     LOCK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The primary context of the first visible GPU.
+/// Returns its major version, and the visible GPUs.
+fn start_driver() -> Result<(u32, Vec<sys::CUdevice>)> {
+    let (mut version, mut count) = (0, 0);
+    // SAFETY: the library and its version are checked before anything else is called, on valid pointers.
+    unsafe {
+        if !sys::is_culib_present() {
+            return Err(DeviceError("there is no NVIDIA driver: libcuda.so.1 was not found".into()));
+        }
+        check(sys::cuInit(0), "starting the driver")?;
+        check(sys::cuDriverGetVersion(&mut version), "asking for the driver's version")?;
+        if version < OLDEST_DRIVER {
+            let name = |version: i32| format!("{}.{}", version / 1000, version % 1000 / 10);
+            let (found, needed) = (name(version), name(OLDEST_DRIVER));
+            return Err(DeviceError(format!("the NVIDIA driver offers CUDA {found}; update it to {needed} or later")));
+        }
+        check(sys::cuDeviceGetCount(&mut count), "counting the GPUs")?;
+        let mut devices = vec![0; count as usize];
+        for (device, index) in devices.iter_mut().zip(0..) {
+            check(sys::cuDeviceGet(device, index), "opening the GPU")?;
+        }
+        Ok((version as u32 / 1000, devices))
+    }
+}
+
+/// Of the visible GPUs, as `nvidia-smi -L` prints them.
+pub fn uuids() -> Result<Vec<String>> {
+    let uuid = |device| {
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        // SAFETY: the driver has started, and the pointer is valid.
+        check(unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, device) }, "identifying the GPU")?;
+        let hex = format!("{:032x}", u128::from_be_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])));
+        Ok(format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]))
+    };
+    start_driver()?.1.into_iter().map(uuid).collect()
+}
+
+/// The primary context of one GPU.
 pub struct Context {
     device: sys::CUdevice,
     handle: sys::CUcontext,
@@ -38,26 +74,14 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    pub fn open() -> Result<Context> {
-        let (mut version, mut device, mut handle) = (0, 0, null_mut());
-        // SAFETY: the library and its version are checked before anything else is called, on valid pointers.
-        unsafe {
-            if !sys::is_culib_present() {
-                return Err(DeviceError("there is no NVIDIA driver: libcuda.so.1 was not found".into()));
-            }
-            check(sys::cuInit(0), "starting the driver")?;
-            check(sys::cuDriverGetVersion(&mut version), "asking for the driver's version")?;
-            if version < OLDEST_DRIVER {
-                let name = |version: i32| format!("{}.{}", version / 1000, version % 1000 / 10);
-                let (found, needed) = (name(version), name(OLDEST_DRIVER));
-                return Err(DeviceError(format!(
-                    "the NVIDIA driver offers CUDA {found}; update it to {needed} or later"
-                )));
-            }
-            check(sys::cuDeviceGet(&mut device, 0), "opening the GPU")?;
-            check(sys::cuDevicePrimaryCtxRetain(&mut handle, device), "creating a context")?;
-        }
-        Ok(Context { device, handle, driver_major: version as u32 / 1000 })
+    pub fn open(index: usize) -> Result<Context> {
+        let (driver_major, devices) = start_driver()?;
+        let (count, mut handle) = (devices.len(), null_mut());
+        let missing = || DeviceError(format!("there is no GPU {index}: the driver shows {count}, counted from 0"));
+        let device = *devices.get(index).ok_or_else(missing)?;
+        // SAFETY: the driver has started, and the pointer is valid.
+        check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut handle, device) }, "creating a context")?;
+        Ok(Context { device, handle, driver_major })
     }
 
     /// Makes the context current on the calling thread.

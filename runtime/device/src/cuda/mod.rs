@@ -27,7 +27,7 @@ const DEPENDENT_LAUNCH_SM: u32 = 90;
 const PAGE_BYTES: usize = 4 << 10;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
-/// The first GPU that `CUDA_VISIBLE_DEVICES` leaves visible.
+/// One GPU. Several may be open at once, and any thread may call any of them.
 pub struct Cuda {
     context: Arc<Context>,
     card_sm: u32,
@@ -53,9 +53,24 @@ struct Kernel {
 }
 
 impl Cuda {
-    /// Fails, saying why, if there is no driver or no GPU that can run the kernels. NVRTC is looked for later.
+    /// The first GPU.
     pub fn open() -> Result<Cuda> {
-        let context = Arc::new(Context::open()?);
+        Cuda::open_at(0)
+    }
+
+    /// The index of the one GPU whose UUID starts like this.
+    pub fn index_of(uuid: &str) -> Result<usize> {
+        let all = driver::uuids()?;
+        match Vec::from_iter((0..all.len()).filter(|&index| all[index].starts_with(uuid)))[..] {
+            [index] => Ok(index),
+            _ => Err(DeviceError(format!("it does not name one of the GPUs, which are {}", all.join(", ")))),
+        }
+    }
+
+    /// `index` counts those that `CUDA_VISIBLE_DEVICES` leaves visible. Fails, saying why, if there is no driver or the
+    /// GPU cannot run the kernels. NVRTC is looked for later.
+    pub fn open_at(index: usize) -> Result<Cuda> {
+        let context = Arc::new(Context::open(index)?);
         let sm = 10 * context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
             + context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         if sm < OLDEST_SM {
@@ -282,7 +297,9 @@ impl Device for Cuda {
         let registration = unsafe {
             let register = |handle: *mut *mut c_void| {
                 handle.write(pointer);
-                sys::cuMemHostRegister_v2(pointer, pinned_bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP)
+                // As it is portable, another GPU's `upload` reads it at full speed.
+                let flags = sys::CU_MEMHOSTREGISTER_DEVICEMAP | sys::CU_MEMHOSTREGISTER_PORTABLE;
+                sys::cuMemHostRegister_v2(pointer, pinned_bytes, flags)
             };
             let unregister = |pointer| {
                 sys::cuCtxSynchronize();

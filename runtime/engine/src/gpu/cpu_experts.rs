@@ -51,38 +51,47 @@ impl Seconds {
     }
 }
 
-/// The plan, with the share of the CPU settled by measuring this machine.
+/// The plan of each stage, with the share of the CPU settled by measuring that stage's link.
 pub fn plan_and_measure(
-    device: &dyn Device,
+    devices: &[Box<dyn Device>],
     model: &Model,
     options: &EngineOptions,
-    machine: &Machine,
-) -> Result<MemoryPlan, EngineError> {
-    let mut planned = plan(model, options, machine)?;
+    machines: &[Machine],
+) -> Result<Vec<MemoryPlan>, EngineError> {
+    let mut plans = plan(model, options, machines)?;
     let threads = options.cpu_threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-    let largest = planned.program.banks.iter().max_by_key(|bank| bank.expert_bytes);
-    let Some(bank) = largest.filter(|_| planned.cache.is_some()) else { return Ok(planned) };
+    let cached_banks = plans.iter().filter(|own| own.cache.is_some()).flat_map(|own| &own.program.banks);
+    let Some(bank) = cached_banks.max_by_key(|bank| bank.expert_bytes) else { return Ok(plans) };
     let measure = || {
-        let seconds = Seconds { fetch: time_fetch(device, bank)?, cpu: time_cpu(model, bank, threads)? };
-        let [fetch, cpu] = [seconds.fetch, seconds.cpu].map(|seconds| bank.expert_bytes as f64 / seconds / 1e9);
-        let isa = Isa::widest().name();
-        tracing::info!("experts cross PCIe at {fetch:.1} GB/s; {threads} threads with {isa} use them at {cpu:.1} GB/s");
-        Ok::<_, EngineError>(seconds)
-    };
-    let fetched_share = match options.moe_strategy {
-        MoeStrategy::Cpu => 0.0,
-        MoeStrategy::Hybrid => measure()?.fetched_share(),
-        MoeStrategy::Auto if options.device != crate::Device::Emulator => {
-            let Some(seconds) = measure().ok().filter(|seconds| seconds.cpu_pays()) else { return Ok(planned) };
-            let hybrid = plan(model, &EngineOptions { moe_strategy: MoeStrategy::Hybrid, ..options.clone() }, machine);
-            let Ok(hybrid) = hybrid else { return Ok(planned) };
-            planned = hybrid;
-            seconds.fetched_share()
+        let (cpu, mut all) = (time_cpu(model, bank, threads)?, Vec::new());
+        for device in devices {
+            let seconds = Seconds { fetch: time_fetch(&**device, bank)?, cpu };
+            let [fetch, cpu] = [seconds.fetch, seconds.cpu].map(|seconds| bank.expert_bytes as f64 / seconds / 1e9);
+            let isa = Isa::widest().name();
+            tracing::info!(
+                "experts cross PCIe at {fetch:.1} GB/s; {threads} threads with {isa} use them at {cpu:.1} GB/s"
+            );
+            all.push(seconds);
         }
-        _ => return Ok(planned),
+        Ok::<_, EngineError>(all)
     };
-    tracing::info!("the CPU computes {:.0}% of the experts that decoding misses", 100.0 * (1.0 - fetched_share));
-    Ok(MemoryPlan { cpu: Some(CpuPlan { threads, fetched_share }), ..planned })
+    let fetched_shares: Vec<f64> = match options.moe_strategy {
+        MoeStrategy::Cpu => vec![0.0; devices.len()],
+        MoeStrategy::Hybrid => measure()?.into_iter().map(Seconds::fetched_share).collect(),
+        MoeStrategy::Auto if options.device != crate::Device::Emulator => {
+            let Some(all) = measure().ok().filter(|all| all.iter().all(|own| own.cpu_pays())) else { return Ok(plans) };
+            let hybrid = plan(model, &EngineOptions { moe_strategy: MoeStrategy::Hybrid, ..options.clone() }, machines);
+            let Ok(hybrid) = hybrid else { return Ok(plans) };
+            plans = hybrid;
+            all.into_iter().map(Seconds::fetched_share).collect()
+        }
+        _ => return Ok(plans),
+    };
+    for (plan, fetched_share) in plans.iter_mut().zip(fetched_shares).filter(|(plan, _)| plan.cache.is_some()) {
+        tracing::info!("the CPU computes {:.0}% of the experts that decoding misses", 100.0 * (1.0 - fetched_share));
+        plan.cpu = Some(CpuPlan { threads, fetched_share });
+    }
+    Ok(plans)
 }
 
 fn time_fetch(device: &dyn Device, bank: &Bank) -> Result<f64, EngineError> {

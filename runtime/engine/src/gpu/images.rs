@@ -40,11 +40,14 @@ fn arena_offsets(program: &Program, tower: &Tower) -> [usize; 2] {
     [0, (output.offset + patches * output.row_bytes()).next_multiple_of(ALIGN)]
 }
 
-/// Sizes a compiled program's memory for the tower.
+/// Sizes a compiled program's memory for the tower, which only the first stage has.
 pub fn make_room(program: &mut Program, tower: &Tower) {
-    let ends = routines(program).into_iter().zip(arena_offsets(program, tower)).map(|(own, at)| at + own.arena_bytes);
-    program.prefill.arena_bytes = ends.fold(program.prefill.arena_bytes, usize::max);
-    program.inputs.iter_mut().filter(|input| input.name == PATCHES).for_each(|input| input.rows = 0);
+    if !program.entries.is_empty() {
+        let ends =
+            routines(program).into_iter().zip(arena_offsets(program, tower)).map(|(own, at)| at + own.arena_bytes);
+        program.prefill.arena_bytes = ends.fold(program.prefill.arena_bytes, usize::max);
+        program.inputs.iter_mut().filter(|input| input.name == PATCHES).for_each(|input| input.rows = 0);
+    }
 
     // A draft head's rows are not the text model's. It reads zeros, and so counts positions as if all were text.
     let (Some(layout), Some(drafting)) = (input(program, LAYOUT), &mut program.drafting) else { return };

@@ -11,6 +11,7 @@ use sinter_weights::Model;
 use super::arrivals::Arrivals;
 use super::cpu_experts::CpuExperts;
 use super::expert_cache::ExpertCache;
+use super::handover::outbox_bytes;
 use super::homes::Homes;
 use super::plan::{ALIGN, MemoryPlan};
 use super::routing::ReplayedRouting;
@@ -64,6 +65,8 @@ pub struct Memory {
     inputs: [Inputs; 2],
     /// The sampler writes straight to the host, which spares a copy.
     pub sampled: HostMemory,
+    /// What a stage leaves for the next.
+    pub outbox: Option<HostMemory>,
     pub arenas: Vec<u64>,
     /// That of `Program::other_prefill`. The longer prefill's arena is the end of the cache's pool.
     pub other_prefill_arena: Option<u64>,
@@ -100,7 +103,8 @@ impl Memory {
             (Mode::Verify, None) => Ok(0),
             _ => allocate(device, mode.routine(program).arena_bytes),
         };
-        let routing = options.routing_trace.as_ref().map(|trace| ReplayedRouting::new(device, trace, &program.banks));
+        let trace = options.routing_trace.as_ref().filter(|_| plan.summary.experts == 0 || !program.banks.is_empty());
+        let routing = trace.map(|trace| ReplayedRouting::new(device, trace, &program.banks, plan.first_bank));
         let most_rows = limits.chunk_tokens.max(DECODE_ROWS);
         let recorder = options.routing_record.as_ref();
         if recorder.is_some() && program.drafting.is_some() {
@@ -110,6 +114,8 @@ impl Memory {
             recorder.map(|path| RoutingRecorder::new(device, path, &program.banks, most_rows)).transpose()?;
         let cpu = plan.cpu.map(|cpu| CpuExperts::new(device, model, program, cpu.threads)).transpose()?;
         let (inputs, sampled) = ([inputs(most_rows)?, inputs(DECODE_ROWS)?], device.alloc_host(ALIGN as u64)?);
+        let outbox = Some(outbox_bytes(program) as u64).filter(|&bytes| bytes > 0);
+        let outbox = outbox.map(|bytes| device.alloc_host(bytes)).transpose()?;
         let mut homes = cache.map(|_| Homes::new(device, &program.banks, host.homes)).transpose()?;
         let mut memory = Memory {
             recorder,
@@ -124,6 +130,7 @@ impl Memory {
             fed: program.inputs.iter().map(|input| zeroed(input.rows * input.row_bytes)).collect::<Result<_, _>>()?,
             inputs,
             sampled,
+            outbox,
             arenas: Mode::ALL.iter().map(arena).collect::<Result<_, _>>()?,
             tickets: zeroed(4 * TICKETS)?,
             weights: place_weights(device, model, options, program, homes.as_mut().map(Homes::memories))?,

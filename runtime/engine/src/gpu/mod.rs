@@ -2,13 +2,14 @@
 //!
 //! `plan` decides what goes where, `upload` places the weights and `memory` turns launches into commands. A decode
 //! step is then replayed from the graphs of `legs`. `prefill` launches kernel by kernel, since its row count varies.
-//! Offloaded experts live in `homes`, behind `expert_cache`.
+//! Offloaded experts live in `homes`, behind `expert_cache`. With several GPUs, `split` runs an executor on each.
 
 mod arrivals;
 mod bandwidth;
 mod cpu_experts;
 mod drafting;
 mod expert_cache;
+mod handover;
 mod homes;
 mod images;
 mod legs;
@@ -18,6 +19,7 @@ mod plan;
 mod prefill;
 mod routing;
 mod routing_record;
+mod split;
 mod state;
 mod steering;
 mod step;
@@ -41,8 +43,9 @@ use self::images::ImageState;
 use self::legs::Leg;
 use self::memory::{Call, Memory, Mode, read_region};
 use self::pinned_store::PinnedStore;
-use self::plan::with_affordable_head;
-pub use self::plan::{Machine, Parts, PlanSummary, size};
+pub use self::plan::{Machine, Parts, PlanSummary, StageSummary, plan_for_gpus, size};
+use self::plan::{MemoryPlan, with_affordable_head};
+use self::split::SplitExecutor;
 use self::steering::SteeringTables;
 use self::step::{InputLayout, Row};
 use self::tables::TableReader;
@@ -61,6 +64,7 @@ impl From<DeviceError> for EngineError {
     }
 }
 
+/// Runs the whole model, or one stage of it.
 pub struct GpuExecutor {
     model: Model,
     program: Program,
@@ -74,7 +78,6 @@ pub struct GpuExecutor {
     page_table: Vec<u32>,
     last_mode: Mode,
     last_rows: Vec<Row>,
-    lacked_rows: bool,
     /// The rows of the last prefill whose logits are in the head's arena.
     head_rows: Range<usize>,
     steering: SteeringTables,
@@ -87,14 +90,32 @@ pub struct GpuExecutor {
     device: Arc<dyn Device>,
 }
 
+/// There is a device for each stage.
+pub fn load(
+    devices: Vec<Box<dyn Device>>,
+    model: &Model,
+    options: &EngineOptions,
+) -> Result<Box<dyn Executor>, EngineError> {
+    let (start, machines) = (Instant::now(), Machine::with_devices(&devices)?);
+    let model = &with_affordable_head(model, options, &machines);
+    let plans = cpu_experts::plan_and_measure(&devices, model, options, &machines)?;
+    let (summary, names) = (&plans[0].summary, Vec::from_iter(machines.iter().map(|machine| &*machine.name)));
+    tracing::info!("{}: {summary}; planned in {:.1?}", names.join(", "), start.elapsed());
+    summary.stages.iter().for_each(|stage| tracing::info!("{stage}"));
+    summary.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let stages = devices.into_iter().zip(plans).map(|(device, plan)| GpuExecutor::load(device, model, options, plan));
+    let mut stages = stages.collect::<Result<Vec<_>, _>>()?;
+    Ok(if stages.len() == 1 { Box::new(stages.remove(0)) } else { Box::new(SplitExecutor::new(stages)) })
+}
+
 impl GpuExecutor {
-    pub fn load(device: Box<dyn Device>, model: &Model, options: &EngineOptions) -> Result<GpuExecutor, EngineError> {
-        let (start, machine) = (Instant::now(), Machine::with_device(device.info()?));
-        let model = &with_affordable_head(model, options, &machine);
-        let plan = cpu_experts::plan_and_measure(&*device, model, options, &machine)?;
-        tracing::info!("{}: {}", machine.name, plan.summary);
-        plan.summary.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        let planned = start.elapsed();
+    fn load(
+        device: Box<dyn Device>,
+        model: &Model,
+        options: &EngineOptions,
+        plan: MemoryPlan,
+    ) -> Result<GpuExecutor, EngineError> {
+        let start = Instant::now();
         let source =
             |kernel: &sinter_codegen::Kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() };
         let kernels = device.compile(HEADERS, &plan.program.kernels.iter().map(source).collect::<Vec<_>>())?;
@@ -102,9 +123,8 @@ impl GpuExecutor {
         let memory = Memory::new(&*device, model, options, &plan)?;
         let tables = (!plan.program.staged.is_empty()).then(|| TableReader::holding(model, &plan.host.held_planes));
         tracing::info!(
-            "planned in {planned:.1?}, compiled {} kernels in {:.1?}, loaded the weights in {:.1?}",
+            "compiled {} kernels in {compiled:.1?}, loaded the weights in {:.1?}",
             kernels.len(),
-            compiled - planned,
             start.elapsed() - compiled,
         );
         let mut executor = GpuExecutor {
@@ -118,12 +138,11 @@ impl GpuExecutor {
             page_table: vec![0; plan.limits.sequences * plan.program.pages_per_sequence],
             last_mode: Mode::Single,
             last_rows: Vec::new(),
-            lacked_rows: false,
             head_rows: 0..0,
             head: Head::new(&*device, &plan.program, &memory.states, &plan.limits)?,
             detour: None,
+            tower: Tower::of(model, options, plan.limits.context_tokens)?.filter(|_| !plan.program.entries.is_empty()),
             program: plan.program,
-            tower: Tower::of(model, options, plan.limits.context_tokens)?,
             images: ImageState::default(),
             steering: SteeringTables::new(&*device, &plan.limits)?,
             memory,
@@ -180,8 +199,26 @@ impl GpuExecutor {
         let Some(tables) = &self.tables else { return Ok(()) };
         let layout = InputLayout::new(&self.model, &self.program.staged, rows);
         let read = tables.stage(&self.model, &self.program.staged, spans, &layout, self.memory.inputs_mut(mode));
-        self.lacked_rows = read.is_err();
         read.inspect_err(|_| self.last_rows.clear())
+    }
+
+    fn step_prepared(&mut self, spans: &[Span], mode: Mode, rows: usize) -> Result<Vec<u32>, EngineError> {
+        if mode == Mode::Prefill {
+            self.enqueue_prefill(spans, rows)?;
+            self.prepare_head(rows - 1..rows, spans[0].draw)?;
+            let last = Span { start: spans[0].tokens.len() - 1, ..spans[0] };
+            self.steering.encode(&*self.device, &[last], self.memory.inputs_mut(Mode::Head))?;
+            self.enqueue(&[], Mode::Head, 1)?;
+        } else {
+            self.steering.encode(&*self.device, spans, self.memory.inputs_mut(mode))?;
+            self.enqueue(spans, mode, rows)?;
+        }
+        self.device.synchronize()?;
+        self.memory.recorder.iter_mut().for_each(|recorder| recorder.append(rows));
+        Ok(self.memory.sampled.bytes().as_chunks().0[..spans.len()]
+            .iter()
+            .map(|&word| u32::from_le_bytes(word))
+            .collect())
     }
 
     /// Hands rows of the last prefill to the head, each as a span of its own.
@@ -213,22 +250,7 @@ impl Executor for GpuExecutor {
 
     fn step(&mut self, spans: &[Span]) -> Result<Vec<u32>, EngineError> {
         let (mode, rows) = self.prepare(spans)?;
-        if mode == Mode::Prefill {
-            self.enqueue_prefill(spans, rows)?;
-            self.prepare_head(rows - 1..rows, spans[0].draw)?;
-            let last = Span { start: spans[0].tokens.len() - 1, ..spans[0] };
-            self.steering.encode(&*self.device, &[last], self.memory.inputs_mut(Mode::Head))?;
-            self.enqueue(&[], Mode::Head, 1)?;
-        } else {
-            self.steering.encode(&*self.device, spans, self.memory.inputs_mut(mode))?;
-            self.enqueue(spans, mode, rows)?;
-        }
-        self.device.synchronize()?;
-        self.memory.recorder.iter_mut().for_each(|recorder| recorder.append(rows));
-        Ok(self.memory.sampled.bytes().as_chunks().0[..spans.len()]
-            .iter()
-            .map(|&word| u32::from_le_bytes(word))
-            .collect())
+        self.step_prepared(spans, mode, rows)
     }
 
     fn steer(&mut self, sequence: usize, steering: &Steering) -> Result<bool, EngineError> {
@@ -260,8 +282,7 @@ impl Executor for GpuExecutor {
     }
 
     fn open_store(&mut self, bytes: usize) -> Option<Box<dyn Store>> {
-        // Past the limit, a whole store in ordinary memory serves better than a sliver of a pinned one.
-        Some(Box::new(PinnedStore::open(self, Some(bytes).filter(|&bytes| bytes <= self.memory.spare_pinned_bytes)?)?))
+        PinnedStore::open(std::slice::from_ref(self), bytes)
     }
 
     fn host_room(&self) -> crate::HostRoom {
@@ -323,8 +344,8 @@ impl Executor for GpuExecutor {
         routing.seek(&*self.device, first_row)
     }
 
-    fn lacked_rows(&self) -> bool {
-        self.lacked_rows && self.device.synchronize().is_ok()
+    fn is_sound(&mut self) -> bool {
+        self.device.synchronize().is_ok()
     }
 
     fn expert_counts(&mut self) -> Result<Option<ExpertCounts>, EngineError> {

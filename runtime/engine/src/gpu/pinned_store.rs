@@ -1,4 +1,4 @@
-//! The prefix cache's store as one pinned allocation, so that its copies are queued like any other command.
+//! The prefix cache's store as one pinned allocation for each stage, so that its copies are queued like any other command.
 //!
 //! Each state has a part of its own, `[slot][bytes]`. Neighbouring pages in neighbouring slots then move in one copy.
 
@@ -14,6 +14,7 @@ use crate::{Direction, EngineError, Executor, Limits, Store, StoreSize};
 const MOST_POOLS: usize = 8;
 
 struct Part {
+    stage: usize,
     on_device: u64,
     on_host: u64,
     bytes: u64,
@@ -24,42 +25,51 @@ pub struct PinnedStore {
     limits: Limits,
     fixed: Vec<Part>,
     paged: Vec<Part>,
-    _memory: HostMemory,
-    device: Arc<dyn Device>,
+    /// By stage.
+    _memories: Vec<HostMemory>,
+    devices: Vec<Arc<dyn Device>>,
 }
 
 impl PinnedStore {
     /// Takes less if the system will not pin `bytes`, and gives `None` if that would hold nothing.
-    pub fn open(executor: &GpuExecutor, mut bytes: usize) -> Option<PinnedStore> {
-        let (mut snapshot_bytes, mut page_bytes) = (0, 0);
-        for state in &executor.program.states {
-            match *state {
-                State::PerSequence { bytes } => snapshot_bytes += bytes,
-                State::PerPage { bytes } => page_bytes += bytes,
-            }
-        }
-        let (size, memory) = loop {
-            let size = StoreSize::within(bytes, snapshot_bytes, page_bytes, MOST_POOLS * executor.limits.pages);
+    pub fn open(stages: &[GpuExecutor], mut bytes: usize) -> Option<Box<dyn Store>> {
+        // Past the limit, a whole store in ordinary memory serves better than a sliver of a pinned one.
+        let limits = stages.first().filter(|first| bytes <= first.memory.spare_pinned_bytes)?.limits;
+        let bytes_for = |stage: &GpuExecutor, snapshots: usize, pages: usize| {
+            let each = stage.program.states.iter().map(|state| match *state {
+                State::PerSequence { bytes } => snapshots * bytes,
+                State::PerPage { bytes } => pages * bytes,
+            });
+            each.sum::<usize>()
+        };
+        let in_all = |snapshots, pages| stages.iter().map(|stage| bytes_for(stage, snapshots, pages)).sum();
+        let (size, memories) = loop {
+            let size = StoreSize::within(bytes, in_all(1, 0), in_all(0, 1), MOST_POOLS * limits.pages);
             if size.bytes() == 0 {
                 return None;
             }
-            match executor.device.alloc_host(size.bytes() as u64) {
-                Ok(memory) => break (size, memory),
+            let pin =
+                |own: &GpuExecutor| own.device.alloc_host(bytes_for(own, size.snapshots, size.pages).max(1) as u64);
+            match stages.iter().map(pin).collect::<Result<Vec<_>, _>>() {
+                Ok(memories) => break (size, memories),
                 Err(error) => tracing::warn!("the prefix cache tries half as much memory: {error}"),
             }
             bytes = size.bytes() / 2;
         };
-        let (mut fixed, mut paged, mut on_host) = (Vec::new(), Vec::new(), memory.address());
-        for (state, &on_device) in executor.program.states.iter().zip(&executor.memory.states) {
-            let (parts, bytes, slots) = match *state {
-                State::PerSequence { bytes } => (&mut fixed, bytes, size.snapshots),
-                State::PerPage { bytes } => (&mut paged, bytes, size.pages),
-            };
-            parts.push(Part { on_device, on_host, bytes: bytes as u64 });
-            on_host += (slots * bytes) as u64;
+        let (mut fixed, mut paged) = (Vec::new(), Vec::new());
+        for (stage, (executor, memory)) in stages.iter().zip(&memories).enumerate() {
+            let mut on_host = memory.address();
+            for (state, &on_device) in executor.program.states.iter().zip(&executor.memory.states) {
+                let (parts, bytes, slots) = match *state {
+                    State::PerSequence { bytes } => (&mut fixed, bytes, size.snapshots),
+                    State::PerPage { bytes } => (&mut paged, bytes, size.pages),
+                };
+                parts.push(Part { stage, on_device, on_host, bytes: bytes as u64 });
+                on_host += (slots * bytes) as u64;
+            }
         }
-        let (limits, device) = (executor.limits, executor.device.clone());
-        Some(PinnedStore { size, limits, fixed, paged, _memory: memory, device })
+        let devices = stages.iter().map(|stage| stage.device.clone()).collect();
+        Some(Box::new(PinnedStore { size, limits, fixed, paged, _memories: memories, devices }))
     }
 
     /// Copies `count` neighbouring sequences or pages.
@@ -74,7 +84,7 @@ impl PinnedStore {
             let on_device = part.on_device + u64::from(first) * part.bytes;
             let on_host = part.on_host + u64::from(slot) * part.bytes;
             let (to, from) = if direction == Direction::ToStore { (on_host, on_device) } else { (on_device, on_host) };
-            self.device.copy(to, from, count as u64 * part.bytes)?;
+            self.devices[part.stage].copy(to, from, count as u64 * part.bytes)?;
         }
         Ok(())
     }
@@ -114,6 +124,6 @@ impl Store for PinnedStore {
 impl Drop for PinnedStore {
     fn drop(&mut self) {
         // Queued copies still name the memory.
-        _ = self.device.synchronize();
+        self.devices.iter().for_each(|device| _ = device.synchronize());
     }
 }

@@ -1,5 +1,6 @@
 //! Holds on the device the trace that stands in for the routers.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use sinter_codegen::Bank;
@@ -11,7 +12,8 @@ use crate::{EngineError, RoutingTrace};
 
 pub struct ReplayedRouting {
     trace: Arc<RoutingTrace>,
-    banks: usize,
+    /// Those of the trace that it replays.
+    layers: Range<usize>,
     address: u64,
 }
 
@@ -20,13 +22,19 @@ impl ReplayedRouting {
         banks * 4 * (1 + trace.tokens() * trace.chosen())
     }
 
-    /// Each bank takes the next layer of the trace.
-    pub fn new(device: &dyn Device, trace: &Arc<RoutingTrace>, banks: &[Bank]) -> Result<ReplayedRouting, EngineError> {
+    /// Each bank takes the next layer of the trace, from `first_layer` on.
+    pub fn new(
+        device: &dyn Device,
+        trace: &Arc<RoutingTrace>,
+        banks: &[Bank],
+        first_layer: usize,
+    ) -> Result<ReplayedRouting, EngineError> {
         let refuse = |why: String| Err(EngineError(format!("the routing trace does not suit the model: {why}")));
-        if !(1..=trace.layers()).contains(&banks.len()) {
-            return refuse(format!("it has {} layers, and the model routes in {}", trace.layers(), banks.len()));
+        let layers = first_layer..first_layer + banks.len();
+        if !(1..=trace.layers()).contains(&layers.end) {
+            return refuse(format!("it has {} layers, and the model routes in {}", trace.layers(), layers.end));
         }
-        for (layer, Bank { experts, chosen, .. }) in banks.iter().enumerate() {
+        for (layer, Bank { experts, chosen, .. }) in layers.clone().zip(banks) {
             let mut ids = (0..trace.tokens()).flat_map(|token| trace.experts(token, layer));
             if trace.chosen() != *chosen {
                 return refuse(format!("it chooses {} experts, and layer {layer} chooses {chosen}", trace.chosen()));
@@ -35,7 +43,7 @@ impl ReplayedRouting {
             }
         }
         let address = allocate(device, ReplayedRouting::bytes(trace, banks.len()))?;
-        let routing = ReplayedRouting { trace: trace.clone(), banks: banks.len(), address };
+        let routing = ReplayedRouting { trace: trace.clone(), layers, address };
         routing.seek(device, 0)?;
         Ok(routing)
     }
@@ -50,6 +58,6 @@ impl ReplayedRouting {
             let ids = (0..tokens).flat_map(move |at| self.trace.experts((first_row % tokens + at) % tokens, layer));
             std::iter::once(tokens as u32).chain(ids.map(|&id| id.into()))
         };
-        Ok(device.upload(self.address, &narrow_bytes(&(0..self.banks).flat_map(layer).collect::<Vec<_>>()))?)
+        Ok(device.upload(self.address, &narrow_bytes(&self.layers.clone().flat_map(layer).collect::<Vec<_>>()))?)
     }
 }

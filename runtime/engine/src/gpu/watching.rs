@@ -18,7 +18,7 @@ impl GpuExecutor {
     ) -> Result<(), EngineError> {
         self.read_tables(spans, mode, rows)?;
         self.trace_routine(mode, rows, sink)?;
-        if mode != Mode::Prefill {
+        if mode != Mode::Prefill || self.memory.outbox.is_some() {
             return Ok(());
         }
         // The head takes a few rows at a time, and its values are joined.

@@ -1,5 +1,6 @@
 //! An executor whose logits are a hash of whatever its pages and state hold, so any slip in their accounting shows.
 
+use std::collections::VecDeque;
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
 
@@ -27,6 +28,10 @@ pub struct Mock {
     pub steps: Steps,
     /// Each step waits for a message, or for the sender to go.
     pub gate: Option<Receiver<()>>,
+    /// If it is given, the mock overlaps chunks, and notes here how many.
+    pub overlaps: Option<Arc<Mutex<Vec<usize>>>>,
+    /// The steps that must come next.
+    promised: VecDeque<(usize, usize, usize)>,
 }
 
 fn hash(tokens: impl IntoIterator<Item = u32>) -> u64 {
@@ -46,7 +51,17 @@ impl Mock {
             Limits { vocabulary: VOCABULARY, sequences, chunk_tokens, context_tokens: 4096, page_tokens: 4, pages };
         let hashes = has_fixed_state.then(|| vec![1; sequences]);
         let pages = Arc::new(Mutex::new(vec![0; 4 * pages]));
-        Mock { limits, pages, spill_pages: 0, hashes, rows: Vec::new(), steps: Steps::default(), gate: None }
+        Mock {
+            limits,
+            pages,
+            spill_pages: 0,
+            hashes,
+            rows: Vec::new(),
+            steps: Steps::default(),
+            gate: None,
+            overlaps: None,
+            promised: VecDeque::new(),
+        }
     }
 }
 
@@ -91,6 +106,9 @@ impl Executor for Mock {
             .lock()
             .unwrap()
             .push(spans.iter().map(|span| (span.sequence, span.start, span.tokens.len())).collect());
+        if let Some(next) = self.promised.pop_front() {
+            assert_eq!(self.steps.lock().unwrap().last().unwrap(), &[next]);
+        }
         let _ = self.gate.as_ref().map(Receiver::recv);
         self.rows.clear();
         let mut pages = self.pages.lock().unwrap();
@@ -119,6 +137,16 @@ impl Executor for Mock {
         Ok(drawn)
     }
 
+    fn overlap_chunks(&mut self, span: &Span) -> bool {
+        let (Some(overlaps), end, chunk) = (&self.overlaps, span.tokens.len(), self.limits.chunk_tokens) else {
+            return false;
+        };
+        self.promised
+            .extend((span.start..end).step_by(chunk).map(|start| (span.sequence, start, end.min(start + chunk))));
+        overlaps.lock().unwrap().push(self.promised.len());
+        true
+    }
+
     fn logits(&mut self, row: usize) -> Result<Vec<f32>, EngineError> {
         Ok(self.rows[row].clone())
     }
@@ -128,6 +156,7 @@ impl Executor for Mock {
     }
 
     fn snapshot(&mut self, sequence: usize) -> Result<Vec<u8>, EngineError> {
+        assert!(self.promised.is_empty(), "some stages are ahead of the others");
         Ok(self.hashes.iter().flat_map(|hashes| hashes[sequence].to_le_bytes()).collect())
     }
 

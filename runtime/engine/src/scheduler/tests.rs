@@ -385,3 +385,19 @@ fn bench_uses_fresh_prompts_and_skips_what_does_not_fit() {
     assert!(matches!(report.columns[..], [(Column::Prefill, None), (Column::FirstToken, Some(_))]));
     assert_eq!(steps.lock().unwrap().iter().filter(|step| step[0] == (0, 0, 64)).count(), 4);
 }
+
+#[test]
+fn overlapped_chunks_end_at_snapshots_and_are_few_beside_other_requests() {
+    let (mut mock, overlaps) = (Mock::new(2, 8, 200, true), std::sync::Arc::default());
+    mock.overlaps = Some(std::sync::Arc::clone(&overlaps));
+    let ((engine, _, gate), tokens) = (start_gated(mock, SchedulerOptions::default()), prompt(1, 150));
+    let first = Client::submit(&engine, Request { snapshot_at: vec![100], ..reusing(&tokens, 40) }).unwrap();
+    (0..20).for_each(|_| gate.send(()).unwrap());
+    assert!(matches!(first.next(), Event::Token { .. }));
+    let second = Client::submit(&engine, Request::new(prompt(2, 48), 2)).unwrap();
+    drop(gate);
+    assert_eq!(second.wait().unwrap().0, expected(&prompt(2, 48), 2, Draw::GREEDY));
+    assert_eq!(first.wait().unwrap().0, expected(&tokens, 40, Draw::GREEDY)[1..]);
+    assert_eq!(overlaps.lock().unwrap()[..4], [8, 5, 7, 3]);
+    assert_eq!(run(&engine, reusing(&tokens[..120], 1)).unwrap().1.cached_tokens, 100);
+}

@@ -16,6 +16,9 @@ use crate::{Chain, EngineError, Executor, Limits, MOST_BACKLOG, OPEN_DRAFT, Span
 
 /// After a chunk of prefill, decoding runs for the chunk's time divided by this, and at least one step.
 const PREFILL_TO_DECODE_TIME: u32 = 4;
+/// The most chunks that an executor may overlap. More keep its GPUs busier, but nothing else happens until they end.
+const OVERLAPPED_CHUNKS_ALONE: usize = 8;
+const OVERLAPPED_CHUNKS: usize = 3;
 /// Reading the expert counts waits for the device, so a long reply does it only once in this many steps.
 const EXPERT_COUNT_STEPS: u64 = 128;
 
@@ -84,7 +87,7 @@ impl Worker {
             while self.admit()? {}
             self.publish(shared);
             match self.step() {
-                Err(error) if self.executor.lacked_rows() => self.fail_running(shared, &error.0),
+                Err(error) if self.executor.is_sound() => self.fail_running(shared, &error.0),
                 outcome => outcome?,
             }
             while let Some(index) = self.running.iter_mut().position(Job::passed_reply_branch) {
@@ -210,13 +213,18 @@ impl Worker {
 
     fn prefill(&mut self, index: usize) -> Result<(), EngineError> {
         let job = &self.running[index];
-        let mut end = job.tokens.len().min(job.computed + self.limits.chunk_tokens);
         let takes_snapshots = self.caches && self.cache.needs_snapshots() && job.writes_cache();
         let points = if takes_snapshots { job.snapshot_points() } else { &[] };
-        let point = points.iter().copied().find(|&point| job.computed < point && point <= end);
-        end = point.unwrap_or(end);
-        self.run(&[(index, end)])?;
-        if point.is_some() { self.remember(index) } else { Ok(()) }
+        let (point, chunk) = (points.iter().copied().find(|&point| job.computed < point), self.limits.chunk_tokens);
+        let after =
+            |chunks: usize| job.tokens.len().min(point.unwrap_or(usize::MAX)).min(job.computed + chunks * chunk);
+        let offered = after(if self.running.len() == 1 { OVERLAPPED_CHUNKS_ALONE } else { OVERLAPPED_CHUNKS });
+        let end =
+            if offered > after(1) && self.executor.overlap_chunks(&job.span(offered)) { offered } else { after(1) };
+        for start in (job.computed..end).step_by(chunk) {
+            self.run(&[(index, end.min(start + chunk))])?;
+        }
+        if point == Some(end) { self.remember(index) } else { Ok(()) }
     }
 
     fn decode(&mut self) -> Result<(), EngineError> {

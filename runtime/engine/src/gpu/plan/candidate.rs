@@ -1,6 +1,8 @@
 //! One way to run the model, compiled, and the least memory that it needs.
 
-use sinter_codegen::{CompileOptions, Program};
+use std::ops::Range;
+
+use sinter_codegen::{Bank, CompileOptions, Program};
 use sinter_weights::Model;
 
 use super::Machine;
@@ -40,22 +42,39 @@ pub fn sizes_to_try(model: &Model, options: &EngineOptions) -> Vec<Sizes> {
     sizes
 }
 
+/// The whole model, before it is shared out.
+pub struct Compiled {
+    program: Program,
+    /// With the pages that it cannot do without.
+    limits: Limits,
+    tower: Option<Tower>,
+    offload: bool,
+}
+
+/// What one GPU would run.
 pub struct Candidate {
     pub program: Program,
-    /// With the pages that it cannot do without.
     pub limits: Limits,
     pub needs: Needs,
     pub offload: bool,
+    /// Its part of the cache that the options ask for.
+    pub asked_slots: Option<usize>,
+    pub layers: Range<usize>,
+    /// How many of the model's banks are in earlier stages.
+    pub first_bank: usize,
+    pub usable_bytes: u64,
 }
 
-impl Candidate {
-    pub fn compile(
+impl Compiled {
+    pub fn new(
         model: &Model,
         options: &EngineOptions,
-        machine: &Machine,
+        machines: &[Machine],
         sizes: Sizes,
         offload: bool,
-    ) -> Result<Candidate, EngineError> {
+    ) -> Result<Compiled, EngineError> {
+        // Any card can run the kernels that are not for sm_90.
+        let machine = machines.iter().find(|machine| machine.sm != 90).unwrap_or(&machines[0]);
         let tower = Tower::of(model, options, sizes.context)?;
         let compile_options = CompileOptions {
             sm: machine.sm,
@@ -69,11 +88,11 @@ impl Candidate {
             stage_tables: options.table_backend == TableBackend::Disk,
             narrow_cache: options.narrow_cache,
             replay_routing: options.routing_trace.is_some(),
+            cut_layers: machines.len() > 1,
             disabled_passes: options.disabled_passes.iter().filter(|name| *name != DEPENDENT_LAUNCH).cloned().collect(),
         };
         let program = sinter_codegen::compile(&model.graph, &*model.weights, &compile_options);
-        let mut program = program.map_err(|error| EngineError(error.to_string()))?;
-        tower.iter().for_each(|tower| images::make_room(&mut program, tower));
+        let program = program.map_err(|error| EngineError(error.to_string()))?;
         let paged_tokens = options.capacity_tokens.or(options.reserved_tokens).unwrap_or(0);
         let limits = Limits {
             vocabulary: model.graph.node(model.graph.output).elements(),
@@ -83,11 +102,50 @@ impl Candidate {
             page_tokens: program.page_tokens,
             pages: program.pages_per_sequence.max(paged_tokens.div_ceil(program.page_tokens)),
         };
-        Ok(Candidate { needs: Needs::new(model, options, &program, &limits), program, limits, offload })
+        Ok(Compiled { program, limits, tower, offload })
     }
 
+    /// A stage for each count of layers, with no memory given to it yet.
+    pub fn share_out(&self, model: &Model, options: &EngineOptions, layer_split: &[usize]) -> Vec<Candidate> {
+        let (banks, mut stages) = (&self.program.banks, Vec::<Candidate>::new());
+        let (all_experts, slot_bytes) = (experts_in(banks), banks.iter().map(|bank| bank.expert_bytes as u64).max());
+        let by_share = options.moe_cache_share.map(|share| (share * all_experts as f64).ceil() as usize);
+        let by_bytes = options.moe_cache_bytes.map(|bytes| (bytes / slot_bytes.unwrap_or(1)) as usize);
+        let asked = [options.moe_cache_slots, by_share, by_bytes].into_iter().flatten().min();
+        for count in layer_split {
+            let (first_layer, first_bank) =
+                stages.last().map_or((0, 0), |last| (last.layers.end, last.first_bank + last.program.banks.len()));
+            let layers = first_layer..first_layer + count;
+            let mut program =
+                if layer_split.len() == 1 { self.program.clone() } else { self.program.stage(layers.clone()) };
+            self.tower.iter().for_each(|tower| images::make_room(&mut program, tower));
+            let before: usize = stages.iter().map(Candidate::experts).sum();
+            let asked_slots = asked.map(|slots| {
+                let slots_for = |experts: usize| slots.min(all_experts) * experts / all_experts.max(1);
+                slots_for(before + experts_in(&program.banks)) - slots_for(before)
+            });
+            stages.push(Candidate {
+                needs: Needs::new(model, options, &program, &self.limits),
+                offload: self.offload && !program.banks.is_empty(),
+                program,
+                limits: self.limits,
+                asked_slots,
+                layers,
+                first_bank,
+                usable_bytes: 0,
+            });
+        }
+        stages
+    }
+}
+
+fn experts_in(banks: &[Bank]) -> usize {
+    banks.iter().map(|bank| bank.experts).sum()
+}
+
+impl Candidate {
     pub fn experts(&self) -> usize {
-        self.program.banks.iter().map(|bank| bank.experts).sum()
+        experts_in(&self.program.banks)
     }
 
     pub fn widest_bank(&self) -> usize {
@@ -98,22 +156,16 @@ impl Candidate {
         self.program.other_prefill.as_ref().map_or(0, |long| long.arena_bytes as u64)
     }
 
-    pub fn slots_asked_for(&self, options: &EngineOptions) -> Option<usize> {
-        let by_share = options.moe_cache_share.map(|share| (share * self.experts() as f64).ceil() as usize);
-        let by_bytes = options.moe_cache_bytes.map(|bytes| (bytes / self.needs.slot_bytes.max(1)) as usize);
-        [options.moe_cache_slots, by_share, by_bytes].into_iter().flatten().min().map(|slots| slots.min(self.experts()))
-    }
-
     /// Those that must be on the device.
-    pub fn expert_bytes(&self, options: &EngineOptions) -> u64 {
+    pub fn expert_bytes(&self) -> u64 {
         match self.offload {
-            true => self.slots_asked_for(options).unwrap_or(0) as u64 * self.needs.slot_bytes,
+            true => self.asked_slots.unwrap_or(0) as u64 * self.needs.slot_bytes,
             false => self.needs.expert_bytes,
         }
     }
 
-    pub fn weight_bytes(&self, options: &EngineOptions) -> u64 {
-        self.needs.bytes(Kind::Weights) + self.expert_bytes(options)
+    pub fn weight_bytes(&self) -> u64 {
+        self.needs.bytes(Kind::Weights) + self.expert_bytes()
     }
 
     /// All that is not weights.
@@ -121,7 +173,7 @@ impl Candidate {
         self.needs.bytes(Kind::Working) + self.needs.page_bytes * self.limits.pages as u64
     }
 
-    pub fn least_bytes(&self, options: &EngineOptions) -> u64 {
-        self.weight_bytes(options) + self.overhead_bytes()
+    pub fn least_bytes(&self) -> u64 {
+        self.weight_bytes() + self.overhead_bytes()
     }
 }

@@ -5,7 +5,7 @@ use sinter_ir::MatrixId;
 use sinter_weights::Model;
 
 use super::candidate::Candidate;
-use super::needs::Kind;
+use super::needs::{Kind, Needs};
 use super::summary::size;
 use super::{Machine, Parts};
 use crate::gpu::homes::{HomeCounts, bounce_bytes};
@@ -36,19 +36,23 @@ fn fitting(banks: &[Bank], room_bytes: u64) -> usize {
     (1..=banks.len()).take_while(|&count| bytes_of(&banks[..count]) <= room_bytes).count()
 }
 
-/// Adds its parts to the candidate's needs, and a warning for each fallback to its program's.
+/// A plan for each stage, and the parts of all together. It adds a warning for each fallback.
 pub fn plan_host(
     model: &Model,
     options: &EngineOptions,
     machine: &Machine,
-    Candidate { needs, offload, program, .. }: &mut Candidate,
-) -> Result<HostPlan, EngineError> {
+    stages: &[Candidate],
+    warnings: &mut Vec<String>,
+) -> Result<(Vec<HostPlan>, Parts), EngineError> {
+    let mut needs = Needs::default();
+    stages.iter().flat_map(|own| own.needs.parts(Kind::Host)).for_each(|part| needs.add(Kind::Host, part.0, part.1));
     let available = machine.host_bytes.unwrap_or(u64::MAX).min(options.host_bytes.unwrap_or(u64::MAX));
     let usable = available - RESERVE_BYTES.min(available / 8);
     let pinnable = options.pinned_bytes.unwrap_or(u64::MAX).min(usable);
-    let banks = if *offload { &program.banks[..] } else { &[] };
+    let offloaded = Vec::from_iter(stages.iter().map(|own| if own.offload { &own.program.banks[..] } else { &[] }));
+    let banks = &offloaded.concat()[..];
     let pins_all = needs.bytes(Kind::Host).saturating_add(bytes_of(banks)) <= pinnable;
-    let staging_bytes = if pins_all { 0 } else { bounce_bytes(banks) as u64 };
+    let staging_bytes = if pins_all { 0 } else { offloaded.iter().map(|own| bounce_bytes(own) as u64).sum() };
     needs.add(Kind::Host, "staging", staging_bytes);
     let fixed = needs.bytes(Kind::Host);
     if fixed > pinnable {
@@ -68,31 +72,34 @@ pub fn plan_host(
     needs.add(Kind::Host, "unpinned experts", pageable_bytes);
     if pageable_bytes > 0 {
         let (pinnable, staged) = (size(pinnable), size(pageable_bytes));
-        program
-            .warnings
-            .push(format!("only {pinnable} may be pinned: {staged} of experts are staged through a buffer"));
+        warnings.push(format!("only {pinnable} may be pinned: {staged} of experts are staged through a buffer"));
     }
     if file_bytes > 0 {
         let (usable, left) = (size(usable), size(file_bytes));
-        program.warnings.push(format!(
+        warnings.push(format!(
             "only {usable} of host memory is usable: {left} of experts are read from the checkpoint when needed, slowly"
         ));
     }
-    let room_bytes = MOST_HELD_BYTES.min((usable - needs.bytes(Kind::Host)) / 4);
-    let held_planes = planes_to_hold(model, &program.staged, room_bytes);
-    let held_bytes: u64 = held_planes.iter().map(|held| held.2 as u64).sum();
+    let (room_bytes, mut held_bytes) = (MOST_HELD_BYTES.min((usable - needs.bytes(Kind::Host)) / 4), 0);
+    let held_planes = Vec::from_iter(stages.iter().map(|stage| {
+        let planes = planes_to_hold(model, &stage.program.staged, room_bytes - held_bytes);
+        held_bytes += planes.iter().map(|held| held.2 as u64).sum::<u64>();
+        planes
+    }));
     needs.add(Kind::Host, "table scales", held_bytes);
     let most_bytes = usable - needs.bytes(Kind::Host) + (available - usable) / 3;
-    let default_bytes = if *offload {
+    let default_bytes = if !banks.is_empty() {
         BESIDE_EXPERTS_BYTES.saturating_sub(RESERVE_BYTES + held_bytes + staging_bytes)
     } else {
         u64::MAX
     };
     let [most_bytes, default_bytes] = [most_bytes, default_bytes].map(|bytes| bytes.try_into().unwrap_or(usize::MAX));
-    Ok(HostPlan {
-        homes: HomeCounts { pinned, pageable: in_memory - pinned },
-        held_planes,
-        room: HostRoom { most_bytes, default_bytes },
-        spare_pinned_bytes: options.pinned_bytes.unwrap_or(u64::MAX) - fixed - bytes_of(&banks[..pinned]),
-    })
+    let spare_pinned_bytes = options.pinned_bytes.unwrap_or(u64::MAX) - fixed - bytes_of(&banks[..pinned]);
+    let plans = stages.iter().zip(offloaded).zip(held_planes).map(|((stage, own), held_planes)| {
+        let [pinned, in_memory] = [pinned, in_memory].map(|end| end.saturating_sub(stage.first_bank).min(own.len()));
+        let (homes, room) =
+            (HomeCounts { pinned, pageable: in_memory - pinned }, HostRoom { most_bytes, default_bytes });
+        HostPlan { homes, held_planes, room, spare_pinned_bytes }
+    });
+    Ok((plans.collect(), needs.parts(Kind::Host).collect()))
 }

@@ -1,8 +1,9 @@
 //! Chooses the sizes that the options leave open, and checks that everything fits before any weight is read. It needs
-//! no device. `needs.rs` lists what takes memory.
+//! no device. `needs.rs` lists what takes memory. One GPU is planned as a layer split of one stage.
 
 mod candidate;
 mod host;
+mod layer_split;
 mod needs;
 mod optional_head;
 mod summary;
@@ -11,19 +12,17 @@ use sinter_codegen::Program;
 use sinter_device::{Cuda, Device, DeviceInfo, TRANSFER_LANES};
 use sinter_weights::Model;
 
-use self::candidate::{Candidate, Sizes, sizes_to_try};
+use self::candidate::{Candidate, Compiled, Sizes, sizes_to_try};
 use self::host::{HostPlan, plan_host};
+use self::layer_split::check_split;
 use self::needs::Kind;
 pub use self::needs::{ALIGN, belongs_on_host, static_bytes};
 pub use self::optional_head::with_affordable_head;
-pub use self::summary::{Parts, PlanSummary, size};
+pub use self::summary::{Parts, PlanSummary, StageSummary, size};
 use super::arrivals::streams;
 use super::cpu_experts::{CpuPlan, matrices_of};
 use super::expert_cache::CacheSize;
 use crate::{EngineError, EngineOptions, Limits, MoeStrategy};
-
-/// Left for kernels, their stacks and graphs, and for a desktop. A small device keeps an eighth instead.
-const RESERVE_BYTES: u64 = 512 << 20;
 
 /// The longer prefill takes up to this many chunks at once, and may borrow one in this many of the cache's slots.
 const MOST_LONG_CHUNKS: usize = 4;
@@ -59,19 +58,31 @@ impl Machine {
         }
     }
 
+    pub(crate) fn with_devices(devices: &[Box<dyn Device>]) -> Result<Vec<Machine>, EngineError> {
+        devices.iter().map(|device| Ok(Machine::with_device(device.info()?))).collect()
+    }
+
     /// The plan that loading the model here would follow, or the error that it would give. It reads no matrix.
     pub fn plan(&self, model: &Model, options: &EngineOptions) -> Result<PlanSummary, EngineError> {
-        options.validate()?;
-        Ok(plan(model, options, self)?.summary)
+        plan_for_gpus(model, options, std::slice::from_ref(self))
     }
 }
 
+/// As `Machine::plan`, with a machine for each of `EngineOptions::gpus`. The first one describes the host.
+pub fn plan_for_gpus(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Result<PlanSummary, EngineError> {
+    options.validate()?;
+    Ok(plan(model, options, machines)?.swap_remove(0).summary)
+}
+
+/// For one stage. All have the same `limits` and `summary`.
 pub struct MemoryPlan {
     pub program: Program,
     pub limits: Limits,
     /// `None` when every expert is resident.
     pub cache: Option<CacheSize>,
     pub host: HostPlan,
+    /// How many of the model's banks are in earlier stages.
+    pub first_bank: usize,
     /// Measuring settles this, after the rest.
     pub cpu: Option<CpuPlan>,
     pub summary: PlanSummary,
@@ -80,18 +91,15 @@ pub struct MemoryPlan {
 struct Planner<'a> {
     model: &'a Model,
     options: &'a EngineOptions,
-    machine: &'a Machine,
-    usable_bytes: u64,
+    machines: &'a [Machine],
 }
 
-pub fn plan(model: &Model, options: &EngineOptions, machine: &Machine) -> Result<MemoryPlan, EngineError> {
+pub fn plan(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Result<Vec<MemoryPlan>, EngineError> {
+    check_split(model, options, machines.len())?;
     if let (MoeStrategy::Fused, Some(flag)) = (options.moe_strategy, options.cache_flag()) {
         return Err(EngineError(format!("{flag} needs offloaded experts, but --moe-strategy is fused")));
     }
-    let free_bytes = machine.device_bytes.min(options.device_bytes.unwrap_or(u64::MAX));
-    let usable_bytes = free_bytes - RESERVE_BYTES.min(free_bytes / 8);
-    let usable_bytes = usable_bytes.min((free_bytes as f64 * options.device_share.unwrap_or(1.0)) as u64);
-    let planner = Planner { model, options, machine, usable_bytes };
+    let planner = Planner { model, options, machines };
     let has_experts = model.graph.matrices.iter().any(|matrix| matrix.experts.is_some());
     let placements: &[bool] = match (options.moe_strategy, options.cache_flag()) {
         _ if !has_experts => &[false],
@@ -103,15 +111,18 @@ pub fn plan(model: &Model, options: &EngineOptions, machine: &Machine) -> Result
     let mut refusal = EngineError("there are no sizes to try".into());
     for &offload in placements {
         for (index, &tried) in sizes.iter().enumerate() {
-            let candidate = Candidate::compile(model, options, machine, tried, offload)?;
+            let stages =
+                planner.stages(&Compiled::new(model, options, machines, tried, offload)?, &options.layer_split);
             // Every byte of context and of working memory is taken from the cache, so it must keep most.
             let is_last = index + 1 == sizes.len();
-            let starves_cache = offload && !is_last && planner.starves_cache(&candidate);
-            if candidate.least_bytes(options) <= usable_bytes && !starves_cache {
-                return planner.finish(planner.with_long_prefill(candidate, tried)?);
-            }
-            refusal = planner.refuse(&candidate);
-            if candidate.weight_bytes(options) > usable_bytes {
+            let fails =
+                |own: &Candidate| own.least_bytes() > own.usable_bytes || !is_last && planner.starves_cache(own);
+            let Some(failing) = stages.iter().position(fails) else {
+                return planner.finish(planner.with_long_prefill(stages, tried)?);
+            };
+            refusal = planner.refuse(failing, &stages[failing]);
+            if stages.iter().map(Candidate::weight_bytes).sum::<u64>() > stages.iter().map(|own| own.usable_bytes).sum()
+            {
                 break;
             }
         }
@@ -121,94 +132,122 @@ pub fn plan(model: &Model, options: &EngineOptions, machine: &Machine) -> Result
 
 impl Planner<'_> {
     fn starves_cache(&self, candidate: &Candidate) -> bool {
-        let left = self.usable_bytes.saturating_sub(candidate.needs.bytes(Kind::Weights));
-        self.options.cache_flag().is_none() && 4 * candidate.overhead_bytes() > left
+        let left = candidate.usable_bytes.saturating_sub(candidate.needs.bytes(Kind::Weights));
+        candidate.offload && self.options.cache_flag().is_none() && 4 * candidate.overhead_bytes() > left
     }
 
     /// Every chunk of a long prompt streams all absent experts again, so it pays to take several at once. The arena
     /// for that is borrowed from the cache while it is needed.
-    fn with_long_prefill(&self, candidate: Candidate, sizes: Sizes) -> Result<Candidate, EngineError> {
-        let (Candidate { program, limits, .. }, chunk) = (&candidate, candidate.limits.chunk_tokens);
-        if !candidate.offload || self.options.chunk_tokens.is_some() || !streams(&program.banks, chunk) {
-            return Ok(candidate);
+    fn with_long_prefill(&self, stages: Vec<Candidate>, sizes: Sizes) -> Result<Vec<Candidate>, EngineError> {
+        let Limits { chunk_tokens: chunk, context_tokens, .. } = stages[0].limits;
+        let all_stream = stages.iter().all(|own| own.offload && streams(&own.program.banks, chunk));
+        if !all_stream || self.options.chunk_tokens.is_some() {
+            return Ok(stages);
         }
         for chunks in (2..=MOST_LONG_CHUNKS).rev().filter(|chunks| chunks.is_power_of_two()) {
-            let rows = (chunks * chunk).min(limits.context_tokens);
-            if rows > chunk && self.can_lend(&candidate, (program.prefill.arena_bytes / chunk * rows) as u64) {
+            let rows = (chunks * chunk).min(context_tokens);
+            let estimate = |own: &Candidate| (own.program.prefill.arena_bytes / chunk * rows) as u64;
+            if rows > chunk && stages.iter().all(|own| can_lend(own, estimate(own))) {
                 let sizes = Sizes { long_chunk: Some(rows), ..sizes };
-                let longer = Candidate::compile(self.model, self.options, self.machine, sizes, true)?;
-                if self.can_lend(&longer, longer.long_arena_bytes()) {
+                let compiled = Compiled::new(self.model, self.options, self.machines, sizes, true)?;
+                let longer = self.stages(&compiled, &Vec::from_iter(stages.iter().map(|own| own.layers.len())));
+                if longer.iter().all(|own| can_lend(own, own.long_arena_bytes())) {
                     return Ok(longer);
                 }
             }
         }
-        Ok(candidate)
+        Ok(stages)
     }
 
-    fn can_lend(&self, candidate: &Candidate, bytes: u64) -> bool {
-        let Some(spare) = self.usable_bytes.checked_sub(candidate.least_bytes(self.options)) else { return false };
-        let (slot_bytes, asked) = (candidate.needs.slot_bytes, candidate.expert_bytes(self.options));
-        let cached = if asked > 0 { asked } else { spare.min(candidate.experts() as u64 * slot_bytes) };
-        let (pool, buffers) = (asked + spare, ((TRANSFER_LANES * candidate.widest_bank() + 2) as u64) * slot_bytes);
-        bytes <= pool - cached + cached / SLOTS_PER_BORROWED && bytes + buffers <= pool
+    fn finish(&self, mut stages: Vec<Candidate>) -> Result<Vec<MemoryPlan>, EngineError> {
+        let mut warnings = stages[0].program.warnings.clone();
+        let (hosts, host) = plan_host(self.model, self.options, &self.machines[0], &stages, &mut warnings)?;
+        let spend = |(number, (stage, host))| self.spend_spare(number, stage, host);
+        let caches = stages.iter_mut().zip(&hosts).enumerate().map(spend).collect::<Result<Vec<_>, _>>()?;
+        let limits = Limits { pages: stages.iter().map(|own| own.limits.pages).min().unwrap_or(0), ..stages[0].limits };
+        let mut parts = Vec::new();
+        for (number, (stage, cache)) in stages.iter_mut().zip(&caches).enumerate() {
+            stage.limits = limits;
+            let expert_bytes = cache.map_or(stage.needs.expert_bytes, |own| own.slots as u64 * stage.needs.slot_bytes);
+            parts.push(StageSummary {
+                gpu: self.options.gpus.get(number).copied().unwrap_or(0),
+                layers: stage.layers.clone(),
+                device: device_parts(stage, expert_bytes),
+                experts: stage.experts(),
+                cache_slots: cache.map(|cache| cache.slots),
+            });
+        }
+        let summary = PlanSummary {
+            device: parts.iter().flat_map(|own| own.device.0.iter().copied()).collect(),
+            host,
+            limits,
+            experts: parts.iter().map(|own| own.experts).sum(),
+            cache_slots: parts.iter().filter_map(|own| own.cache_slots).reduce(|sum, slots| sum + slots),
+            stages: if parts.len() > 1 { parts } else { Vec::new() },
+            warnings,
+        };
+        let plans =
+            stages.into_iter().zip(caches).zip(hosts).map(|((Candidate { program, first_bank, .. }, cache), host)| {
+                MemoryPlan { program, limits, cache, host, first_bank, cpu: None, summary: summary.clone() }
+            });
+        Ok(plans.collect())
     }
 
     /// Gives what is spare to the expert cache, then to staging, and half of the rest to pages for the other sequences.
-    fn finish(&self, mut candidate: Candidate) -> Result<MemoryPlan, EngineError> {
-        let host = plan_host(self.model, self.options, self.machine, &mut candidate)?;
+    fn spend_spare(
+        &self,
+        number: usize,
+        candidate: &mut Candidate,
+        host: &HostPlan,
+    ) -> Result<Option<CacheSize>, EngineError> {
         if candidate.offload && self.options.moe_strategy.uses_cpu() {
             candidate.program.banks.iter().try_for_each(|bank| matrices_of(self.model, bank).map(drop))?;
         }
-        let (mut spare, slot_bytes) =
-            (self.usable_bytes - candidate.least_bytes(self.options), candidate.needs.slot_bytes);
+        let (mut spare, slot_bytes) = (candidate.usable_bytes - candidate.least_bytes(), candidate.needs.slot_bytes);
         let mut take_slots = |wanted: usize| {
             let slots = wanted.min((spare / slot_bytes.max(1)) as usize);
             spare -= slots as u64 * slot_bytes;
             slots
         };
         let cache = candidate.offload.then(|| {
-            let slots = candidate.slots_asked_for(self.options).unwrap_or_else(|| take_slots(candidate.experts()));
-            CacheSize { slots, staging: take_slots(staging_slots(&candidate, slots)) }
+            let slots = candidate.asked_slots.unwrap_or_else(|| take_slots(candidate.experts()));
+            CacheSize { slots, staging: take_slots(staging_slots(candidate, slots)) }
         });
         let has_unpinned = host.homes.pinned < candidate.program.banks.len();
         if cache.is_some_and(|cache| has_unpinned && cache.slots + cache.staging < candidate.widest_bank()) {
             return Err(EngineError(format!(
                 "experts that are not pinned need room for {} of them on {}. Lower --max-context or --prefill-chunk",
                 size(candidate.widest_bank() as u64 * slot_bytes),
-                self.machine.name,
+                self.place(number, candidate),
             )));
         }
         if self.options.capacity_tokens.is_none() {
-            let Candidate { program, limits, needs, .. } = &mut candidate;
+            let Candidate { program, limits, needs, .. } = candidate;
             let extra_pages = (spare / 2).checked_div(needs.page_bytes).unwrap_or(u64::MAX);
             let useful_pages = (program.pages_per_sequence * limits.sequences).saturating_sub(limits.pages);
             limits.pages += extra_pages.min(useful_pages as u64) as usize;
         }
-        let (expert_bytes, staging_bytes) = match cache {
-            Some(CacheSize { slots, staging }) => (slots as u64 * slot_bytes, staging as u64 * slot_bytes),
-            None => (candidate.needs.expert_bytes, 0),
-        };
-        candidate.needs.add(Kind::Working, "staging", staging_bytes);
-        let summary = PlanSummary {
-            device: device_parts(&candidate, expert_bytes),
-            host: candidate.needs.parts(Kind::Host).collect(),
-            limits: candidate.limits,
-            experts: candidate.experts(),
-            cache_slots: cache.map(|cache| cache.slots),
-            warnings: candidate.program.warnings.clone(),
-        };
-        let Candidate { program, limits, .. } = candidate;
-        Ok(MemoryPlan { program, limits, cache, host, cpu: None, summary })
+        candidate.needs.add(Kind::Working, "staging", cache.map_or(0, |cache| cache.staging as u64 * slot_bytes));
+        Ok(cache)
     }
 
-    fn refuse(&self, candidate: &Candidate) -> EngineError {
-        let Candidate { needs, limits, offload, .. } = candidate;
-        let (dense, weights) = (needs.bytes(Kind::Weights), candidate.weight_bytes(self.options));
-        let rest_fits = dense + candidate.overhead_bytes() <= self.usable_bytes;
+    /// Names a stage in messages.
+    fn place(&self, number: usize, Candidate { layers, .. }: &Candidate) -> String {
+        let name = &self.machines[number].name;
+        match self.options.gpus[..] {
+            [] | [_] => name.clone(),
+            ref gpus => format!("GPU {} ({name}, layers {}-{})", gpus[number], layers.start, layers.end - 1),
+        }
+    }
+
+    fn refuse(&self, number: usize, candidate: &Candidate) -> EngineError {
+        let Candidate { ref needs, limits, offload, usable_bytes, .. } = *candidate;
+        let (dense, weights) = (needs.bytes(Kind::Weights), candidate.weight_bytes());
+        let rest_fits = dense + candidate.overhead_bytes() <= usable_bytes;
         let lower_cache = self.options.cache_flag().map(|flag| format!("Lower {flag}, or leave it out"));
-        let remedy = if dense > self.usable_bytes {
+        let remedy = if dense > usable_bytes {
             "The dense weights alone do not fit: free the card, or use a smaller model or --device cpu"
-        } else if let Some(remedy) = lower_cache.as_ref().filter(|_| rest_fits || weights > self.usable_bytes) {
+        } else if let Some(remedy) = lower_cache.as_ref().filter(|_| rest_fits || weights > usable_bytes) {
             remedy
         } else if needs.expert_bytes > 0 && !offload {
             "Use --moe-strategy offload"
@@ -217,15 +256,24 @@ impl Planner<'_> {
         } else {
             "Lower --max-context, --prefill-chunk or --max-running-requests"
         };
+        let or_move = if self.options.layer_split.len() > 1 { ", or change --layer-split" } else { "" };
         EngineError(format!(
-            "the model needs {} on {} for chunks of {} and a context of {}, and {} is usable. {remedy}",
-            device_parts(candidate, candidate.expert_bytes(self.options)),
-            self.machine.name,
+            "the model needs {} on {} for chunks of {} and a context of {}, and {} is usable. {remedy}{or_move}",
+            device_parts(candidate, candidate.expert_bytes()),
+            self.place(number, candidate),
             limits.chunk_tokens,
             limits.context_tokens,
-            size(self.usable_bytes),
+            size(usable_bytes),
         ))
     }
+}
+
+fn can_lend(candidate: &Candidate, bytes: u64) -> bool {
+    let Some(spare) = candidate.usable_bytes.checked_sub(candidate.least_bytes()) else { return false };
+    let (slot_bytes, asked) = (candidate.needs.slot_bytes, candidate.expert_bytes());
+    let cached = if asked > 0 { asked } else { spare.min(candidate.experts() as u64 * slot_bytes) };
+    let (pool, buffers) = (asked + spare, ((TRANSFER_LANES * candidate.widest_bank() + 2) as u64) * slot_bytes);
+    bytes <= pool - cached + cached / SLOTS_PER_BORROWED && bytes + buffers <= pool
 }
 
 /// What a prefill may need, so as to borrow none of the cache's `slots`.

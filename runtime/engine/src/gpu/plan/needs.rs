@@ -5,6 +5,7 @@ use sinter_codegen::{Program, State, Static};
 use sinter_ir::{DType, Data};
 use sinter_weights::Model;
 
+use crate::gpu::handover::outbox_bytes;
 use crate::gpu::routing::ReplayedRouting;
 use crate::gpu::step::InputLayout;
 use crate::{EngineOptions, Limits};
@@ -60,6 +61,7 @@ impl Needs {
         if let Some(trace) = &options.routing_trace {
             needs.add(Kind::Working, "routing trace", allocation(ReplayedRouting::bytes(trace, program.banks.len())));
         }
+        needs.add(Kind::Host, "hand-over", outbox_bytes(program) as u64);
         for state in &program.states {
             match *state {
                 State::PerSequence { bytes } => needs.add(Kind::Working, "state", allocation(bytes * limits.sequences)),
@@ -73,12 +75,8 @@ impl Needs {
         needs
     }
 
-    /// Parts of one kind and name add up.
     pub fn add(&mut self, kind: Kind, name: &'static str, bytes: u64) {
-        match self.parts.iter_mut().find(|part| (part.0, part.1) == (kind, name)) {
-            Some(part) => part.2 += bytes,
-            None => self.parts.push((kind, name, bytes)),
-        }
+        self.parts.push((kind, name, bytes));
     }
 
     pub fn parts(&self, kind: Kind) -> impl Iterator<Item = (&'static str, u64)> {

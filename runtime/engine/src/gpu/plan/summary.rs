@@ -1,6 +1,7 @@
 //! A plan as its reader sees it.
 
 use std::fmt;
+use std::ops::Range;
 
 use crate::Limits;
 
@@ -14,9 +15,17 @@ impl Parts {
     }
 }
 
+/// Parts of one name add up.
 impl FromIterator<(&'static str, u64)> for Parts {
     fn from_iter<I: IntoIterator<Item = (&'static str, u64)>>(parts: I) -> Parts {
-        Parts(parts.into_iter().filter(|part| part.1 > 0).collect())
+        let mut all: Vec<(&str, u64)> = Vec::new();
+        for (name, bytes) in parts.into_iter().filter(|part| part.1 > 0) {
+            match all.iter_mut().find(|part| part.0 == name) {
+                Some(part) => part.1 += bytes,
+                None => all.push((name, bytes)),
+            }
+        }
+        Parts(all)
     }
 }
 
@@ -28,15 +37,35 @@ impl fmt::Display for Parts {
     }
 }
 
+/// One GPU's part in a layer split.
+#[derive(Clone, Debug)]
+pub struct StageSummary {
+    pub gpu: usize,
+    pub layers: Range<usize>,
+    pub device: Parts,
+    pub experts: usize,
+    pub cache_slots: Option<usize>,
+}
+
+impl fmt::Display for StageSummary {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "layers {}-{} on GPU {}: {}", self.layers.start, self.layers.end - 1, self.gpu, self.device)?;
+        self.cache_slots.map_or(Ok(()), |slots| write!(f, ", {slots} of {} experts cached", self.experts))
+    }
+}
+
 /// It prints as one line.
 #[derive(Clone, Debug)]
 pub struct PlanSummary {
+    /// Of all GPUs together.
     pub device: Parts,
     pub host: Parts,
     pub limits: Limits,
     pub experts: usize,
     /// `None` when every expert is resident.
     pub cache_slots: Option<usize>,
+    /// Empty unless the layers are split.
+    pub stages: Vec<StageSummary>,
     /// One line for each slow fallback.
     pub warnings: Vec<String>,
 }

@@ -1,0 +1,129 @@
+//! Cuts a program into stages. Each is a program of its own, with only the kernels, weights and state that it uses.
+//!
+//! Arenas keep their layout, so what crosses a cut lies at the same offsets on both sides.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use crate::{Arg, Launch, Program, Routine, Verifying};
+
+impl Routine {
+    fn stage(&self, layers: &Range<usize>) -> Routine {
+        let [from, to] = [layers.start, layers.end].map(|layer| self.cuts.get(layer.checked_sub(1)?));
+        let launches = from.map_or(0, |cut| cut.launch)..to.map_or(self.launches.len(), |cut| cut.launch);
+        let [receives, sends] = [from, to].map(|cut| cut.map_or(Vec::new(), |cut| cut.live.clone()));
+        let (launches, exports) = (self.launches[launches].to_vec(), self.exports.clone());
+        Routine { launches, exports, cuts: Vec::new(), receives, sends, ..*self }
+    }
+}
+
+impl Program {
+    /// Requires `CompileOptions::cut_layers`, and some of the graph's layers. The first stage also has the entries,
+    /// and the last has the head, the sampler and the draft head. A weight that two stages read is in both.
+    pub fn stage(&self, layers: Range<usize>) -> Program {
+        let (is_first, is_last) = (layers.start == 0, layers.end > self.single.cuts.len());
+        let verifying = self.verifying.as_ref().map(|Verifying { routine, commit }| {
+            let routine = routine.stage(&layers);
+            let is_own = |arg: &Arg| routine.launches.iter().any(|launch| launch.args.contains(arg));
+            let commits_own =
+                |launch: &&Launch| launch.args.iter().any(|arg| matches!(arg, Arg::State(_)) && is_own(arg));
+            Verifying { commit: commit.iter().filter(commits_own).cloned().collect(), routine }
+        });
+        let no_head = || Routine { launches: Vec::new(), arena_bytes: 0, ..self.head.clone() };
+        let mut stage = Program {
+            single: self.single.stage(&layers),
+            batch: self.batch.stage(&layers),
+            prefill: self.prefill.stage(&layers),
+            other_prefill: self.other_prefill.as_ref().map(|routine| routine.stage(&layers)),
+            head: if is_last { self.head.clone() } else { no_head() },
+            verifying,
+            drafting: self.drafting.as_ref().filter(|_| is_last).cloned(),
+            entries: if is_first { self.entries.clone() } else { Vec::new() },
+            warnings: self.warnings.clone(),
+            kernels: Vec::new(),
+            inputs: Vec::new(),
+            statics: Vec::new(),
+            banks: Vec::new(),
+            states: Vec::new(),
+            staged: Vec::new(),
+            ..*self
+        };
+        let Indices { kernels, inputs, statics, banks, states, staged } = Indices::of(&mut stage);
+        (stage.kernels, stage.inputs, stage.statics, stage.banks, stage.states, stage.staged) = (
+            keep_used(&self.kernels, kernels),
+            keep_used(&self.inputs, inputs),
+            keep_used(&self.statics, statics),
+            keep_used(&self.banks, banks),
+            keep_used(&self.states, states),
+            keep_used(&self.staged, staged),
+        );
+        let mut experts = 0;
+        for bank in &mut stage.banks {
+            (bank.first_expert, experts) = (experts, experts + bank.experts);
+        }
+        stage
+    }
+}
+
+/// Every index that a program holds into each of its lists.
+#[derive(Default)]
+struct Indices<'a> {
+    kernels: Vec<&'a mut usize>,
+    inputs: Vec<&'a mut usize>,
+    statics: Vec<&'a mut usize>,
+    banks: Vec<&'a mut usize>,
+    states: Vec<&'a mut usize>,
+    staged: Vec<&'a mut usize>,
+}
+
+impl<'a> Indices<'a> {
+    fn of(program: &'a mut Program) -> Indices<'a> {
+        let mut all = Indices::default();
+        let mut routines = vec![&mut program.single, &mut program.batch, &mut program.prefill, &mut program.head];
+        routines.extend(program.other_prefill.iter_mut().chain(program.entries.iter_mut().map(|entry| &mut entry.1)));
+        if let Some(Verifying { routine, commit }) = &mut program.verifying {
+            routines.push(routine);
+            commit.iter_mut().for_each(|launch| all.add_launch(launch));
+        }
+        if let Some(head) = &mut program.drafting {
+            routines.extend([&mut head.single, &mut head.batch, &mut head.absorb]);
+            all.add_launch(&mut head.recall);
+            all.inputs.push(&mut head.input);
+            all.states.push(&mut head.first_state);
+        }
+        for Routine { launches, receives, sends, .. } in routines {
+            launches.iter_mut().for_each(|launch| all.add_launch(launch));
+            receives.iter_mut().chain(sends).for_each(|rows| all.add(&mut rows.place));
+        }
+        all
+    }
+
+    fn add_launch(&mut self, launch: &'a mut Launch) {
+        self.kernels.push(&mut launch.kernel);
+        launch.args.iter_mut().for_each(|arg| self.add(arg));
+        for used in &mut launch.experts {
+            self.banks.push(&mut used.bank);
+            self.add(&mut used.route);
+            used.linears.iter_mut().for_each(|linear| self.add(&mut linear.input));
+        }
+    }
+
+    fn add(&mut self, arg: &'a mut Arg) {
+        match arg {
+            Arg::Input(index) => self.inputs.push(index),
+            Arg::Static(index) => self.statics.push(index),
+            Arg::Bank(index) | Arg::RoutingTrace(index) => self.banks.push(index),
+            Arg::State(index) => self.states.push(index),
+            Arg::Staged { table, .. } => self.staged.push(table),
+            Arg::Rows | Arg::Step | Arg::Pages | Arg::Tickets | Arg::Sampled => {}
+            Arg::Round(_) | Arg::Arena(_) | Arg::ExpertCache => {}
+        }
+    }
+}
+
+/// The items that are named, in their order. The indices then refer to the result.
+fn keep_used<T: Clone>(all: &[T], indices: Vec<&mut usize>) -> Vec<T> {
+    let used = Vec::from_iter(BTreeSet::from_iter(indices.iter().map(|index| **index)));
+    indices.into_iter().for_each(|index| *index = used.partition_point(|&earlier| earlier < *index));
+    used.into_iter().map(|index| all[index].clone()).collect()
+}
