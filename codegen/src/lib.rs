@@ -2,6 +2,9 @@
 //!
 //! The skeletons in `cuda/` decide how bytes move. The Rust here picks their sizes and writes what fills their holes:
 //! a scheme's decoder (`format.rs`) and fused primitives (`section.rs`). Nothing here needs a GPU or a compiler.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod arithmetic;
 mod assemble;

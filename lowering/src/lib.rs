@@ -3,6 +3,9 @@
 //! The graph itself is never rewritten. The passes decide which of its values get a buffer and which launch computes
 //! them, so every buffer can be compared with the interpreter. `planner.rs` walks the graph and consults the passes;
 //! `inline.rs` turns primitives into the scalar expressions that fill a skeleton's holes.
+//!
+//! Internal to Sinter's commands: any item may change in any release.
+#![doc(hidden)]
 
 mod commit_rings;
 mod cut_layers;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sinter_engine::*;
-use sinter_ir::DRAFT_ENTRY;
+use sinter_ir::{DRAFT_ENTRY, ElaborateOptions, Library};
 use sinter_weights::{Model, ModelOptions};
 
 use crate::fixtures::golden_model;
@@ -106,6 +106,50 @@ fn each_stage_caches_its_own_experts_and_replays_its_own_routes() {
     let host = plan_for_gpus(&model, &roomy, &cards(&[1 << 30; 2])).unwrap().host;
     let limited = EngineOptions { pinned_bytes: Some(host.bytes() - 1), ..roomy };
     assert!(results_of_every_routine(&model, &limited) == whole);
+}
+
+/// Only the last layer has experts. The first two read one ring, and a `Repeat` within a layer makes no layers.
+const UNEVEN_MODEL: &str = r#"Model(version: 1,
+    blocks: {
+        "inner": Block(inputs: { "x": "[64]", "i": "any" }, nodes: { "y": Linear(x: "tanh(x)", at: "w", out: "[64]") }),
+        "windowed": Block(inputs: { "x": "[64]" }, nodes: {
+            "tokens": Past(x: "token", taps: "2"),
+            "picked": TopK(x: "x", k: "2"),
+            "rows": Gather(index: "tokens + picked", at: "table", table: "[320, 32]"),
+            "y": Let("x + flat(rows)"),
+        }),
+        "routed": Block(inputs: { "x": "[64]" }, nodes: {
+            "ids": TopK(x: "slice(x, 0, 4)", k: "1"),
+            "y": Experts(x: "x", at: "{e}.w", out: "[64]", experts: "4", route: "ids"),
+            "z": Let("x + flat(y)"),
+        }),
+        "layer": Block(inputs: { "x": "[64]", "i": "any" }, nodes: {
+            "h": Repeat(block: "inner", times: "2", at: "inner.{i}", carry: "x"),
+            "y": If(condition: "i < 2",
+                then: Call(block: "windowed", at: "", args: ["h"]),
+                otherwise: Call(block: "routed", at: "", args: ["h"])),
+        }),
+    },
+    main: {
+        "x": Gather(index: "token", at: "embedding", table: "[256, 64]"),
+        "h": Repeat(block: "layer", times: "3", at: "layers.{i}", carry: "x"),
+        "logits": Linear(x: "h", at: "head", out: "[256]"),
+    })"#;
+
+#[test]
+fn a_cut_moves_past_shared_state_and_a_stage_may_have_no_experts() {
+    let mut library = Library::new();
+    library.add("m.ron", UNEVEN_MODEL);
+    let graph =
+        library.elaborate(&Default::default(), &ElaborateOptions { graph: Some("m.ron".into()), ..Default::default() });
+    let model = Model::with_random_weights(graph.unwrap(), 0, |_, _| 0).unwrap();
+    let whole = EngineOptions { moe_cache_slots: Some(2), ..options() };
+    let thirds = split(&whole, &[1, 1, 1]);
+    let stages = plan_for_gpus(&model, &thirds, &cards(&[1 << 30; 3])).unwrap().stages;
+    let has_state = |stage: &StageSummary| stage.device.0.iter().any(|part| part.0 == "state");
+    assert!(stages.iter().map(has_state).eq([true, false, false]));
+    assert!(stages.iter().map(|stage| stage.cache_slots).eq([None, None, Some(2)]));
+    assert!(results_of_every_routine(&model, &thirds) == results_of_every_routine(&model, &whole));
 }
 
 #[test]
@@ -232,7 +276,7 @@ fn a_split_changes_no_bit_at_full_size() {
         assert_eq!((first.len(), finish.cached_tokens), (32, 6500));
         [first, second]
     };
-    let options = EngineOptions { chunk_tokens: Some(2048), context_tokens: Some(8192), ..options() };
+    let options = EngineOptions { chunk_tokens: Some(2048), context_tokens: Some(16384), ..options() };
     let layers = model.graph.layer_starts.len();
     assert!(serve(&split(&options, &[1, layers / 2, layers - 1 - layers / 2])) == serve(&options));
 }

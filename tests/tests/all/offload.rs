@@ -134,6 +134,10 @@ fn several_chunks_at_once_borrow_the_coldest_slots_and_change_no_bit() {
     let resident = EngineOptions { chunk_tokens: Some(160), ..plain.clone() };
     let resident = logits(&mut *load(&model, &resident).unwrap(), &ends);
 
+    let split = EngineOptions { gpus: vec![0, 1], moe_strategy: MoeStrategy::Offload, ..plain.clone() };
+    let executor = &mut *load(&model, &split).unwrap();
+    assert!(executor.limits().chunk_tokens == 160 && logits(executor, &ends) == resident);
+
     let executor = &mut *load(&model, &short_of(6, &model, plain)).unwrap();
     assert!(executor.limits().chunk_tokens == 160 && logits(executor, &ends) == resident);
     let counts = executor.expert_counts().unwrap().unwrap();

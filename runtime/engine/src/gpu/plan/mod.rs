@@ -71,7 +71,7 @@ impl Machine {
 /// As `Machine::plan`, with a machine for each of `EngineOptions::gpus`. The first one describes the host.
 pub fn plan_for_gpus(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Result<PlanSummary, EngineError> {
     options.validate()?;
-    Ok(plan(model, options, machines)?.swap_remove(0).summary)
+    Ok(plan(&with_affordable_head(model, options, machines), options, machines)?.swap_remove(0).summary)
 }
 
 /// For one stage. All have the same `limits` and `summary`.

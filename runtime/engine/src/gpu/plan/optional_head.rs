@@ -3,7 +3,7 @@
 use sinter_ir::{DRAFT_ENTRY, Graph, HIDDEN};
 use sinter_weights::Model;
 
-use super::{Machine, plan_for_gpus};
+use super::{Machine, plan};
 use crate::EngineOptions;
 
 /// Leaves out an optional head if it does not fit, or would take memory from the experts: with them offloaded, a
@@ -16,7 +16,7 @@ pub fn with_affordable_head(model: &Model, options: &EngineOptions, machines: &[
     graph.entries.retain(|entry| entry.0 != DRAFT_ENTRY);
     graph.exports.retain(|export| export.0 != HIDDEN);
     let headless = Model { graph: graph.into(), ..model.clone() };
-    let slots = |model| plan_for_gpus(model, options, machines).map(|plan| plan.cache_slots);
+    let slots = |model| plan(model, options, machines).map(|stages| stages[0].summary.cache_slots);
     let reason = match slots(model) {
         Ok(with) if with.is_none() || slots(&headless).is_ok_and(|without| with == without) => return model.clone(),
         Ok(_) => "it would take memory from the experts; --speculate N loads it anyway".into(),
@@ -67,7 +67,7 @@ mod tests {
                 ..Default::default()
             };
             let machine = Machine { device_bytes: mib << 20, ..Machine::with_device(info.clone()) };
-            with_affordable_head(&model, &options, &[machine]).graph.entry(DRAFT_ENTRY).is_some()
+            machine.plan(&model, &options).unwrap().device.0.iter().any(|part| part.0 == "draft experts")
         };
         assert!(keeps(64, true, None) && keeps(16, true, Some(4)) && keeps(16, false, None));
         assert!(!keeps(16, true, None) && !keeps(6, true, Some(4)));
