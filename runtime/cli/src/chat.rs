@@ -4,6 +4,7 @@ use std::io::{BufRead, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
 use sinter_engine::{Engine, Health, SchedulerOptions};
+use sinter_progress::Progress;
 use sinter_server::{Chat, ChatOptions, ChatPiece, TextModel};
 
 use crate::Result;
@@ -109,7 +110,9 @@ fn read_line(shows_prompt: bool) -> Result<Option<String>> {
 /// The reply goes to standard output; its reasoning and its timing go to standard error.
 fn answer(chat: &mut Chat, message: &str) -> Result<()> {
     let mut is_reasoning = false;
+    let mut reading = Some(Progress::waiting("reading the prompt"));
     let turn = chat.send(message, |piece| {
+        reading = None;
         let was_reasoning = std::mem::replace(&mut is_reasoning, matches!(piece, ChatPiece::Reasoning(_)));
         if was_reasoning && !is_reasoning {
             note("\n");
@@ -120,6 +123,7 @@ fn answer(chat: &mut Chat, message: &str) -> Result<()> {
         };
         out.write_all(printable(text).as_bytes()).and_then(|()| out.flush()).is_ok()
     })?;
+    drop(reading);
     terminal::result("")?;
     let first_token = turn.first_token.unwrap_or(turn.total);
     let mut summary = format!(

@@ -23,15 +23,20 @@ fn completions_cover_both_commands() {
     }
 }
 
-#[test]
-fn every_help_groups_its_flags_and_has_an_example_whose_flags_exist() {
+/// Of every command.
+pub fn helps() -> Vec<String> {
     let overview = succeed(SINTER, &["--help"]).out;
     let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
     let commands = listed.filter_map(|line| line.split_whitespace().next()).filter(|&name| name != "help");
     let mut helps: Vec<_> = commands.map(|name| succeed(SINTER, &[name, "--help"]).out).collect();
     helps.push(succeed(IR_CHECK, &["--help"]).out);
     assert!(helps.len() > 8);
-    for help in helps {
+    helps
+}
+
+#[test]
+fn every_help_groups_its_flags_and_has_an_example_whose_flags_exist() {
+    for help in helps() {
         let (flags, examples) = help.split_once("Examples:").unwrap_or_else(|| panic!("no example in {help}"));
         let groups = flags.split(":\n");
         assert!(groups.map(|group| group.matches("\n      --").count()).all(|count| count < 14), "{help}");

@@ -135,6 +135,35 @@ fn interrupted_compiler_leaves_no_kernel_in_the_cache() {
     assert!(left.iter().all(|file| !file.parent().unwrap().ends_with("emulator")), "{left:?}");
 }
 
+/// A checkpoint of one large matrix, in a sparse file. Making up its weights and encoding them takes many seconds.
+fn hollow_model() -> TempDir {
+    let (folder, bytes) = (TempDir::new().unwrap(), 2u64 << 28);
+    let graph = r#"Model(version: 1, main: { "x": Gather(index: "token", at: "m", table: "[1 << 20, 256]") })"#;
+    let header = json!({ "m.weight": { "dtype": "BF16", "shape": [1 << 20, 256], "data_offsets": [0, bytes] } });
+    let header = header.to_string().into_bytes();
+    let mut file = File::create(folder.path().join("model.safetensors")).unwrap();
+    file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat()).unwrap();
+    file.set_len(8 + header.len() as u64 + bytes).unwrap();
+    fs::write(folder.path().join("graph.ron"), graph).unwrap();
+    fs::write(folder.path().join("config.json"), "{}").unwrap();
+    fs::copy(golden("qwen3.6-bf16/tokenizer.json"), folder.path().join("tokenizer.json")).unwrap();
+    folder
+}
+
+#[test]
+fn interrupted_checkpoint_is_no_model_and_loading_can_be_interrupted() {
+    let model = hollow_model();
+    let slowly = |args: &[&str]| {
+        let mut command = command(SINTER, args);
+        command.args(["--model", ".", "--graph", "graph.ron", "--dummy-weight", "--quantize", "dense=nvfp4"]);
+        command.current_dir(model.path()).env("RAYON_NUM_THREADS", "1");
+        command
+    };
+    interrupt_at(&mut slowly(&["checkpoint", "--out", "out"]), " to out\n");
+    fail(SINTER, &["inspect", "--model", &text(&model.path().join("out"))], "run it again");
+    interrupt_at(&mut slowly(&["serve", "--port", "0"]), "CPU: ");
+}
+
 #[test]
 fn measuring_and_checking_say_how_far_they_are() {
     let (model, scratch) = (golden("qwen3.6-bf16"), TempDir::new().unwrap());
@@ -144,6 +173,7 @@ fn measuring_and_checking_say_how_far_they_are() {
     for (binary, args, words) in [
         (SINTER, &["bench", "--columns", "decode", "--runs", "1000"][..], "timing runs of Decode: "),
         (SINTER, &["bench", "--context-sweep", "--max-context", "200000"], "filling the context: "),
+        (SINTER, &["chat", "--prompt", &"a b ".repeat(7000), "--max-context", "60000"], "reading the prompt: "),
         (SINTER, &eval, "predicting tokens: "),
         (IR_CHECK, &["--decode-steps", "100000"], "checking steps: "),
     ] {

@@ -8,6 +8,7 @@ mod freetoken;
 mod full_size;
 mod images;
 mod long_work;
+mod manual;
 mod server;
 mod worked_examples;
 
