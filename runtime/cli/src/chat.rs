@@ -9,7 +9,7 @@ use sinter_server::{Chat, ChatOptions, ChatPiece, TextModel};
 
 use crate::Result;
 use crate::flags::{MOST_TOKENS, count};
-use crate::serving::ServingFlags;
+use crate::serving::{RecordFlags, ServingFlags};
 use crate::terminal::{self, note, printable};
 
 const MOST_LINE_BYTES: u64 = 16 << 20;
@@ -46,6 +46,8 @@ pub struct Flags {
     no_thinking: bool,
     #[command(flatten)]
     serving: ServingFlags,
+    #[command(flatten)]
+    record: RecordFlags,
 }
 
 pub fn run(flags: Flags) -> Result<()> {
@@ -58,7 +60,7 @@ pub fn run(flags: Flags) -> Result<()> {
     if !text_model.has_chat_template() {
         return Err(format!("{} has no chat template", folder.display()).into());
     }
-    let executor = sinter_engine::load(&model, &flags.serving.options(1))?;
+    let executor = sinter_engine::load(&model, &flags.record.options(flags.serving.options(1)))?;
     let speculation = flags.serving.drafts().mode;
     let engine = Engine::start(executor, SchedulerOptions { speculation, ..SchedulerOptions::default() });
     let options = ChatOptions { system, max_tokens, temperature, top_k, top_p, seed, thinking };

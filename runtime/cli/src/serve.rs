@@ -7,7 +7,7 @@ use sinter_media::Sources;
 use sinter_server::{Server, ServerOptions, TextModel};
 
 use crate::flags::{BatchFlags, MOST_TOKENS, count};
-use crate::serving::ServingFlags;
+use crate::serving::{RecordFlags, ServingFlags};
 use crate::{Result, freetoken, signals};
 
 #[derive(clap::Args)]
@@ -55,6 +55,8 @@ pub struct Flags {
     #[command(flatten)]
     serving: ServingFlags,
     #[command(flatten)]
+    record: RecordFlags,
+    #[command(flatten)]
     batch: BatchFlags,
     #[command(flatten)]
     freetoken: freetoken::ServeFlags,
@@ -78,7 +80,8 @@ pub fn run(flags: Flags) -> Result<()> {
     flags.default_chat_template_kwargs.iter().try_for_each(|json| text_model.set_template_defaults(json))?;
     text_model.allow_media(Sources::new(&flags.allowed_media_domains, flags.allowed_local_media_path.as_deref())?);
     let server = Server::bind(text_model, options)?;
-    let executor = sinter_engine::load(&model, &flags.serving.options(flags.batch.max_running_requests))?;
+    let executor =
+        sinter_engine::load(&model, &flags.record.options(flags.serving.options(flags.batch.max_running_requests)))?;
     let default_bytes = match flags.freetoken.refuses_prefix_cache() {
         true => 0,
         false => SchedulerOptions::default().prefix_cache_bytes.min(executor.host_room().default_bytes),

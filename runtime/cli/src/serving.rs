@@ -16,15 +16,26 @@ pub(crate) struct ServingFlags {
     pub model: ModelFlags,
     #[command(flatten)]
     engine: EngineFlags,
-    /// Write the experts that each token chooses to a new file, for bench --routing-trace
-    #[arg(long, value_name = "FILE.npy", help_heading = "Experts")]
-    record_routing: Option<PathBuf>,
     #[command(flatten)]
     speculation: SpeculationFlags,
     #[command(flatten)]
     tower: TowerFlags,
     #[command(flatten)]
     images: ImageFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Experts")]
+pub(crate) struct RecordFlags {
+    /// Write the experts that each token chooses to a new file, for bench --routing-trace
+    #[arg(long, value_name = "FILE.npy")]
+    record_routing: Option<PathBuf>,
+}
+
+impl RecordFlags {
+    pub(crate) fn options(&self, options: EngineOptions) -> EngineOptions {
+        EngineOptions { routing_record: self.record_routing.clone(), ..options }
+    }
 }
 
 impl ServingFlags {
@@ -46,7 +57,6 @@ impl ServingFlags {
     }
 
     pub(crate) fn options(&self, sequences: usize) -> EngineOptions {
-        let options = EngineOptions { sequences, routing_record: self.record_routing.clone(), ..self.engine.options() };
-        self.images.options(self.drafts().options(options))
+        self.images.options(self.drafts().options(EngineOptions { sequences, ..self.engine.options() }))
     }
 }

@@ -73,6 +73,7 @@ fn bad_flags_are_named() {
     fail(SINTER, &["chat", "--model", &model, "--prompt", "Hello", "--temperature=-1"], "temperature");
     fail(SINTER, &["chat", "--model", &model, "--prompt", "Hello", "--max-context", "4"], "context");
     fail(SINTER, &["bench", "--model", &model, "--profile"], "--device cuda");
+    fail(SINTER, &["chat", "--model", &model, "--record-routing", "absent/trace.npy"], "only generated kernels");
     fail(IR_CHECK, &[], "FILE.ron");
     fail(IR_CHECK, &["graph.ron", "--model", &model], "--model");
 }

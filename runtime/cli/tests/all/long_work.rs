@@ -173,7 +173,7 @@ fn measuring_and_checking_say_how_far_they_are() {
     for (binary, args, words) in [
         (SINTER, &["bench", "--columns", "decode", "--runs", "1000"][..], "timing runs of Decode: "),
         (SINTER, &["bench", "--context-sweep", "--max-context", "200000"], "filling the context: "),
-        (SINTER, &["chat", "--prompt", &"a b ".repeat(7000), "--max-context", "60000"], "reading the prompt: "),
+        (SINTER, &["chat", "--prompt", &"a b ".repeat(25_000), "--max-context", "120000"], "reading the prompt: "),
         (SINTER, &eval, "predicting tokens: "),
         (IR_CHECK, &["--decode-steps", "100000"], "checking steps: "),
     ] {
@@ -200,7 +200,7 @@ fn repeated_interrupts_do_not_wait_for_a_long_step() {
         let request = json!({ "prompt": vec![5; 32_000], "max_tokens": 1 }).to_string();
         let reply = scope.spawn(move || exchange("POST /v1/completions", request));
         let running = "vllm:num_requests_running{model_name=\"qwen3.6-bf16\"} 1";
-        while !exchange("GET /metrics", String::new()).as_str().unwrap().contains(running) {
+        while !reply.is_finished() && !exchange("GET /metrics", String::new()).as_str().unwrap().contains(running) {
             std::thread::yield_now();
         }
         while server.0.try_wait().unwrap().is_none() {
