@@ -24,6 +24,8 @@ use crate::{
 /// The first with bf16 tensor cores and asynchronous copies.
 const OLDEST_SM: u32 = 80;
 const DEPENDENT_LAUNCH_SM: u32 = 90;
+/// Loads that are under way take room in L1. With only its least size, an H100 streams 4-bit weights 6% more slowly.
+const GRAPH_SHARED_PERCENT: i32 = 50;
 const PAGE_BYTES: usize = 4 << 10;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
 
@@ -166,8 +168,7 @@ impl Cuda {
 
     /// `ended_ns` is 0, or where the kernel notes the time of its end.
     fn enqueue_launch(&self, state: &State, launch: &Launch, may_overlap: bool, ended_ns: u64) -> Result<()> {
-        let kernel =
-            state.kernels.get(launch.kernel.0).ok_or_else(|| DeviceError("the kernel is another device's".into()))?;
+        let kernel = state.kernel(launch.kernel)?;
         // SAFETY: all zeros are a valid attribute.
         let mut attribute: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
         attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -221,6 +222,21 @@ impl Cuda {
 }
 
 impl State {
+    /// Graphs are for decoding, whose kernels load straight into registers, and so have more use for L1.
+    fn favour_cache(&self, commands: &[Command]) -> Result<()> {
+        let setting = Setting::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        commands.iter().try_for_each(|command| {
+            let Command::Launch(launch) = command else { return Ok(()) };
+            let function = self.kernel(launch.kernel)?.function.handle;
+            // SAFETY: the function is live.
+            check(unsafe { sys::cuFuncSetAttribute(function, setting, GRAPH_SHARED_PERCENT) }, "making room for L1")
+        })
+    }
+
+    fn kernel(&self, id: KernelId) -> Result<&Kernel> {
+        self.kernels.get(id.0).ok_or_else(|| DeviceError("the kernel is another device's".into()))
+    }
+
     fn wait(&self) -> Result<()> {
         // SAFETY: the stream is live.
         check(unsafe { sys::cuStreamSynchronize(self.stream.handle) }, "running kernels")
@@ -371,6 +387,7 @@ impl Device for Cuda {
 
     fn capture(&self, commands: &[Command]) -> Result<GraphId> {
         let mut state = self.state()?;
+        state.favour_cache(commands)?;
         let graph = self.record(&state, || self.enqueue_all(&state, commands, None))?;
         state.graphs.push(graph);
         Ok(GraphId(state.graphs.len() - 1))
