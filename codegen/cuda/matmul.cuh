@@ -91,10 +91,12 @@ template <class Shape> struct Matmul {
 
   // The second operand for eight tokens and two steps.
   static DEVICE void load_inputs(u32 (&b)[4], u8* stage, int first_token, int half) {
+    // The swizzle repeats every eight tokens. Unless it is told so, the compiler keeps an address for each eight.
+    u8* eight = stage + first_token * TOKEN_BYTES;
     if constexpr (Shape::INTERLEAVED) {
-      load_matrices(b, piece(stage, first_token + lane_index() % 8, 4 * half + lane_index() / 8));
+      load_matrices(b, piece(eight, lane_index() % 8, 4 * half + lane_index() / 8));
     } else {
-      const Words4 own = *piece(stage, first_token + lane_index() / 4, lane_index() % 4 * 2 + half);
+      const Words4 own = *piece(eight, lane_index() / 4, lane_index() % 4 * 2 + half);
       UNROLL for (int i = 0; i < 4; i++) b[i] = own.w[i];
     }
   }
