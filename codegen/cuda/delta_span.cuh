@@ -1,8 +1,8 @@
 // The gated delta rule on a few tokens of one sequence, of which only some will be kept. A block owns one head.
 //
 // The state stays in registers and is never written. Each token's update goes to a log instead, and `commit_updates`
-// later applies those that were kept. Four neighbouring lanes own one column, so the tokens follow one another with no
-// barrier between them.
+// later applies those that were kept. Four lanes of a warp own one column, so the tokens follow one another with no
+// barrier between them. Neighbouring lanes own the same keys, and so read the same words of shared memory.
 //
 // Shape: KEY_SIZE, VALUE_SIZE, HEADS. A block has at least 4 VALUE_SIZE threads.
 #pragma once
@@ -13,6 +13,7 @@ template <class Shape> struct alignas(16) DeltaUpdate { float key[Shape::KEY_SIZ
 
 template <class Shape> struct DeltaSpan {
   static constexpr int DK = Shape::KEY_SIZE, DV = Shape::VALUE_SIZE, SLICES = 4, RUNS = DK / (4 * SLICES);
+  static constexpr int WARP_COLUMNS = WARP / SLICES;
 
   struct alignas(16) Token { float query[DK], key[DK], value[DV], output[DV], beta[1], log_decay[1]; };
 
@@ -23,7 +24,7 @@ template <class Shape> struct DeltaSpan {
 
   // The state was last written by an earlier step, so this needs no wait for inputs.
   DEVICE DeltaSpan(const float* head_state, const Row& first)
-      : tokens((Token*)shared_memory()), column(thread_index() / SLICES), slice(thread_index() % SLICES) {
+      : tokens((Token*)shared_memory()), column(warp_index() * WARP_COLUMNS + lane_index() % WARP_COLUMNS), slice(lane_index() / WARP_COLUMNS) {
     UNROLL for (int run = 0; run < RUNS; run++) {
       UNROLL for (int i = 0; i < 4; i++) {
         state[run][i] = column < DV && first.position > 0 ? head_state[(first_key(run) + i) * DV + column] : 0.0f;
@@ -41,7 +42,7 @@ template <class Shape> struct DeltaSpan {
       UNROLL for (int i = 0; i < 4; i++) sums[i] += state[run][i] * four.f[i];
     }
     float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    UNROLL for (int mask = 1; mask < SLICES; mask *= 2) sum += shuffle_xor(sum, mask);
+    UNROLL for (int mask = WARP_COLUMNS; mask < WARP; mask *= 2) sum += shuffle_xor(sum, mask);
     return sum;
   }
 

@@ -184,7 +184,8 @@ fn write_kernels(out: &mut Emitter) -> Result<Vec<Written>, CompileError> {
     // were fetched. Fetching for another route may evict them.
     let (mut settled, mut fetched): (HashSet<BufferId>, _) = Default::default();
     let mut replayed = HashSet::new();
-    for launch in &plan.launches {
+    for (at, launch) in plan.launches.iter().enumerate() {
+        out.only_last_rows = plan.last_rows_from.is_some_and(|from| at >= from);
         let mut routes = HashSet::new();
         let alone = |kernel| (vec![kernel], 0);
         let written = match &launch.work {

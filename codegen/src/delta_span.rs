@@ -63,7 +63,7 @@ impl Emitter<'_, '_> {
         let (state, step) = (self.fixed(state, "const float*", "state"), self.fixed(Arg::Step, "const Step*", "step"));
         let rows = self.writer.rows();
 
-        self.begin(true);
+        self.begin_undisturbed();
         self.open_part(heads, true);
         self.line(format!("const Row own_row = step_row({step}, row);\nif (own_row.span_first_row != row) return;"));
         self.line(format!("const int first_row = row, end_row = span_end({step}, row, {rows});"));
@@ -84,6 +84,7 @@ impl Emitter<'_, '_> {
         let writer = SectionWriter::new(self.plan, epilogue, WARP, holes);
         self.line("const int group = block;");
         self.await_inputs();
+        self.line("release_next();");
         self.line(format!("NO_UNROLL for (int next = first_row; next < end_row; next += {}) {{", threads / WARP));
         self.line("const int row = lesser(next + warp_index(), end_row - 1);");
         writer.write_levels(self, ..=BEFORE_SKELETON);

@@ -33,7 +33,7 @@ impl Emitter<'_, '_> {
             [("KEY_SIZE", key_size), ("VALUE_SIZE", value_size), ("THREADS", THREADS), ("STAGED", staged.into())];
         let shape = self.writer.define("Shape", constants(&members));
 
-        self.begin(true);
+        self.begin_undisturbed();
         self.open_part(heads, true);
         let arg = self.resources.recurrent(node, heads * key_size * value_size);
         let (state, step) = (self.fixed(arg, "float*", "state"), self.fixed(Arg::Step, "const Step*", "step"));
@@ -50,6 +50,7 @@ impl Emitter<'_, '_> {
         let writer = SectionWriter::new(self.plan, epilogue, WARP, holes);
         self.line("const int group = block;");
         self.await_inputs();
+        self.line("release_next();");
         writer.write_levels(self, ..=BEFORE_SKELETON);
         self.line("delta.read();\nif (warp_index() == 0) {");
         writer.write_levels(self, BEFORE_SKELETON + 1..);

@@ -112,14 +112,13 @@ fn export_index(graph: &Graph) -> usize {
     graph.exports.iter().position(|export| export.0 == HIDDEN).expect("the verifier requires it of a graph that drafts")
 }
 
-/// Drops the launches after the last that changes state.
-fn up_to_state(mut plan: Plan) -> Plan {
+/// Counts the launches up to the last that changes state. What later ones compute for a row reaches no other row.
+fn launches_up_to_state(plan: &Plan) -> usize {
     let writes_state = |launch: &sinter_lowering::Launch| {
         let mut stores = launch.all_sections().into_iter().flat_map(|section| &section.stores);
         stores.any(|store| matches!(store.target, Target::Ring(_) | Target::Pool(_)))
     };
-    plan.launches.truncate(plan.launches.iter().rposition(writes_state).map_or(0, |last| last + 1));
-    plan
+    plan.launches.iter().rposition(writes_state).map_or(0, |last| last + 1)
 }
 
 impl Assembler<'_> {
@@ -151,8 +150,11 @@ impl Assembler<'_> {
         let weights = self.weights;
         let plan = |phase| lower_entry(head, weights, &lowering, phase);
         let mut single = self.routine(&plan(Phase::Single)?)?;
-        let mut batch = self.routine(&Plan { long_spans: true, ..plan(Phase::Batch)? })?;
-        let mut absorb = self.routine(&up_to_state(plan(Phase::Prefill)?))?;
+        let (spans, mut prompt) = (plan(Phase::Batch)?, plan(Phase::Prefill)?);
+        let last_rows_from = Some(launches_up_to_state(&spans));
+        let mut batch = self.routine(&Plan { long_spans: true, last_rows_from, ..spans })?;
+        prompt.launches.truncate(launches_up_to_state(&prompt));
+        let mut absorb = self.routine(&prompt)?;
         let is_hidden = |input: &crate::Input| input.name == HIDDEN && input.row_bytes == 4 * elements;
         let input =
             self.resources.inputs.iter().position(is_hidden).expect("the verifier requires the head to read it");

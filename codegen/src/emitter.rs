@@ -20,6 +20,8 @@ pub(crate) struct Emitter<'a, 'graph> {
     pub writer: Writer,
     /// The next kernel may not start until this one has its inputs, and so may trust what came before this one.
     pub release_late: bool,
+    /// Nothing reads the launch's results but for the last row of each span.
+    pub only_last_rows: bool,
     /// The route and batch size that `Operand::Batches` now holds, and the most room that it needs.
     pub batched: Option<(ValueId, usize)>,
     pub batches_bytes: usize,
@@ -50,6 +52,7 @@ impl<'a, 'graph> Emitter<'a, 'graph> {
             resources,
             writer,
             release_late: false,
+            only_last_rows: false,
             batched: None,
             batches_bytes: 0,
             misses: Misses::default(),
@@ -120,6 +123,12 @@ impl<'a, 'graph> Emitter<'a, 'graph> {
         if !self.release_late {
             self.line("release_next();");
         }
+    }
+
+    /// For a kernel of few blocks that is bound by the latency of its loads, which would queue behind the next kernel's
+    /// weights. Each part must call `release_next` itself, or end.
+    pub fn begin_undisturbed(&mut self) {
+        self.rows_along_y = true;
     }
 
     pub fn await_inputs(&mut self) {
@@ -236,6 +245,7 @@ pub(crate) fn plain(index: &Index) -> String {
 /// The choice among `options` by the variable `by`, or the one option if they are all alike.
 pub(crate) fn choose(by: &str, options: &[String]) -> String {
     match options {
+        [_, _, ..] if options.iter().enumerate().all(|(at, option)| *option == at.to_string()) => by.into(),
         [first, rest @ ..] if rest.iter().any(|other| other != first) => {
             let earlier =
                 options[..rest.len()].iter().enumerate().map(|(at, option)| format!("{by} == {at} ? {option} : "));

@@ -17,6 +17,7 @@ mod format;
 mod layout;
 mod matmul;
 mod matvec;
+mod matvec_schedule;
 mod mixers;
 mod program;
 pub mod recipes;

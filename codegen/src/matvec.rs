@@ -1,39 +1,15 @@
-//! Schedules a decode launch of segments, and fills the holes of `matvec.cuh`.
+//! Fills the holes of `matvec.cuh` and `routed_matvec.cuh`, for a decode launch of segments.
 
-use sinter_lowering::{BufferId, MatmulInput, Phase, RECORD_COLS, Section, Segment, TILE_ROWS, WARP};
+use sinter_lowering::{BufferId, MatmulInput, RECORD_COLS, Section, Segment, TILE_ROWS, WARP};
 
 use crate::emitter::{Emitter, choose, plain};
+use crate::matvec_schedule::{LaunchSchedule, Schedule};
 use crate::section::{BEFORE_SKELETON, Holes, SectionWriter, reduction_bytes};
 use crate::writer::{Emitted, constants};
-use crate::{Arg, DECODE_ROWS, format};
+use crate::{Arg, format};
 
-const BLOCK_WARPS: usize = 8;
-/// Rows are sliced until each multiprocessor has this many warps. Two resident blocks then make one round.
-const WARPS_EACH: usize = 12;
-/// A batch's experts take several rounds of blocks in any case, and shorter rounds waste less of the last.
-const ROUTED_WARPS_EACH: usize = 24;
-/// The most records in flight. An input that is not staged takes 8 more registers for each.
-const MOST_DEPTH: usize = 5;
-const MOST_UNSTAGED_DEPTH: usize = 4;
-/// The registers in which a thread keeps weights that are on their way.
-const RING_WORDS: usize = 32;
-/// What a launch asks into L2 beyond those. On an H100, 0 and twice this are both about 1% slower.
-const PREFETCH_BYTES: usize = 16 << 20;
-/// Inputs up to this size are staged in shared memory.
-const MOST_STAGED_BYTES: usize = 48 * 1024;
-
-/// How one segment spreads over the card.
-struct Schedule {
-    block_groups: usize,
-    slices: usize,
-    depth: usize,
-    prefetch: usize,
-    /// Each row has blocks of its own, because it has experts of its own.
-    per_row: bool,
-    rows: usize,
-    /// The input vectors that a block stages; 0 if it reads them from global memory.
-    staged: usize,
-}
+/// A larger block of several rows has no registers left for the epilogue's operands while it multiplies.
+const MOST_EARLY_THREADS: usize = 256;
 
 impl Emitter<'_, '_> {
     /// `settled` are the buffers that are safe to read before the wait.
@@ -43,23 +19,24 @@ impl Emitter<'_, '_> {
         sections: &[Section],
         settled: &dyn Fn(BufferId) -> bool,
     ) -> Emitted {
-        let warps = segments.iter().map(|segment| segment.strands.len()).fold(BLOCK_WARPS, usize::max);
-        let tiles =
-            segments.iter().map(|segment| segment.epilogue.groups() * segment.strands.len() * segment.splits).sum();
-        self.begin(segments.iter().any(|segment| segment.route.is_some()));
+        let LaunchSchedule { warps, resident_blocks, segments: schedules } = self.matvec_schedule(segments);
+        self.begin(false);
         self.move_experts(warps * WARP);
         // Sections are short, and later launches wait for them, so their blocks go first.
         self.sections(sections, warps * WARP);
-        for (number, segment) in segments.iter().enumerate() {
-            let schedule = self.schedule(segment, warps, tiles, segments.len());
-            let blocks = segment.epilogue.groups().div_ceil(schedule.block_groups) * segment.splits;
-            self.open_part(blocks, schedule.rows == 1);
-            self.segment(segment, &schedule, warps * WARP, segment.route.is_none_or(|(_, route)| settled(route)));
-            self.tails(&segment.tails, number, blocks, warps);
+        for (number, (segment, schedule)) in segments.iter().zip(&schedules).enumerate() {
+            self.open_part(schedule.blocks, self.max_rows() == 1);
+            self.segment(segment, schedule, warps * WARP, segment.route.is_none_or(|(_, route)| settled(route)));
+            self.tails(&segment.tails, number, schedule.blocks, warps);
             self.close_part();
         }
-        // Measured on an H100: squeezing registers for a third or fourth resident block costs 13% to 25% of a step.
-        self.finish("matvec", "matvec.cuh", warps * WARP, if warps > 10 { 1 } else { 2 })
+        let takes_turns = schedules.iter().any(|schedule| schedule.takes_turns);
+        self.finish(
+            "matvec",
+            if takes_turns { "routed_matvec.cuh" } else { "matvec.cuh" },
+            warps * WARP,
+            resident_blocks,
+        )
     }
 
     fn tails(&mut self, tails: &[Section], ticket: usize, blocks: usize, warps: usize) {
@@ -74,40 +51,6 @@ impl Emitter<'_, '_> {
             writer.write_levels(self, ..);
             writer.write_stores(self);
             self.line("}");
-        }
-    }
-
-    fn schedule(&self, segment: &Segment, warps: usize, launch_tiles: usize, segments: usize) -> Schedule {
-        let layout = self.resources.layout(segment.strands[0].matrix);
-        let records = layout.cols.div_ceil(RECORD_COLS) / segment.splits;
-        let per_row = segment.route.is_some();
-        let warps_each = if per_row && self.plan.phase == Phase::Batch { ROUTED_WARPS_EACH } else { WARPS_EACH };
-        let (each, wanted_warps) = (warps / segment.strands.len(), warps_each * self.options.multiprocessors);
-        let choices = (1..=each).filter(|&slices| each.is_multiple_of(slices) && slices <= records);
-        let slices =
-            choices.clone().find(|slices| launch_tiles * slices >= wanted_warps).or(choices.max()).unwrap_or(1);
-        let rows = if per_row || self.plan.phase == Phase::Single { 1 } else { DECODE_ROWS };
-        let vectors = match (&segment.input, segment.route) {
-            (MatmulInput::Buffer { per_pick: true, .. }, Some((route, _))) => self.graph.node(route).elements(),
-            _ => 1,
-        };
-        let fits = rows == 1 && vectors * records * RECORD_COLS * 2 <= MOST_STAGED_BYTES;
-        // A larger block leaves each thread fewer registers, and a launch of many segments spills sooner.
-        let is_tight = warps > BLOCK_WARPS || (segments > 3 && fits);
-        let ring_words = if is_tight { RING_WORDS / 4 * 3 } else { RING_WORDS };
-        let most = ring_words.div_ceil(layout.planes[0].elem.bits());
-        let most = most.min(if fits { MOST_DEPTH } else { MOST_UNSTAGED_DEPTH });
-        let whole_rounds = (most / 2 + 1..=most).rev().find(|depth| records.is_multiple_of(slices * depth));
-        let depth = whole_rounds.unwrap_or(most);
-        let prefetch = PREFETCH_BYTES / (launch_tiles * slices * layout.record_bytes);
-        Schedule {
-            block_groups: each / slices,
-            slices,
-            depth: depth.min(records.div_ceil(slices)),
-            prefetch: prefetch.min(records),
-            per_row,
-            rows,
-            staged: if fits { vectors } else { 0 },
         }
     }
 
@@ -131,26 +74,37 @@ impl Emitter<'_, '_> {
             ("SUMS_AT", sums_at),
             ("INPUT_AT", input_at),
         ]);
-        let shape = self.writer.define("Shape", format!("using Format = {format};\n{members}"));
-        self.line(format!("Matvec<{shape}> matvec(block);"));
-        self.start_weights(segment, starts_early);
-        let input = self.input(segment, schedule, threads, cols);
-        let run = match (schedule.staged, schedule.rows) {
-            (0, 1) => format!("matvec.run<false>({input}, 1);"),
-            (0, _) => format!("matvec.run<false>({input}, {});", self.writer.rows()),
-            _ => format!("matvec.run<true>({input}, 1);"),
-        };
+        let blocks = if schedule.takes_turns { constants(&[("BLOCKS", schedule.blocks)]) } else { String::new() };
+        let shape = self.writer.define("Shape", format!("using Format = {format};\n{members}{blocks}"));
+        if schedule.takes_turns {
+            let list = self.rows_that_matter();
+            self.line(format!("RoutedMatvec<{shape}> matvec(block, {list});\nif (matvec.turns <= 0) return;"));
+        } else {
+            self.line(format!("Matvec<{shape}> matvec(block);"));
+        }
+        self.start_weights(segment, schedule, starts_early);
+        let run = self.input(segment, schedule, threads, cols);
         self.epilogue(segment, schedule, threads, &run);
     }
 
-    fn start_weights(&mut self, segment: &Segment, starts_early: bool) {
+    /// A `RowList`.
+    fn rows_that_matter(&mut self) -> String {
+        let rows = self.writer.rows();
+        match self.only_last_rows {
+            true => format!("last_rows_of_spans({}, {rows})", self.fixed(Arg::Step, "const Step*", "step")),
+            false => format!("every_row({rows})"),
+        }
+    }
+
+    fn start_weights(&mut self, segment: &Segment, schedule: &Schedule, starts_early: bool) {
         let by_strand = |options: Vec<String>| choose("matvec.strand", &options);
         if !starts_early {
             self.await_inputs();
         }
         self.line("int pick = 0;\n{\nconst int group = matvec.group;");
         if let Some((route, buffer)) = segment.route {
-            let (experts, ids) = (self.resources.banks[self.resources.bank(route)].experts, self.row_of(buffer, "row"));
+            let row = if schedule.takes_turns { "matvec.row_of(lane_index())" } else { "row" };
+            let (experts, ids) = (self.resources.banks[self.resources.bank(route)].experts, self.row_of(buffer, row));
             self.line(format!(
                 "pick = {};",
                 by_strand(segment.strands.iter().map(|strand| plain(&strand.pick)).collect())
@@ -162,7 +116,7 @@ impl Emitter<'_, '_> {
         self.line(format!("matvec.start({matrix}, {tile});\n}}"));
     }
 
-    /// Waits for the input and brings it within reach. Returns its address.
+    /// Waits for the input and brings it within reach. Returns the statement that multiplies by it.
     fn input(&mut self, segment: &Segment, schedule: &Schedule, threads: usize, cols: usize) -> String {
         match &segment.input {
             MatmulInput::Prologue(prologue) => {
@@ -170,50 +124,60 @@ impl Emitter<'_, '_> {
                 self.line("{\nconst int group = matvec.split;");
                 SectionWriter::new(self.plan, prologue, threads, holes).write_all(self);
                 self.line("matvec.pad_staged();\n}");
-                "matvec.staged()".into()
+                "matvec.run<true>(matvec.staged(), 1);".into()
             }
             &MatmulInput::Buffer { buffer, per_pick } => {
                 self.await_inputs();
-                let first = if schedule.per_row { self.row_of(buffer, "row") } else { self.buffer(buffer) };
-                let vector = if per_pick { "pick" } else { "0" };
-                if schedule.staged == 0 {
-                    return format!("{first} + {vector} * {cols}");
+                let (first, vector) = (self.buffer(buffer), if per_pick { "pick" } else { "0" });
+                if schedule.takes_turns {
+                    let elements = self.plan.buffer(buffer).elements;
+                    format!("matvec.run({first}, matvec.row_of(lane_index()) * {elements} + {vector} * {cols});")
+                } else if schedule.staged == 0 {
+                    format!("matvec.run<false>({first} + {vector} * {cols}, {});", self.writer.rows())
+                } else {
+                    self.line(format!("matvec.stage<{}>({first});", schedule.staged));
+                    format!("matvec.run<true>(matvec.staged({vector}), 1);")
                 }
-                self.line(format!("matvec.stage<{}>({first});", schedule.staged));
-                format!("matvec.staged({vector})")
             }
         }
     }
 
-    /// With one row, a thread finishes at most one output, and can have that output's other operands on the way.
+    /// A thread that finishes at most one output can have that output's other operands on the way.
     fn epilogue(&mut self, segment: &Segment, schedule: &Schedule, threads: usize, run: &str) {
         let outputs = schedule.block_groups * TILE_ROWS;
-        let strand = format!("matvec.total(own, STRAND, {}, lane)", if schedule.rows == 1 { "0" } else { "row" });
-        let strand = self.or_from_cpu(segment, strand);
+        let (turns, row, first_group) = match (schedule.takes_turns, schedule.rows) {
+            (true, _) => ("matvec.turns".into(), "matvec.row_of(turn)", "matvec.first_group_of(turn)"),
+            (false, 1) => ("1".into(), "0", "matvec.first_group"),
+            (false, _) => (self.writer.rows(), "turn", "matvec.first_group"),
+        };
+        let turn = if schedule.rows == 1 { "0".into() } else { format!("item / {outputs}") };
+        let place = format!(
+            "int turn = {turn}, own = item % {outputs} / TILE_ROWS, lane = item % TILE_ROWS;\n\
+             int row = {row}, group = {first_group} + own;"
+        );
+        let exists =
+            format!("group < {} && {} < {}", segment.epilogue.groups(), plain(&segment.within.0), segment.within.1);
+        let is_early = self.max_rows() == 1 || (schedule.rows * outputs <= threads && threads <= MOST_EARLY_THREADS);
+        if is_early {
+            self.line(format!("{{\nconst int item = thread_index();\n{place}"));
+            self.line(format!("const bool finishes = item < {turns} * {outputs} && {exists};"));
+            self.line("if (!finishes) row = own = group = lane = 0;");
+        } else {
+            self.line(format!(
+                "{run}\nfor (int item = thread_index(); item < {turns} * {outputs}; item += {threads}) {{"
+            ));
+            self.line(format!("{place}\nif (!({exists})) continue;"));
+        }
+        let strand = self.or_from_cpu(segment, "matvec.total(own, STRAND, turn, lane)".into());
         let part = if segment.splits > 1 { format!(" + matvec.split * {}", segment.within.1) } else { String::new() };
         let holes = Holes { strand: &strand, store_offset: &part, ..Holes::default() };
         let writer = SectionWriter::new(self.plan, &segment.epilogue, 1, holes);
-        let exists =
-            format!("group < {} && {} < {}", segment.epilogue.groups(), plain(&segment.within.0), segment.within.1);
-        if schedule.rows == 1 {
-            self.line("int own = thread_index() / TILE_ROWS, group = matvec.first_group + own, lane = thread_index() % TILE_ROWS;");
-            self.line(format!("const bool finishes = thread_index() < {outputs} && {exists};"));
-            self.line("if (!finishes) own = group = lane = 0;");
-            writer.write_levels(self, ..=BEFORE_SKELETON);
+        writer.write_levels(self, ..=BEFORE_SKELETON);
+        if is_early {
             self.line(format!("{run}\nif (finishes) {{"));
-            writer.write_levels(self, BEFORE_SKELETON + 1..);
-        } else {
-            let rows = self.writer.rows();
-            self.line(format!(
-                "{run}\nfor (int item = thread_index(); item < {rows} * {outputs}; item += {threads}) {{"
-            ));
-            self.line(format!(
-                "const int row = item / {outputs}, own = item % {outputs} / TILE_ROWS, lane = item % TILE_ROWS;"
-            ));
-            self.line(format!("const int group = matvec.first_group + own;\nif (!({exists})) continue;"));
-            writer.write_levels(self, ..);
         }
+        writer.write_levels(self, BEFORE_SKELETON + 1..);
         writer.write_stores(self);
-        self.line("}");
+        self.line(if is_early { "}\n}" } else { "}" });
     }
 }

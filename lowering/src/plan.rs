@@ -259,6 +259,8 @@ pub struct Plan {
     pub phase: Phase,
     /// In `Phase::Batch`: a sequence may have several rows, which may be taken back. No pass depends on it.
     pub long_spans: bool,
+    /// From this launch on, only the last row of each span has to be right. No pass depends on it.
+    pub last_rows_from: Option<usize>,
     pub buffers: Vec<Buffer>,
     pub launches: Vec<Launch>,
     /// Filled by the caller before the first launch.

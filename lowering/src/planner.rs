@@ -55,6 +55,7 @@ pub(crate) fn plan(
     Plan {
         phase,
         long_spans: false,
+        last_rows_from: None,
         buffers: planner.stored.buffers,
         launches: planner.launches,
         input,
