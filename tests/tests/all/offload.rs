@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use sinter_device::Emulator;
 use sinter_engine::{
-    Device, Draw, EngineOptions, Executor, Machine, MoeStrategy, RoutingTrace, Span, TableBackend, bench_trace, load,
-    load_on, profile,
+    Device, Draw, Engine, EngineOptions, Event, Executor, Machine, MoeStrategy, Request, RoutingTrace, Span,
+    TableBackend, bench_trace, load, load_on, profile,
 };
 use sinter_weights::{Model, ModelOptions};
 
@@ -235,7 +235,7 @@ fn a_capacity_fixes_the_pages_and_a_reserve_is_their_least() {
 }
 
 #[test]
-fn files_that_become_unreadable_fail_their_steps_and_no_later_ones() {
+fn files_that_become_unreadable_fail_their_steps_and_requests_and_no_later_ones() {
     let copy = tempfile::tempdir().unwrap();
     let names = folder("flash-next-bf16").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
     let files: Vec<_> = names
@@ -254,12 +254,24 @@ fn files_that_become_unreadable_fail_their_steps_and_no_later_ones() {
                 host_part(&model, &options, "pinned tables") + host_part(&model, &options, "pinned experts");
             options.host_bytes = Some(held_bytes);
         }
-        let executor = &mut *load(&model, &options).unwrap();
+        let mut loaded = load(&model, &options).unwrap();
+        let executor = &mut *loaded;
         let before = logits(executor, &[1, 51, 52]);
         write(false);
         let errors = in_steps(&[1, 51], |spans| executor.step(spans).unwrap_err().0);
         assert!(errors.iter().all(|error| error.contains("cannot read tensor")), "{errors:?}");
         write(true);
         assert!(logits(executor, &[1, 51, 52]) == before);
+
+        let engine = Engine::start(loaded, Default::default());
+        let outcome = |whole| {
+            write(whole);
+            let (sender, events) = std::sync::mpsc::channel();
+            let request = Request::new((0..60).collect(), 1);
+            let _ticket = engine.submit(request, Box::new(move |event| sender.send(event).is_ok())).unwrap();
+            events.iter().find(|event| matches!(event, Event::Failed(_) | Event::Finished(_))).unwrap()
+        };
+        assert!(matches!(outcome(false), Event::Failed(cause) if cause.contains("cannot read tensor")));
+        assert!(matches!(outcome(true), Event::Finished(_)));
     }
 }
