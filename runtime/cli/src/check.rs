@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use sinter_engine::CheckOptions;
+use sinter_codegen::DECODE_ROWS;
+use sinter_engine::{CheckOptions, EngineOptions};
 use sinter_ir::{Format, Graph, Matrix, Op};
 use sinter_weights::Model;
 
@@ -23,7 +24,7 @@ pub struct Flags {
     /// The length of the random prompt [default: 80, or enough that block selection must leave blocks out]
     #[arg(long, value_name = "N", value_parser = count(1, MOST_TOKENS))]
     tokens: Option<usize>,
-    /// Single-token steps after the prompt
+    /// Single-token steps after the prompt; every second one runs in a batch
     #[arg(long, value_name = "N", default_value_t = CheckOptions::default().decode_steps)]
     #[arg(value_parser = count(0, MOST_TOKENS))]
     decode_steps: usize,
@@ -80,7 +81,7 @@ pub fn run(flags: Flags) -> Result<bool> {
     let model = flags.open()?;
     let Flags { decode_steps, sampled_rows, seed, .. } = flags;
     let tokens = flags.tokens.unwrap_or_else(|| default_tokens(&model.graph));
-    let mut options = flags.engine.options();
+    let mut options = EngineOptions { sequences: DECODE_ROWS, ..flags.engine.options() };
     let chunk_tokens = *options.chunk_tokens.get_or_insert(CheckOptions::default().chunk_tokens);
     options.context_tokens.get_or_insert(tokens + decode_steps);
     let mut executor = sinter_engine::load(&model, &options)?;

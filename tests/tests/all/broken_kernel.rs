@@ -100,5 +100,12 @@ fn check_names_a_kernel_whose_stores_are_five_percent_off() {
     let report = check_on(Box::new(Tampering { emulator: Emulator::new(), prefix: "delta_step", text }));
     let path = report.first_difference().unwrap_or_else(|| panic!("{report}"));
     assert!(!report.passed() && path.contains("layers.0.") && path.contains("linear_attn"), "{report}");
-    assert!(report.to_string().contains(&format!("the first difference is in {path}, written in decode")), "{report}");
+    assert!(report.to_string().contains(&format!("the first difference is in {path}, written in ")), "{report}");
+}
+
+#[test]
+fn check_names_a_kernel_that_goes_wrong_only_in_batches() {
+    let text = "DEVICE int block_y() { return 0; }";
+    let report = check_on(Box::new(Tampering { emulator: Emulator::new(), prefix: "delta_step", text }));
+    assert!(!report.passed() && report.to_string().contains(", written in batch"), "{report}");
 }

@@ -21,7 +21,7 @@ pub fn devices() -> Vec<Device> {
 }
 
 pub fn executor(model: &Model, device: Device) -> Result<Box<dyn Executor>, EngineError> {
-    let sizes = EngineOptions { sequences: 1, chunk_tokens: Some(80), context_tokens: Some(256), ..Default::default() };
+    let sizes = EngineOptions { sequences: 5, chunk_tokens: Some(80), context_tokens: Some(256), ..Default::default() };
     load(model, &EngineOptions { device, cpu_threads: Some(1), ..sizes })
 }
 

@@ -26,6 +26,13 @@ impl Capture {
     }
 }
 
+fn row_of(data: &Data, row: usize, elements: usize) -> Data {
+    match data {
+        Data::F32(values) => Data::F32(values[row * elements..][..elements].to_vec()),
+        Data::I64(values) => Data::I64(values[row * elements..][..elements].to_vec()),
+    }
+}
+
 pub(super) struct Captures<'a> {
     graph: &'a Graph,
     step_rows: usize,
@@ -42,16 +49,18 @@ impl<'a> Captures<'a> {
 
     pub fn add(&mut self, Captured { launch, value, data }: Captured) {
         let Some(elements) = self.row_elements(&launch, value, &data, self.step_rows) else { return };
-        let copy = |row: usize| match &data {
-            Data::F32(values) => Data::F32(values[row * elements..][..elements].to_vec()),
-            Data::I64(values) => Data::I64(values[row * elements..][..elements].to_vec()),
-        };
-        let sampled = self.sampled_rows.iter().map(|&row| (row, copy(row))).collect();
+        let sampled = self.sampled_rows.iter().map(|&row| (row, row_of(&data, row, elements))).collect();
         self.captures.push(Capture { launch, value, sampled, whole: Some(data) });
         self.fresh_elements += elements * self.step_rows;
         if self.fresh_elements >= PRUNE_ELEMENTS_PER_NODE * self.graph.nodes.len() {
             self.prune();
         }
+    }
+
+    /// For a step of one row, which ran among the `rows` of a batch.
+    pub fn add_row_of(&mut self, Captured { launch, value, data }: Captured, row: usize, rows: usize) {
+        let Some(elements) = self.row_elements(&launch, value, &data, rows) else { return };
+        self.add(Captured { launch, value, data: row_of(&data, row, elements) });
     }
 
     /// The logits of the last row, as the executor hands them to a sampler.

@@ -14,7 +14,7 @@ use sinter_ir::{Data, Graph, InterpretError, Interpreter, Weights};
 use sinter_progress::Progress;
 
 use crate::{Draw, EngineError, Executor, Span};
-use captures::Captures;
+use captures::{Capture, Captures};
 pub use report::CheckReport;
 use report::Phase;
 
@@ -24,7 +24,7 @@ pub struct CheckOptions {
     pub tokens: usize,
     /// The most tokens in a prefill step; the executor's own limit also applies.
     pub chunk_tokens: usize,
-    /// Single-token steps after the prompt.
+    /// Single-token steps after the prompt. Every second one is in a batch, as large as the executor has room for.
     pub decode_steps: usize,
     /// Random prompt rows to check, besides the first and last of each step.
     pub sampled_rows: usize,
@@ -43,7 +43,7 @@ impl From<InterpretError> for EngineError {
     }
 }
 
-/// Uses the executor's sequence 0 and any of its pages. An error means that the check could not run.
+/// Uses any of the executor's sequences and pages. An error means that the check could not run.
 pub fn check(
     graph: &Graph,
     weights: &dyn Weights,
@@ -66,7 +66,9 @@ pub fn check(
 
     let chunk = options.chunk_tokens.min(limits.chunk_tokens);
     let prefill = (0..options.tokens).step_by(chunk).map(|i| (Phase::Prefill, i, options.tokens.min(i + chunk)));
-    let decode = (options.tokens..total).map(|i| (Phase::Decode, i, i + 1));
+    let spare_pages = Vec::from_iter((pages.len() as u32..limits.pages as u32).take(limits.sequences - 1));
+    let is_batch = |position: usize| (position - options.tokens) % 2 == 1 && !spare_pages.is_empty();
+    let decode = (options.tokens..total).map(|i| (if is_batch(i) { Phase::Batch } else { Phase::Decode }, i, i + 1));
     let mut interpreter = Interpreter::new(graph, weights, tolerance::ROUNDOFF)?;
     let mut report = CheckReport::default();
     let progress = Progress::items("checking steps", prefill.len() + decode.len());
@@ -74,10 +76,15 @@ pub fn check(
         let chosen = |position: &usize| sampled.contains(position) || [start, end - 1].contains(position);
         let rows: Vec<usize> = (start..end).filter(chosen).map(|position| position - start).collect();
         let span = Span { sequence: 0, tokens: &tokens[..end], start, pages: &pages, draw: Draw::GREEDY };
-        let mut captures = Captures::new(graph, end - start, &rows);
-        executor.trace(&[span], &mut |captured| captures.add(captured))?;
-        captures.add_logits(Data::F32(executor.logits(end - start - 1)?));
-        let captures = captures.finish()?;
+        let captures = match phase {
+            Phase::Batch => capture_in_batch(graph, executor, span, &spare_pages, options)?,
+            _ => {
+                let mut captures = Captures::new(graph, end - start, &rows);
+                executor.trace(&[span], &mut |captured| captures.add(captured))?;
+                captures.add_logits(Data::F32(executor.logits(end - start - 1)?));
+                captures.finish()?
+            }
+        };
 
         let pins: Vec<_> = captures.iter().flat_map(|capture| capture.pins()).collect();
         let wanted = captures.iter().flat_map(|capture| capture.sampled.iter().map(|(row, _)| (capture.value, *row)));
@@ -94,6 +101,26 @@ pub fn check(
         progress.advance(1);
     }
     Ok(report)
+}
+
+/// Runs `span` beside the first token of another sequence on each spare page. Its row moves up from the last one.
+fn capture_in_batch(
+    graph: &Graph,
+    executor: &mut dyn Executor,
+    span: Span,
+    spare_pages: &[u32],
+    options: &CheckOptions,
+) -> Result<Vec<Capture>, EngineError> {
+    let (rows, vocabulary) = (spare_pages.len() + 1, executor.limits().vocabulary);
+    let others = Vec::from_iter((1..rows).map(|row| [(draw(options.seed, "other", row) % vocabulary) as u32]));
+    let other = |((tokens, pages), sequence)| Span { sequence, tokens, start: 0, pages, ..span };
+    let mut spans = Vec::from_iter(others.iter().map(|own| &own[..]).zip(spare_pages.chunks(1)).zip(1..).map(other));
+    let row = rows - 1 - (span.start - options.tokens) / 2 * 3 % rows;
+    spans.insert(row, span);
+    let mut captures = Captures::new(graph, 1, &[0]);
+    executor.trace(&spans, &mut |captured| captures.add_row_of(captured, row, rows))?;
+    captures.add_logits(Data::F32(executor.logits(row)?));
+    captures.finish()
 }
 
 fn draw(seed: u64, purpose: &str, index: usize) -> usize {

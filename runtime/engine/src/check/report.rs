@@ -9,6 +9,7 @@ use super::tolerance::Comparison;
 pub(super) enum Phase {
     Prefill,
     Decode,
+    Batch,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,7 +40,11 @@ impl CheckReport {
     }
 
     pub(super) fn add(&mut self, phase: Phase, launch: &str, path: &str, position: usize, row: Comparison) {
-        let phase = if phase == Phase::Prefill { "prefill" } else { "decode" };
+        let phase = match phase {
+            Phase::Prefill => "prefill",
+            Phase::Decode => "decode",
+            Phase::Batch => "batch",
+        };
         let subject = Subject { phase, launch: launch.to_owned(), path: path.to_owned() };
         let line = *self.line_of.entry(subject.clone()).or_insert_with(|| {
             self.lines.push((subject, Comparison::default()));
