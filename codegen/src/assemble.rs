@@ -1,15 +1,15 @@
-//! Turns a plan into a routine: writes each launch's kernels, shares equal ones, and lays out the arena.
+//! Turns a plan into a routine: shares equal kernels, lays out the arena, and gives each launch its arguments.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use sinter_ir::{Graph, Weights};
-use sinter_lowering::{Arena, BufferId, Phase, Plan, Work, plan_memory};
+use sinter_lowering::{Arena, BufferId, Phase, Plan, plan_memory};
 
 use crate::emitter::Emitter;
 use crate::resources::Resources;
-use crate::traffic::traffic;
+use crate::write_kernels::{Written, write_kernels};
 use crate::writer::{Emitted, Operand};
-use crate::{Arg, CompileError, CompileOptions, Cut, ExpertUse, Kernel, Launch, LiveRows, Region, Routine, Traffic};
+use crate::{Arg, CompileError, CompileOptions, Cut, Kernel, Launch, LiveRows, Region, Routine, Traffic};
 
 pub(crate) struct Assembler<'a> {
     pub graph: &'a Graph,
@@ -18,16 +18,6 @@ pub(crate) struct Assembler<'a> {
     pub resources: Resources<'a>,
     pub kernels: Vec<Kernel>,
     pub by_text: HashMap<String, usize>,
-}
-
-/// The kernels of one launch of the plan. The last of them writes its buffers.
-struct Written {
-    name: String,
-    kernels: Vec<Emitted>,
-    scratch_bytes: usize,
-    writes: Vec<BufferId>,
-    traffic: Traffic,
-    experts: Vec<ExpertUse>,
 }
 
 impl<'a> Assembler<'a> {
@@ -176,60 +166,4 @@ fn region(plan: &Plan, arena: &Arena, id: BufferId) -> Region {
         parts: buffer.parts,
         interleaved: buffer.interleaved,
     }
-}
-
-fn write_kernels(out: &mut Emitter) -> Result<Vec<Written>, CompileError> {
-    let (plan, mut all) = (out.plan, Vec::new());
-    // The routes that the last launch had waited for before it let the next one start, and the last whose experts
-    // were fetched. Fetching for another route may evict them.
-    let (mut settled, mut fetched): (HashSet<BufferId>, _) = Default::default();
-    let mut replayed = HashSet::new();
-    for (at, launch) in plan.launches.iter().enumerate() {
-        out.only_last_rows = plan.last_rows_from.is_some_and(|from| at >= from);
-        let mut routes = HashSet::new();
-        let alone = |kernel| (vec![kernel], 0);
-        let written = match &launch.work {
-            Work::Matmul(segments) if segments.is_empty() => Ok(alone(out.section_kernel(&launch.sections))),
-            Work::Matmul(segments) if plan.phase == Phase::Prefill => {
-                let route = segments[0].route.filter(|&route| out.options.replay_routing && replayed.insert(route));
-                let replay = route.map(|(value, buffer)| out.replay_kernel(value, buffer));
-                Ok((replay.into_iter().chain(out.matmul_kernels(segments)).collect(), 0))
-            }
-            Work::Matmul(segments) => {
-                let mut kernels = Vec::new();
-                let route = segments.iter().find_map(|segment| segment.route);
-                let replay = route.filter(|&route| out.options.replay_routing && replayed.insert(route));
-                if let Some(new) = route.filter(|_| out.options.offload_experts && route != fetched) {
-                    (kernels, fetched) = (out.fetch_kernels(segments, new, replay.is_some()), route);
-                    settled.clear();
-                } else if let Some((value, buffer)) = replay {
-                    kernels.push(out.replay_kernel(value, buffer));
-                    settled.clear();
-                }
-                routes.extend(segments.iter().filter_map(|segment| segment.route).map(|(_, buffer)| buffer));
-                routes.retain(|route| !settled.contains(route));
-                out.release_late = !routes.is_empty();
-                kernels.push(out.matvec_kernel(segments, &launch.sections, &|route| settled.contains(&route)));
-                out.release_late = false;
-                Ok((kernels, 0))
-            }
-            Work::DeltaStep { node, inputs, epilogue } if plan.long_spans => {
-                out.delta_span_kernel(*node, inputs, epilogue, &launch.sections).map(alone)
-            }
-            Work::DeltaStep { node, inputs, epilogue } => {
-                out.delta_step_kernel(*node, inputs, epilogue, &launch.sections).map(alone)
-            }
-            Work::DeltaChunks { node, inputs, output } => out.delta_chunks(*node, *inputs, *output),
-            Work::Attention { node, query, blocks, output } => out.attention(*node, *query, *blocks, *output),
-            Work::WholeAttention { node, inputs, output } => out.whole_attention(*node, *inputs, *output),
-            Work::SelectBlocks { node, query, output } => out.select_blocks(*node, *query, *output),
-        };
-        settled = routes;
-        let name = out.graph.node(launch.value).path.clone();
-        let written = written.and_then(|written| Ok((written, out.expert_uses(launch)?)));
-        let ((kernels, scratch_bytes), experts) = written.map_err(|why| CompileError(format!("{name}: {why}")))?;
-        let traffic = traffic(out.graph, out.resources, launch);
-        all.push(Written { name, kernels, scratch_bytes, writes: launch.writes(), traffic, experts });
-    }
-    Ok(all)
 }

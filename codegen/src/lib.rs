@@ -27,6 +27,7 @@ mod runs;
 mod section;
 mod stage;
 mod traffic;
+mod write_kernels;
 mod writer;
 
 use sinter_ir::{DRAFT_ENTRY, Graph, Weights};

@@ -1,10 +1,11 @@
 //! Brings a prefill the experts that the cache lacks. None of them joins the cache.
 
+use bytemuck::cast_slice;
 use sinter_codegen::{Bank, Routine};
 use sinter_device::{Device, TRANSFER_LANES, Transfer};
 use sinter_weights::Model;
 
-use super::expert_cache::{ExpertCache, Loan, download_words, wide_bytes};
+use super::expert_cache::{ExpertCache, Loan, download_words};
 use super::homes::add_transfer;
 use crate::EngineError;
 
@@ -115,7 +116,7 @@ impl Arrivals {
             }
         }
         turns.sort_by_key(|(_, turn, _)| turn.needed_at);
-        device.upload(cache.prefill_addresses, &wide_bytes(&addresses))?;
+        device.upload(cache.prefill_addresses, cast_slice(&addresses))?;
         Ok(Arrivals { turns, loan })
     }
 
@@ -153,7 +154,7 @@ impl Arrivals {
             if chosen().any(|expert| addresses[expert] == 0) {
                 return Err(no_room());
             }
-            device.upload(cache.prefill_addresses + 8 * bank.first_expert as u64, &wide_bytes(&addresses))?;
+            device.upload(cache.prefill_addresses + 8 * bank.first_expert as u64, cast_slice(&addresses))?;
             cache.homes.bring(device, model, (number, bank), &wanted)?;
             cache.streamed_bytes += (wanted.len() * bank.expert_bytes) as u64;
         }

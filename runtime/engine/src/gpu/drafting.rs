@@ -8,10 +8,9 @@ use std::ops::Range;
 
 use sinter_codegen::{Arg, DECODE_ROWS, Drafting, Program, RoundArg, Routine, State};
 use sinter_device::{Command, Device, GraphId, HostMemory};
-use sinter_ir::Data;
 
 use super::GpuExecutor;
-use super::memory::{Mode, allocate, read_region};
+use super::memory::{Mode, allocate, read_logits};
 use super::plan::ALIGN;
 use super::steering::STEERING_BYTES;
 use super::step::{self, ROW_BYTES, ROWS_OFFSET, Row};
@@ -295,10 +294,7 @@ impl Drafter for GpuExecutor {
         let shape = head.last_round.ok_or_else(|| EngineError("there has been no round".into()))?;
         let rows = shape.rows(shape.depth - 1);
         let (Routine { output, .. }, arena) = head.routine(rows);
-        match read_region(&*self.device, arena + (output.offset + (rows - 1) * output.row_bytes()) as u64, output, 1)? {
-            Data::F32(logits) => Ok(logits),
-            Data::I64(_) => Err(EngineError("the head's output is not a float".into())),
-        }
+        read_logits(&*self.device, arena + (output.offset + (rows - 1) * output.row_bytes()) as u64, output)
     }
 
     fn profile_round(&mut self, chains: &[Chain]) -> Result<[Vec<LaunchTime>; 3], EngineError> {

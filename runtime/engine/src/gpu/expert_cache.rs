@@ -1,6 +1,7 @@
 //! Sets up the `ExpertCache` of `expert_cache.cuh`, which the device then steers alone, and lends its memory to
 //! prefills.
 
+use bytemuck::cast_slice;
 use sinter_codegen::{Bank, DECODE_ROWS, MOST_COPIES};
 use sinter_device::{Device, HostMemory};
 use sinter_weights::Model;
@@ -67,14 +68,6 @@ pub struct ExpertCache {
     requests: HostMemory,
 }
 
-pub fn wide_bytes(values: &[u64]) -> Vec<u8> {
-    values.iter().flat_map(|value| value.to_le_bytes()).collect()
-}
-
-pub fn narrow_bytes(values: &[u32]) -> Vec<u8> {
-    values.iter().flat_map(|value| value.to_le_bytes()).collect()
-}
-
 pub fn download_words<const BYTES: usize>(
     device: &dyn Device,
     address: u64,
@@ -102,24 +95,24 @@ impl ExpertCache {
             (0..bank.experts).map(move |expert| first.map_or(0, |first| first + (expert * bank.expert_bytes) as u64))
         });
         let home_addresses: Vec<u64> = home_addresses.collect();
-        let place = |bytes: Vec<u8>| {
+        let place = |bytes: &[u8]| {
             let address = allocate(device, bytes.len())?;
-            device.upload(address, &bytes)?;
+            device.upload(address, bytes)?;
             Ok::<_, EngineError>(address)
         };
         // The stand-in is readable for an expert's length, and is the address of no slot.
         let pool = allocate(device, (size.slots + size.staging).max(1) * slot_bytes + ALIGN)?;
         let (experts, stand_in) = (home_addresses.len(), pool + ALIGN as u64 / 2);
         let (addresses, slot_of) = (allocate(device, 8 * experts)?, allocate(device, 4 * experts)?);
-        let (owner, last_used) = (allocate(device, 4 * size.slots)?, place(vec![0; 4 * size.slots])?);
+        let (owner, last_used) = (allocate(device, 4 * size.slots)?, place(&vec![0; 4 * size.slots])?);
         let most_picks = DECODE_ROWS * banks.iter().map(|bank| bank.chosen).max().unwrap_or(0);
         let (requests, (sums, share)) = (device.alloc_host(16 * most_picks as u64)?, cpu.unwrap_or((0, 1.0)));
-        let mut header = vec![addresses, place(wide_bytes(&home_addresses))?, slot_of, owner, last_used];
+        let mut header = vec![addresses, place(cast_slice(&home_addresses))?, slot_of, owner, last_used];
         header.extend([pool, slot_bytes as u64, size.slots as u64, homes.bounce_address(), requests.address()]);
         header.extend([sums, stand_in, (share * WHOLE_SHARE) as u64]);
         header.resize(COPY_COUNT as usize + 1 + 2 * MOST_COPIES, 0);
         let mut cache = ExpertCache {
-            header: place(wide_bytes(&header))?,
+            header: place(cast_slice(&header))?,
             addresses,
             prefill_addresses: allocate(device, 8 * experts)?,
             homes,
@@ -184,9 +177,9 @@ impl ExpertCache {
 
     fn set_owners(&self, device: &dyn Device, owners: &[u32]) -> Result<(), EngineError> {
         let slots = self.slots_of(owners);
-        device.upload(self.addresses, &wide_bytes(&self.addresses_of(&slots)))?;
-        device.upload(self.slot_of, &narrow_bytes(&slots))?;
-        Ok(device.upload(self.owner, &narrow_bytes(owners))?)
+        device.upload(self.addresses, cast_slice(&self.addresses_of(&slots)))?;
+        device.upload(self.slot_of, cast_slice(&slots))?;
+        Ok(device.upload(self.owner, cast_slice(owners))?)
     }
 
     /// Clears the pool's last `tail_bytes`, and before them a buffer for each lane, with room for the absent experts of
@@ -225,7 +218,7 @@ impl ExpertCache {
                 (owners[to], last_used[to], owners[from], last_used[from]) = (owners[from], last_used[from], NONE, 0);
             }
             self.set_owners(device, &owners)?;
-            device.upload(self.last_used, &narrow_bytes(&last_used))?;
+            device.upload(self.last_used, cast_slice(&last_used))?;
         }
         let slots = self.slots_of(&owners);
         Ok(Loan {

@@ -243,6 +243,13 @@ pub fn read_region(device: &dyn Device, address: u64, region: &Region, rows: usi
     })
 }
 
+pub fn read_logits(device: &dyn Device, address: u64, region: &Region) -> Result<Vec<f32>, EngineError> {
+    match read_region(device, address, region, 1)? {
+        Data::F32(logits) => Ok(logits),
+        Data::I64(_) => Err(EngineError("the graph's output is not a float".into())),
+    }
+}
+
 fn sum_parts<T: Copy + std::iter::Sum>(stored: impl Iterator<Item = T>, region: &Region) -> Vec<T> {
     let stored: Vec<T> = stored.collect();
     if region.interleaved {

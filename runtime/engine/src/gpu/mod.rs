@@ -35,13 +35,12 @@ use std::time::Instant;
 
 use sinter_codegen::{Arg, DECODE_ROWS, HEADERS, Program};
 use sinter_device::{Command, Device, DeviceError, KernelId, KernelSource};
-use sinter_ir::Data;
 use sinter_weights::Model;
 
 use self::drafting::Head;
 use self::images::ImageState;
 use self::legs::Leg;
-use self::memory::{Call, Memory, Mode, read_region};
+use self::memory::{Call, Memory, Mode, read_logits};
 use self::pinned_store::PinnedStore;
 pub use self::plan::{Machine, Parts, PlanSummary, StageSummary, plan_for_gpus, size};
 use self::plan::{MemoryPlan, with_affordable_head};
@@ -303,10 +302,7 @@ impl Executor for GpuExecutor {
             (mode, row) = (Mode::Head, row - self.head_rows.start);
         }
         let output = &mode.routine(&self.program).output;
-        match read_region(&*self.device, self.memory.row_address(mode, output, row), output, 1)? {
-            Data::F32(logits) => Ok(logits),
-            Data::I64(_) => Err(EngineError("the graph's output is not a float".into())),
-        }
+        read_logits(&*self.device, self.memory.row_address(mode, output, row), output)
     }
 
     fn trace(&mut self, spans: &[Span], sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use sinter_codegen::Bank;
 use sinter_device::Device;
 
-use super::expert_cache::narrow_bytes;
 use super::memory::allocate;
 use crate::{EngineError, RoutingTrace};
 
@@ -58,6 +57,7 @@ impl ReplayedRouting {
             let ids = (0..tokens).flat_map(move |at| self.trace.experts((first_row % tokens + at) % tokens, layer));
             std::iter::once(tokens as u32).chain(ids.map(|&id| id.into()))
         };
-        Ok(device.upload(self.address, &narrow_bytes(&self.layers.clone().flat_map(layer).collect::<Vec<_>>()))?)
+        Ok(device
+            .upload(self.address, bytemuck::cast_slice(&self.layers.clone().flat_map(layer).collect::<Vec<_>>()))?)
     }
 }

@@ -12,8 +12,7 @@ impl GpuExecutor {
         let first = span.sequence * self.program.pages_per_sequence;
         let known = &mut self.page_table[first..][..pages.len()];
         if known != pages {
-            let bytes: Vec<u8> = pages.iter().flat_map(|page| page.to_le_bytes()).collect();
-            self.device.upload(self.memory.pages + 4 * first as u64, &bytes)?;
+            self.device.upload(self.memory.pages + 4 * first as u64, bytemuck::cast_slice(pages))?;
             known.copy_from_slice(pages);
         }
         Ok(())

@@ -57,10 +57,7 @@ impl SteeringTables {
             for &(token, bias) in &steering.logit_bias {
                 *biases.get_mut(token as usize).ok_or_else(|| outside_vocabulary(token))? += bias;
             }
-            device.upload(
-                own.biases_address,
-                biases.iter().map(|bias| bias.to_le_bytes()).collect::<Vec<_>>().as_flattened(),
-            )?;
+            device.upload(own.biases_address, bytemuck::cast_slice(&biases))?;
         }
         own.steering = Some(steering.clone());
         own.counts.clear();
@@ -114,8 +111,7 @@ impl Sequence {
             }
             self.counted = tokens.len();
             if is_stale || edits.len() > MOST_EDITS {
-                let bytes: Vec<_> = self.counts.iter().map(|count| count.to_le_bytes()).collect();
-                device.upload(self.counts_address, bytes.as_flattened())?;
+                device.upload(self.counts_address, bytemuck::cast_slice(&self.counts))?;
                 edits.clear();
             }
         }
