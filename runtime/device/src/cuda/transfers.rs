@@ -10,7 +10,32 @@ use crate::{DeviceError, TRANSFER_LANES, Transfer};
 
 const DOING: &str = "copying beside the kernels";
 
+/// `CUmemcpyAttributes` of CUDA 13.0.
+#[repr(C)]
+struct BatchAttributes {
+    source_order: u32,
+    location_hints: [u32; 4],
+    flags: u32,
+}
+
+const READ_IN_STREAM_ORDER: u32 = 1;
+const BESIDE_KERNELS: u32 = 1;
+
+/// `cuMemcpyBatchAsync_v2`: targets, sources, sizes, their count, attributes, where each starts to apply, their count.
+type CopyBatch = unsafe extern "C" fn(
+    *const u64,
+    *const u64,
+    *const usize,
+    usize,
+    *const BatchAttributes,
+    *const usize,
+    usize,
+    sys::CUstream,
+) -> sys::CUresult;
+
 pub struct Transfers {
+    /// PCIe idles for some microseconds between separate copies. Drivers before 580 have no other kind.
+    copy_batch: Option<CopyBatch>,
     may_start: Owned<sys::CUevent>,
     /// By lane.
     ended: Vec<Owned<sys::CUevent>>,
@@ -30,7 +55,9 @@ impl Transfers {
             )
         };
         let ended = (0..TRANSFER_LANES).map(|_| event()).collect::<Result<_>>()?;
-        Ok(Transfers { may_start: event()?, ended, stream: new_stream(context)? })
+        // SAFETY: the driver stays loaded, and `CopyBatch` is the symbol's type.
+        let copy_batch = unsafe { sys::culib().get(b"cuMemcpyBatchAsync_v2\0") }.ok().map(|symbol| *symbol);
+        Ok(Transfers { copy_batch, may_start: event()?, ended, stream: new_stream(context)? })
     }
 
     fn ended(&self, lane: usize) -> Result<sys::CUevent> {
@@ -43,10 +70,26 @@ impl Transfers {
         unsafe {
             check(sys::cuEventRecord(self.may_start.handle, after.handle), DOING)?;
             check(sys::cuStreamWaitEvent(stream, self.may_start.handle, 0), DOING)?;
-            let copy =
-                |&Transfer { to, from, bytes }| check(sys::cuMemcpyAsync(to, from, bytes as usize, stream), DOING);
-            transfers.iter().try_for_each(copy).and(check(sys::cuEventRecord(ended, stream), DOING))
+            self.copy(transfers).and(check(sys::cuEventRecord(ended, stream), DOING))
         }
+    }
+
+    fn copy(&self, transfers: &[Transfer]) -> Result<()> {
+        let stream = self.stream.handle;
+        let Some(copy_batch) = self.copy_batch.filter(|_| transfers.len() > 1) else {
+            // SAFETY: the stream is live, and the driver checks the ranges.
+            let copy = |&Transfer { to, from, bytes }| unsafe { sys::cuMemcpyAsync(to, from, bytes as usize, stream) };
+            return transfers.iter().try_for_each(|transfer| check(copy(transfer), DOING));
+        };
+        let (to, from, bytes): (Vec<_>, Vec<_>, Vec<_>) =
+            transfers.iter().map(|&Transfer { to, from, bytes }| (to, from, bytes as usize)).collect();
+        let attributes =
+            BatchAttributes { source_order: READ_IN_STREAM_ORDER, location_hints: [0; 4], flags: BESIDE_KERNELS };
+        // SAFETY: as above. The three arrays are equally long, and the driver reads them during the call.
+        check(
+            unsafe { copy_batch(to.as_ptr(), from.as_ptr(), bytes.as_ptr(), to.len(), &attributes, &0, 1, stream) },
+            DOING,
+        )
     }
 
     pub fn hold_back(&self, waiting: &Owned<sys::CUstream>, lane: usize) -> Result<()> {

@@ -152,7 +152,7 @@ impl Homes {
         let copy = |copies: &mut dyn Iterator<Item = (u64, u64)>| {
             let mut transfers = Vec::new();
             copies.for_each(|(to, from)| add_transfer(&mut transfers, Transfer { to, from, bytes }));
-            transfers.into_iter().try_for_each(|Transfer { to, from, bytes }| device.copy(to, from, bytes))
+            device.start_transfers(0, &transfers).and(device.await_transfers(0))
         };
         if let Some(home) = self.address(number) {
             return Ok(copy(&mut wanted.iter().map(|&(expert, to)| (to, home + expert as u64 * bytes)))?);
