@@ -8,15 +8,34 @@ use crate::*;
 const SKIPPED: [&str; 6] =
     ["mtp.*", "visual.*", "vision_tower.*", "*.input_scale", "*.input_global_scale", "*.k_scale"];
 
-fn binds_and_generates_kernels_with_no_fallback(name: &str, scheme_of_experts: &str) {
-    let (shared, scratch) = (repository().join("../shared"), TempDir::new().unwrap());
+/// Its folder, within `scratch`.
+fn hollow(name: &str, scratch: &TempDir) -> Option<String> {
+    let shared = repository().join("../shared");
     let (tool, model) = (shared.join("tools/hollow_checkpoint.py"), text(&scratch.path().join(name)));
     if !tool.exists() {
         let required = std::env::var("SINTER_REQUIRE").unwrap_or_default();
         assert!(!required.contains("shared"), "{} is required", tool.display());
-        return eprintln!("skipped: {} is absent", tool.display());
+        eprintln!("skipped: {} is absent", tool.display());
+        return None;
     }
     succeed("python3", &[&text(&tool), &text(&shared.join("checkpoints").join(name)), &model]);
+    Some(model)
+}
+
+#[test]
+fn a_card_of_16_gb_gets_a_context_for_agents_and_one_of_32_a_third_of_the_experts() {
+    let scratch = TempDir::new().unwrap();
+    let Some(model) = hollow("fp4-local", &scratch) else { return };
+    for (vram, least_slots) in [("15GiB", 1000), ("31GiB", 7500)] {
+        let report = succeed(SINTER, &["inspect", "--json", "--model", &model, "--vram", vram, "--ram", "96GiB"]).out;
+        let plan = &serde_json::from_str::<Value>(&report).unwrap()["plan"];
+        assert!(plan["context_tokens"] == 65536 && plan["expert_slots"].as_u64() >= Some(least_slots), "{plan}");
+    }
+}
+
+fn binds_and_generates_kernels_with_no_fallback(name: &str, scheme_of_experts: &str) {
+    let scratch = TempDir::new().unwrap();
+    let Some(model) = hollow(name, &scratch) else { return };
     let report = succeed(SINTER, &["inspect", "--json", "--model", &model, "--vram", "32GiB", "--ram", "192GiB"]).out;
     let report: Value = serde_json::from_str(&report).unwrap();
     let list = |key: &str| report[key].as_array().unwrap().iter();

@@ -22,6 +22,7 @@ pub struct Sizes {
 const GPU_SIZES: &[Sizes] = &[
     Sizes { chunk: 8192, long_chunk: None, context: 65536 },
     Sizes { chunk: 4096, long_chunk: None, context: 65536 },
+    Sizes { chunk: 2048, long_chunk: None, context: 65536 },
     Sizes { chunk: 2048, long_chunk: None, context: 32768 },
     Sizes { chunk: 512, long_chunk: None, context: 8192 },
 ];

@@ -8,8 +8,11 @@ mod needs;
 mod optional_head;
 mod summary;
 
+use std::collections::HashSet;
+
 use sinter_codegen::Program;
 use sinter_device::{Cuda, Device, DeviceInfo, TRANSFER_LANES};
+use sinter_ir::{Matrix, Op};
 use sinter_weights::Model;
 
 use self::candidate::{Candidate, Compiled, Sizes, sizes_to_try};
@@ -27,6 +30,9 @@ use crate::{EngineError, EngineOptions, Limits, MoeStrategy};
 /// The longer prefill takes up to this many chunks at once, and may borrow one in this many of the cache's slots.
 const MOST_LONG_CHUNKS: usize = 4;
 const SLOTS_PER_BORROWED: u64 = 4;
+
+/// A longer chunk only makes prompts quicker. A shorter one or less context fails an agent, so the cache gives up more.
+const MODEST_CHUNK_TOKENS: usize = 2048;
 
 /// What a plan is made for.
 #[derive(Clone, Debug)]
@@ -104,7 +110,7 @@ pub fn plan(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Res
     let placements: &[bool] = match (options.moe_strategy, options.cache_flag()) {
         _ if !has_experts => &[false],
         (MoeStrategy::Fused, _) => &[false],
-        (MoeStrategy::Auto, None) => &[false, true],
+        (MoeStrategy::Auto, None) if !experts_exceed(model, options, machines) => &[false, true],
         _ => &[true],
     };
     let sizes = sizes_to_try(model, options);
@@ -130,10 +136,26 @@ pub fn plan(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Res
     Err(refusal)
 }
 
+/// Whether the experts' codes alone are more than the GPUs hold. Knowing that spares a compilation, of about a second.
+fn experts_exceed(model: &Model, options: &EngineOptions, machines: &[Machine]) -> bool {
+    // The graph's list of matrices has those of its other entries too.
+    let routed = model.graph.nodes.iter().filter_map(|node| match node.op {
+        Op::Linear { matrix, route: Some(_), .. } => Some(matrix),
+        _ => None,
+    });
+    let bytes = |id| {
+        let Matrix { experts, rows, cols, .. } = *model.graph.matrix(id);
+        (experts.unwrap_or(1) * rows * model.weights.format(id).planes[0].row_bytes(cols)) as u64
+    };
+    let room = machines.iter().map(|machine| machine.device_bytes.min(options.device_bytes.unwrap_or(u64::MAX)));
+    routed.collect::<HashSet<_>>().into_iter().map(bytes).sum::<u64>() > room.fold(0, u64::saturating_add)
+}
+
 impl Planner<'_> {
     fn starves_cache(&self, candidate: &Candidate) -> bool {
         let left = candidate.usable_bytes.saturating_sub(candidate.needs.bytes(Kind::Weights));
-        candidate.offload && self.options.cache_flag().is_none() && 4 * candidate.overhead_bytes() > left
+        let most_bytes = if candidate.limits.chunk_tokens > MODEST_CHUNK_TOKENS { left / 4 } else { left / 2 };
+        candidate.offload && self.options.cache_flag().is_none() && candidate.overhead_bytes() > most_bytes
     }
 
     /// Every chunk of a long prompt streams all absent experts again, so it pays to take several at once. The arena
