@@ -16,8 +16,9 @@ ir-check --layers 4 "${flags[@]}" | tail -n 2 || fail "ir-check did not pass"
 # The interpreter reads the same model file, so only an answer shows that the file means what the weights were trained for.
 echo "== The whole model, on a question about a long text"
 text=$(for number in $(seq 1 "${FILLER_LINES:-400}"); do echo "Line $number is not important."; done)
-question="The password is marigold. $text What is the password?"
+# The question is harmless, since a model that refuses to answer would fail.
+question="My dog is called Oliver. $text What is my dog called?"
 reply=$(sinter chat --no-thinking --temperature 0 --max-tokens 32 --prompt "$question" "${flags[@]}") || fail "it cannot chat"
 echo "$reply"
-grep -qi marigold <<<"$reply" || fail "the reply lacks the password, marigold"
+grep -qi oliver <<<"$reply" || fail "the reply lacks the name, Oliver"
 echo passed
