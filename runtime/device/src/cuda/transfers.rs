@@ -34,7 +34,7 @@ type CopyBatch = unsafe extern "C" fn(
 ) -> sys::CUresult;
 
 pub struct Transfers {
-    /// PCIe idles for some microseconds between separate copies. Drivers before 580 have no other kind.
+    /// PCIe idles for some microseconds between separate copies. Drivers before 580 lack this call.
     copy_batch: Option<CopyBatch>,
     may_start: Owned<sys::CUevent>,
     /// By lane.

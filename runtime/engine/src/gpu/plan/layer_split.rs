@@ -9,7 +9,7 @@ use crate::{EngineError, EngineOptions};
 /// Left for kernels, their stacks and graphs, and for a desktop. A small device keeps an eighth instead.
 const RESERVE_BYTES: u64 = 512 << 20;
 
-fn usable_bytes(machine: &Machine, options: &EngineOptions) -> u64 {
+pub fn usable_bytes(machine: &Machine, options: &EngineOptions) -> u64 {
     let free_bytes = machine.device_bytes.min(options.device_bytes.unwrap_or(u64::MAX));
     let usable_bytes = free_bytes - RESERVE_BYTES.min(free_bytes / 8);
     usable_bytes.min((free_bytes as f64 * options.device_share.unwrap_or(1.0)) as u64)

@@ -17,7 +17,7 @@ use sinter_weights::Model;
 
 use self::candidate::{Candidate, Compiled, Sizes, sizes_to_try};
 use self::host::{HostPlan, plan_host};
-use self::layer_split::check_split;
+use self::layer_split::{check_split, usable_bytes};
 use self::needs::Kind;
 pub use self::needs::{ALIGN, belongs_on_host, static_bytes};
 pub use self::optional_head::with_affordable_head;
@@ -147,7 +147,7 @@ fn experts_exceed(model: &Model, options: &EngineOptions, machines: &[Machine]) 
         let Matrix { experts, rows, cols, .. } = *model.graph.matrix(id);
         (experts.unwrap_or(1) * rows * model.weights.format(id).planes[0].row_bytes(cols)) as u64
     };
-    let room = machines.iter().map(|machine| machine.device_bytes.min(options.device_bytes.unwrap_or(u64::MAX)));
+    let room = machines.iter().map(|machine| usable_bytes(machine, options));
     routed.collect::<HashSet<_>>().into_iter().map(bytes).sum::<u64>() > room.fold(0, u64::saturating_add)
 }
 

@@ -17,13 +17,17 @@ pub fn with_affordable_head(model: &Model, options: &EngineOptions, machines: &[
     graph.exports.retain(|export| export.0 != HIDDEN);
     let headless = Model { graph: graph.into(), ..model.clone() };
     let slots = |model| plan(model, options, machines).map(|stages| stages[0].summary.cache_slots);
-    let cache_takes_the_rest = options.cache_flag().is_none() && experts_exceed(&headless, options, machines);
-    let reason = match (!cache_takes_the_rest).then(|| slots(model)) {
-        Some(Ok(with)) if with.is_none() || slots(&headless).is_ok_and(|without| with == without) => {
-            return model.clone();
+    let displaces = "it would take memory from the experts; --speculate N loads it anyway";
+    let reason = if options.cache_flag().is_none() && experts_exceed(&headless, options, machines) {
+        displaces.into()
+    } else {
+        match slots(model) {
+            Ok(with) if with.is_none() || slots(&headless).is_ok_and(|without| with == without) => {
+                return model.clone();
+            }
+            Ok(_) => displaces.into(),
+            Err(error) => format!("with it, {error}"),
         }
-        Some(Err(error)) => format!("with it, {error}"),
-        _ => "it would take memory from the experts; --speculate N loads it anyway".into(),
     };
     tracing::info!("the draft head is left out: {reason}");
     headless
