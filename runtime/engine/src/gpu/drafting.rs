@@ -1,7 +1,7 @@
-//! Runs rounds of speculation: the head's steps as one graph, and then `Mode::Verify`.
+//! Runs rounds of speculation: the head's steps, and then `Mode::Verify`.
 //!
-//! The head writes each draft into the host's copy of the verifying step, which that routine uploads. So the host waits
-//! for nothing in between, unless it must read table rows for the drafts.
+//! The head writes each draft into the host's copy of the verifying step, which that routine uploads. So both are one
+//! graph, unless the host has a part in verifying, such as reading table rows for the drafts.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -45,6 +45,8 @@ pub struct Head {
     steps: HostMemory,
     steps_address: u64,
     graphs: HashMap<Shape, GraphId>,
+    /// Those that go on to verify, if the host has no part in that.
+    whole_rounds: HashMap<Shape, Option<GraphId>>,
     last_round: Option<Shape>,
     awaits_commit: bool,
 }
@@ -73,6 +75,7 @@ impl Head {
             steps: device.alloc_host(steps_bytes as u64)?,
             steps_address: allocate(device, steps_bytes)?,
             graphs: HashMap::new(),
+            whole_rounds: HashMap::new(),
             last_round: None,
             awaits_commit: false,
             routines,
@@ -209,7 +212,21 @@ impl GpuExecutor {
         Ok(chains.iter().enumerate().map(filled).collect())
     }
 
+    fn whole_round(&mut self, shape: Shape) -> Result<Option<GraphId>, EngineError> {
+        if let Some(&graph) = self.head()?.whole_rounds.get(&shape) {
+            return Ok(graph);
+        }
+        let drafting = self.draft_commands(self.head()?, shape);
+        let verifying = self.unbroken(Mode::Verify, self.last_rows.len());
+        let graph = verifying.map(|verifying| self.device.capture(&[drafting, verifying].concat())).transpose()?;
+        self.head_mut()?.whole_rounds.insert(shape, graph);
+        Ok(graph)
+    }
+
     fn enqueue_round(&mut self, chains: &[Chain], shape: Shape) -> Result<(), EngineError> {
+        if let Some(graph) = self.whole_round(shape)? {
+            return Ok(self.device.replay(graph)?);
+        }
         self.enqueue_drafts(shape)?;
         let tokens = if self.tables.is_some() { self.await_drafts(chains, shape)? } else { Vec::new() };
         self.enqueue(&with_tokens(chains, &tokens), Mode::Verify, self.last_rows.len())

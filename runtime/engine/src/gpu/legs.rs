@@ -49,6 +49,12 @@ impl GpuExecutor {
         Ok(legs)
     }
 
+    /// The commands of a step, unless the host has a part in it.
+    pub(super) fn unbroken(&self, mode: Mode, rows: usize) -> Option<Vec<Command>> {
+        let command = |piece| if let Piece::Command(command) = piece { Some(command) } else { None };
+        self.pieces(&self.call(mode, rows)).into_iter().map(command).collect()
+    }
+
     /// Any mode but prefill. One that reads no table needs no spans. After a failure the device is idle.
     pub(super) fn enqueue(&mut self, spans: &[Span], mode: Mode, rows: usize) -> Result<(), EngineError> {
         let call = self.call(mode, rows);
