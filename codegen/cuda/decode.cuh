@@ -1,4 +1,4 @@
-// Decodes weights in registers. layout.rs describes the records that these functions read.
+// Decodes weights in registers. layout/mod.rs describes the records that these functions read.
 //
 // A generated Format says what a scheme's planes mean:
 //   BITS, RECORD_BYTES, struct Scales, load_scales(record), decode_row(words, scales, half, pairs), outer(matrix, row)

@@ -43,6 +43,7 @@ struct DialectSyntax<'a> {
     fixes: Entries<'a, Text<'a>>,
     #[serde(default)]
     groups: Entries<'a, Text<'a>>,
+    draft_scheme: Option<String>,
     manifest: Option<ManifestSyntax<'a>>,
     #[serde(default)]
     row_ranges: Vec<RowRangesSyntax<'a>>,
@@ -158,6 +159,7 @@ pub struct Dialect {
     layouts: Vec<(Pattern, Layout)>,
     fixes: Vec<(Pattern, Formula)>,
     groups: Vec<(Pattern, String)>,
+    draft_scheme: Option<String>,
     declarations: Vec<Vec<ModuleList>>,
     /// By a pattern of groups.
     trust: Vec<(Pattern, Trust)>,
@@ -279,6 +281,11 @@ impl Dialect {
         self.groups.iter().rfind(|(pattern, _)| pattern.capture(matrix).is_some()).map_or("other", |(_, group)| group)
     }
 
+    /// The scheme that a draft head is narrowed to by default.
+    pub fn draft_scheme(&self) -> Option<&str> {
+        self.draft_scheme.as_deref()
+    }
+
     fn extend<'a>(&mut self, syntax: &DialectSyntax<'a>) -> Result<(), Fault<'a>> {
         for &Text(prefix) in &syntax.prefixes {
             if prefix.is_empty() {
@@ -292,6 +299,7 @@ impl Dialect {
         for &(pattern, Text(group)) in &syntax.groups.0 {
             self.groups.push((Pattern::parse(Text(pattern))?, group.to_owned()));
         }
+        self.draft_scheme = syntax.draft_scheme.clone().or(self.draft_scheme.take());
         for &(groups, trust) in &syntax.trust.0 {
             self.trust.push((Pattern::parse(Text(groups))?, trust));
         }

@@ -48,7 +48,11 @@ pub fn run(flags: Flags) -> Result<bool> {
         model.verify()?;
     }
     let options = flags.serving.options(flags.batch.max_running_requests);
-    let plan = plan(&flags.serving.drafts().apply(model.clone(), &folder)?, options, &flags)?;
+    let plan = plan(
+        &flags.serving.drafts().apply(model.clone(), &flags.serving.model.definitions, &folder)?,
+        options,
+        &flags,
+    )?;
     terminal::result(if flags.json { as_json(&model, &plan).to_string() } else { tables(&model, &plan) })?;
     Ok(plan.1.inspect_err(|refusal| terminal::note(format_args!("error: {refusal}"))).is_ok())
 }

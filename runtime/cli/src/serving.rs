@@ -39,7 +39,7 @@ impl RecordFlags {
 }
 
 impl ServingFlags {
-    pub(crate) fn drafts(&self) -> Drafts {
+    pub(crate) fn drafts(&self) -> Drafts<'_> {
         self.speculation.or(Speculation::Auto)
     }
 
@@ -49,7 +49,7 @@ impl ServingFlags {
     }
 
     pub(crate) fn open(&self, folder: &Path) -> Result<Model> {
-        let model = self.drafts().apply(self.bind(folder)?, folder)?;
+        let model = self.drafts().apply(self.bind(folder)?, &self.model.definitions, folder)?;
         if let Some((_, cause)) = model.unbound_entries.iter().find(|entry| IMAGE_ENTRIES.contains(&&*entry.0)) {
             tracing::warn!("images will be refused, as the vision tower cannot be loaded: {cause}");
         }

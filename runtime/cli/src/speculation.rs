@@ -19,25 +19,28 @@ pub struct SpeculationFlags {
     /// Draft only about this many tokens of the vocabulary, from every script
     #[arg(long, value_name = "TOKENS", default_value_t = 49_152, value_parser = count(1024, 1 << 20))]
     draft_vocabulary: usize,
+    /// Re-encode the draft head's wider matrices in this scheme, which changes no output [default: an 8-bit one]
+    #[arg(long, value_name = "stored|SCHEME")]
+    draft_scheme: Option<String>,
 }
 
 /// The flags, with the command's default filled in.
 #[derive(Clone, Copy)]
-pub struct Drafts {
+pub struct Drafts<'a> {
     pub mode: Speculation,
-    vocabulary: usize,
+    flags: &'a SpeculationFlags,
 }
 
 impl SpeculationFlags {
-    pub fn or(&self, default: Speculation) -> Drafts {
-        Drafts { mode: self.speculate.unwrap_or(default), vocabulary: self.draft_vocabulary }
+    pub fn or(&self, default: Speculation) -> Drafts<'_> {
+        Drafts { mode: self.speculate.unwrap_or(default), flags: self }
     }
 }
 
-impl Drafts {
+impl Drafts<'_> {
     /// Opens a model with the command's own `entries`, and with its head as `apply` leaves it.
     pub fn open(self, definitions: &DefinitionFlags, folder: &Path, entries: &[&str]) -> Result<Model> {
-        self.apply(definitions.open_with(folder, &self.entries(entries))?, folder)
+        self.apply(definitions.open_with(folder, &self.entries(entries))?, definitions, folder)
     }
 
     /// Those to open the model with, given the command's `others`.
@@ -46,10 +49,14 @@ impl Drafts {
     }
 
     /// Narrows the head of a model that was opened from `folder`. A fixed depth requires that there is one.
-    pub fn apply(self, model: Model, folder: &Path) -> Result<Model> {
+    pub fn apply(self, model: Model, definitions: &DefinitionFlags, folder: &Path) -> Result<Model> {
         if model.graph.entry(DRAFT_ENTRY).is_some() {
-            let tokens = draft_vocabulary(folder, self.vocabulary)?;
-            return Ok(tokens.map_or_else(|| model.clone(), |tokens| model.drafting_only(&tokens)));
+            let tokens = draft_vocabulary(folder, self.flags.draft_vocabulary)?;
+            let model = tokens.map_or_else(|| model.clone(), |tokens| model.drafting_only(&tokens));
+            return Ok(match self.flags.draft_scheme.as_deref().or(model.inventory.draft_scheme.as_deref()) {
+                None | Some("stored") => model,
+                Some(scheme) => model.drafting_in(scheme, &definitions.quantize, definitions.models_dir.as_deref())?,
+            });
         }
         let unbound = model.unbound_entries.iter().find(|entry| entry.0 == DRAFT_ENTRY);
         match (self.mode, unbound.map(|entry| entry.1.lines().next().unwrap_or_default())) {

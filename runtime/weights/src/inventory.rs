@@ -16,6 +16,8 @@ pub struct Inventory {
     pub skipped: BTreeMap<String, Tally>,
     /// The group of each of the graph's matrices.
     pub groups: Vec<String>,
+    /// As `Dialect::draft_scheme`.
+    pub draft_scheme: Option<String>,
     pub(crate) origin: Origin,
 }
 
@@ -44,7 +46,7 @@ impl Tally {
 impl Inventory {
     pub(crate) fn of_graph(graph: &Graph, dialect: &Dialect) -> Inventory {
         let groups = graph.matrices.iter().map(|matrix| dialect.group(&matrix.name).to_owned()).collect();
-        Inventory { groups, ..Inventory::default() }
+        Inventory { groups, draft_scheme: dialect.draft_scheme().map(Into::into), ..Inventory::default() }
     }
 
     pub(crate) fn count(&mut self, checkpoint: &Checkpoint, binding: &Binding, dialect: &Dialect) {

@@ -2,6 +2,7 @@
 //!
 //! Nothing is held but a few planes of scales, so a model of any size is re-encoded in little memory.
 
+mod drafts;
 mod rounding;
 mod strip;
 
@@ -70,9 +71,12 @@ impl Model {
                 None => {}
             }
         }
+        Ok(self.with_targets(targets))
+    }
+
+    fn with_targets(&self, targets: Vec<Option<Target>>) -> Model {
         let (graph, source) = (self.graph.clone(), self.weights.clone());
-        let weights = Arc::new(Requantized { graph, source, targets, waiting: Mutex::default() });
-        Ok(Model { weights, ..self.clone() })
+        Model { weights: Arc::new(Requantized { graph, source, targets, waiting: Mutex::default() }), ..self.clone() }
     }
 
     /// A streamed table is read a row at a time from its files, so it cannot be encoded at load.

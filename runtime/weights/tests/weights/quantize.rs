@@ -109,3 +109,30 @@ fn mistakes_say_what_would_work() {
         assert!(error.contains(expected), "{error}");
     }
 }
+
+#[test]
+fn a_draft_scheme_narrows_only_the_large_matrices_that_nothing_else_reads() {
+    let linear = |x: &str, at: &str, rows: usize| format!(r#""{at}": Linear(x: "{x}", at: "{at}", out: "[{rows}]")"#);
+    let shared = format!(r#""x": Let("cos(float(iota(1024) + token))"), {}"#, linear("x", "shared", 2048));
+    let head = [shared.clone(), linear("shared", "own", 1024), linear("own", "small", 16)].join(", ");
+    let shapes = [("shared", [2048, 1024]), ("own", [1024, 2048]), ("small", [16, 1024])];
+    let mut fixture = Fixture::new("", &shapes.map(|(name, shape)| bf16s(&format!("{name}.weight"), &shape, &[0.5])));
+    let entries = format!(r#"entries: {{ "draft": Entry(nodes: {{ {head} }}) }}, main:"#);
+    fixture.write("models/tiny.ron", model_text(&shared).replace("main:", &entries));
+    fixture.options.entries = vec!["draft".into()];
+    let model = fixture.open();
+    let bits = |scheme: &str, chosen: &[&str]| {
+        let chosen = Vec::from_iter(chosen.iter().map(|change| change.parse().unwrap()));
+        let model = model.drafting_in(scheme, &chosen, None).unwrap();
+        shapes.map(|(name, _)| {
+            let id = model.graph.matrices.iter().position(|matrix| matrix.name == name).unwrap();
+            model.weights.format(MatrixId(id as u32)).planes[0].elem.bits()
+        })
+    };
+    assert_eq!(bits(model.inventory.draft_scheme.as_deref().unwrap(), &[]), [16, 8, 16]);
+    assert_eq!(bits("nvfp4", &["head=bf16"]), [16, 4, 16]);
+    assert_eq!(bits("nvfp4", &["dense=bf16"]), [16; 3]);
+    assert_eq!(bits("f32", &[]), [16; 3]);
+    let error = model.drafting_in("int3", &[], None).err().unwrap().0;
+    assert!(error.contains("--draft-scheme int3") && error.contains("fp8_channel"), "{error}");
+}
