@@ -10,6 +10,8 @@ const WARPS_EACH: usize = 12;
 /// The most records in flight. An input of several rows takes 8 more registers for each.
 const MOST_DEPTH: usize = 5;
 const MOST_UNSTAGED_DEPTH: usize = 4;
+/// A turn that fits the ring may have a record for each column of the mma.
+const WHOLE_TURN_DEPTH: usize = 8;
 /// The registers in which a thread keeps weights that are on their way.
 const RING_WORDS: usize = 32;
 /// What a launch asks into L2 beyond those. On an H100, 0 and twice this are both about 1% slower.
@@ -85,7 +87,11 @@ impl Emitter<'_, '_> {
         // The limits allow for one plane beside the codes. Turns leave no registers to spare for more.
         let further_words = if takes_turns { 2 * layout.inner.len().saturating_sub(1) } else { 0 };
         let most = ring_words.div_ceil(layout.planes[0].elem.bits() + further_words);
-        let most = most.min(if takes_turns || is_staged { MOST_DEPTH } else { MOST_UNSTAGED_DEPTH });
+        let most = most.min(match takes_turns {
+            true if records.div_ceil(slices) <= most.min(WHOLE_TURN_DEPTH) => WHOLE_TURN_DEPTH,
+            false if !is_staged => MOST_UNSTAGED_DEPTH,
+            _ => MOST_DEPTH,
+        });
         let whole_rounds = (most / 2 + 1..=most).rev().find(|depth| records.is_multiple_of(slices * depth));
         Schedule {
             blocks,

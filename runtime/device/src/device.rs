@@ -130,6 +130,16 @@ pub trait Device: Send + Sync {
 
     fn synchronize(&self) -> Result<()>;
 
+    /// Notes the commands given so far, for `await_mark`.
+    fn mark(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits for the commands before the last `mark`. Later ones may run on.
+    fn await_mark(&self) -> Result<()> {
+        self.synchronize()
+    }
+
     /// Runs the commands as a graph would, and waits. Returns the seconds by which each put off the end. A GPU times
     /// from the end of one launch to the end of the next, so it gives 0 for copies and for the first launch.
     fn time(&self, commands: &[Command]) -> Result<Vec<f64>>;

@@ -139,6 +139,29 @@ fn drafts_match_transformers_in_kernels() {
     drafts_match_transformers(kernel_device());
 }
 
+/// The host reads table rows for the head's drafts while the model's first layers are already queued.
+#[test]
+fn drafts_of_the_head_are_verified_as_the_same_tokens_would_be_if_given() {
+    let ((model, _folder), text) = (model_with_head(WITH_HEADS[0]), text(WITH_HEADS[0], 12));
+    let mut executor = load(&model, &options(kernel_device())).unwrap();
+    let mut tokens = [5, 9].map(|start| [&text[..=start], &[OPEN_DRAFT; 3]].concat());
+    (0..2).for_each(|sequence| prefill(executor.as_mut(), sequence, &text[..tokens[sequence].len() - 4]));
+    let snapshots = [0, 1].map(|sequence| executor.snapshot(sequence).unwrap());
+    let [open, given] = [(); 2].map(|()| {
+        let chains = [0, 1].map(|sequence| {
+            executor.restore(sequence, &snapshots[sequence]).unwrap();
+            let start = tokens[sequence].len() - 4;
+            Chain { span: span(sequence, &tokens[sequence], start), absorbed: start - 1 }
+        });
+        let verified = executor.drafter().unwrap().round(&chains).unwrap();
+        for (tokens, verified) in tokens.iter_mut().zip(verified) {
+            tokens.splice(tokens.len() - 3.., verified.drafts);
+        }
+        Vec::from_iter((0..8).map(|row| executor.logits(row).unwrap()))
+    });
+    assert!(open == given);
+}
+
 #[test]
 fn a_narrowed_head_keeps_the_logits_of_its_tokens_in_every_scheme() {
     let ((model, _folder), text) = (model_with_head(WITH_HEADS[1]), text(WITH_HEADS[1], 6));

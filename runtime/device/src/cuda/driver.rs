@@ -112,6 +112,14 @@ impl Drop for Context {
     }
 }
 
+pub fn new_event(context: &Arc<Context>) -> Result<Owned<sys::CUevent>> {
+    let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+    // SAFETY: the calls create and destroy an event.
+    unsafe {
+        Owned::create(context, "creating an event", |event| sys::cuEventCreate(event, flags), sys::cuEventDestroy_v2)
+    }
+}
+
 pub fn new_stream(context: &Arc<Context>) -> Result<Owned<sys::CUstream>> {
     let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
     // SAFETY: the calls create and destroy a stream.

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
 use rayon::prelude::*;
 
-use self::driver::{Context, Owned, check, exclude_captures, new_stream};
+use self::driver::{Context, Owned, check, exclude_captures, new_event, new_stream};
 use self::transfers::Transfers;
 use crate::device::Result;
 use crate::mapping::Mapping;
@@ -45,6 +45,7 @@ struct State {
     kernels: Vec<Kernel>,
     allocations: HashMap<u64, Owned<u64>>,
     stream: Owned<sys::CUstream>,
+    mark: Owned<sys::CUevent>,
     transfers: Transfers,
 }
 
@@ -81,7 +82,7 @@ impl Cuda {
                 context.name()?
             )));
         }
-        let (stream, transfers) = (new_stream(&context)?, Transfers::new(&context)?);
+        let (stream, mark, transfers) = (new_stream(&context)?, new_event(&context)?, Transfers::new(&context)?);
         Ok(Cuda {
             card_sm: sm,
             target_sm: sm,
@@ -93,6 +94,7 @@ impl Cuda {
                 kernels: Vec::new(),
                 allocations: HashMap::new(),
                 stream,
+                mark,
                 transfers,
             }),
         })
@@ -400,6 +402,18 @@ impl Device for Cuda {
 
     fn synchronize(&self) -> Result<()> {
         self.state()?.wait()
+    }
+
+    fn mark(&self) -> Result<()> {
+        let state = self.state()?;
+        // SAFETY: the event and the stream are live.
+        check(unsafe { sys::cuEventRecord(state.mark.handle, state.stream.handle) }, "marking the commands so far")
+    }
+
+    fn await_mark(&self) -> Result<()> {
+        let state = self.state()?;
+        // SAFETY: the event is live.
+        check(unsafe { sys::cuEventSynchronize(state.mark.handle) }, "running kernels")
     }
 
     /// The commands and the events between them run as one graph, so that the host's pace does not count.

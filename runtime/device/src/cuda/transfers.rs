@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::driver::{Context, Owned, check, new_stream};
+use super::driver::{Context, Owned, check, new_event, new_stream};
 use crate::device::Result;
 use crate::{DeviceError, TRANSFER_LANES, Transfer};
 
@@ -44,20 +44,10 @@ pub struct Transfers {
 
 impl Transfers {
     pub fn new(context: &Arc<Context>) -> Result<Transfers> {
-        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        // SAFETY: the calls create and destroy an event.
-        let event = || unsafe {
-            Owned::create(
-                context,
-                "creating an event",
-                |event| sys::cuEventCreate(event, flags),
-                sys::cuEventDestroy_v2,
-            )
-        };
-        let ended = (0..TRANSFER_LANES).map(|_| event()).collect::<Result<_>>()?;
+        let ended = (0..TRANSFER_LANES).map(|_| new_event(context)).collect::<Result<_>>()?;
         // SAFETY: the driver stays loaded, and `CopyBatch` is the symbol's type.
         let copy_batch = unsafe { sys::culib().get(b"cuMemcpyBatchAsync_v2\0") }.ok().map(|symbol| *symbol);
-        Ok(Transfers { copy_batch, may_start: event()?, ended, stream: new_stream(context)? })
+        Ok(Transfers { copy_batch, may_start: new_event(context)?, ended, stream: new_stream(context)? })
     }
 
     fn ended(&self, lane: usize) -> Result<sys::CUevent> {

@@ -61,6 +61,16 @@ fn transfers_follow_earlier_commands_and_precede_those_after_the_wait() {
 }
 
 #[test]
+fn the_host_sees_what_was_written_before_a_mark() {
+    for device in devices() {
+        let (from, host) = (upload(&*device, &[0x0707_0707; 1 << 20]), device.alloc_host(4 << 20).unwrap());
+        device.copy(host.address(), from, 4 << 20).and(device.mark()).unwrap();
+        device.zero(from, 4 << 20).and(device.await_mark()).unwrap();
+        assert!(host.bytes().iter().rev().all(|&byte| byte == 7));
+    }
+}
+
+#[test]
 fn bad_sources_and_sizes_are_errors() {
     for device in devices() {
         let error = device.compile(HEADERS, &[source("wrong", "undeclared_name;")]).unwrap_err().0;

@@ -125,8 +125,12 @@ fn shifted<'a>(span: &Span<'a>, entries: Range<usize>) -> Span<'a> {
     Span { tokens: &span.tokens[1..=entries.end], start: entries.start, ..*span }
 }
 
-pub fn with_tokens<'a>(chains: &[Chain<'a>], tokens: &'a [Vec<u32>]) -> Vec<Span<'a>> {
-    chains.iter().zip(tokens).map(|(chain, tokens)| Span { tokens, ..chain.span }).collect()
+pub fn spans_of<'a>(chains: &[Chain<'a>]) -> Vec<Span<'a>> {
+    chains.iter().map(|chain| chain.span).collect()
+}
+
+pub fn with_tokens<'a>(spans: &[Span<'a>], tokens: &'a [Vec<u32>]) -> Vec<Span<'a>> {
+    spans.iter().zip(tokens).map(|(span, tokens)| Span { tokens, ..*span }).collect()
 }
 
 fn no_head() -> EngineError {
@@ -181,8 +185,7 @@ impl GpuExecutor {
                 chain.absorbed = chain.span.start - 1;
             }
         }
-        let spans = Vec::from_iter(chains.iter().map(|chain| chain.span));
-        self.prepare_verifying(&spans)?;
+        self.prepare_verifying(&spans_of(&chains))?;
         let (inputs, head) = (self.memory.inputs_mut(Mode::Verify), self.head.as_mut().ok_or_else(no_head)?);
         head.write_steps(&chains, depth, inputs);
         Ok(Shape { chains: chains.len(), first_rows: missing(&chains), depth })
@@ -200,16 +203,26 @@ impl GpuExecutor {
             let graph = self.device.capture(&self.draft_commands(self.head()?, shape))?;
             self.head_mut()?.graphs.insert(shape, graph);
         }
-        Ok(self.device.replay(self.head()?.graphs[&shape])?)
+        self.device.replay(self.head()?.graphs[&shape])?;
+        Ok(self.device.mark()?)
     }
 
-    /// Waits for the head, and returns each chain's tokens with no draft left open.
-    pub(super) fn await_drafts(&mut self, chains: &[Chain], shape: Shape) -> Result<Vec<Vec<u32>>, EngineError> {
-        self.device.synchronize()?;
-        let filled = |(number, Chain { span, .. }): (usize, &Chain)| {
-            [&span.tokens[..=span.start], &self.drafts(number, shape.depth)].concat()
+    /// Waits for the head alone, and returns the tokens of each chain's span with no draft left open.
+    pub(super) fn await_drafts(&mut self, spans: &[Span]) -> Result<Vec<Vec<u32>>, EngineError> {
+        self.device.await_mark()?;
+        let filled = |(chain, &Span { tokens, start, .. }): (usize, &Span)| {
+            [&tokens[..=start], &self.drafts(chain, tokens.len() - start - 1)].concat()
         };
-        Ok(chains.iter().enumerate().map(filled).collect())
+        Ok(spans.iter().enumerate().map(filled).collect())
+    }
+
+    /// The head is still running, with the layers before the table queued behind it.
+    pub(super) fn read_tables_for_drafts(&mut self, spans: &[Span], rows: usize) -> Result<(), EngineError> {
+        // Rows that need no draft are read once ahead, which leaves them and this code in the caches.
+        let known = Vec::from_iter(spans.iter().map(|span| Span { tokens: &span.tokens[..=span.start], ..*span }));
+        self.read_tables(&known, Mode::Verify, rows)?;
+        let tokens = self.await_drafts(spans)?;
+        self.read_tables(&with_tokens(spans, &tokens), Mode::Verify, rows)
     }
 
     fn whole_round(&mut self, shape: Shape) -> Result<Option<GraphId>, EngineError> {
@@ -228,8 +241,7 @@ impl GpuExecutor {
             return Ok(self.device.replay(graph)?);
         }
         self.enqueue_drafts(shape)?;
-        let tokens = if self.tables.is_some() { self.await_drafts(chains, shape)? } else { Vec::new() };
-        self.enqueue(&with_tokens(chains, &tokens), Mode::Verify, self.last_rows.len())
+        self.enqueue(&spans_of(chains), Mode::Verify, self.last_rows.len())
     }
 
     /// Once the verifying step has ended.

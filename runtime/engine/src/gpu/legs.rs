@@ -128,6 +128,9 @@ impl GpuExecutor {
         let (device, banks) = (&*self.device, &self.program.banks);
         match (piece, &mut self.memory.cache, &mut self.memory.cpu) {
             (Piece::Command(command), ..) => Ok(device.run(&command)?),
+            (Piece::Pause(Pause::Tables), ..) if call.mode == Mode::Verify && self.head.is_some() => {
+                self.read_tables_for_drafts(spans, call.rows)
+            }
             (Piece::Pause(Pause::Tables), ..) => self.read_tables(spans, call.mode, call.rows),
             (Piece::Pause(Pause::Misses { bank }), Some(cache), _) => {
                 device.synchronize()?;

@@ -8,7 +8,7 @@
 //! stage 1 |         | chunk 0 | chunk 1 | chunk 2 |
 //! ```
 
-use super::drafting::with_tokens;
+use super::drafting::{spans_of, with_tokens};
 use super::memory::Mode;
 use super::pinned_store::PinnedStore;
 use super::{GpuExecutor, PlanSummary, state, step};
@@ -254,8 +254,9 @@ impl Drafter for SplitExecutor {
     fn round(&mut self, chains: &[Chain]) -> Result<Vec<Verified>, EngineError> {
         let shape = self.last().prepare_round(chains)?;
         self.last().enqueue_drafts(shape)?;
-        let tokens = self.last().await_drafts(chains, shape)?;
-        let (spans, last) = (with_tokens(chains, &tokens), self.stages.len() - 1);
+        let open = spans_of(chains);
+        let tokens = self.last().await_drafts(&open)?;
+        let (spans, last) = (with_tokens(&open, &tokens), self.stages.len() - 1);
         for stage in 0..=last {
             if stage < last {
                 self.stages[stage].prepare_verifying(&spans)?;
