@@ -158,6 +158,8 @@ impl EngineOptions {
             format!("--gpu takes at most {MOST_STAGES} GPUs, not {stages}")
         } else if stages > 0 && self.device == Device::Cpu {
             "--gpu names a GPU, but --device is cpu".into()
+        } else if self.older_sm.is_some() && matches!(self.device, Device::Cpu | Device::Emulator) {
+            "--target chooses a GPU's kernels, but --device is not a GPU".into()
         } else if counts > 0 && counts != stages.max(1) {
             format!("--layer-split needs one count for each GPU of --gpu: it has {counts}, and --gpu has {stages}")
         } else if self.layer_split.contains(&0) {

@@ -70,6 +70,7 @@ fn bad_flags_are_named() {
     }
     fail(SINTER, &["serve", "--model", &model, "--max-running-requests", "9"], "1..=8");
     fail(SINTER, &["compile", "--model", &model, "--target", "sm_50"], "sm_86");
+    fail(SINTER, &["chat", "--model", &model, "--target", "sm_86", "--device", "cpu"], "--device is not a GPU");
     fail(SINTER, &["chat", "--model", &model, "--prompt", "Hello", "--temperature=-1"], "temperature");
     fail(SINTER, &["chat", "--model", &model, "--prompt", "Hello", "--max-context", "4"], "context");
     fail(SINTER, &["bench", "--model", &model, "--profile"], "--device cuda");
