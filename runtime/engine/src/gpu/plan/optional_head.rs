@@ -6,8 +6,8 @@ use sinter_weights::Model;
 use super::{Machine, experts_exceed, plan};
 use crate::EngineOptions;
 
-/// Leaves out an optional head if it does not fit, or would take memory from the experts: with them offloaded, a
-/// smaller cache slows every step.
+/// Leaves out an optional head if it does not fit, would shorten the context, or would take memory from the experts:
+/// with them offloaded, a smaller cache slows every step.
 pub fn with_affordable_head(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Model {
     if !options.draft_head_is_optional || model.graph.entry(DRAFT_ENTRY).is_none() {
         return model.clone();
@@ -16,16 +16,19 @@ pub fn with_affordable_head(model: &Model, options: &EngineOptions, machines: &[
     graph.entries.retain(|entry| entry.0 != DRAFT_ENTRY);
     graph.exports.retain(|export| export.0 != HIDDEN);
     let headless = Model { graph: graph.into(), ..model.clone() };
-    let slots = |model| plan(model, options, machines).map(|stages| stages[0].summary.cache_slots);
+    let room = |model| {
+        plan(model, options, machines).map(|stages| (stages[0].summary.cache_slots, stages[0].limits.context_tokens))
+    };
     let displaces = "it would take memory from the experts; --speculate N loads it anyway";
     let reason = if options.cache_flag().is_none() && experts_exceed(&headless, options, machines) {
         displaces.into()
     } else {
-        match slots(model) {
-            Ok(with) if with.is_none() || slots(&headless).is_ok_and(|without| with == without) => {
-                return model.clone();
+        match room(model).map(|with| (with, room(&headless).unwrap_or(with))) {
+            Ok(((with, _), (without, _))) if with.is_some() && with != without => displaces.into(),
+            Ok(((_, with), (_, without))) if with < without => {
+                format!("it would cut the context from {without} tokens to {with}; --max-context {with} allows that")
             }
-            Ok(_) => displaces.into(),
+            Ok(_) => return model.clone(),
             Err(error) => format!("with it, {error}"),
         }
     };
@@ -39,6 +42,7 @@ mod tests {
     use sinter_ir::{ElaborateOptions, Library};
 
     use super::*;
+    use crate::PlanSummary;
 
     /// Both graphs have 64 experts of 128 KiB.
     const MODEL: &str = r#"Model(version: 1,
@@ -57,13 +61,33 @@ mod tests {
             "logits": Call(block: "layer", at: "head", args: ["x"]),
         }) })"#;
 
-    #[test]
-    fn an_optional_head_stays_only_if_it_displaces_no_expert() {
+    fn plan_within(mib: u64, options: &EngineOptions) -> PlanSummary {
         let mut library = Library::new();
         library.add("m.ron", MODEL);
         let wanted = ElaborateOptions { graph: Some("m.ron".into()), entries: vec![DRAFT_ENTRY.into()], layers: None };
         let model = Model::with_random_weights(library.elaborate(&Default::default(), &wanted).unwrap(), 0, |_, _| 0);
-        let (model, info) = (model.unwrap(), sinter_device::Emulator::new().info().unwrap());
+        let info = sinter_device::Emulator::new().info().unwrap();
+        Machine { device_bytes: mib << 20, ..Machine::with_device(info) }.plan(&model.unwrap(), options).unwrap()
+    }
+
+    fn has_head(plan: &PlanSummary) -> bool {
+        plan.device.0.iter().any(|part| part.0 == "draft experts")
+    }
+
+    #[test]
+    fn an_optional_head_never_shortens_the_default_context() {
+        let optional = EngineOptions { draft_head_is_optional: true, ..Default::default() };
+        let cuts_context = |mib| {
+            let (forced, chosen) = (plan_within(mib, &EngineOptions::default()), plan_within(mib, &optional));
+            let is_shorter = forced.limits.context_tokens < chosen.limits.context_tokens;
+            let allowed = EngineOptions { context_tokens: Some(forced.limits.context_tokens), ..optional.clone() };
+            is_shorter && !has_head(&chosen) && has_head(&plan_within(mib, &allowed))
+        };
+        assert!((17..32).any(cuts_context));
+    }
+
+    #[test]
+    fn an_optional_head_stays_only_if_it_displaces_no_expert() {
         let keeps = |mib: u64, draft_head_is_optional, moe_cache_slots| {
             let (chunk_tokens, context_tokens) = (Some(32), Some(64));
             let options = EngineOptions {
@@ -73,8 +97,7 @@ mod tests {
                 context_tokens,
                 ..Default::default()
             };
-            let machine = Machine { device_bytes: mib << 20, ..Machine::with_device(info.clone()) };
-            machine.plan(&model, &options).unwrap().device.0.iter().any(|part| part.0 == "draft experts")
+            has_head(&plan_within(mib, &options))
         };
         assert!(keeps(64, true, None) && keeps(16, true, Some(4)) && keeps(16, false, None));
         assert!(!keeps(16, true, None) && !keeps(6, true, Some(4)));
