@@ -113,12 +113,20 @@ fn mistakes_say_what_would_work() {
 #[test]
 fn a_draft_scheme_narrows_only_the_large_matrices_that_nothing_else_reads() {
     let linear = |x: &str, at: &str, rows: usize| format!(r#""{at}": Linear(x: "{x}", at: "{at}", out: "[{rows}]")"#);
-    let shared = format!(r#""x": Let("cos(float(iota(1024) + token))"), {}"#, linear("x", "shared", 2048));
-    let head = [shared.clone(), linear("shared", "own", 1024), linear("own", "small", 16)].join(", ");
-    let shapes = [("shared", [2048, 1024]), ("own", [1024, 2048]), ("small", [16, 1024])];
+    let shared = |x: &str| format!(r#""x": {x}, "h": Export(name: "hidden", x: "x"), {}"#, linear("h", "shared", 2048));
+    let main = shared(r#"Let("cos(float(iota(1024) + token))")"#);
+    let head = shared(r#"Input(name: "hidden", shape: "[1024]")"#);
+    let head = [
+        head,
+        linear("shared", "own", 1024),
+        r#""narrow": Let("slice(own, 0, 64)")"#.into(),
+        linear("narrow", "small", 2048),
+    ]
+    .join(", ");
+    let shapes = [("shared", [2048, 1024]), ("own", [1024, 2048]), ("small", [2048, 64])];
     let mut fixture = Fixture::new("", &shapes.map(|(name, shape)| bf16s(&format!("{name}.weight"), &shape, &[0.5])));
     let entries = format!(r#"entries: {{ "draft": Entry(nodes: {{ {head} }}) }}, main:"#);
-    fixture.write("models/tiny.ron", model_text(&shared).replace("main:", &entries));
+    fixture.write("models/tiny.ron", model_text(&main).replace("main:", &entries));
     fixture.options.entries = vec!["draft".into()];
     let model = fixture.open();
     let bits = |scheme: &str, chosen: &[&str]| {
