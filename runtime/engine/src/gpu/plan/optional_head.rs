@@ -3,7 +3,7 @@
 use sinter_ir::{DRAFT_ENTRY, Graph, HIDDEN};
 use sinter_weights::Model;
 
-use super::{Machine, experts_exceed, plan};
+use super::{Machine, experts_exceed, plan, sizes_to_try};
 use crate::EngineOptions;
 
 /// Leaves out an optional head if it does not fit, would shorten the context, or would take memory from the experts:
@@ -23,12 +23,16 @@ pub fn with_affordable_head(model: &Model, options: &EngineOptions, machines: &[
     let reason = if options.cache_flag().is_none() && experts_exceed(&headless, options, machines) {
         displaces.into()
     } else {
-        match room(model).map(|with| (with, room(&headless).unwrap_or(with))) {
-            Ok(((with, _), (without, _))) if with.is_some() && with != without => displaces.into(),
-            Ok(((_, with), (_, without))) if with < without => {
-                format!("it would cut the context from {without} tokens to {with}; --max-context {with} allows that")
-            }
-            Ok(_) => return model.clone(),
+        match room(model) {
+            // Nothing was given up, so a second plan would only slow the start.
+            Ok((None, context)) if context == sizes_to_try(model, options)[0].context => return model.clone(),
+            Ok((slots, context)) => match room(&headless) {
+                Ok((without, _)) if slots.is_some() && slots != without => displaces.into(),
+                Ok((_, longer)) if context < longer => format!(
+                    "it would cut the context from {longer} tokens to {context}; --max-context {context} allows that"
+                ),
+                _ => return model.clone(),
+            },
             Err(error) => format!("with it, {error}"),
         }
     };
