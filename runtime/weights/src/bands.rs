@@ -33,6 +33,12 @@ pub(crate) fn block_rows(matrix: &Matrix, format: &Format) -> usize {
     if matrix.experts.is_some() { matrix.rows } else { rows.min(matrix.rows) }
 }
 
+/// Of every plane, and every expert.
+pub(crate) fn stored_bytes(matrix: &Matrix, format: &Format) -> usize {
+    let planes = format.planes.iter().map(|plane| plane.rows(matrix.rows) * plane.row_bytes(matrix.cols));
+    matrix.experts.unwrap_or(1) * planes.sum::<usize>()
+}
+
 impl Model {
     /// Reads every weight, so that damage and failed checksums are found now rather than while serving.
     pub fn verify(&self) -> Result<()> {
@@ -52,12 +58,8 @@ impl Model {
             let rows = (BAND_BYTES / row_bytes).max(1).next_multiple_of(block_rows).min(matrix.rows);
             (id, matrix, rows, rows * row_bytes)
         });
-        let stored_bytes = |(id, matrix): (MatrixId, &Matrix)| {
-            let planes = self.weights.format(id).planes.iter();
-            let bytes: usize = planes.map(|plane| plane.rows(matrix.rows) * plane.row_bytes(matrix.cols)).sum();
-            (matrix.experts.unwrap_or(1) * bytes) as u64
-        };
-        let progress = Progress::bytes(title, (0..).map(MatrixId).zip(&self.graph.matrices).map(stored_bytes).sum());
+        let bytes = |(id, matrix)| stored_bytes(matrix, self.weights.format(id)) as u64;
+        let progress = Progress::bytes(title, (0..).map(MatrixId).zip(&self.graph.matrices).map(bytes).sum());
         let largest_bytes = heights.clone().map(|height| height.3).max().unwrap_or(1);
         let bands = heights.flat_map(|(id, matrix, height, _)| {
             let firsts = move |expert| (0..matrix.rows).step_by(height).map(move |first| (expert, first));

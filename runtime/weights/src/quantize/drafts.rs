@@ -2,20 +2,16 @@
 
 use std::path::Path;
 
-use sinter_ir::{DRAFT_ENTRY, Format, Matrix, MatrixId};
+use sinter_ir::{DRAFT_ENTRY, Matrix, MatrixId};
 
 use super::{Requantization, Target, find_scheme};
+use crate::bands::stored_bytes;
 use crate::definitions::Definitions;
 use crate::error::{Error, Result};
 use crate::{Model, library};
 
 /// A smaller matrix takes about a microsecond to read. Routers are among them, and rounding changes their choices.
 const LEAST_BYTES: usize = 4 << 20;
-
-fn bytes(matrix: &Matrix, format: &Format) -> usize {
-    let planes = format.planes.iter().map(|plane| plane.rows(matrix.rows) * plane.row_bytes(matrix.cols));
-    matrix.experts.unwrap_or(1) * planes.sum::<usize>()
-}
 
 impl Model {
     /// The same model, with the draft head's own large matrices in `scheme` where that takes fewer bits a weight. The
@@ -33,7 +29,7 @@ impl Model {
             let stored = self.weights.format(id);
             let is_open = own.contains(&id) && chosen.iter().all(|change| Some(&change.group) != group);
             let is_narrower = |target: &Target| target.format.planes[0].elem.bits() < stored.planes[0].elem.bits();
-            let applies = is_open && !matrix.streamed && bytes(matrix, stored) >= LEAST_BYTES;
+            let applies = is_open && !matrix.streamed && stored_bytes(matrix, stored) >= LEAST_BYTES;
             applies.then(|| Target::new(matrix, scheme).ok())?.filter(is_narrower)
         };
         Ok(self.with_targets(self.graph.matrices.iter().enumerate().map(target).collect()))
