@@ -12,6 +12,9 @@ use crate::job::{Cancellation, Input, Job, Sampling, Settings};
 use crate::model::TextModel;
 use crate::reply::{Kind, Update};
 
+/// How often a wait for the next token asks whether to stop.
+const STOP_POLL: Duration = Duration::from_millis(50);
+
 /// A field that is `None` comes from the checkpoint and its template.
 #[derive(Clone, Debug, Default)]
 pub struct ChatOptions {
@@ -49,12 +52,25 @@ pub struct Chat {
     options: ChatOptions,
     history: Vec<Message>,
     attached: Vec<Attachment>,
+    should_stop: fn() -> bool,
 }
 
 impl Chat {
     pub fn new(model: TextModel, engine: Engine, options: ChatOptions) -> Chat {
         model.attach(&engine);
-        Chat { model: Arc::new(model), engine, options, history: Vec::new(), attached: Vec::new() }
+        Chat {
+            model: Arc::new(model),
+            engine,
+            options,
+            history: Vec::new(),
+            attached: Vec::new(),
+            should_stop: || false,
+        }
+    }
+
+    /// Ends a reply early once `should_stop` says so, even while its prompt is being read.
+    pub fn stop_when(&mut self, should_stop: fn() -> bool) {
+        self.should_stop = should_stop;
     }
 
     /// Forgets everything but the system message.
@@ -69,7 +85,7 @@ impl Chat {
     }
 
     /// Blocks while the reply streams to `print`, which ends it early by returning `false`.
-    /// The exchange joins the history unless it fails.
+    /// The exchange joins the history unless it fails, or is stopped before its first token.
     pub fn send(&mut self, text: &str, mut print: impl FnMut(ChatPiece) -> bool) -> Result<ChatTurn, Error> {
         let ChatOptions { max_tokens, temperature, top_k, top_p, seed, thinking, .. } = self.options;
         let question = Message { attachments: std::mem::take(&mut self.attached), ..Message::new(Role::User, text) };
@@ -81,9 +97,11 @@ impl Chat {
 
         let mut generation =
             Generation::start(&self.model, &self.engine, Job { input, settings }, &Cancellation::default())?;
+        let timer = tokio::runtime::Builder::new_current_thread().enable_time().build();
+        let timer = timer.map_err(|error| Error(format!("cannot start a timer: {error}")))?;
         let mut wanted = true;
-        while wanted && !generation.finished {
-            generation.advance_blocking()?;
+        while wanted && !generation.finished && !(self.should_stop)() {
+            timer.block_on(async { tokio::time::timeout(STOP_POLL, generation.advance()).await }).unwrap_or(Ok(()))?;
             for update in generation.reply.take_updates() {
                 if let Update::Delta(block, text) = update {
                     let reasoning = generation.reply.blocks[block].kind == Kind::Reasoning;
@@ -95,7 +113,9 @@ impl Chat {
         let reply = &generation.reply;
         let reasoning = Some(reply.joined(&Kind::Reasoning)).filter(|text| !text.is_empty());
         let answer = Message { reasoning, ..Message::new(Role::Assistant, reply.joined(&Kind::Text)) };
-        self.history.extend([question, answer]);
+        if generation.finished || reply.usage.completion_tokens > 0 {
+            self.history.extend([question, answer]);
+        }
         Ok(ChatTurn {
             prompt_tokens: reply.usage.prompt_tokens,
             cached_tokens: reply.usage.cached_tokens,

@@ -123,11 +123,6 @@ impl Generation {
         catch_panic(|| self.take_event(event))
     }
 
-    pub fn advance_blocking(&mut self) -> Result<(), RequestError> {
-        let event = self.events.blocking_recv();
-        catch_panic(|| self.take_event(event))
-    }
-
     fn echo(&mut self, input: Input) {
         let mut printed = String::new();
         for (at, &token) in self.tokens.iter().enumerate() {

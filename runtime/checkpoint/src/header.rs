@@ -13,7 +13,7 @@ use crate::json::{Entries, LFS_ADVICE, LFS_MAGIC, open_regular};
 use crate::tensors::Tensor;
 
 /// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+pub(crate) const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// Opens a file and lists its tensors, in the order of their data.
 pub(crate) fn read_header(path: &Path, file_number: usize) -> Result<(File, Vec<Tensor>)> {

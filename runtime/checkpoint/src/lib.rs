@@ -26,7 +26,7 @@ pub mod web;
 
 pub use error::Error;
 pub use gguf::{ARCHITECTURE_KEY, Gguf, GgufType, Memory, float_value};
-pub use hub::Support;
+pub use hub::{CachedModel, Holds, HubCache, Support};
 pub use json::read_json;
 pub use locate::{find_gguf, resolve};
 pub use manifest::{ManifestRules, RowPart};

@@ -10,8 +10,9 @@ use crate::small_files::CONFIG_FILE;
 use crate::{ftw, prepared};
 
 /// The folder or the GGUF file that `model` names. It is a path or a hub id, and `:TAG` after a folder or an id chooses
-/// one of its GGUF models. What the hub's cache lacks is downloaded.
-pub fn resolve(model: &str, support: &dyn Support) -> Result<PathBuf> {
+/// one of its GGUF models. What the hub's cache lacks is downloaded, but only its headers if there is a `hollow_cache`
+/// to keep them in.
+pub fn resolve(model: &str, hollow_cache: Option<&Path>, support: &dyn Support) -> Result<PathBuf> {
     let path = Path::new(model);
     if path.exists() {
         return Ok(find_gguf(path, None, &|| support.memory())?.unwrap_or(path.into()));
@@ -21,7 +22,8 @@ pub fn resolve(model: &str, support: &dyn Support) -> Result<PathBuf> {
     }
     let id = ModelId::parse(model)
         .filter(|_| !crate::gguf::is_gguf(model) || model.contains(':') || !is_below_a_folder(path));
-    hub::fetch(id.ok_or_else(|| Error::at(path, "no such folder or file, and not a hub id (OWNER/NAME)"))?, support)
+    let unknown = "no such folder or file, and not a hub id (OWNER/NAME). `sinter list` shows the downloaded models";
+    hub::fetch(id.ok_or_else(|| Error::at(path, unknown))?, hollow_cache, support)
 }
 
 fn is_below_a_folder(path: &Path) -> bool {

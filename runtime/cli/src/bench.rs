@@ -1,6 +1,6 @@
 //! `sinter bench`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sinter_engine::{EngineOptions, IMAGE_ENTRIES, MoeStrategy, RoutingTrace, Speculation};
@@ -14,7 +14,7 @@ use sinter_tools::{BenchReport, Column};
 use crate::flags::{BatchFlags, EngineFlags, MAX_TOKENS, ModelFlags, count, one_of};
 use crate::images::ImageFlags;
 use crate::speculation::SpeculationFlags;
-use crate::{Result, images, terminal};
+use crate::{Result, freetoken, images, terminal};
 
 const COLUMNS: &[(&str, Column)] = &[
     ("decode", Column::Decode),
@@ -73,6 +73,10 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags) -> Result<()> {
+    // FreeToken's `bench bw` reads as the name of a model.
+    if flags.model.first() == "bw" && !Path::new("bw").exists() {
+        return Err(freetoken::remedy_for("bw").unwrap_or_default().into());
+    }
     let routing_trace = flags.routing_trace.as_deref().map(RoutingTrace::read).transpose()?.map(Arc::new);
     let drafts = flags.speculation.or(Speculation::Off);
     let options =

@@ -7,10 +7,10 @@ use sinter_chat::{Chat, ChatOptions, ChatPiece, TextModel};
 use sinter_engine::{Engine, Health, SchedulerOptions};
 use sinter_progress::Progress;
 
-use crate::Result;
 use crate::flags::{MAX_TOKENS, count};
 use crate::serving::{RecordFlags, ServingFlags};
 use crate::terminal::{self, note, printable};
+use crate::{Result, signals};
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
 
@@ -71,15 +71,17 @@ pub fn run(flags: Flags) -> Result<()> {
     }
     let is_interactive = std::io::stdin().is_terminal();
     if is_interactive {
-        note("Type a message. /clear starts again, and /exit or Ctrl-D leaves.");
+        note("Type a message. Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.");
+        chat.stop_when(signals::is_interrupted);
     }
     while let Some(line) = read_line(is_interactive)? {
         match line.trim() {
             "" => {}
             "/exit" => break,
             "/clear" => chat.clear(),
-            message => match answer(&mut chat, message) {
-                Err(error) if is_interactive && engine.health() == Health::Ready => note(format!("error: {error}")),
+            message if !is_interactive => answer(&mut chat, message)?,
+            message => match signals::noting_interrupts(|| answer(&mut chat, message)) {
+                Err(error) if engine.health() == Health::Ready => note(format!("error: {error}")),
                 outcome => outcome?,
             },
         }
@@ -127,6 +129,10 @@ fn answer(chat: &mut Chat, message: &str) -> Result<()> {
     })?;
     drop(reading);
     terminal::result("")?;
+    if signals::is_interrupted() {
+        note(format!("[stopped after {} tokens]", turn.completion_tokens));
+        return Ok(());
+    }
     let first_token = turn.first_token.unwrap_or(turn.total);
     let mut summary = format!(
         "{} prompt tokens ({} cached) in {first_token:.2?}, {} generated",

@@ -1,6 +1,6 @@
 //! `ir-check`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use sinter_codegen::DECODE_ROWS;
 use sinter_engine::EngineOptions;
@@ -16,12 +16,11 @@ use crate::{Result, terminal};
 /// Exits with 0 if all agree, 1 if one differs, and 2 if the check could not run.
 #[derive(clap::Parser)]
 #[command(name = "ir-check", version)]
-#[command(after_help = "Examples:\n  ir-check --model DIR --layers 4\n  ir-check my_graph.ron --device emulator")]
+#[command(after_help = "Examples:\n  ir-check DIR --layers 4\n  ir-check my_graph.ron --device emulator")]
 #[command(next_help_heading = "Check")]
 pub struct Flags {
-    /// A self-contained graph, which gets random weights
-    #[arg(value_name = "FILE.ron", required_unless_present = "model")]
-    #[arg(conflicts_with_all = ["model", "graph", "layers", "quantize"])]
+    /// A self-contained graph, which gets random weights, or else a model as for --model
+    #[arg(value_name = "FILE.ron|MODEL", required_unless_present = "model", conflicts_with = "model")]
     file: Option<PathBuf>,
     /// The length of the random prompt [default: 80, or enough that block selection must leave blocks out]
     #[arg(long, value_name = "N", value_parser = count(1, MAX_TOKENS))]
@@ -40,7 +39,7 @@ pub struct Flags {
     #[arg(long, value_name = "NAME", conflicts_with = "model")]
     scheme: Option<String>,
     /// A checkpoint's folder, a GGUF file, or an id on the Hugging Face hub; :Q4_K_M after it chooses a GGUF file
-    #[arg(long, alias = "model-path", value_name = "PATH|HUB_ID", help_heading = "Model")]
+    #[arg(short, long, alias = "model-path", value_name = "PATH|HUB_ID", help_heading = "Model")]
     model: Option<String>,
     #[command(flatten)]
     definitions: DefinitionFlags,
@@ -50,9 +49,16 @@ pub struct Flags {
 
 impl Flags {
     fn open(&self) -> Result<Model> {
-        let Some(file) = &self.file else {
-            return self.definitions.open(&self.definitions.find(self.model.as_deref().unwrap_or_default())?);
+        let Some(file) = self.file.as_ref().filter(|path| is_graph(path)) else {
+            if self.scheme.is_some() {
+                return Err("--scheme cannot be used with a checkpoint; --quantize re-encodes one".into());
+            }
+            let model = self.model.clone().or_else(|| Some(self.file.as_ref()?.to_string_lossy().into()));
+            return self.definitions.open(&self.definitions.find(&model.unwrap_or_default())?);
         };
+        if let Some(flag) = self.definitions.first_for_checkpoints() {
+            return Err(format!("{flag} cannot be used with a self-contained graph").into());
+        }
         let (mut turn, mut fitting) = (self.seed as usize, std::collections::BTreeSet::new());
         let choose = |_: &Matrix, formats: &[Format]| {
             fitting.extend(formats.iter().map(|format| format.scheme.clone()));
@@ -68,6 +74,11 @@ impl Flags {
         }
         Ok(model)
     }
+}
+
+fn is_graph(path: &Path) -> bool {
+    let has_extension = |wanted: &str| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(wanted));
+    has_extension("ron") || path.metadata().is_ok_and(|found| !found.is_dir()) && !has_extension("gguf")
 }
 
 /// A prompt long enough that each `SelectBlocks` has to leave several blocks out.

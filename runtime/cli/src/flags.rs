@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use clap::Args;
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{ArgAction, Args};
 use sinter_checkpoint::{Memory, ModelSource};
 use sinter_engine::{Device, EngineOptions, MoeStrategy, TableBackend};
 use sinter_lowering::optional_passes;
@@ -13,8 +13,14 @@ use crate::Result;
 
 pub const MAX_TOKENS: u64 = 1 << 24;
 
-pub fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least..=most)
+/// A whole number in a range. `64k` is 65,536, and `1m` is 1,048,576.
+pub fn count(least: u64, most: u64) -> impl TypedValueParser<Value = usize> {
+    move |text: &str| {
+        let scaled = |units: [char; 2], scale: u64| text.strip_suffix(units)?.parse::<u64>().ok()?.checked_mul(scale);
+        let number = text.parse().ok().or_else(|| scaled(['k', 'K'], 1 << 10)).or_else(|| scaled(['m', 'M'], 1 << 20));
+        let number = number.filter(|number| (least..=most).contains(number));
+        number.map(|number| number as usize).ok_or_else(|| format!("give a whole number in {least}..={most}"))
+    }
 }
 
 /// A number of bytes, with or without a unit. `G` and `GiB` are binary, and `GB` is decimal.
@@ -42,23 +48,40 @@ pub fn one_of<T: Copy + Send + Sync>(choices: &'static [(&str, T)]) -> impl Type
 #[command(next_help_heading = "Model")]
 pub struct ModelFlags {
     /// A checkpoint's folder, a GGUF file, or an id on the Hugging Face hub; :Q4_K_M after it chooses a GGUF file
-    #[arg(long, alias = "model-path", value_name = "PATH|HUB_ID")]
-    pub model: String,
+    #[arg(value_name = "MODEL", action = ArgAction::Set, num_args = 1, conflicts_with = "model")]
+    #[arg(required_unless_present = "model")]
+    positional_model: Vec<String>,
+    /// The same, as a flag
+    #[arg(short, long, alias = "model-path", value_name = "PATH|HUB_ID", action = ArgAction::Set, num_args = 1)]
+    model: Vec<String>,
     #[command(flatten)]
     pub definitions: DefinitionFlags,
 }
 
 impl ModelFlags {
-    pub fn source(&self) -> Result<ModelSource> {
-        self.definitions.find(&self.model)
+    /// Only `serve` and `launch` take more than one, and only `launch` takes none.
+    pub fn all(&self) -> &[String] {
+        if self.model.is_empty() { &self.positional_model } else { &self.model }
     }
 
-    /// The last part of the path or the id.
-    pub fn name(&self) -> String {
-        let path = Path::new(&self.model);
-        let absolute = path.canonicalize().unwrap_or_default();
-        path.file_name().or(absolute.file_name()).map_or("model".into(), |name| name.to_string_lossy().into())
+    pub fn first(&self) -> &str {
+        self.all().first().map_or("", String::as_str)
     }
+
+    pub fn source(&self) -> Result<ModelSource> {
+        self.definitions.find(self.first())
+    }
+
+    pub fn name(&self) -> String {
+        short_name(self.first())
+    }
+}
+
+/// The last part of a model's path or id.
+pub fn short_name(model: &str) -> String {
+    let path = Path::new(model);
+    let absolute = path.canonicalize().unwrap_or_default();
+    path.file_name().or(absolute.file_name()).map_or("model".into(), |name| name.to_string_lossy().into())
 }
 
 #[derive(Args)]
@@ -73,7 +96,7 @@ pub struct DefinitionFlags {
     /// Keep only the first N layers
     #[arg(long, value_name = "N", value_parser = count(1, 1 << 16))]
     layers: Option<usize>,
-    /// Use random weights, in the checkpoint's own formats
+    /// Use random weights, in the checkpoint's own formats; of a hub id, only the headers are downloaded
     #[arg(long)]
     dummy_weight: bool,
     /// Re-encode a group (dense, mixers, head, experts) in a scheme, as in dense=bf16; may be repeated
@@ -81,7 +104,7 @@ pub struct DefinitionFlags {
     pub quantize: Vec<Requantization>,
 }
 
-fn free_memory() -> Option<Memory> {
+pub fn free_memory() -> Option<Memory> {
     let vram_bytes = sinter_gpu::Machine::here().ok().map(|machine| machine.device_bytes);
     Some(Memory { vram_bytes, ram_bytes: sinter_engine::available_host_bytes()? })
 }
@@ -89,7 +112,21 @@ fn free_memory() -> Option<Memory> {
 impl DefinitionFlags {
     /// Finds the model that `--model` names, and downloads it if need be.
     pub fn find(&self, model: &str) -> Result<ModelSource> {
-        Ok(sinter_weights::find_source(model, self.models_dir.as_deref(), self.graph.as_deref(), &free_memory)?)
+        self.locate(model, self.dummy_weight)
+    }
+
+    /// With `headers_suffice`, a model that the hub's cache lacks is downloaded without its weights.
+    pub fn locate(&self, model: &str, headers_suffice: bool) -> Result<ModelSource> {
+        let is_hollow = headers_suffice && !Path::new(model).exists();
+        let hollow_cache = is_hollow.then(|| sinter_device::cache_folder("headers")).transpose()?;
+        let (models_dir, graph) = (self.models_dir.as_deref(), self.graph.as_deref());
+        Ok(sinter_weights::find_source(model, models_dir, graph, hollow_cache.as_deref(), &free_memory)?)
+    }
+
+    /// The first flag that was given and that only a checkpoint can honour.
+    pub fn first_for_checkpoints(&self) -> Option<&'static str> {
+        let (graph, layers, quantize) = (self.graph.is_some(), self.layers.is_some(), !self.quantize.is_empty());
+        [("--graph", graph), ("--layers", layers), ("--quantize", quantize)].iter().find(|f| f.1).map(|f| f.0)
     }
 
     pub fn open(&self, source: &ModelSource) -> Result<Model> {
@@ -118,8 +155,8 @@ pub struct PlanFlags {
     #[arg(help_heading = "Memory")]
     #[arg(long, alias = "max-prefill-length", value_name = "TOKENS", value_parser = count(1, 32768))]
     pub prefill_chunk: Option<usize>,
-    /// The longest prompt and reply together [default: chosen for the model and the memory]
-    #[arg(long, alias = "max-seq-len-override", value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
+    /// The longest prompt and reply together, as in 64k [default: chosen for the model and the memory]
+    #[arg(short = 'c', long, alias = "max-seq-len-override", value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
     #[arg(help_heading = "Memory")]
     pub max_context: Option<usize>,
     /// Keep every expert on the GPU (fused), or in host memory behind a cache whose misses are fetched (offload),
@@ -132,7 +169,7 @@ pub struct PlanFlags {
     #[arg(help_heading = "Memory")]
     pub ple_backend: TableBackend,
     /// How the GPU keeps its KV cache; fp8 takes half the memory, and changes results
-    #[arg(long, value_name = "TYPE", default_value = "bf16", action = clap::ArgAction::Set, help_heading = "Memory")]
+    #[arg(long, value_name = "TYPE", default_value = "bf16", action = ArgAction::Set, help_heading = "Memory")]
     #[arg(value_parser = one_of(&[("bf16", false), ("auto", false), ("fp8", true), ("fp8_e4m3", true)]))]
     pub kv_cache_dtype: bool,
     /// Switch an optimisation off; may be repeated
@@ -206,7 +243,7 @@ struct MemoryFlags {
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pin_limit: Option<u64>,
     /// Where the token embedding lives; in host memory it leaves more room for experts
-    #[arg(long, value_name = "WHERE", default_value = "gpu", action = clap::ArgAction::Set)]
+    #[arg(long, value_name = "WHERE", default_value = "gpu", action = ArgAction::Set)]
     #[arg(value_parser = one_of(&[("gpu", false), ("host", true)]))]
     embed_weights: bool,
     /// Give the KV cache room for at least this many tokens; also the default context

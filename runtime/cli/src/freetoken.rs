@@ -5,7 +5,6 @@ use clap::error::{ContextKind, ContextValue};
 use sinter_chat::TextModel;
 
 const REMEDIES: &[(&str, &str)] = &[
-    ("launch", "start `sinter serve`, and give the agent its address; docs/agents.md has each agent's settings"),
     ("ctl", "ask the server for /health, /metrics or /v1/completions; to resize a cache, restart it"),
     ("shell", "use `sinter chat`, or open a running server's address in a browser"),
     ("daemon", "run `sinter serve` under a supervisor such as systemd; it exits with an error if its engine fails"),
@@ -22,7 +21,11 @@ const REMEDIES: &[(&str, &str)] = &[
 pub(crate) fn remedy(error: &clap::Error) -> Option<String> {
     let kinds = [ContextKind::InvalidSubcommand, ContextKind::InvalidArg];
     let ContextValue::String(word) = kinds.into_iter().find_map(|kind| error.get(kind))? else { return None };
-    let (word, remedy) = REMEDIES.iter().find(|(known, _)| known == word)?;
+    remedy_for(word)
+}
+
+pub(crate) fn remedy_for(word: &str) -> Option<String> {
+    let (word, remedy) = REMEDIES.iter().find(|(known, _)| *known == word)?;
     Some(format!("Sinter does not have FreeToken's `{word}`: {remedy}"))
 }
 

@@ -7,6 +7,7 @@
 #![doc(hidden)]
 
 mod bench;
+mod cache;
 mod chat;
 mod check;
 mod checkpoint;
@@ -17,16 +18,19 @@ mod flags;
 mod freetoken;
 mod images;
 mod inspect;
+mod launch;
+mod other_servers;
 mod refusals;
 mod serve;
 mod serving;
 mod signals;
 mod speculation;
+mod state;
 mod terminal;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{ArgMatches, CommandFactory, Parser};
 
 use crate::refusals::CommandLine;
 
@@ -41,30 +45,46 @@ const FAILED: u8 = 2;
 #[derive(Parser)]
 #[command(name = "sinter", version)]
 enum Command {
-    /// Serve a model over HTTP
+    /// Serve a model over HTTP, or offer several
     #[command(after_help = "Examples:\n  \
-        sinter serve --model DIR\n  \
-        sinter serve --model DIR --vram-limit 22GiB --max-context 65536")]
+        sinter serve DIR\n  \
+        sinter serve DIR --vram-limit 22GiB -c 64k\n  \
+        sinter serve DIR OTHER_DIR --unload-after 10m")]
     Serve(serve::Flags),
+    /// Run a coding agent on a server, which is started if none is running
+    #[command(after_help = "A server that this command starts takes every flag of `sinter serve`.\n\nExamples:\n  \
+        sinter launch claude DIR -c 128k\n  \
+        sinter launch codex --dry-run\n  \
+        sinter launch opencode -- run \"Explain main.rs\"")]
+    Launch(launch::Flags),
     /// Talk to a model in the terminal
-    #[command(after_help = "Examples:\n  sinter chat --model DIR --prompt \"Why is the sky blue?\"")]
+    #[command(after_help = "Examples:\n  sinter chat DIR --prompt \"Why is the sky blue?\"")]
     Chat(chat::Flags),
+    /// Download models from the Hugging Face hub into its cache
+    #[command(after_help = "Examples:\n  sinter pull OWNER/NAME OWNER/NAME-GGUF:Q4_K_M")]
+    Pull(cache::PullFlags),
+    /// List the models in the Hugging Face cache
+    #[command(alias = "ls", after_help = "Examples:\n  sinter list")]
+    List(cache::ListFlags),
+    /// Remove models from the Hugging Face cache
+    #[command(after_help = "Examples:\n  sinter rm OWNER/NAME-GGUF:Q4_K_M\n  sinter rm --all OWNER/NAME")]
+    Rm(cache::RemoveFlags),
     /// Compile a model's kernels for a GPU, without needing one
-    #[command(after_help = "Examples:\n  sinter compile --model DIR --target sm_86 --dump out/")]
+    #[command(after_help = "Examples:\n  sinter compile DIR --target sm_86 --dump out/")]
     Compile(compile::Flags),
     /// Time prefill and decoding through the scheduler
     #[command(after_help = "Examples:\n  \
-        sinter bench --model DIR --json\n  \
-        sinter bench --model DIR --profile 8192 --profile-trace step.json")]
+        sinter bench DIR --json\n  \
+        sinter bench DIR --profile 8192 --profile-trace step.json")]
     Bench(bench::Flags),
     /// Show what a checkpoint holds and whether it fits, from its headers
-    #[command(after_help = "Examples:\n  sinter inspect --model DIR --vram 24GiB --ram 96GiB")]
+    #[command(after_help = "Examples:\n  sinter inspect DIR --vram 24GiB --ram 96GiB")]
     Inspect(inspect::Flags),
     /// Write a prepared copy of a checkpoint, with checksums and any --quantize applied
-    #[command(after_help = "Examples:\n  sinter checkpoint --model DIR --out PREPARED")]
+    #[command(after_help = "Examples:\n  sinter checkpoint DIR --out PREPARED")]
     Checkpoint(checkpoint::Flags),
     /// Measure what --quantize costs in quality, on a text
-    #[command(after_help = "Examples:\n  sinter eval --model DIR --text sample.txt --quantize dense=SCHEME")]
+    #[command(after_help = "Examples:\n  sinter eval DIR --text sample.txt --quantize dense=SCHEME")]
     Eval(eval::Flags),
     /// Check the driver, memory, PCIe link and disk, and say what to do about each problem
     #[command(after_help = "Examples:\n  sinter doctor --folder ~/models")]
@@ -87,9 +107,15 @@ fn exit(run: impl FnOnce() -> Result<bool>) -> ExitCode {
     }
 }
 
-fn parse<T: Parser>() -> Result<T> {
+/// Also gives the flags of the subcommand as they were typed.
+fn parse<T: Parser>() -> Result<(T, ArgMatches)> {
     let mut binary = T::command();
-    let parsed = binary.try_get_matches_from_mut(std::env::args_os());
+    let words = Vec::from_iter(std::env::args_os());
+    let named = words.get(1).and_then(|name| binary.find_subcommand(name));
+    if let Some(remedy) = other_servers::remedy(named.unwrap_or(&binary), &words) {
+        return Err(remedy.into());
+    }
+    let parsed = binary.try_get_matches_from_mut(words);
     let all = parsed.map_err(|error| freetoken::remedy(&error).unwrap_or_else(|| error.exit()))?;
     let subcommand = all.subcommand().and_then(|(name, matches)| Some((binary.find_subcommand(name)?, matches)));
     let (command, matches) = subcommand.unwrap_or((&binary, &all));
@@ -97,7 +123,7 @@ fn parse<T: Parser>() -> Result<T> {
     if let Ok(Some(&threads)) = matches.try_get_one("cpu_threads") {
         rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
     }
-    Ok(T::from_arg_matches(&all)?)
+    Ok((T::from_arg_matches(&all)?, matches.clone()))
 }
 
 /// Each subcommand of `sinter`, and `ir-check`.
@@ -112,9 +138,13 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
     Ok(terminal::result(String::from_utf8(script)?)?)
 }
 
-pub fn sinter() -> ExitCode {
-    exit(|| match parse()? {
+fn run((command, matches): (Command, ArgMatches)) -> Result<bool> {
+    match command {
         Command::Serve(flags) => serve::run(flags).map(|()| true),
+        Command::Launch(flags) => std::process::exit(launch::run(flags, &matches)?),
+        Command::Pull(flags) => cache::pull(flags).map(|()| true),
+        Command::List(flags) => cache::list(flags).map(|()| true),
+        Command::Rm(flags) => cache::remove(flags).map(|()| true),
         Command::Chat(flags) => chat::run(flags).map(|()| true),
         Command::Compile(flags) => compile::run(flags),
         Command::Inspect(flags) => inspect::run(flags),
@@ -123,9 +153,13 @@ pub fn sinter() -> ExitCode {
         Command::Doctor(flags) => doctor::run(flags),
         Command::Completions { shell } => completions(shell).map(|()| true),
         Command::Bench(flags) => bench::run(flags).map(|()| true),
-    })
+    }
+}
+
+pub fn sinter() -> ExitCode {
+    exit(|| run(parse()?))
 }
 
 pub fn ir_check() -> ExitCode {
-    exit(|| check::run(parse()?))
+    exit(|| check::run(parse()?.0))
 }

@@ -1,7 +1,10 @@
-//! Lets SIGINT and SIGTERM end a container's first process, for which the system drops signals that have no handler.
+//! What Ctrl-C does: it ends the process, unless a command has asked to hear of it.
 //!
-//! Any other process ends by the default action. No stage needs to tidy up first: every file takes its final name only
-//! once it is whole.
+//! The system drops the signals of a container's first process unless they have a handler, so that process gets one.
+//! Any other ends by the default action. No stage needs to tidy up first: every file takes its final name only once it
+//! is whole.
+
+use std::sync::atomic::{AtomicBool, Ordering};
 
 const SIGNALS: [libc::c_int; 2] = [libc::SIGINT, libc::SIGTERM];
 
@@ -24,4 +27,36 @@ pub(crate) fn end_the_process() {
 /// The server stops gracefully, and its handlers would also call any that they find.
 pub(crate) fn leave_to_the_server() {
     handle_with(libc::SIG_DFL);
+}
+
+static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn note_interrupt(signal: libc::c_int) {
+    if IS_INTERRUPTED.swap(true, Ordering::Relaxed) {
+        leave(signal);
+    }
+}
+
+pub(crate) fn is_interrupted() -> bool {
+    IS_INTERRUPTED.load(Ordering::Relaxed)
+}
+
+/// While `work` runs, Ctrl-C only sets `is_interrupted`. A second one ends the process.
+pub(crate) fn noting_interrupts<T>(work: impl FnOnce() -> T) -> T {
+    IS_INTERRUPTED.store(false, Ordering::Relaxed);
+    // SAFETY: the handler touches only an atomic flag.
+    let previous = unsafe { libc::signal(libc::SIGINT, note_interrupt as *const () as libc::sighandler_t) };
+    let outcome = work();
+    // SAFETY: this puts back the handler that was there.
+    unsafe { libc::signal(libc::SIGINT, previous) };
+    outcome
+}
+
+/// Leaves the terminal's signals to a child. They are handled, not ignored, since a child would inherit the latter.
+pub(crate) fn leave_to_the_child() {
+    extern "C" fn pass(_: libc::c_int) {}
+    for signal in [libc::SIGINT, libc::SIGQUIT] {
+        // SAFETY: the handler does nothing.
+        unsafe { libc::signal(signal, pass as *const () as libc::sighandler_t) };
+    }
 }

@@ -11,4 +11,4 @@ mod http;
 #[cfg(test)]
 mod tests;
 
-pub use http::{Server, ServerOptions};
+pub use http::{Offer, Server, ServerOptions};

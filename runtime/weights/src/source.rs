@@ -15,11 +15,12 @@ pub fn find_source(
     model: &str,
     models_dir: Option<&Path>,
     graph: Option<&Path>,
+    hollow_cache: Option<&Path>,
     memory: &dyn Fn() -> Option<Memory>,
 ) -> Result<ModelSource> {
     let mut library = library::load(models_dir)?;
     let graph = graph.map(|file| library::add_graph(&mut library, file)).transpose()?;
-    open_source(&resolve(model, &Known { library: &library, graph, memory })?, models_dir)
+    open_source(&resolve(model, hollow_cache, &Known { library: &library, graph, memory })?, models_dir)
 }
 
 /// Opens a folder or a GGUF file.

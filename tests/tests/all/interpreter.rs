@@ -73,7 +73,8 @@ fn a_pin_feeds_later_values_but_is_itself_recomputed() {
 fn trained_models_give_the_recorded_log_probabilities() {
     for name in ["smollm2.json", "granite-moe.json"] {
         let recorded = read_json(&golden_dir("real").join(name));
-        let source = sinter_weights::find_source(recorded["repo"].as_str().unwrap(), None, None, &|| None).unwrap();
+        let source =
+            sinter_weights::find_source(recorded["repo"].as_str().unwrap(), None, None, None, &|| None).unwrap();
         let model = Model::read(&source, &Default::default()).unwrap();
         let case = &recorded["cases"][0];
         let [prompt, reply] =

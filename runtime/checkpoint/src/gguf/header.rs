@@ -63,6 +63,11 @@ pub(super) fn read(reader: impl Read, file_bytes: u64) -> Parsed<Header> {
     Ok(Header { keys, records, data_start: parser.position.next_multiple_of(alignment), alignment })
 }
 
+/// Where the tensors' data starts.
+pub(crate) fn header_bytes(reader: impl Read, file_bytes: u64) -> Parsed<u64> {
+    read(reader, file_bytes).map(|header| header.data_start)
+}
+
 /// Reads only as far as the architecture, which converters write first.
 pub(crate) fn read_architecture(reader: impl Read, file_bytes: u64) -> Parsed<String> {
     let (mut parser, _, key_count) = Parser::start(reader, file_bytes)?;

@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use safetensors::Dtype;
 use serde_json::{Map, Value};
 
-pub(crate) use self::header::read_architecture;
 pub use self::header::{ARCHITECTURE_KEY, float_value};
 use self::header::{Header, Record};
+pub(crate) use self::header::{header_bytes, read_architecture};
 pub use self::names::Memory;
 pub(crate) use self::names::{Catalog, FileSet, is_gguf};
 use crate::error::{Error, Result};

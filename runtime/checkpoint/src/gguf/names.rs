@@ -76,6 +76,12 @@ impl FileSet {
         self.stem.rsplit('/').next().unwrap_or_default()
     }
 
+    /// Whether `tag` is this set's `label`, or that with more of the path before it.
+    pub fn is_exactly(&self, label: &str, tag: &str) -> bool {
+        let (stem, tag) = (self.stem.to_lowercase(), stem_of(tag).unwrap_or(tag).to_lowercase());
+        stem.ends_with(&tag) && tag.ends_with(&label.to_lowercase())
+    }
+
     fn has_words(&self, words: &str) -> bool {
         let spaced = |text: &str| format!("-{}-", text.to_lowercase().replace('.', "-"));
         spaced(self.name()).contains(&spaced(words))
@@ -126,7 +132,7 @@ impl Catalog {
 
     /// The model that `tag` names, or the only one. Otherwise the error lists them, as `place:TAG`.
     pub fn choose(&self, place: &str, tag: Option<&str>, memory: &dyn Fn() -> Option<Memory>) -> Result<&FileSet> {
-        let labelled = Vec::from_iter(self.labels().into_iter().zip(&self.models));
+        let labelled = self.labelled();
         let wanted = tag.map(|tag| stem_of(tag).unwrap_or(tag));
         let matching = |fits: &dyn Fn(&str, &FileSet, &str) -> bool| -> Vec<&FileSet> {
             labelled.iter().filter(|(label, set)| wanted.is_none_or(|tag| fits(label, set, tag))).map(|m| m.1).collect()
@@ -157,6 +163,10 @@ impl Catalog {
             );
         }
         Err(Error(lines.join("\n")))
+    }
+
+    pub fn labelled(&self) -> Vec<(&str, &FileSet)> {
+        self.labels().into_iter().zip(&self.models).collect()
     }
 
     /// For each model, what its name has beyond the words that all share. Its path tells equal names apart.

@@ -1,6 +1,7 @@
 //! The hub's HTTP interface. Redirects are followed here, so that the token goes to the endpoint and nowhere else.
 
 use std::io::Read;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
@@ -94,7 +95,7 @@ impl<'a> Client<'a> {
     pub fn list(&self, revision: &str) -> Fetched<Listing> {
         let (endpoint, what) = (&self.settings.endpoint, "the list of files");
         let url = format!("{endpoint}/api/models/{}/revision/{}?blobs=true", self.repository, escape(revision));
-        let (mut body, mut text) = (self.get(url, what, 0)?.into_body().into_reader(), Vec::new());
+        let (mut body, mut text) = (self.get(url, what, None)?.into_body().into_reader(), Vec::new());
         let read = body.by_ref().take(MAX_LISTING_BYTES).read_to_end(&mut text);
         read.map_err(|cause| Failure::Silent(format!("{what} broke off: {cause}")))?;
         let listing = serde_json::from_slice::<Listing>(&text).ok().filter(|listing| is_name(&listing.commit));
@@ -107,7 +108,7 @@ impl<'a> Client<'a> {
     pub fn describe(&self, revision: &str, file: &str) -> Fetched<Option<Remote>> {
         let (mut url, mut commit) = (self.url(revision, file), None);
         for _ in 0..MAX_REDIRECTS {
-            let response = self.send(Method::HEAD, &url, 0)?;
+            let response = self.send(Method::HEAD, &url, None)?;
             commit = commit.or_else(|| header(&response, "x-repo-commit").map(String::from));
             // A large file lies elsewhere, and is described by the redirect itself.
             let is_linked = header(&response, "x-linked-etag").and(header(&response, "x-linked-size")).is_some();
@@ -134,7 +135,31 @@ impl<'a> Client<'a> {
 
     /// Asks for a file's bytes from `start` on. Returns where they do start, which is 0 if the server takes no ranges.
     pub fn open(&self, commit: &str, file: &str, start: u64) -> Fetched<(u64, impl Read + use<>)> {
-        let response = self.get(self.url(commit, file), file, start)?;
+        self.open_range(commit, file, start, (start > 0).then(|| format!("bytes={start}-")))
+    }
+
+    /// The bytes of a range that is not empty, and lies inside the file.
+    pub fn read_range(&self, commit: &str, file: &str, range: &Range<u64>) -> Fetched<Vec<u8>> {
+        let asked = format!("bytes={}-{}", range.start, range.end - 1);
+        let (start, mut body) = self.open_range(commit, file, range.start, Some(asked))?;
+        if start != range.start {
+            let cause = format!("the hub takes no range requests for {file}; get all of it with `sinter pull`");
+            return Err(Failure::Final(cause));
+        }
+        let mut bytes = vec![0; (range.end - start) as usize];
+        body.read_exact(&mut bytes)
+            .map_err(|cause| Failure::Silent(format!("the header of {file} broke off: {cause}")))?;
+        Ok(bytes)
+    }
+
+    fn open_range(
+        &self,
+        commit: &str,
+        file: &str,
+        start: u64,
+        asked: Option<String>,
+    ) -> Fetched<(u64, impl Read + use<>)> {
+        let response = self.get(self.url(commit, file), file, asked.as_deref())?;
         let is_partial = response.status() == 206;
         let range = header(&response, "content-range").unwrap_or("");
         if is_partial && !range.starts_with(&format!("bytes {start}-")) {
@@ -143,9 +168,9 @@ impl<'a> Client<'a> {
         Ok((if is_partial { start } else { 0 }, response.into_body().into_reader()))
     }
 
-    fn get(&self, mut url: String, what: &str, start: u64) -> Fetched<Response<Body>> {
+    fn get(&self, mut url: String, what: &str, range: Option<&str>) -> Fetched<Response<Body>> {
         for _ in 0..MAX_REDIRECTS {
-            let response = self.send(Method::GET, &url, start)?;
+            let response = self.send(Method::GET, &url, range)?;
             match redirect(&url, &response) {
                 Some(next) => url = next,
                 None => return self.expect_success(&response, what).map(|()| response),
@@ -159,7 +184,7 @@ impl<'a> Client<'a> {
         format!("{}/{}/resolve/{}/{}", self.settings.endpoint, self.repository, escape(revision), file.join("/"))
     }
 
-    fn send(&self, method: Method, url: &str, start: u64) -> Fetched<Response<Body>> {
+    fn send(&self, method: Method, url: &str, range: Option<&str>) -> Fetched<Response<Body>> {
         let (target, endpoint) = (origin(url), origin(&self.settings.endpoint));
         let invalid = || Failure::Final("the hub's address is not a valid URL".into());
         let target = target.ok_or_else(invalid)?;
@@ -173,8 +198,8 @@ impl<'a> Client<'a> {
             if let Some(token) = token {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            if start > 0 {
-                request = request.header("range", format!("bytes={start}-"));
+            if let Some(range) = range {
+                request = request.header("range", range);
             }
             let request = self.agent.configure_request(request.body(()).map_err(|_| invalid())?);
             let response = self.agent.run(request.timeout_per_read(Some(timeout)).build());

@@ -4,8 +4,10 @@
 //! `refs/REVISION`.
 
 mod blob;
+mod cache;
 mod client;
 mod failure;
+mod hollow;
 mod settings;
 mod snapshot;
 #[cfg(test)]
@@ -17,6 +19,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use sinter_progress::Progress;
 
+pub use self::cache::{CachedModel, Holds, HubCache};
 use self::client::{Client, Listing};
 use self::failure::{Failure, Fetched};
 use self::settings::Settings;
@@ -62,21 +65,35 @@ impl ModelId<'_> {
             tag,
         })
     }
+
+    fn folder_name(&self) -> String {
+        format!("models--{}", self.repository.replace('/', "--"))
+    }
 }
 
 /// Downloads what the cache lacks of a model. Returns its folder, or its first GGUF file.
-pub(crate) fn fetch(id: ModelId, support: &dyn Support) -> Result<PathBuf> {
-    let settings = Settings { proxy: ureq::Proxy::try_from_env(), ..Settings::read(|name| std::env::var(name).ok())? };
+pub(crate) fn fetch(id: ModelId, hollow_cache: Option<&Path>, support: &dyn Support) -> Result<PathBuf> {
+    let (proxy, hollow_cache) = (ureq::Proxy::try_from_env(), hollow_cache.map(PathBuf::from));
+    let settings = Settings { proxy, hollow_cache, ..Settings::read(|name| std::env::var(name).ok())? };
     download(&settings, id, support)
 }
 
 fn download(settings: &Settings, id: ModelId, support: &dyn Support) -> Result<PathBuf> {
     let ModelId { repository, revision, tag } = id;
-    let folder_name = format!("models--{}", repository.replace('/', "--"));
-    let (root, locks) = (settings.cache.join(&folder_name), settings.cache.join(".locks").join(&folder_name));
-    let cached_commit = fs::read_to_string(root.join("refs").join(revision)).unwrap_or_else(|_| revision.to_owned());
-    let cached_commit = cached_commit.trim();
-    let cached = cached_model(root.join("snapshots").join(cached_commit), id);
+    let look_in = |cache: &Path| {
+        let root = cache.join(id.folder_name());
+        let commit = fs::read_to_string(root.join("refs").join(revision)).unwrap_or_else(|_| revision.to_owned());
+        (cached_model(root.join("snapshots").join(commit.trim()), id), commit.trim().to_owned())
+    };
+    let cache = match &settings.hollow_cache {
+        Some(hollow_cache) => match look_in(&settings.cache).0 {
+            Ok(whole) => return Ok(whole),
+            Err(_) => hollow_cache,
+        },
+        None => &settings.cache,
+    };
+    let (root, locks) = (cache.join(id.folder_name()), cache.join(".locks").join(id.folder_name()));
+    let (cached, cached_commit) = look_in(cache);
     if settings.offline {
         let (cache, tag) = (settings.cache.display(), tag.map_or(String::new(), |tag| format!(":{tag}")));
         return cached.map_err(|listing| match listing {

@@ -10,6 +10,8 @@ pub(super) struct Settings {
     pub endpoint: String,
     pub token: Option<String>,
     pub cache: PathBuf,
+    /// With this, a model that `cache` lacks comes here, without its weights. Other clients would take it for whole.
+    pub hollow_cache: Option<PathBuf>,
     pub offline: bool,
     pub proxy: Option<ureq::Proxy>,
     /// How long the hub may stay silent when asked about a file, and when sending one.
@@ -56,6 +58,7 @@ impl Settings {
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             token: token.filter(|token| !token.is_empty()),
             cache: cache.ok_or_else(|| Error("there is no home folder to download into; set HF_HOME".into()))?,
+            hollow_cache: None,
             offline: is_on("HF_HUB_OFFLINE"),
             proxy: None,
             describe_timeout: seconds("HF_HUB_ETAG_TIMEOUT", 10),

@@ -13,9 +13,9 @@ use indicatif::HumanBytes;
 use serde::de::IgnoredAny;
 use sinter_progress::Progress;
 
-use super::blob;
 use super::client::{Client, Remote};
 use super::failure::{Failure, Fetched};
+use super::{blob, hollow};
 use crate::gguf::is_gguf;
 use crate::header::read_header;
 use crate::index::EXTENSION;
@@ -76,11 +76,17 @@ impl Snapshot<'_> {
         let is_there = |(file, remote): &&(&str, &Remote)| is_whole(file, &self.folder().join(file), remote);
         let found = Vec::from_iter(found.iter().filter(|file| !is_there(file)).copied());
         let bytes = found.iter().fold(0u64, |sum, (_, remote)| sum.saturating_add(remote.bytes));
+        let are_hollow = found.iter().any(|(file, _)| self.stays_hollow(file));
+        let title = if are_hollow { "reading the headers of" } else { "downloading" };
         if !found.is_empty() {
-            tracing::info!("downloading {} for {}", HumanBytes(bytes), self.client.repository);
+            tracing::info!("{title} {} for {}", HumanBytes(bytes), self.client.repository);
         }
-        let progress = Progress::bytes("downloading", bytes);
+        let progress = Progress::bytes(if are_hollow { "reading headers" } else { title }, bytes);
         in_parallel(&found, |(file, remote)| self.file(file, remote, &progress)).map(drop)
+    }
+
+    fn stays_hollow(&self, file: &str) -> bool {
+        self.client.settings.hollow_cache.is_some() && (file.ends_with(EXTENSION) || is_gguf(file))
     }
 
     fn file(&self, file: &str, remote: &Remote, progress: &Progress) -> Fetched<()> {
@@ -106,6 +112,10 @@ impl Snapshot<'_> {
         }
         match is_whole(file, &blob, remote) {
             true => progress.skip(remote.bytes),
+            false if self.stays_hollow(file) => {
+                hollow::fetch(self.client, self.commit, file, remote.bytes, &blob)?;
+                progress.skip(remote.bytes);
+            }
             false => blob::fetch(self.client, self.commit, file, remote, &blob, progress)?,
         }
         // Other clients would go on believing a note that the hub lacks this file.

@@ -113,7 +113,7 @@ fn taken_port_fails_before_the_weights_load() {
     let holder = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = holder.local_addr().unwrap().port().to_string();
     let outcome = fail(SINTER, &["serve", "--model", &golden("qwen3.6-bf16"), "--port", &port], &port);
-    assert!(!outcome.log.contains("CPU:"));
+    assert!(!outcome.log.contains("CPU:") && outcome.log.contains("give --port"));
 }
 
 #[test]

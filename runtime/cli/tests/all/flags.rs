@@ -38,6 +38,7 @@ const DECISIONS: &[(&[&str], Decision, Decision)] = &[
     ),
     (&["--dump", "--multiprocessors", "--source-only", "--out", "--shard-gib", "--folder"], Anywhere, Anywhere),
     (&["--columns", "--runs", "--context-sweep", "--assumed-tokens", "--verify"], Anywhere, Anywhere),
+    (&["--unload-after", "--dry-run", "--all"], Anywhere, Anywhere),
     (&["--text", "--window", "--max-kl", "--each"], Anywhere, Anywhere),
     (&["--tokens", "--decode-steps", "--sampled-rows", "--scheme"], Anywhere, Anywhere),
     (&["--layers 3", "--quantize head=nvfp4", "--prefill-chunk 16", "--max-context 192"], Planned, Planned),
@@ -79,6 +80,7 @@ fn the_cpu_refuses_what_needs_a_gpu_in_every_command_before_it_opens_the_model()
         let (binary, start) = match command.get_name() {
             "ir-check" => (IR_CHECK, vec![]),
             "eval" => (SINTER, vec!["eval", "--text", "/absent", "--quantize", "head=bf16"]),
+            "launch" => (SINTER, vec!["launch", "codex", "--dry-run", "--port", "0"]),
             name => (SINTER, vec![name]),
         };
         let has = flags_of(command);

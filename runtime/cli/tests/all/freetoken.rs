@@ -62,7 +62,6 @@ fn a_parser_that_the_template_does_not_call_for_is_refused() {
 #[test]
 fn what_sinter_lacks_is_refused_with_its_remedy() {
     for (line, remedy) in [
-        ("launch claude --dry-run", "docs/agents.md"),
         ("ctl stats", "/metrics"),
         ("shell", "sinter chat"),
         ("daemon", "systemd"),

@@ -97,15 +97,50 @@ fn download_logs_plain_lines_and_an_interrupted_one_is_no_model() {
     assert!(String::from_utf8(outcome.stderr).unwrap().contains("has no whole owner/name"));
 }
 
-#[test]
-fn terminal_gets_a_bar() {
-    let (home, mut ends) = (TempDir::new().unwrap(), [0; 2]);
+/// What the user sees and types at, and the end that a program gets.
+fn open_terminal() -> [File; 2] {
+    let mut ends = [0; 2];
     let size = libc::winsize { ws_row: 24, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 };
     // SAFETY: the call fills both descriptors, which nothing else then owns.
-    let [mut screen, terminal] = unsafe {
+    unsafe {
         assert_eq!(libc::openpty(&mut ends[0], &mut ends[1], null_mut(), null(), &size), 0);
         ends.map(|end| File::from_raw_fd(end))
+    }
+}
+
+/// A `chat` that has a terminal to itself, so that a typed Ctrl-C becomes its SIGINT.
+fn chat_in_terminal(home: &Path, flags: &[&str]) -> (Running, File) {
+    let [screen, terminal] = open_terminal();
+    let mut chat = command(SINTER, &[&["chat", &golden("qwen3.6-bf16"), "--cpu-threads", "1"], flags].concat());
+    chat.env("TERM", "xterm").env("XDG_STATE_HOME", home);
+    chat.stdin(terminal.try_clone().unwrap()).stdout(terminal.try_clone().unwrap()).stderr(terminal);
+    let take_terminal = || {
+        // SAFETY: these system calls take no pointer, and may be made between fork and exec.
+        unsafe { (libc::signal(libc::SIGINT, libc::SIG_DFL), libc::setsid(), libc::ioctl(0, libc::TIOCSCTTY, 0)) };
+        Ok(())
     };
+    // SAFETY: as above.
+    (Running(unsafe { chat.pre_exec(take_terminal) }.spawn().unwrap()), screen)
+}
+
+#[test]
+fn ctrl_c_stops_a_reply_even_before_its_first_token_and_the_chat_goes_on() {
+    let (home, long) = (TempDir::new().unwrap(), "word ".repeat(20_000));
+    let flags = ["--system", &long, "-c", "128k", "--prefill-chunk", "16"];
+    let (mut running, mut screen) = chat_in_terminal(home.path(), &flags);
+    read_until(&mut screen, "> ");
+    screen.write_all(b"Hello\r").unwrap();
+    read_until(&mut screen, "reading the prompt");
+    screen.write_all(b"\x03").unwrap();
+    read_until(&mut screen, "[stopped after 0 tokens]");
+    read_until(&mut screen, "> ");
+    screen.write_all(b"/exit\r").unwrap();
+    assert!(running.0.wait().unwrap().success());
+}
+
+#[test]
+fn terminal_gets_a_bar() {
+    let (home, [mut screen, terminal]) = (TempDir::new().unwrap(), open_terminal());
     let running = start(stalled_download(SINTER, &[], home.path()).stderr(terminal));
     read_until(&mut screen, "[=>              ] downloading: 100 B of 1000 B");
     assert_eq!(interrupt_group(running).signal(), Some(libc::SIGINT));

@@ -8,10 +8,13 @@ mod flags;
 mod freetoken;
 mod full_size;
 mod images;
+mod launch;
 mod long_work;
 mod machines;
 mod manual;
 mod server;
+mod several_models;
+mod short_forms;
 mod worked_examples;
 
 use std::io::Write;

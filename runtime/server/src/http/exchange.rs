@@ -12,7 +12,8 @@ use tokio::sync::mpsc::{Receiver, Sender, channel};
 use tokio::time::Instant;
 
 use super::body::Received;
-use super::prepare::{off_thread, prepare};
+use super::models::Lease;
+use super::prepare::{lease, off_thread, prepare};
 use super::{State, json_response, refusal};
 use crate::api::{Events, Exchange, Served, Writer};
 
@@ -28,15 +29,20 @@ pub async fn run(
     read: ReadExchange,
     body: Received,
 ) -> Result<Response, RequestError> {
-    let engine = state.ready_engine()?.clone();
+    let (lease, body) = lease(&state, body).await?;
+    let engine = lease.ready_engine()?.clone();
     let preparing = prepare(state, body, move |fields, state, cancellation| {
-        let Exchange { mut job, stream, writer } = read(fields, &state.served)?;
+        let Exchange { mut job, stream, writer } = read(fields, &lease.served)?;
         job.settings.max_tokens.get_or_insert(state.options.max_output_tokens);
         if let Input::Chat(conversation) = &mut job.input {
             conversation.thinking_budget = conversation.thinking_budget.or(state.options.thinking_budget);
         }
-        let started = Generation::start(&state.served.model, &engine, job, cancellation);
-        Ok((started.map(|generation| Running { generation, state: state.clone(), api, failure: None }), stream, writer))
+        let started = Generation::start(&lease.served.model, &engine, job, cancellation);
+        Ok((
+            started.map(|generation| Running { generation, state: state.clone(), lease, api, failure: None }),
+            stream,
+            writer,
+        ))
     });
     let (sender, receiver) = channel(16);
     match preparing.await? {
@@ -123,6 +129,7 @@ impl futures_core::Stream for EventStream {
 struct Running {
     generation: Generation,
     state: Arc<State>,
+    lease: Lease,
     api: &'static str,
     failure: Option<RequestError>,
 }
@@ -161,7 +168,7 @@ impl Drop for Running {
             None => "stop",
         };
         let total = self.generation.started.elapsed();
-        self.state.metrics.record(outcome, *first_token, total);
+        self.lease.metrics.record(outcome, *first_token, total);
         let decoding_s = first_token.map(|first| (total - first).as_secs_f64());
         let decoded = reply.usage.completion_tokens.saturating_sub(1) as f64;
         let drafting = finish.filter(|finish| finish.drafted_tokens > 0);

@@ -5,8 +5,6 @@ use std::convert::Infallible;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use sinter_engine::Engine;
-
 use super::State;
 
 const POLL: Duration = Duration::from_millis(500);
@@ -14,7 +12,7 @@ const POLL: Duration = Duration::from_millis(500);
 #[cfg(target_env = "gnu")]
 const KEPT_BYTES: libc::c_int = 128 << 10;
 
-pub async fn trim_when_idle(state: &State, engine: &Engine) -> Infallible {
+pub async fn trim_when_idle(state: &State) -> Infallible {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call sets a parameter under the allocator's own lock.
     unsafe {
@@ -22,13 +20,17 @@ pub async fn trim_when_idle(state: &State, engine: &Engine) -> Infallible {
     }
     loop {
         tokio::time::sleep(POLL).await;
-        let stats = engine.stats();
+        let stats = state.models.engine().map(|engine| engine.stats()).unwrap_or_default();
         if stats.running + stats.waiting == 0 && state.heap_is_dirty.swap(false, Ordering::Relaxed) {
-            #[cfg(target_env = "gnu")]
-            // SAFETY: the call takes the allocator's own locks, and touches only free memory.
-            unsafe {
-                libc::malloc_trim(0);
-            }
+            trim();
         }
+    }
+}
+
+pub fn trim() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes the allocator's own locks, and touches only free memory.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }

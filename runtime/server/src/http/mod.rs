@@ -6,32 +6,32 @@ mod connections;
 mod exchange;
 mod heap;
 mod metrics;
+mod models;
 mod prepare;
 mod refusal;
 mod routes;
 
+use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use body::Bodies;
-use metrics::Metrics;
-use sinter_chat::{Error, RequestError, TextModel, ids};
+use models::Models;
+pub use models::Offer;
+use sinter_chat::{Error, TextModel, ids};
 use sinter_engine::{Engine, Health};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Semaphore, oneshot, watch};
 
-use crate::api::Served;
-
 /// Tokenising takes many times a prompt's size in memory, so only this many requests do it at once.
 const PREPARING_REQUESTS: usize = 4;
 /// For the threads that prepare requests. A stack overflow would end the process, and templates recurse.
 const STACK_BYTES: usize = 32 << 20;
-const HEALTH_POLL: Duration = Duration::from_millis(200);
 /// How long the errors of requests that were cut short get to reach their clients.
 const FLUSH: Duration = Duration::from_secs(1);
 
@@ -40,8 +40,10 @@ pub struct ServerOptions {
     pub host: String,
     /// 0 takes any free port.
     pub port: u16,
-    /// The id in `/v1/models` and in replies. Requests may name any model.
+    /// The id in `/v1/models` and in replies. Requests may name any model, unless others are offered.
     pub served_model_name: String,
+    /// Without it, the first model is the only one, and stays loaded.
+    pub offer: Option<Offer>,
     pub api_key: Option<String>,
     /// The web origins that may call, such as `https://example.com`, or `*` for all.
     pub cors_origins: Vec<String>,
@@ -65,6 +67,7 @@ impl Default for ServerOptions {
             host: "127.0.0.1".into(),
             port: 1919,
             served_model_name: "model".into(),
+            offer: None,
             api_key: None,
             cors_origins: Vec::new(),
             max_output_tokens: 32_768,
@@ -79,31 +82,15 @@ impl Default for ServerOptions {
 
 struct State {
     options: ServerOptions,
-    served: Served,
-    /// Empty while the weights load.
-    engine: OnceLock<Engine>,
-    started: Instant,
+    models: Arc<Models>,
     created: u64,
     is_loopback: bool,
     preparing: Arc<Semaphore>,
     /// Large bodies take turns among themselves, and leave the others alone.
     preparing_large: Arc<Semaphore>,
     bodies: Bodies,
-    metrics: Metrics,
     /// Whether a request has come since the heap was trimmed.
     heap_is_dirty: AtomicBool,
-}
-
-impl State {
-    fn ready_engine(&self) -> Result<&Engine, RequestError> {
-        let loading = || format!("the model is loading ({} s so far)", self.started.elapsed().as_secs());
-        let engine = self.engine.get().ok_or_else(|| RequestError::unavailable(loading()))?;
-        match engine.health() {
-            Health::Ready => Ok(engine),
-            Health::Stopped => Err(RequestError::unavailable("the server is stopping")),
-            Health::Failed(cause) => Err(RequestError::unavailable(format!("the engine failed: {cause}"))),
-        }
-    }
 }
 
 fn json_response(text: String) -> Response {
@@ -138,7 +125,11 @@ impl Server {
     pub fn bind(model: TextModel, options: ServerOptions) -> Result<Server, Error> {
         access::check_options(&options)?;
         let failed = |error| Error(format!("cannot listen on {}:{}: {error}", options.host, options.port));
-        let listener = TcpListener::bind((options.host.trim_matches(['[', ']']), options.port)).map_err(failed)?;
+        let listener = TcpListener::bind((options.host.trim_matches(['[', ']']), options.port));
+        let listener = listener.map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => Error(format!("{}. Stop the program that holds it, or give --port", failed(error))),
+            _ => failed(error),
+        })?;
         let address = listener.local_addr().map_err(failed)?;
         let runtime = Arc::new(
             tokio::runtime::Builder::new_current_thread()
@@ -153,20 +144,13 @@ impl Server {
             tracing::warn!("anyone who can reach {address} can use this server; set --api-key to require a key");
         }
         let state = Arc::new(State {
-            served: Served {
-                name: options.served_model_name.clone(),
-                model: Arc::new(model),
-                responses: Arc::default(),
-            },
+            models: Arc::new(Models::new(&options.served_model_name, model, options.offer.clone())),
             options: options.clone(),
-            engine: OnceLock::new(),
-            started: Instant::now(),
             is_loopback: address.ip().is_loopback(),
             created: ids::unix_seconds(),
             preparing: Arc::new(Semaphore::new(PREPARING_REQUESTS)),
             preparing_large: Arc::new(Semaphore::new(1)),
             bodies: Bodies::new(options.max_body_bytes),
-            metrics: Metrics::new(),
             heap_is_dirty: AtomicBool::new(true),
         });
 
@@ -199,17 +183,17 @@ impl Server {
         if let Health::Failed(cause) = engine.health() {
             return Err(Error(format!("the engine cannot start: {cause}")));
         }
-        self.state.served.model.attach(&engine);
-        self.state.engine.get_or_init(|| engine.clone());
+        let (context, models) = (engine.limits().context_tokens, self.state.models.clone());
+        models.start(engine);
         self.runtime.block_on(async {
             let mut signals = Signals::new().map_err(|error| Error(format!("cannot handle signals: {error}")))?;
-            let context = engine.limits().context_tokens;
             tracing::info!("API server is ready at http://{} with a context of {context} tokens", self.address);
             let outcome = tokio::select! {
                 () = signals.next() => Ok(()),
                 () = self.stopper().stopped() => Ok(()),
-                outcome = engine_ended(&engine) => outcome,
-                never = heap::trim_when_idle(&self.state, &engine) => match never {},
+                outcome = models.engine_ended() => outcome,
+                never = models.unload_when_idle() => match never {},
+                never = heap::trim_when_idle(&self.state) => match never {},
             };
             tracing::info!("stopping");
             self.stopper.stop();
@@ -220,7 +204,7 @@ impl Server {
             // The engine first ends its step, which may be long.
             let (sender, has_ended) = oneshot::channel();
             let end = move || {
-                engine.shutdown();
+                models.shut_down();
                 sender.send(())
             };
             std::thread::Builder::new().spawn(end).map_err(|error| Error(format!("cannot stop: {error}")))?;
@@ -240,16 +224,6 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.stopper.stop();
-    }
-}
-
-async fn engine_ended(engine: &Engine) -> Result<(), Error> {
-    loop {
-        match engine.health() {
-            Health::Ready => tokio::time::sleep(HEALTH_POLL).await,
-            Health::Stopped => return Ok(()),
-            Health::Failed(cause) => return Err(Error(format!("the engine failed: {cause}"))),
-        }
     }
 }
 

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use sinter_chat::{Cancellation, Fields, RequestError, catch_panic, parse_body};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::State;
 use super::body::{Received, SMALL_BODY_BYTES};
+use super::models::Lease;
 
 /// Runs `work` on another thread. A panic there is the request's error.
 pub async fn off_thread<T: Send + 'static>(
@@ -24,14 +26,34 @@ impl Drop for CancelOnDrop {
     }
 }
 
+async fn take_turn(state: &State, body: &Received) -> Option<OwnedSemaphorePermit> {
+    let lane = if body.bytes.len() > SMALL_BODY_BYTES { &state.preparing_large } else { &state.preparing };
+    lane.clone().acquire_owned().await.ok()
+}
+
+/// Waits for the model that the body names. Only the name is kept meanwhile, as parsed JSON takes many times its size.
+pub async fn lease(state: &State, body: Received) -> Result<(Lease, Received), RequestError> {
+    if state.models.names().len() == 1 {
+        return Ok((state.models.lease(None).await?, body));
+    }
+    let turn = take_turn(state, &body).await;
+    let read_name = move || {
+        let _held = turn;
+        let name = Fields::of_body(&parse_body(&body.bytes)?)?.text("model")?.map(String::from);
+        Ok((name, body))
+    };
+    let (name, body) = off_thread(read_name).await?;
+    let index = name.filter(|name| !name.is_empty()).map(|name| state.models.find(&name)).transpose()?;
+    Ok((state.models.lease(index).await?, body))
+}
+
 /// Parses the body and does `work` in its turn. If the client leaves, this future is dropped, and `work` is told so.
 pub async fn prepare<T: Send + 'static>(
     state: Arc<State>,
     body: Received,
     work: impl FnOnce(&Fields, &Arc<State>, &Cancellation) -> Result<T, RequestError> + Send + 'static,
 ) -> Result<T, RequestError> {
-    let lane = if body.bytes.len() > SMALL_BODY_BYTES { &state.preparing_large } else { &state.preparing };
-    let turn = lane.clone().acquire_owned().await;
+    let turn = take_turn(&state, &body).await;
     let cancellation = Cancellation::default();
     let _guard = CancelOnDrop(cancellation.clone());
     off_thread(move || {

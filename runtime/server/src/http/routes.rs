@@ -5,12 +5,12 @@ use std::sync::Arc;
 use axum::extract::Request;
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 use sinter_chat::{ErrorKind, Fields, RequestError, TextModel, quoted};
-use sinter_engine::Engine;
 
 use super::exchange::{self, ReadExchange};
-use super::prepare::prepare;
+use super::prepare::{lease, prepare};
 use super::{State, access, json_response, metrics, refusal};
 use crate::api::{self, tokens};
 
@@ -86,40 +86,27 @@ async fn dispatch(state: Arc<State>, path: &str, request: Request) -> Result<Res
             return Ok((headers, text).into_response());
         }
         Route::Metrics => {
-            let stats = state.engine.get().map(Engine::stats).unwrap_or_default();
-            let plan = state.engine.get().and_then(Engine::plan);
-            let text = state.metrics.text(&state.served.name, &stats, plan);
+            let text = state.models.metrics_text();
             return Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], text).into_response());
         }
         Route::Generate(api, read) => {
             let body = state.bodies.read(request.into_body()).await?;
             return exchange::run(state, path, api, read, body).await;
         }
-        Route::Health => state.ready_engine().map(|_| json!({"status": "ok"}))?,
-        Route::Models => json!({"object": "list", "data": [state.model_card()?]}),
-        Route::Model => state.model_card()?,
+        Route::Health => state.models.check_health().map(|()| json!({"status": "ok"}))?,
+        Route::Models => {
+            let cards = (0..state.models.names().len()).map(|index| state.models.card(index, state.created));
+            json!({"object": "list", "data": cards.collect::<Result<Vec<_>, _>>()?})
+        }
+        Route::Model => {
+            let name = percent_decode_str(&path["/v1/models/".len()..]).decode_utf8_lossy();
+            state.models.card(state.models.find(&name)?, state.created)?
+        }
         Route::Tokens(count) => {
-            let body = state.bodies.read(request.into_body()).await?;
-            let counted =
-                prepare(state, body, move |fields, state, _| Ok(count(fields, &state.served.model)?.to_string()));
+            let (lease, body) = lease(&state, state.bodies.read(request.into_body()).await?).await?;
+            let counted = prepare(state, body, move |fields, _, _| Ok(count(fields, &lease.served.model)?.to_string()));
             return counted.await.map(json_response);
         }
     };
     Ok(json_response(reply.to_string()))
-}
-
-impl State {
-    fn model_card(&self) -> Result<Value, RequestError> {
-        let engine = self.ready_engine()?;
-        let (context, sees) = (engine.limits().context_tokens, engine.image_limits().is_some());
-        Ok(json!({
-            "id": self.served.name,
-            "object": "model",
-            "created": self.created,
-            "owned_by": "sinter",
-            "max_model_len": context,
-            "context_length": context,
-            "input_modalities": if sees { json!(["text", "image"]) } else { json!(["text"]) },
-        }))
-    }
 }

@@ -9,6 +9,7 @@ mod messages;
 mod operation;
 mod parts;
 mod responses;
+mod several_models;
 mod turns;
 
 use std::path::{Path, PathBuf};

@@ -13,7 +13,7 @@ fn gguf(architecture: &str, bytes: usize) -> Vec<u8> {
     file
 }
 
-fn repository(files: &[(&str, usize)]) -> Mock {
+pub fn repository(files: &[(&str, usize)]) -> Mock {
     let mock = Mock::start();
     mock.change(|state| state.files.clear());
     files.iter().for_each(|&(name, bytes)| mock.upload(name, gguf("loom", bytes)));

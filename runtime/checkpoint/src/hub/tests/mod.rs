@@ -1,6 +1,8 @@
 //! A mock hub on the loopback interface, whose large files lie on a second server.
 
+mod cache;
 mod gguf;
+mod hollow;
 mod safetensors;
 
 use std::collections::HashMap;
@@ -119,9 +121,10 @@ fn answer(server: &str, mut stream: TcpStream, state: &Mutex<State>) {
         reply(200, format!("etag: W/\"{etag}\"\r\ncontent-length: {size}\r\n"), &bytes);
     } else {
         let range = headers.get("range").filter(|_| !state.ignores_ranges);
-        let start = range.map_or(0, |range| range["bytes=".len()..].trim_end_matches('-').parse().unwrap());
-        let end = state.cut_after.map_or(size, |cut| size.min(start + cut)).min(state.stop_at.unwrap_or(size));
-        let head = format!("content-length: {}\r\ncontent-range: bytes {start}-{}/{size}\r\n", size - start, size - 1);
+        let (start, last) = range.map_or(("0", ""), |range| range["bytes=".len()..].split_once('-').unwrap());
+        let (start, last): (usize, usize) = (start.parse().unwrap(), last.parse().unwrap_or(size - 1));
+        let end = state.cut_after.map_or(size, |cut| start + cut).min(state.stop_at.unwrap_or(size)).min(last + 1);
+        let head = format!("content-length: {}\r\ncontent-range: bytes {start}-{last}/{size}\r\n", last + 1 - start);
         reply(if range.is_some() { 206 } else { 200 }, head, &bytes[start..end]);
     }
 }

@@ -1,0 +1,97 @@
+//! Writes a sparse copy of a file of weights, from range requests for its header.
+//!
+//! The copy has the real length, so every check of a header holds, but its weights read as zero. Small integer tensors
+//! are fetched too: they hold constants, such as those of a hash, that cannot be made up.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use safetensors::Dtype;
+
+use super::client::Client;
+use super::failure::{Failure, Fetched};
+use crate::error::Error;
+use crate::gguf::{header_bytes, is_gguf};
+use crate::header::{MAX_HEADER_BYTES, read_header};
+use crate::tensors::Tensor;
+
+/// A GGUF header does not state its length, so it is asked for in pieces that double from this size.
+const FIRST_PIECE_BYTES: u64 = 64 << 10;
+const MAX_PIECE_BYTES: u64 = 4 << 20;
+const MAX_CONSTANT_BYTES: u64 = 64 << 10;
+/// Some exporters store each matrix's shape as a tensor. Those are the smallest, and so the first to be left out.
+const MAX_CONSTANTS: usize = 16;
+
+/// Leaves the copy at `blob`. The caller holds the blob's lock.
+pub(super) fn fetch(client: &Client, commit: &str, name: &str, file_bytes: u64, blob: &Path) -> Fetched<()> {
+    let read = |range: Range<u64>| {
+        let range = range.start..range.end.min(file_bytes);
+        if range.is_empty() {
+            Ok(Vec::new())
+        } else {
+            client.retrying(true, || client.read_range(commit, name, &range))
+        }
+    };
+    let header = if is_gguf(name) { gguf_header(&read, name, file_bytes)? } else { safetensors_header(&read)? };
+    let draft = blob.with_extension("incomplete");
+    let disk = |cause| Failure::disk(&draft, cause);
+    let file = File::create(&draft).map_err(disk)?;
+    file.write_all_at(&header, 0).and_then(|()| file.set_len(file_bytes)).map_err(disk)?;
+    if !is_gguf(name) {
+        let is_constant = |tensor: &Tensor| tensor.dtype == Dtype::I64 && tensor.bytes <= MAX_CONSTANT_BYTES;
+        let tensors = read_header(&draft, 0).map_err(|cause| Error(format!("{name}: {cause}")))?.1;
+        let mut constants = Vec::from_iter(tensors.into_iter().filter(is_constant));
+        constants.sort_by_key(|tensor| std::cmp::Reverse(tensor.bytes));
+        for Tensor { offset, bytes, .. } in constants.into_iter().take(MAX_CONSTANTS) {
+            file.write_all_at(&read(offset..offset + bytes)?, offset).map_err(disk)?;
+        }
+    }
+    file.sync_all().and_then(|()| fs::rename(&draft, blob)).map_err(disk)
+}
+
+type ReadRange<'a> = &'a dyn Fn(Range<u64>) -> Fetched<Vec<u8>>;
+
+/// A length that is not valid is kept as it is, for the header's reader to refuse.
+fn safetensors_header(read: ReadRange) -> Fetched<Vec<u8>> {
+    let mut header = read(0..8)?;
+    let length = header.first_chunk().map(|length| u64::from_le_bytes(*length));
+    header.extend(read(8..8 + length.filter(|&length| length <= MAX_HEADER_BYTES).unwrap_or(0))?);
+    Ok(header)
+}
+
+fn gguf_header(read: ReadRange, name: &str, file_bytes: u64) -> Fetched<Vec<u8>> {
+    let mut pieces = Pieces { read, fetched: Vec::new(), position: 0, failure: None };
+    match header_bytes(&mut pieces, file_bytes) {
+        Ok(bytes) => {
+            pieces.fetched.truncate(bytes as usize);
+            Ok(pieces.fetched)
+        }
+        Err(cause) => Err(pieces.failure.unwrap_or_else(|| Error(format!("{name}: {cause}")).into())),
+    }
+}
+
+/// Reads a remote file from its start, and keeps what it has fetched.
+struct Pieces<'a> {
+    read: ReadRange<'a>,
+    fetched: Vec<u8>,
+    position: usize,
+    failure: Option<Failure>,
+}
+
+impl Read for Pieces<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if self.position == self.fetched.len() {
+            let start = self.position as u64;
+            match (self.read)(start..start + start.clamp(FIRST_PIECE_BYTES, MAX_PIECE_BYTES)) {
+                Ok(piece) => self.fetched.extend(piece),
+                Err(failure) => return Err(io::Error::other(self.failure.insert(failure).to_string())),
+            }
+        }
+        let count = (&self.fetched[self.position..]).read(out)?;
+        self.position += count;
+        Ok(count)
+    }
+}

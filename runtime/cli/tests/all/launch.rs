@@ -1,0 +1,102 @@
+//! `sinter launch`, with shell scripts for agents. `tests/e2e/agents.py` runs the real ones.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::server::Running;
+use crate::*;
+
+/// Runs `sinter launch` in a home of its own, where `script` is each agent.
+fn launch(script: Option<&str>, args: &[&str]) -> Outcome {
+    let home = TempDir::new().unwrap();
+    for (name, script) in ["claude", "codex", "opencode"].into_iter().filter_map(|name| Some((name, script?))) {
+        // A shell writes the file, as one that another test's child inherited open could not be run.
+        let write = ["-c", r#"printf '#!/bin/sh\n%s\n' "$1" > "$0""#, &text(&home.path().join(name)), script];
+        succeed("sh", &write);
+        fs::set_permissions(home.path().join(name), fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    let mut launch = command(SINTER, &[&["launch"], args].concat());
+    let output = launch.env("PATH", home.path()).env("XDG_STATE_HOME", home.path()).output().unwrap();
+    let [out, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Outcome { status: output.status.code(), out, log }
+}
+
+#[track_caller]
+fn refuse(args: &[&str], words: &str) {
+    let outcome = launch(Some("echo ran"), args);
+    assert!(outcome.status == Some(2) && outcome.log.contains(words) && outcome.out.is_empty(), "{outcome:?}");
+}
+
+const PRINT_CONFIG: &str = r#"printf '%s\n' "$OPENCODE_CONFIG_CONTENT" "$@"; exit 7"#;
+
+fn provider(outcome: &Outcome) -> Value {
+    assert_eq!(outcome.status, Some(7), "{outcome:?}");
+    serde_json::from_str::<Value>(outcome.out.lines().next().unwrap()).unwrap()["provider"]["sinter"].take()
+}
+
+#[test]
+fn a_server_is_started_with_the_flags_and_stops_with_the_agent() {
+    let model = golden("qwen3.6-bf16");
+    let flags = ["--port", "0", "-c", "2k", "--served-model-name", "a \"b\"", "--text-model-only", "--api-key", "hush"];
+    let outcome =
+        launch(Some(PRINT_CONFIG), &[&["opencode", &model], &flags[..], &["--", "run", "-t", "x y"]].concat());
+    let provider = provider(&outcome);
+    let served = &provider["models"]["a \"b\""];
+    assert!(served["limit"]["context"] == 2048 && served["limit"]["output"] == 512 && served["attachment"] == false);
+    assert!(provider["options"]["apiKey"] == "hush" && outcome.out.ends_with("\nrun\n-t\nx y\n"), "{outcome:?}");
+    assert!(outcome.log.contains("--prefix-cache-dir") && outcome.log.contains("-c 64k"), "{outcome:?}");
+    let url = provider["options"]["baseURL"].as_str().unwrap();
+    assert!(TcpStream::connect(&url["http://".len()..url.len() - "/v1".len()]).is_err());
+
+    for agent in ["claude", "codex", "opencode"] {
+        let shown = launch(None, &[&[agent, &model, "--dry-run"], &flags[..]].concat());
+        assert!(shown.out.starts_with("sinter serve ") && shown.out.matches("2048").count() == 1, "{shown:?}");
+        assert!(!shown.out.contains("hush") && !shown.log.contains("API server"), "{shown:?}");
+    }
+}
+
+#[test]
+fn a_running_server_is_found_and_left_running() {
+    let models = [golden("flash-next-bf16"), golden("qwen3.6-bf16")];
+    let args = ["serve", &models[0], &models[1], "--port", "0", "-c", "256", "--api-key", "hush"];
+    let mut server = Running(command(SINTER, &args).spawn().unwrap());
+    let mut log = BufReader::new(server.0.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
+    let ready = log.find(|line| line.contains("API server is ready")).unwrap();
+    let port = ready.rsplit(':').next().unwrap().split(' ').next().unwrap();
+    let start = ["opencode", "--port", port, "--api-key", "hush"];
+
+    for (named, name) in [(&[][..], "flash-next-bf16"), (&[&*models[1]], "qwen3.6-bf16"), (&[], "qwen3.6-bf16")] {
+        let provider = provider(&launch(Some(PRINT_CONFIG), &[&start[..], named].concat()));
+        assert_eq!(provider["models"][name]["limit"]["context"], 256, "{provider}");
+    }
+    refuse(&[&start[..], &["other"]].concat(), "offers flash-next-bf16, qwen3.6-bf16, and not other");
+    refuse(&[&start[..], &["-c", "1k"]].concat(), "--max-context=1k cannot apply");
+    refuse(&start[..3], "set SINTER_API_KEY");
+    refuse(&[&start[..4], &["wrong"]].concat(), "set SINTER_API_KEY");
+}
+
+#[test]
+fn each_obstacle_comes_with_its_remedy() {
+    let missing = launch(None, &["codex", "--port", "0", &golden("qwen3.6-bf16")]);
+    assert!(missing.status == Some(2) && missing.log.contains("npm install -g @openai/codex"), "{missing:?}");
+    refuse(&["codex", "--port", "0"], "sinter launch codex MODEL");
+    refuse(&["codex", "--port", "0", "absent"], "sinter list");
+    refuse(&["codex", "--port", "0", &golden("qwen3.6-bf16"), "--ram-limit", "1KiB"], "raise --ram-limit");
+
+    let holder = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = holder.local_addr().unwrap().port().to_string();
+    let other = std::thread::spawn(move || {
+        let mut stream = holder.accept().unwrap().0;
+        let request =
+            String::from_iter(BufReader::new(&stream).lines().map_while(|l| l.ok().filter(|l| !l.is_empty())));
+        stream.write_all(b"HTTP/1.1 401 X\r\ncontent-length: 2\r\n\r\n{}").unwrap();
+        request
+    });
+    refuse(&["claude", "--port", &port, "--api-key", "hush"], "another program holds");
+    assert!(!other.join().unwrap().contains("hush"));
+}
