@@ -10,15 +10,15 @@ const SKIPPED: [&str; 6] =
 
 /// Its folder, within `scratch`.
 fn hollow(name: &str, scratch: &TempDir) -> Option<String> {
-    let shared = repository().join("../shared");
-    let (tool, model) = (shared.join("tools/hollow_checkpoint.py"), text(&scratch.path().join(name)));
-    if !tool.exists() {
+    let source = repository().join("../shared/checkpoints").join(name);
+    let (tool, model) = (repository().join("scripts/hollow_checkpoint.py"), text(&scratch.path().join(name)));
+    if !source.exists() {
         let required = std::env::var("SINTER_REQUIRE").unwrap_or_default();
-        assert!(!required.contains("shared"), "{} is required", tool.display());
-        eprintln!("skipped: {} is absent", tool.display());
+        assert!(!required.contains("shared"), "{} is required", source.display());
+        eprintln!("skipped: {} is absent", source.display());
         return None;
     }
-    succeed("python3", &[&text(&tool), &text(&shared.join("checkpoints").join(name)), &model]);
+    succeed("python3", &[&text(&tool), &text(&source), &model]);
     Some(model)
 }
 
