@@ -41,8 +41,9 @@ pub fn find(wanted: Wanted) -> Result<Library> {
             let installed = wheel::WHEELS.iter().filter(|wheel| wanted.objection(wheel.version).is_none());
             let installed = installed.filter_map(|wheel| folder_for(wheel).ok().filter(|own| wheel.is_installed(own)));
             let in_python = std::iter::once_with(site_packages).flatten();
-            let in_python = in_python.flat_map(|packages| PYTHON_FOLDERS.map(|folder| packages.join(folder)));
-            let folders = std::iter::once(PathBuf::new()).chain(toolkit_folders()).chain(installed).chain(in_python);
+            let below = |packages: PathBuf| PYTHON_FOLDERS.map(|folder| packages.join(folder));
+            let folders = own_site_packages().flat_map(below).chain([PathBuf::new()]).chain(toolkit_folders());
+            let folders = folders.chain(installed).chain(in_python.flat_map(below));
             let place = "the loader's path, the CUDA toolkit or Python's packages";
             (open_in(wanted, folders, &mut passed_over), place.into())
         }
@@ -97,6 +98,18 @@ fn toolkit_folders() -> impl Iterator<Item = PathBuf> {
     let usual = ["/usr/local", "/opt"].into_iter().flat_map(|parent| children(Path::new(parent)));
     let usual = usual.filter(|path| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"cuda")));
     named.filter(|root| root.is_absolute()).chain(usual).flat_map(|root| [root.join("lib64"), root.join("lib")])
+}
+
+/// A wheel puts this program in `PREFIX/bin`, and the NVRTC that it depends on in `PREFIX/lib/pythonX.Y`.
+fn own_site_packages() -> impl Iterator<Item = PathBuf> {
+    let prefix = std::env::current_exe().ok().and_then(|program| Some(program.parent()?.parent()?.to_owned()));
+    let folders = prefix.into_iter().flat_map(|prefix| ["lib", "lib64"].map(|lib| children(&prefix.join(lib))));
+    let is_python =
+        |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"));
+    folders
+        .flatten()
+        .filter(is_python)
+        .flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name)))
 }
 
 fn site_packages() -> Vec<PathBuf> {
