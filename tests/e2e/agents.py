@@ -110,7 +110,20 @@ def try_agent(binary: Path, agent: str, home: Path) -> None:
         (home / name).parent.mkdir(parents=True)
         (home / name).write_text(text)
     (project := home / "project").mkdir()
-    command = [binary, "launch", agent, *models, "-c", "64k", "--device", "cpu", "--api-key", "hush", "--", *agent_args]
+    command = [
+        binary,
+        "launch",
+        agent,
+        *(f"--model={model}" for model in models),
+        "-c",
+        "64k",
+        "--device",
+        "cpu",
+        "--api-key",
+        "hush",
+        "--",
+        *agent_args,
+    ]
     reply = subprocess.run(
         command, cwd=project, env={"PATH": os.environ["PATH"], "HOME": str(home)}, stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE, text=True, timeout=PATIENCE_SECONDS, check=False,

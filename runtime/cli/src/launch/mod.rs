@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use clap::parser::ValueSource;
-use clap::{ArgMatches, Args};
+use clap::{ArgAction, ArgMatches, Args};
 use sinter_engine::IMAGE_ENTRIES;
 
 use self::agents::{AGENTS, Agent, Invocation, Target};
@@ -30,7 +30,9 @@ const USEFUL_CONTEXT_TOKENS: usize = 32_768;
 
 #[derive(Args)]
 #[group(id = "launch")]
-#[command(mut_arg("positional_model", |models| models.index(2).required_unless_present("agent")))]
+// Clap cannot read two lists of words, so further models need `-m`.
+#[command(mut_arg("positional_model", |model| model.index(2).action(ArgAction::Set).num_args(1)))]
+#[command(mut_arg("positional_model", |model| model.required_unless_present("agent")))]
 #[command(mut_args(|flag| {
     let is_shown = FINDING.iter().chain(&ALSO_SHOWN).any(|id| flag.get_id() == id);
     flag.hide(!is_shown).help_heading(None)
