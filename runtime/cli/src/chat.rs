@@ -8,6 +8,7 @@ use sinter_engine::{Engine, Health, SchedulerOptions};
 use sinter_progress::Progress;
 
 use crate::flags::{MAX_TOKENS, count};
+use crate::line_editor::LineEditor;
 use crate::serving::{RecordFlags, ServingFlags};
 use crate::terminal::{self, note, printable};
 use crate::{Result, signals};
@@ -74,7 +75,8 @@ pub fn run(flags: Flags) -> Result<()> {
         note("Type a message. Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.");
         chat.stop_when(signals::is_interrupted);
     }
-    while let Some(line) = read_line(is_interactive)? {
+    let mut editor = is_interactive.then(LineEditor::new).transpose()?;
+    while let Some(line) = editor.as_mut().map_or_else(read_line, LineEditor::read)? {
         match line.trim() {
             "" => {}
             "/exit" => break,
@@ -98,10 +100,7 @@ fn read_image(path: &Path) -> Result<(String, Vec<u8>)> {
     Ok((name, file))
 }
 
-fn read_line(shows_prompt: bool) -> Result<Option<String>> {
-    if shows_prompt {
-        write!(std::io::stderr(), "> ")?;
-    }
+fn read_line() -> Result<Option<String>> {
     let mut line = String::new();
     let read = std::io::stdin().lock().take(MAX_LINE_BYTES).read_line(&mut line);
     match read.map_err(|error| format!("cannot read standard input: {error}"))? as u64 {

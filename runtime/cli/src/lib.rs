@@ -19,6 +19,7 @@ mod freetoken;
 mod images;
 mod inspect;
 mod launch;
+mod line_editor;
 mod other_servers;
 mod refusals;
 mod serve;

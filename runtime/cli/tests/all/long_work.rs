@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::net::TcpListener;
 use std::os::fd::FromRawFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::ExitStatus;
 use std::ptr::{null, null_mut};
@@ -136,6 +136,34 @@ fn ctrl_c_stops_a_reply_even_before_its_first_token_and_the_chat_goes_on() {
     read_until(&mut screen, "> ");
     screen.write_all(b"/exit\r").unwrap();
     assert!(running.0.wait().unwrap().success());
+}
+
+#[test]
+fn a_paste_and_an_edited_line_are_messages_that_a_later_chat_recalls() {
+    let home = TempDir::new().unwrap();
+    // Types each of `keys` at a fresh prompt, and gives the length of each prompt that the model got.
+    let session = |keys: &[&str]| {
+        let (mut running, mut screen) = chat_in_terminal(home.path(), &["--max-tokens", "1"]);
+        let mut lengths = Vec::new();
+        for keys in keys.iter().flat_map(|keys| [keys, "/clear\r"]).chain(["\x04"]) {
+            read_until(&mut screen, "\x1b[?2004h");
+            screen.write_all(keys.as_bytes()).unwrap();
+            if !["/clear\r", "\x04", "dropped\x03"].contains(&keys) {
+                let shown = read_until(&mut screen, " prompt tokens");
+                lengths.push(shown.rsplit('[').next().unwrap().to_owned());
+            }
+        }
+        assert!(running.0.wait().unwrap().success());
+        lengths
+    };
+    let typed = session(&["\x1b[200~one\rtwo\rthree\x1b[201~\r", "dropped\x03", "b\x1b[Da\r", " secret\r"]);
+    let once = succeed(SINTER, &["chat", &golden("qwen3.6-bf16"), "--max-tokens", "1", "--prompt", "one\ntwo\nthree"]);
+    assert!(once.log.contains(&format!("[{}", typed[0])), "{typed:?} {once:?}");
+
+    let history = home.path().join("sinter/chat_history");
+    assert_eq!(fs::read_to_string(&history).unwrap(), "#V2\none\\ntwo\\nthree\n/clear\nab\n/clear\n");
+    assert_eq!([&history, history.parent().unwrap()].map(|path| path.metadata().unwrap().mode() & 0o077), [0, 0]);
+    assert_eq!(session(&[&("\x1b[A".repeat(4) + "\r")]), typed[..1]);
 }
 
 #[test]
