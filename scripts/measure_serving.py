@@ -109,16 +109,29 @@ def turns(client: Client, cached_tokens: int, new_tokens: int, count: int) -> It
         messages += [reply, {"role": "user", "content": client.text_of(max(new_tokens - markup, 1))}]
 
 
+def resumed_turn(client: Client, tokens: int) -> tuple[float, int, int]:
+    """The same conversation in every run: milliseconds until a reply of one token has ended, tokens cached, and all."""
+    random.seed(tokens)
+    messages = [{"role": "user", "content": client.text_of(tokens)}]
+    *_, (seconds, last) = client.stream("/v1/chat/completions", {"messages": messages, "max_tokens": 1})
+    return 1e3 * seconds, last["usage"]["prompt_tokens_details"]["cached_tokens"], last["usage"]["prompt_tokens"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:1919")
     parser.add_argument("--runs", type=int, default=5, help="each figure is the median of this many")
     parser.add_argument("--cached-tokens", type=int, default=32768)
     parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--resume", action="store_true", help="only send one fixed prompt of --cached-tokens")
     arguments = parser.parse_args()
     if min(arguments.runs, arguments.cached_tokens, arguments.new_tokens) < 1:
         parser.error("the counts must be 1 or more")
     client = Client(urllib.parse.urlsplit(arguments.url).netloc, os.environ.get("SINTER_API_KEY", "unused"))
+
+    if arguments.resume:
+        print("{:.0f} ms, with {} of {} tokens cached".format(*resumed_turn(client, arguments.cached_tokens)))
+        return
 
     # The rules take turns, so that a drift in the machine's speed falls on both.
     runs = [{name: decode_rate(client, rule) for name, rule in RULES.items()} for _ in range(arguments.runs)]

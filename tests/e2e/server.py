@@ -59,8 +59,8 @@ def relay_log(log: IO[str], urls: Queue[str | None], quiet: bool) -> None:
 
 
 @contextmanager
-def serve(binary: Path, model: str, flags: Sequence[str], quiet: bool = False) -> Iterator[Server]:
-    """On leaving, the server must stop cleanly when asked to. `quiet` leaves requests out of the log."""
+def serve(binary: Path, model: str, flags: Sequence[str], quiet: bool = False, status: int = 0) -> Iterator[Server]:
+    """On leaving, the server is asked to stop, and must end with `status`. `quiet` leaves requests out of the log."""
     command = [str(binary.resolve()), "serve", "--model", model, "--port", "0", *flags]
     environment = {k: v for k, v in os.environ.items() if k != "SINTER_API_KEY"}
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment)
@@ -71,7 +71,7 @@ def serve(binary: Path, model: str, flags: Sequence[str], quiet: bool = False) -
         assert url, f"the server exited with {process.wait()} before it was ready"
         yield Server(url, process.pid)
         process.terminate()
-        assert process.wait(PATIENCE_SECONDS) == 0, "the server did not stop cleanly"
+        assert process.wait(PATIENCE_SECONDS) == status, "the server did not stop cleanly"
     finally:
         process.kill()
         process.wait()

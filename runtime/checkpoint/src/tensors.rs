@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 
@@ -133,6 +133,15 @@ impl Checkpoint {
     /// What was given to `PreparedWriter::finish`, if this is a prepared checkpoint.
     pub fn prepared_model(&self) -> Option<&Value> {
         self.prepared_model.as_ref()
+    }
+
+    /// A line for each file, which changes whenever the file is replaced or written to.
+    pub fn file_stamps(&self) -> Result<String> {
+        let stamp = |DataFile { path, file, .. }: &DataFile| {
+            let file = file.metadata().map_err(|cause| Error::at(path, cause.to_string()))?;
+            Ok(format!("{:?}\n", (file.ino(), file.len(), file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec())))
+        };
+        self.files.iter().map(stamp).collect()
     }
 
     /// The file that holds `tensor`.

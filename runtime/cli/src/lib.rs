@@ -12,6 +12,7 @@ mod chat;
 mod check;
 mod checkpoint;
 mod compile;
+mod disk_cache;
 mod doctor;
 mod eval;
 mod flags;

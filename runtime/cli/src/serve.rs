@@ -7,11 +7,12 @@ use std::time::Duration;
 use clap::ArgAction;
 use sinter_chat::TextModel;
 use sinter_checkpoint::ModelSource;
-use sinter_engine::{Engine, EngineOptions, SchedulerOptions};
+use sinter_engine::{CacheFolder, Engine, EngineOptions, SchedulerOptions};
 use sinter_media::Sources;
 use sinter_server::{Offer, Server, ServerOptions};
 use sinter_weights::Model;
 
+use crate::disk_cache::{self, DiskCacheFlags};
 use crate::flags::{BatchFlags, MAX_TOKENS, count, short_name};
 use crate::serving::{RecordFlags, ServingFlags};
 use crate::{Result, freetoken, signals};
@@ -65,6 +66,8 @@ pub struct Flags {
     #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24), help_heading = "Memory")]
     prefix_cache_mib: Option<usize>,
     #[command(flatten)]
+    pub(crate) disk_cache: DiskCacheFlags,
+    #[command(flatten)]
     pub(crate) serving: ServingFlags,
     #[command(flatten)]
     record: RecordFlags,
@@ -110,8 +113,9 @@ impl Flags {
         self.record.options(self.serving.options(self.batch.max_running_requests))
     }
 
-    fn engine(&self, model: &Model) -> Result<Engine> {
-        let executor = sinter_backend::load(model, &self.engine_options())?;
+    fn engine(&self, model: &Model, folder: Option<CacheFolder>) -> Result<Engine> {
+        let options = self.engine_options();
+        let executor = sinter_backend::load(model, &options)?;
         let default_bytes = match self.freetoken.refuses_prefix_cache() {
             true => 0,
             false => SchedulerOptions::default().prefix_cache_bytes.min(executor.host_room().default_bytes),
@@ -121,13 +125,14 @@ impl Flags {
             prefix_cache_bytes: self.prefix_cache_mib.map_or(default_bytes, |mib| mib << 20),
             speculation: self.serving.drafts().mode,
         };
-        Ok(Engine::start(executor, scheduling))
+        let disk = folder.map(|folder| disk_cache::for_model(folder, model, &options));
+        Ok(Engine::start_with_disk(executor, scheduling, disk))
     }
 
     /// Loads a model that was found at the start. Nothing is downloaded.
-    fn load(&self, path: &Path) -> Result<(TextModel, Engine)> {
+    fn load(&self, path: &Path, folder: Option<CacheFolder>) -> Result<(TextModel, Engine)> {
         let source = sinter_weights::open_source(path, self.serving.model.definitions.models_dir.as_deref())?;
-        Ok((self.text_model(&source)?, self.engine(&self.serving.open(&source)?)?))
+        Ok((self.text_model(&source)?, self.engine(&self.serving.open(&source)?, folder)?))
     }
 }
 
@@ -138,6 +143,7 @@ pub fn run(flags: Flags) -> Result<()> {
     if reloads && flags.engine_options().routing_record.is_some() {
         return Err("--record-routing needs one model that stays loaded".into());
     }
+    let folder = flags.disk_cache.open(flags.prefix_cache_mib != Some(0) && !flags.freetoken.refuses_prefix_cache())?;
     let source = flags.serving.model.source()?;
     let model = flags.serving.open(&source)?;
     let mut paths = vec![source.path.clone()];
@@ -147,7 +153,7 @@ pub fn run(flags: Flags) -> Result<()> {
         flags.text_model(&source)?;
         paths.push(source.path);
     }
-    let loader = flags.clone();
+    let (loader, for_loader) = (flags.clone(), folder.clone());
     let options = ServerOptions {
         host: flags.host.clone(),
         port: flags.port,
@@ -160,12 +166,12 @@ pub fn run(flags: Flags) -> Result<()> {
             other_names: names[1..].to_vec(),
             unload_after: flags.unload_after,
             waiting_requests: flags.max_queued_requests,
-            load: Arc::new(move |index| loader.load(&paths[index]).map_err(|error| error.to_string())),
+            load: Arc::new(move |index| loader.load(&paths[index], for_loader.clone()).map_err(|error| error.to_string())),
         }),
         ..ServerOptions::default()
     };
     let server = Server::bind(flags.text_model(&source)?, options)?;
-    let engine = flags.engine(&model)?;
+    let engine = flags.engine(&model, folder)?;
     // The server now has the only hold on the model, and can let go of it.
     drop((model, source));
     signals::leave_to_the_server();

@@ -7,6 +7,7 @@
 //! Internal to Sinter's commands: any item may change in any release.
 #![doc(hidden)]
 
+mod disk_cache;
 mod error;
 mod executor;
 mod host_memory;
@@ -24,6 +25,7 @@ mod speculation;
 mod step;
 mod store;
 
+pub use disk_cache::{CacheFolder, DiskCache};
 pub use error::{EngineError, SubmitError};
 pub use executor::*;
 pub use host_memory::available_bytes as available_host_bytes;

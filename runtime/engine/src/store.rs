@@ -32,6 +32,9 @@ pub trait StateCopies {
 
     fn write_page(&mut self, page: u32, bytes: &[u8]) -> Result<(), EngineError>;
 
+    /// A text that differs between executors whose copies do not mean the same, even if their sizes are equal.
+    fn layout(&self) -> String;
+
     fn host_room(&self) -> HostRoom {
         HostRoom::UNLIMITED
     }
@@ -91,6 +94,12 @@ pub trait Store: Send {
         direction: Direction,
         pairs: &[(u32, u32)],
     ) -> Result<(), EngineError>;
+
+    /// What `StateCopies::snapshot` gave when the slot was filled.
+    fn read_snapshot(&self, slot: u32) -> Result<Vec<u8>, EngineError>;
+
+    /// What `StateCopies::read_page` gave when the slot was filled.
+    fn read_page(&self, slot: u32) -> Result<Vec<u8>, EngineError>;
 }
 
 /// A store in ordinary memory. A slot takes memory once it is used.
@@ -140,5 +149,13 @@ impl Store for HeapStore {
             Direction::ToStore => state.read_page(page).map(|bytes| self.pages[slot as usize] = bytes),
             Direction::FromStore => state.write_page(page, &self.pages[slot as usize]),
         })
+    }
+
+    fn read_snapshot(&self, slot: u32) -> Result<Vec<u8>, EngineError> {
+        Ok(self.snapshots[slot as usize].clone())
+    }
+
+    fn read_page(&self, slot: u32) -> Result<Vec<u8>, EngineError> {
+        Ok(self.pages[slot as usize].clone())
     }
 }

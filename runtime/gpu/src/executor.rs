@@ -244,6 +244,12 @@ impl StateCopies for GpuExecutor {
         StateParts::of_page(&self.loaded(), page)?.write(bytes)
     }
 
+    /// The skeletons' text decides the order of values within a state.
+    fn layout(&self) -> String {
+        let states = Vec::from_iter(self.stages.iter().map(|stage| &stage.loaded.program.states));
+        format!("kernels {states:?} {:?}", sinter_codegen::HEADERS)
+    }
+
     fn host_room(&self) -> HostRoom {
         self.host_room
     }

@@ -85,6 +85,17 @@ impl PinnedStore {
         }
         Ok(())
     }
+
+    /// Waits for the copies that are queued.
+    fn read(&self, parts: &[Part], slot: u32) -> Result<Vec<u8>, EngineError> {
+        let (mut bytes, mut offset) = (vec![0; parts.iter().map(|part| part.bytes).sum()], 0);
+        for part in parts {
+            let from = part.on_host.entry(slot as usize, part.bytes);
+            self.devices[part.stage].download(&mut bytes[offset..][..part.bytes], from)?;
+            offset += part.bytes;
+        }
+        Ok(bytes)
+    }
 }
 
 impl Store for PinnedStore {
@@ -120,6 +131,14 @@ impl Store for PinnedStore {
         }
         let mut runs = pairs.chunk_by(|before, after| (before.0 + 1, before.1 + 1) == *after);
         runs.try_for_each(|run| self.copy(&self.paged, direction, run[0], run.len()))
+    }
+
+    fn read_snapshot(&self, slot: u32) -> Result<Vec<u8>, EngineError> {
+        self.read(&self.fixed, slot)
+    }
+
+    fn read_page(&self, slot: u32) -> Result<Vec<u8>, EngineError> {
+        self.read(&self.paged, slot)
     }
 }
 

@@ -21,6 +21,8 @@ pub struct Inventory {
     /// Whether the columns of some matrix, and its inputs in the graph, were sorted by their group.
     pub(crate) sorts_columns: bool,
     pub(crate) origin: Origin,
+    /// The files that the weights come from, and the definitions that read them.
+    pub(crate) provenance: String,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

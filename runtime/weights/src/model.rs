@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use sinter_checkpoint::{ModelSource, SmallFiles};
-use sinter_ir::{ContextLimit, ElaborateOptions, Format, Graph, Library, Matrix, Settings, Weights};
+use sinter_ir::{ContextLimit, ElaborateOptions, Format, Graph, Library, Matrix, MatrixId, Settings, Weights};
 use sinter_progress::Progress;
 
 use crate::bind::bind;
@@ -104,6 +104,8 @@ impl Model {
         let mut inventory = Inventory::of_graph(&graph, &definitions.dialect);
         let (own_files, own_graph) = library::own_files(&library, wanted.graph.as_deref());
         inventory.origin = Origin { definitions: own_files, graph: own_graph, layers, overrides };
+        let readers = String::from_iter(library.files().map(|(_, source)| source.text()));
+        inventory.provenance = format!("{} {} {declared} {readers}", checkpoint.file_stamps()?, options.dummy_weight);
         inventory.count(&checkpoint, &binding, &definitions.dialect);
         // A hollow checkpoint has zeros for its groups, and random codes have no order to keep.
         let orders =
@@ -124,6 +126,12 @@ impl Model {
         }
         let context_tokens = trained_tokens.into_iter().chain(limit.map(|limit| limit.tokens)).min();
         Ok(Model { graph, weights, config, settings, context_tokens, unbound_entries, inventory })
+    }
+
+    /// A text that differs between checkpoints that may compute different values. It reads no weight.
+    pub fn identity(&self) -> String {
+        let formats = Vec::from_iter((0..self.graph.matrices.len()).map(|id| self.weights.format(MatrixId(id as u32))));
+        format!("{} {} {:?} {formats:?}", self.inventory.provenance, self.config, self.graph)
     }
 
     /// Refuses a context in which the graph would no longer compute what the original model does.

@@ -82,6 +82,9 @@ impl<F> StateCopies for Tampered<F> {
     fn write_page(&mut self, page: u32, bytes: &[u8]) -> Result<(), EngineError> {
         self.inner.write_page(page, bytes)
     }
+    fn layout(&self) -> String {
+        self.inner.layout()
+    }
 }
 
 /// Damages the first value of a kind under `path`, in the steps that start at `from` or later.

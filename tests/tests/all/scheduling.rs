@@ -10,6 +10,10 @@ use crate::fixtures::golden_model;
 use crate::kernels::devices;
 
 fn engine(name: &str, device: Device) -> Engine {
+    engine_with_disk(name, device, None)
+}
+
+fn engine_with_disk(name: &str, device: Device, disk: Option<DiskCache>) -> Engine {
     let options = EngineOptions {
         device,
         sequences: 2,
@@ -18,7 +22,7 @@ fn engine(name: &str, device: Device) -> Engine {
         ..EngineOptions::default()
     };
     let scheduling = SchedulerOptions { prefix_cache_bytes: 16 << 20, ..SchedulerOptions::default() };
-    Engine::start(load(&golden_model(name), &options).unwrap(), scheduling)
+    Engine::start_with_disk(load(&golden_model(name), &options).unwrap(), scheduling, disk)
 }
 
 fn prompt(seed: u32, tokens: u32) -> Vec<u32> {
@@ -85,15 +89,22 @@ fn device_applies_bias_penalties_masks_and_padding_to_each_sequence() {
 }
 
 #[test]
-fn hit_on_spilled_pages_gives_the_logits_of_a_cold_run() {
-    for device in devices() {
-        let engine = engine("flash-next-fp4-local", device);
+fn hits_on_spilled_pages_and_on_the_disk_give_the_logits_of_a_cold_run() {
+    for device in devices().into_iter().chain([Device::Cpu]) {
+        let dir = tempfile::tempdir().unwrap();
+        let folder = CacheFolder::open(dir.path(), 1 << 30).unwrap();
+        let disk = || Some(DiskCache { folder: folder.clone(), model_identity: String::new() });
+        let engine = engine_with_disk("flash-next-fp4-local", device, disk());
         let turn = |seed| Request { reuse_prefix: true, snapshot_at: vec![70], ..Request::new(prompt(seed, 75), 2) };
         let [(cold, _)] = run(&engine, [turn(1)]);
         run(&engine, [turn(2)]);
         assert_eq!(engine.stats().pages_spilled, 2);
         let [(warm, finish)] = run(&engine, [turn(1)]);
-        assert_eq!((finish.cached_tokens, warm), (70, cold));
+        assert_eq!((finish.cached_tokens, &warm), (70, &cold));
+        run(&engine, [turn(3)]);
+        drop(engine);
+        let [(resumed, finish)] = run(&engine_with_disk("flash-next-fp4-local", device, disk()), [turn(1)]);
+        assert_eq!((finish.cached_tokens, resumed), (70, cold));
     }
 }
 

@@ -294,6 +294,10 @@ impl Vision for CpuExecutor {
 
 /// The draft head's part of a snapshot or of a page follows the model's.
 impl StateCopies for CpuExecutor {
+    fn layout(&self) -> String {
+        format!("cpu {}", env!("CARGO_PKG_VERSION"))
+    }
+
     fn host_room(&self) -> HostRoom {
         HostRoom { max_bytes: self.prefix_cache_bytes, default_bytes: usize::MAX }
     }

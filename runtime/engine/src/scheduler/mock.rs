@@ -157,6 +157,10 @@ impl StateCopies for Mock {
         Ok(())
     }
 
+    fn layout(&self) -> String {
+        "mock".into()
+    }
+
     fn open_store(&mut self, bytes: usize) -> Option<Box<dyn Store>> {
         let snapshots = StoreSize::within(bytes, self.snapshot(0).ok()?.len(), 0, 0);
         Some(Box::new(HeapStore::new(StoreSize { page_bytes: 16, pages: self.spill_pages, ..snapshots })))

@@ -1,13 +1,15 @@
 //! Turns requests into steps of an executor, on a thread of its own.
 //!
 //! This file is the handle that callers hold. `worker` has the serving loop, `batch` decides what a step holds, and
-//! `job` follows one request. `prefix_cache` keeps account of state, with `pages` and `prefix_tree`.
+//! `job` follows one request. `prefix_cache` keeps account of state, with `pages` and `prefix_tree`, and
+//! `persistence` carries it to the disk and back.
 
 mod batch;
 mod job;
 #[cfg(test)]
 mod mock;
 mod pages;
+mod persistence;
 mod prefix_cache;
 mod prefix_tree;
 #[cfg(test)]
@@ -21,10 +23,11 @@ use std::thread::JoinHandle;
 
 use crate::store::HeapStore;
 use crate::{
-    EngineError, Executor, ExpertCounts, ImageLimits, Limits, PlanSummary, Request, Sink, Speculation, Store,
+    DiskCache, EngineError, Executor, ExpertCounts, ImageLimits, Limits, PlanSummary, Request, Sink, Speculation, Store,
     SubmitError, images,
 };
 use job::Job;
+use persistence::Persistence;
 use prefix_cache::PrefixCache;
 
 #[derive(Clone, Copy, Debug)]
@@ -63,9 +66,13 @@ pub struct Stats {
     /// In host memory, and not among `pages`.
     pub pages_spilled: usize,
     pub snapshot_bytes: usize,
+    /// The size of the prefix cache on disk.
+    pub disk_bytes: u64,
     /// This field and the later ones are totals since the start. Prompt tokens include `cached_tokens`.
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
+    /// The cached tokens that were read from the disk.
+    pub disk_tokens: u64,
     pub generated_tokens: u64,
     pub steps: u64,
     /// A round is counted once for each request in it.
@@ -163,17 +170,28 @@ fn open_store(executor: &mut dyn Executor, max_bytes: usize) -> Result<Box<dyn S
 }
 
 impl Engine {
-    pub fn start(mut executor: Box<dyn Executor>, options: SchedulerOptions) -> Engine {
+    pub fn start(executor: Box<dyn Executor>, options: SchedulerOptions) -> Engine {
+        Engine::start_with_disk(executor, options, None)
+    }
+
+    /// Only one engine at a time may have a folder.
+    pub fn start_with_disk(
+        mut executor: Box<dyn Executor>,
+        options: SchedulerOptions,
+        disk: Option<DiskCache>,
+    ) -> Engine {
         let (mut limits, image_limits) = (executor.limits(), executor.vision().map(|vision| vision.image_limits()));
         limits.context_tokens = limits.context_tokens.min(limits.pages.saturating_mul(limits.page_tokens));
-        let stats = Stats { pages: limits.pages, ..Stats::default() };
+        let disk_bytes = disk.as_ref().map_or(0, |disk| disk.folder.bytes());
+        let stats = Stats { pages: limits.pages, disk_bytes, ..Stats::default() };
         let state = Mutex::new(State { arrivals: VecDeque::new(), stats, health: Health::Ready });
         let shared = Arc::new(Shared { state, wake: Condvar::new() });
         let (for_thread, mut plan) = (shared.clone(), executor.plan());
         let thread = open_store(executor.as_mut(), options.prefix_cache_bytes).and_then(|store| {
             plan.iter_mut().for_each(|plan| plan.host.0.push(("prefix cache", store.size().bytes() as u64)));
+            let disk = disk.map(|disk| Persistence::new(disk, &executor.layout(), store.size(), limits.page_tokens));
             let cache = PrefixCache::new(store, limits.pages, limits.page_tokens);
-            let run = move || worker::run(executor, limits, cache, options, &for_thread);
+            let run = move || worker::run(executor, limits, cache, disk, options, &for_thread);
             let thread = std::thread::Builder::new().name("engine".into()).spawn(run);
             thread.map_err(|error| EngineError(format!("cannot start a thread: {error}")))
         });
@@ -226,7 +244,8 @@ impl Engine {
         self.owner.shared.lock().health.clone()
     }
 
-    /// Fails the requests that remain after the current step, and waits for the executor to be released.
+    /// Fails the requests that remain after the current step. Waits for prefixes to be saved, and for the executor to
+    /// be released.
     pub fn shutdown(&self) {
         self.owner.stop();
     }

@@ -73,6 +73,23 @@ impl PrefixCache {
         (along.iter().filter_map(hit).max_by_key(|hit| hit.tokens), known)
     }
 
+    /// Where each page of a hit is.
+    pub fn places(&self, hit: Hit) -> Vec<Place> {
+        self.tree.path(hit.node).into_iter().map(|id| self.tree[id].place).collect()
+    }
+
+    pub fn read_page(&self, state: &mut dyn StateCopies, place: Place) -> Result<Vec<u8>, EngineError> {
+        match place {
+            Place::Page(page) => state.read_page(page),
+            Place::Spilled { slot } => self.store.read_page(slot),
+        }
+    }
+
+    /// Empty for a graph with no fixed-size state.
+    pub fn read_snapshot(&self, hit: Hit) -> Result<Vec<u8>, EngineError> {
+        hit.snapshot_slot.map_or(Ok(Vec::new()), |slot| self.store.read_snapshot(slot))
+    }
+
     /// Counts as a use of the snapshots at these lengths of `keys`.
     pub fn refresh(&mut self, keys: &[Key], lengths: &[usize]) {
         for (node, length) in self.tree.along(keys, self.page_tokens) {

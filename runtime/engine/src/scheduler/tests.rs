@@ -5,6 +5,8 @@ use super::mock::{FAILS, Mock, PANICS, POISONS, Steps, VOCABULARY, logits_after}
 use crate::sampling::{logprobs, random_bits, sample};
 use crate::*;
 
+mod disk;
+
 /// Turns a hang into a failure.
 const PATIENCE: Duration = Duration::from_secs(120);
 

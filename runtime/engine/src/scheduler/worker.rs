@@ -6,10 +6,12 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
 use super::batch::{Batch, Outcome, Part};
 use super::job::Job;
+use super::persistence::Persistence;
 use super::prefix_cache::PrefixCache;
 use super::{Health, SchedulerOptions, Shared, Stats};
 use crate::speculation::DepthChooser;
@@ -33,6 +35,7 @@ struct Worker {
     retired: Vec<Job>,
     cache: PrefixCache,
     caches: bool,
+    disk: Option<Persistence>,
     decode_credit: Duration,
     /// `None` when nothing is drafted.
     depths: Option<DepthChooser>,
@@ -43,6 +46,7 @@ pub(super) fn run(
     mut executor: Box<dyn Executor>,
     limits: Limits,
     cache: PrefixCache,
+    disk: Option<Persistence>,
     options: SchedulerOptions,
     shared: &Shared,
 ) {
@@ -55,6 +59,7 @@ pub(super) fn run(
         retired: Vec::new(),
         cache,
         caches: options.prefix_cache_bytes > 0,
+        disk,
         depths: drafts.then(|| DepthChooser::new(options.speculation, &limits)),
         decode_credit: Duration::ZERO,
         stats: shared.lock().stats,
@@ -78,12 +83,17 @@ pub(super) fn run(
     for job in worker.retired.into_iter().chain(worker.running).chain(worker.waiting).chain(arrivals) {
         job.abort(failure.as_deref().unwrap_or("the engine was shut down"));
     }
+    if let (Some(disk), None) = (&mut worker.disk, failure)
+        && let Err(cause) = disk.flush(&worker.cache, worker.executor.as_mut())
+    {
+        tracing::warn!("the latest prefixes were not saved: {cause}");
+    }
 }
 
 impl Worker {
     fn serve(&mut self, shared: &Shared) -> Result<(), EngineError> {
         self.stats.experts = self.executor.expert_counts()?;
-        while self.collect_arrivals(shared) {
+        while self.collect_arrivals(shared)? {
             self.retire(shared)?;
             while self.admit()? {}
             self.publish(shared);
@@ -108,16 +118,27 @@ impl Worker {
         failed.into_iter().for_each(|job| job.abort(cause));
     }
 
-    /// Sleeps while there is no work. False once the engine is to stop.
-    fn collect_arrivals(&mut self, shared: &Shared) -> bool {
-        let idle = self.running.is_empty() && self.waiting.is_empty();
-        let mut state = shared.lock();
-        while idle && state.arrivals.is_empty() && state.health == Health::Ready {
-            state = shared.wake.wait(state).unwrap_or_else(std::sync::PoisonError::into_inner);
+    /// Sleeps while there is no work, and saves prefixes when that is due. False once the engine is to stop.
+    fn collect_arrivals(&mut self, shared: &Shared) -> Result<bool, EngineError> {
+        let idle_since = (self.running.is_empty() && self.waiting.is_empty()).then(Instant::now);
+        loop {
+            if let Some(disk) = &mut self.disk
+                && disk.due(idle_since).is_some_and(|due| due <= Instant::now())
+            {
+                disk.save_some(&self.cache, self.executor.as_mut())?;
+            }
+            let (mut state, disk) = (shared.lock(), self.disk.as_ref());
+            state.stats.disk_bytes = disk.map_or(0, Persistence::bytes);
+            self.stats.disk_bytes = state.stats.disk_bytes;
+            if idle_since.is_none() || !state.arrivals.is_empty() || state.health != Health::Ready {
+                self.waiting.append(&mut state.arrivals);
+                state.stats.waiting = self.waiting.len();
+                return Ok(state.health == Health::Ready);
+            }
+            let due = disk.and_then(|disk| disk.due(idle_since));
+            let patience = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            drop(shared.wake.wait_timeout(state, patience).unwrap_or_else(PoisonError::into_inner));
         }
-        self.waiting.append(&mut state.arrivals);
-        state.stats.waiting = self.waiting.len();
-        state.health == Health::Ready
     }
 
     fn publish(&mut self, shared: &Shared) {
@@ -162,6 +183,9 @@ impl Worker {
             let keys = job.keys(job.computed);
             self.cache.refresh(&keys, job.snapshot_points());
             self.cache.insert(self.executor.as_mut(), job.sequence, &keys, &job.pages)?;
+            if let Some(disk) = &mut self.disk {
+                disk.offer(keys, job.snapshot_points());
+            }
         }
         Ok(())
     }
@@ -187,7 +211,13 @@ impl Worker {
         self.running.extend(self.waiting.pop_front());
         let Some(job) = self.running.last_mut() else { return Ok(false) };
         (job.sequence, job.pages) = (sequence, pages);
-        if job.admit(self.executor.as_mut(), hit.map_or(0, |hit| hit.tokens), matched)? {
+        let in_memory = hit.map_or(0, |hit| hit.tokens);
+        let computed = match &self.disk {
+            Some(disk) => disk.resume(self.executor.as_mut(), sequence, &job.pages, &keys, in_memory)?,
+            None => in_memory,
+        };
+        if job.admit(self.executor.as_mut(), computed, matched.max(computed))? {
+            self.stats.disk_tokens += (computed - in_memory) as u64;
             self.stats.prompt_tokens += job.prompt_tokens as u64;
             self.stats.cached_tokens += job.computed as u64;
         }

@@ -44,6 +44,7 @@ impl Metrics {
             ("sinter:pages_cached", "Pages that only the prefix cache holds", stats.pages_cached as u64),
             ("sinter:pages_spilled", "Pages of the prefix cache in host memory", stats.pages_spilled as u64),
             ("sinter:snapshot_bytes", "Snapshots of the prefix cache in host memory", stats.snapshot_bytes as u64),
+            ("sinter:prefix_cache_disk_bytes", "The size of the prefix cache on disk", stats.disk_bytes),
         ];
         gauges.into_iter().for_each(|(name, help, value)| registry.register(name, help, ConstGauge::new(value)));
         let usage = ConstGauge::new(stats.pages_used as f64 / stats.pages.max(1) as f64);
@@ -55,6 +56,7 @@ impl Metrics {
             ("vllm:generation_tokens", "Generated tokens", stats.generated_tokens),
             ("vllm:prefix_cache_queries", "Prompt tokens that were looked up", stats.prompt_tokens),
             ("vllm:prefix_cache_hits", "Prompt tokens that were not recomputed", stats.cached_tokens),
+            ("sinter:prefix_cache_disk_hits", "Prompt tokens that were read from the disk", stats.disk_tokens),
             ("vllm:num_preemptions", "Times that a request gave its pages up", stats.preemptions),
             ("vllm:spec_decode_num_drafts", "Rounds of speculation", stats.rounds),
             ("vllm:spec_decode_num_draft_tokens", "Drafted tokens", stats.drafted_tokens),

@@ -169,6 +169,10 @@ impl Vision for Scripted {
 }
 
 impl StateCopies for Scripted {
+    fn layout(&self) -> String {
+        "scripted".into()
+    }
+
     fn snapshot(&mut self, _: usize) -> Result<Vec<u8>, EngineError> {
         Ok(vec![0])
     }
