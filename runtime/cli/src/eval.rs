@@ -22,6 +22,9 @@ pub struct Flags {
     /// A UTF-8 text like those that the model will see
     #[arg(long, value_name = "FILE")]
     text: PathBuf,
+    /// Compare --model with this checkpoint, such as the one that it was quantised from
+    #[arg(long, value_name = "PATH|HUB_ID")]
+    reference: Option<String>,
     /// Use no more of the text than this
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = count(2, MAX_TOKENS))]
     max_tokens: usize,
@@ -63,17 +66,28 @@ fn read_start(path: &Path, max_bytes: usize) -> Result<String> {
 /// Returns false if a choice is past the threshold.
 pub fn run(mut flags: Flags) -> Result<bool> {
     let changes = std::mem::take(&mut flags.model.definitions.quantize);
-    if changes.is_empty() {
-        return Err("there is nothing to compare: give --quantize GROUP=SCHEME".into());
+    if changes.is_empty() && flags.reference.is_none() {
+        return Err("there is nothing to compare: give --quantize GROUP=SCHEME, or --reference MODEL".into());
     }
     let text = read_start(&flags.text, flags.max_tokens * BYTES_PER_TOKEN)?;
     let source = flags.model.source()?;
     let stored = flags.model.definitions.open(&source)?;
-    let choices: Vec<&[Requantization]> = changes.chunks(if flags.each { 1 } else { changes.len() }).collect();
+    let is_split = flags.each && !changes.is_empty();
+    let choices: Vec<&[Requantization]> = if is_split { changes.chunks(1).collect() } else { vec![&changes] };
     let models_dir = flags.model.definitions.models_dir.as_deref();
     let candidates =
         choices.iter().map(|choice| Ok(stored.requantized(choice, models_dir)?)).collect::<Result<Vec<_>>>()?;
     let mut tokens = TextModel::read(&source.files, models_dir)?.encode(&text)?;
+    let original = match &flags.reference {
+        Some(name) => {
+            let source = flags.model.definitions.find(name)?;
+            if TextModel::read(&source.files, models_dir)?.encode(&text)? != tokens {
+                return Err(format!("{name} and {} split the text into different tokens", flags.model.model).into());
+            }
+            flags.model.definitions.open(&source)?
+        }
+        None => stored,
+    };
     tokens.truncate(flags.max_tokens);
     if tokens.len() < 2 {
         return Err(format!("{}: the text must have at least two tokens", flags.text.display()).into());
@@ -84,10 +98,11 @@ pub fn run(mut flags: Flags) -> Result<bool> {
     if *options.context_tokens.get_or_insert(window) < window {
         return Err(format!("a window of {window} tokens does not fit --max-context: lower --window").into());
     }
-    let reference = Reference::record(&mut *sinter_backend::load(&stored, &options)?, &tokens, window)?;
+    let reference = Reference::record(&mut *sinter_backend::load(&original, &options)?, &tokens, window)?;
     let mut rows = Vec::new();
     for (choice, model) in choices.iter().zip(candidates) {
         let name = Vec::from_iter(choice.iter().map(|change| format!("{}={}", change.group, change.scheme))).join(",");
+        let name = if name.is_empty() { flags.model.name() } else { name };
         tracing::info!("judging {name}");
         rows.push((name, reference.judge(&mut *sinter_backend::load(&model, &options)?)?));
     }

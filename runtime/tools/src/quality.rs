@@ -9,7 +9,7 @@ use sinter_progress::Progress;
 /// Rows whose logits are worked on together.
 const BATCH_ROWS: usize = 32;
 
-/// What the weights as stored predict after each token of a text.
+/// What the reference predicts after each token of a text.
 pub struct Reference {
     tokens: Vec<u32>,
     window_tokens: usize,

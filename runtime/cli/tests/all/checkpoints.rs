@@ -81,6 +81,12 @@ fn eval_ranks_choices_and_fails_past_its_threshold() {
     assert!(exact["top1_agreement"] == 1.0 && coarse["top1_agreement"].as_f64() < Some(1.0), "{report}");
     assert_eq!((outcome.status, &exact["passed"], &coarse["passed"]), (Some(1), &true.into(), &false.into()));
 
+    let prepared = text(&scratch.path().join("prepared"));
+    succeed(SINTER, &["checkpoint", "--model", &model, "--out", &prepared, "--quantize", "head=mxfp8"]);
+    let args = ["eval", "--json", "--window", "70", "--model", &prepared, "--reference", &model, "--text", &file];
+    let beside: Value = serde_json::from_str(&succeed(SINTER, &args).out).unwrap();
+    assert_eq!(kl(&beside["choices"][0]), kl(fine));
+
     let plain = eval("head=mxfp8", story.as_bytes());
     let from_windows = eval("head=mxfp8", format!("\u{feff}{}", story.replace('\n', "\r\n")).as_bytes());
     assert_eq!((plain.status, &plain.out), (Some(0), &from_windows.out));

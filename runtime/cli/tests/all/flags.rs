@@ -29,6 +29,7 @@ const DECISIONS: &[(&[&str], Decision, Decision)] = &[
         Anywhere,
         Anywhere,
     ),
+    (&["--prefix-cache-dir", "--prefix-cache-size"], Anywhere, Anywhere),
     (&["--expert-load", "--sampling-defaults", "--tool-call-parser", "--reasoning-parser"], Anywhere, Anywhere),
     (&["--prompt", "--image", "--system", "--max-tokens", "--temperature", "--top-k", "--top-p"], Anywhere, Anywhere),
     (
@@ -39,7 +40,7 @@ const DECISIONS: &[(&[&str], Decision, Decision)] = &[
     (&["--dump", "--multiprocessors", "--source-only", "--out", "--shard-gib", "--folder"], Anywhere, Anywhere),
     (&["--columns", "--runs", "--context-sweep", "--assumed-tokens", "--verify"], Anywhere, Anywhere),
     (&["--unload-after", "--dry-run", "--all"], Anywhere, Anywhere),
-    (&["--text", "--window", "--max-kl", "--each"], Anywhere, Anywhere),
+    (&["--text", "--window", "--max-kl", "--each", "--reference"], Anywhere, Anywhere),
     (&["--tokens", "--decode-steps", "--sampled-rows", "--scheme"], Anywhere, Anywhere),
     (&["--layers 3", "--quantize head=nvfp4", "--prefill-chunk 16", "--max-context 192"], Planned, Planned),
     (&["--num-tokens 192", "--kv-reserve-tokens 65600", "--max-running-requests 1"], Planned, Planned),

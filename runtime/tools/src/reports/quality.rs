@@ -5,11 +5,11 @@ use serde_json::json;
 use crate::quality::Quality;
 
 pub fn table(rows: &[(String, Quality)], max_kl: f64, passes: impl Fn(&Quality) -> bool) -> String {
-    let (first, width) = (rows[0].1, rows.iter().map(|row| row.0.len()).fold("as stored".len(), usize::max));
+    let (first, width) = (rows[0].1, rows.iter().map(|row| row.0.len()).fold("reference".len(), usize::max));
     let mut lines = vec![
         format!("{} predictions; a choice passes with a mean KL of at most {max_kl}", first.positions),
         format!("{:width$}  perplexity   mean KL    99% KL  worst KL  same top-1", ""),
-        format!("{:width$}  {:10.3}", "as stored", first.reference_perplexity),
+        format!("{:width$}  {:10.3}", "reference", first.reference_perplexity),
     ];
     for (name, quality @ Quality { perplexity, mean_kl, tail_kl, worst_kl, top1_agreement, .. }) in rows {
         let (percent, verdict) = (100.0 * top1_agreement, if passes(quality) { "passed" } else { "FAILED" });
