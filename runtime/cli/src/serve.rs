@@ -66,7 +66,7 @@ pub struct Flags {
     #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24), help_heading = "Memory")]
     prefix_cache_mib: Option<usize>,
     #[command(flatten)]
-    pub(crate) disk_cache: DiskCacheFlags,
+    disk_cache: DiskCacheFlags,
     #[command(flatten)]
     pub(crate) serving: ServingFlags,
     #[command(flatten)]
