@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use sinter_engine::Engine;
 
+use crate::batch::Batch;
 use crate::conversation::{Attachment, Conversation, Message, Role, Source};
 use crate::error::Error;
-use crate::generation::Generation;
 use crate::job::{Cancellation, Input, Job, Sampling, Settings};
 use crate::model::TextModel;
 use crate::reply::{Kind, Update};
@@ -96,12 +96,13 @@ impl Chat {
         let settings = Settings { max_tokens, sampling, seed, ..Settings::default() };
 
         let mut generation =
-            Generation::start(&self.model, &self.engine, Job { input, settings }, &Cancellation::default())?;
+            Batch::prepare(&self.model, &self.engine, Job::new(input, settings), &Cancellation::default())?.start(0)?;
         let timer = tokio::runtime::Builder::new_current_thread().enable_time().build();
         let timer = timer.map_err(|error| Error(format!("cannot start a timer: {error}")))?;
         let mut wanted = true;
         while wanted && !generation.finished && !(self.should_stop)() {
-            timer.block_on(async { tokio::time::timeout(STOP_POLL, generation.advance()).await }).unwrap_or(Ok(()))?;
+            let advance = std::future::poll_fn(|context| generation.poll_advance(context));
+            timer.block_on(async { tokio::time::timeout(STOP_POLL, advance).await }).unwrap_or(Ok(()))?;
             for update in generation.reply.take_updates() {
                 if let Update::Delta(block, text) = update {
                     let reasoning = generation.reply.blocks[block].kind == Kind::Reasoning;

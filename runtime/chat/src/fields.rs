@@ -9,9 +9,10 @@ use crate::error::{ErrorKind, RequestError, quoted};
 
 const MAX_JSON_DEPTH: usize = 64;
 /// A parsed value takes about 100 bytes, however short its text is.
-const MAX_JSON_VALUES: usize = 2_000_000;
+pub const MAX_JSON_VALUES: usize = 2_000_000;
 
-pub fn parse_body(body: &[u8]) -> Result<Value, RequestError> {
+/// About how many values a JSON text holds, without parsing it.
+pub fn count_values(body: &[u8]) -> Result<usize, RequestError> {
     let (mut depth, mut in_string, mut escaped) = (0_usize, false, false);
     let mut values = 0_usize;
     for &byte in body {
@@ -28,7 +29,11 @@ pub fn parse_body(body: &[u8]) -> Result<Value, RequestError> {
             return Err(RequestError::invalid(format!("the body's JSON is nested more than {MAX_JSON_DEPTH} deep")));
         }
     }
-    if values > MAX_JSON_VALUES {
+    Ok(values)
+}
+
+pub fn parse_body(body: &[u8]) -> Result<Value, RequestError> {
+    if count_values(body)? > MAX_JSON_VALUES {
         let message = format!("the body's JSON has more than the limit of {MAX_JSON_VALUES} values");
         return Err(RequestError::new(ErrorKind::TooLarge, message));
     }

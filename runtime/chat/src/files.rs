@@ -1,5 +1,7 @@
 //! Reads a checkpoint's text files. Nothing else in this crate opens the checkpoint.
 
+use std::path::Path;
+
 use serde_json::{Map, Value};
 use sinter_checkpoint::SmallFiles;
 
@@ -21,8 +23,22 @@ pub struct TextFiles {
 }
 
 pub struct TemplateFile {
-    pub name: &'static str,
+    /// What an error calls the file.
+    pub path: String,
     pub source: String,
+}
+
+impl TemplateFile {
+    pub fn read(path: &Path) -> Result<TemplateFile, Error> {
+        let (folder, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default().to_string_lossy());
+        let source = SmallFiles::Folder(folder.into()).read_string(&name).map_err(|bad| Error(bad.0))?;
+        let path = path.display().to_string();
+        match source {
+            Some(source) if source.contains("{{") || source.contains("{%") => Ok(TemplateFile { path, source }),
+            Some(_) => Err(Error(format!("{path} is no chat template: it has no Jinja in it"))),
+            None => Err(Error(format!("the chat template {path} does not exist; name a Jinja file"))),
+        }
+    }
 }
 
 impl TextFiles {
@@ -44,10 +60,14 @@ impl TextFiles {
         let configs = [(TOKENIZER_CONFIG, &tokenizer_config), ("chat_template.json", &processor)];
         let in_configs = |key: &str| {
             configs.iter().find_map(|&(name, config)| {
-                Some(TemplateFile { name, source: named_template(&config["chat_template"], key)?.into() })
+                Some(TemplateFile {
+                    path: files.describe(name),
+                    source: named_template(&config["chat_template"], key)?.into(),
+                })
             })
         };
-        let in_file = |name| Ok::<_, Error>(text(name)?.map(|source| TemplateFile { name, source }));
+        let in_file =
+            |name| Ok::<_, Error>(text(name)?.map(|source| TemplateFile { path: files.describe(name), source }));
         let in_files = (in_file("chat_template.jinja")?, in_file("additional_chat_templates/tool_use.jinja")?);
         let (template, tool_template) = match in_files {
             (None, None) => (in_configs("default"), in_configs("tool_use")),

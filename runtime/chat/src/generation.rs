@@ -1,6 +1,7 @@
-//! Runs one job on the engine and reads its tokens into a reply. Dropping a generation cancels it.
+//! Runs one choice on the engine and reads its tokens into a reply. Dropping a generation cancels it.
 
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use sinter_engine::{
@@ -8,18 +9,19 @@ use sinter_engine::{
 };
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::constraint::{Demand, ReasoningRule, TurnConstraint};
-use crate::conversation::{Conversation, ToolChoice};
 use crate::error::{RequestError, catch_panic};
-use crate::ids;
-use crate::job::{Cancellation, Input, Job, Settings};
+use crate::job::Settings;
 use crate::model::TextModel;
-use crate::output::{Parser, Piece, StopFilter, Tools, Utf8Stream};
-use crate::prompt::Handover;
+use crate::output::{IndentFilter, Parser, Piece, StopFilter, Utf8Stream};
 use crate::reply::{Ending, Reply, Score};
 
-/// The engine takes only finite biases. No logit survives this one.
-const FORBIDDING_BIAS: f32 = -1e30;
+/// How the tokens of a conversation's reply are read.
+pub(crate) struct Reading {
+    pub parser: Parser,
+    pub single_call: bool,
+    /// The start of the reply, which the client wrote.
+    pub prefill: String,
+}
 
 pub struct Generation {
     pub reply: Reply,
@@ -41,89 +43,69 @@ pub struct Generation {
     printed_characters: usize,
     parser: Option<Parser>,
     stops: StopFilter,
+    indent: IndentFilter,
     single_call: bool,
     /// The next token starts a text, and so a space at its start is not printed.
     strips_space: bool,
     /// The model ended its turn inside the reasoning, and was made to go on.
     resumed: bool,
+    is_out_of_time: bool,
 }
 
 impl Generation {
-    /// Renders and tokenises, which can take a while. Whatever is wrong with the job is reported here.
-    pub fn start(
+    /// Without `reading`, the output is plain text.
+    pub(crate) fn start(
         model: &Arc<TextModel>,
         engine: &Engine,
-        job: Job,
-        cancellation: &Cancellation,
+        settings: Settings,
+        request: Request,
+        reading: Option<Reading>,
     ) -> Result<Generation, RequestError> {
-        let started = Instant::now();
-        let (Job { input, mut settings }, context_tokens) = (job, engine.limits().context_tokens);
-        let prompt = model.prompter.prompt(&input, Some(context_tokens))?;
-        settings.seed.get_or_insert_with(ids::random);
-        let conversation = if let Input::Chat(conversation) = &input { Some(conversation) } else { None };
-        let openers = Vec::from_iter(model.format.calls.open.iter().filter_map(|tag| model.tokenizer.id(tag)));
-        let offering = conversation.filter(|chat| !chat.tools.is_empty());
-        let calling = offering.filter(|chat| chat.tool_choice != ToolChoice::None);
-        if offering.is_some() && calling.is_none() {
-            settings.logit_bias.extend(openers.iter().map(|&token| (token, FORBIDDING_BIAS)));
-        }
-
-        let mut request = engine_request(model, &settings, prompt.tokens.clone(), &prompt.images);
-        let demand = Demand::of(&model.format.calls, calling, settings.format.as_ref());
-        let room = request.max_tokens.min(context_tokens.saturating_sub(prompt.tokens.len()));
-        let constraint = constraint(model, conversation, demand.as_ref(), &prompt.handover, room, cancellation)?;
-        request.constraint = constraint.map(|constraint| Box::new(constraint) as _);
-        request.snapshot_at =
-            conversation.map_or(Vec::new(), |chat| model.prompter.branch_points(chat, &prompt.tokens));
-        request.snapshot_after = if calling.is_some() { openers } else { Vec::new() };
-        let tools =
-            calling.map(|chat| Arc::new(demand.map_or_else(|| Tools::new(&chat.tools), |demand| demand.tools())));
-        let parser = conversation.map(|_| Parser::new(model.format.clone(), prompt.handover.reasoning, tools));
-        let single_call = conversation.is_some_and(|chat| chat.single_call) || model.format.calls.single;
-        let prefill = prompt.handover.prefill;
-        let starts_text = conversation.is_some() && prefill.is_empty();
-
+        let (tokens, images) = (request.prompt.clone(), request.images.clone());
         let (ticket, events) = submit(engine, request)?;
         let mut generation = Generation {
             reply: Reply::default(),
             finished: false,
-            started,
+            started: Instant::now(),
             first_token: None,
             finish: None,
             model: model.clone(),
             engine: engine.clone(),
             stops: StopFilter::new(settings.stop_strings.clone()),
+            indent: IndentFilter::new(settings.min_indent),
             settings,
-            tokens: prompt.tokens,
-            images: prompt.images,
+            tokens,
+            images,
             ticket: Some(ticket),
             events,
             text: Utf8Stream::default(),
             printed_characters: 0,
-            parser,
-            single_call,
-            strips_space: starts_text && model.tokenizer.strips_first_space,
+            parser: None,
+            single_call: false,
+            strips_space: false,
             resumed: false,
+            is_out_of_time: false,
         };
         generation.reply.usage.prompt_tokens = generation.tokens.len();
-        if let Some(parser) = generation.parser.as_mut().filter(|_| !prefill.is_empty()) {
+        if let Some(Reading { mut parser, single_call, prefill }) = reading {
             let mut pieces = Vec::new();
-            parser.prefill(&prefill, &mut pieces);
+            if !prefill.is_empty() {
+                parser.prefill(&prefill, &mut pieces);
+            }
+            generation.strips_space = prefill.is_empty() && model.tokenizer.strips_first_space;
+            (generation.parser, generation.single_call) = (Some(parser), single_call);
             generation.take_pieces(pieces);
-        }
-        if generation.settings.echo {
-            generation.echo(input);
         }
         Ok(generation)
     }
 
-    /// Waits for the engine's next event and adds it to the reply. Abandoning the wait loses nothing.
-    pub async fn advance(&mut self) -> Result<(), RequestError> {
-        let event = self.events.recv().await;
-        catch_panic(|| self.take_event(event))
+    /// Adds the engine's next event to the reply, if there is one.
+    pub fn poll_advance(&mut self, context: &mut Context) -> Poll<Result<(), RequestError>> {
+        self.events.poll_recv(context).map(|event| catch_panic(|| self.take_event(event)))
     }
 
-    fn echo(&mut self, input: Input) {
+    /// Starts the reply with the prompt: `text` if the client wrote one, or else what its tokens print.
+    pub(crate) fn echo(&mut self, text: Option<&str>) {
         let mut printed = String::new();
         for (at, &token) in self.tokens.iter().enumerate() {
             if self.settings.logprobs.is_some() {
@@ -136,7 +118,7 @@ impl Generation {
             self.printed_characters += text.chars().count();
             printed.push_str(&text);
         }
-        self.reply.add(Piece::Content(if let Input::Text { text, .. } = input { text } else { printed }));
+        self.reply.add(Piece::Content(text.map_or(printed, Into::into)));
     }
 
     fn take_event(&mut self, event: Option<Event>) -> Result<(), RequestError> {
@@ -153,7 +135,7 @@ impl Generation {
     }
 
     fn take_token(&mut self, token: u32, logprobs: Option<Logprobs>) {
-        self.first_token.get_or_insert_with(|| self.started.elapsed());
+        let first_token = *self.first_token.get_or_insert_with(|| self.started.elapsed());
         self.tokens.push(token);
         self.reply.usage.completion_tokens += 1;
         self.reply.usage.reasoning_tokens += usize::from(self.parser.as_ref().is_some_and(Parser::is_reasoning));
@@ -161,6 +143,9 @@ impl Generation {
             self.reply.scores.push(Score { token, logprobs, offset: self.printed_characters });
         }
         let model = self.model.clone();
+        if scores_stop_tokens(&self.settings) && stop_tokens(&model, &self.settings).contains(&token) {
+            return self.end_here();
+        }
         let mut bytes = model.tokenizer.bytes(token);
         if std::mem::take(&mut self.strips_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
@@ -173,6 +158,30 @@ impl Generation {
         } else if let Some(spelling) = str::from_utf8(bytes).ok().filter(|spelling| self.stops.mentions(spelling)) {
             self.take_control(spelling);
         }
+        let is_late = self.settings.time_limit.is_some_and(|limit| self.started.elapsed() - first_token >= limit);
+        if is_late && bytes.contains(&b'\n') && self.ticket.is_some() {
+            self.is_out_of_time = true;
+            self.end_here();
+        }
+    }
+
+    /// Ends the reply before the engine does.
+    fn end_here(&mut self) {
+        self.flush(true);
+        self.ticket = None;
+    }
+
+    /// Gives up all the text that is held back.
+    fn flush(&mut self, by_end_token: bool) {
+        let rest = self.text.finish();
+        self.take_text(rest);
+        let mut pieces = vec![Piece::Content(self.indent.flush())];
+        if let Some(parser) = &mut self.parser {
+            pieces.clear();
+            parser.finish(by_end_token, &mut pieces);
+        }
+        self.take_pieces(pieces);
+        self.reply.add(Piece::Content(self.stops.flush()));
     }
 
     /// Shows the stop strings a control token, which prints nothing.
@@ -191,9 +200,13 @@ impl Generation {
         let mut pieces = Vec::new();
         match &mut self.parser {
             Some(parser) => parser.push(&text, &mut pieces),
-            None => pieces.push(Piece::Content(text)),
+            None => pieces.push(Piece::Content(self.indent.push(&text))),
         }
         self.take_pieces(pieces);
+        if self.indent.has_ended() {
+            self.reply.add(Piece::Content(self.stops.flush()));
+            self.ticket = None;
+        }
     }
 
     fn take_pieces(&mut self, pieces: Vec<Piece>) {
@@ -228,20 +241,13 @@ impl Generation {
                 FinishReason::Cancelled => return Err(RequestError::internal("the engine cancelled the request")),
                 FinishReason::Length => {}
             }
-            let rest = self.text.finish();
-            self.take_text(rest);
-            let mut pieces = Vec::new();
-            if let Some(parser) = &mut self.parser {
-                parser.finish(by_end_token, &mut pieces);
-            }
-            self.take_pieces(pieces);
-            self.reply.add(Piece::Content(self.stops.flush()));
+            self.flush(by_end_token);
         }
         let cut = !by_end_token || self.parser.as_ref().is_some_and(Parser::cut_call);
         let below_limit = self.settings.max_tokens.is_none_or(|limit| self.reply.usage.completion_tokens < limit);
         self.reply.ending = match self.stops.matched() {
             _ if self.ticket.is_some() && !by_end_token && below_limit => Ending::ContextFull,
-            _ if self.ticket.is_some() && cut => Ending::Length,
+            _ if self.ticket.is_some() && cut || self.is_out_of_time => Ending::Length,
             _ if self.reply.has_calls() => Ending::Calls,
             Some(stop) => Ending::StopString(stop.into()),
             None => Ending::EndOfTurn,
@@ -271,56 +277,40 @@ impl Generation {
     }
 }
 
-/// What the engine has to enforce, if anything. `room` is the most tokens that the reply can have.
-fn constraint(
-    model: &TextModel,
-    conversation: Option<&Conversation>,
-    demand: Option<&Demand>,
-    handover: &Handover,
-    room: usize,
-    cancellation: &Cancellation,
-) -> Result<Option<TurnConstraint>, RequestError> {
-    let mut budget =
-        if handover.thinking_is_off { Some(0) } else { conversation.and_then(|chat| chat.thinking_budget) };
-    // A call or a JSON value that the request demands must not be crowded out by the reasoning.
-    if demand.is_some_and(Demand::is_mandatory) && budget.is_none_or(|budget| budget >= room) {
-        budget = Some(room / 2);
-    }
-    let tags = model.format.reasoning.as_ref().filter(|_| handover.reasoning || handover.may_reason);
-    if demand.is_none() && (budget.is_none() || tags.is_none()) {
-        return Ok(None);
-    }
-    let unenforceable = |cause| RequestError::invalid(format!("the request's schema cannot be enforced: {cause}"));
-    let compile = |demand: &Demand| model.compiler()?.compile(demand, &model.tokenizer, cancellation);
-    let mut matcher = demand.map(compile).transpose().map_err(unenforceable)?;
-    if let Some(matcher) = matcher.as_mut().filter(|_| !handover.reasoning && !handover.prefill.is_empty()) {
-        let misfit = "ends with an assistant message that the request's schema or `tool_choice` does not allow";
-        let tokens = model.compiler().map_err(unenforceable)?.spell(&handover.prefill);
-        matcher.consume_tokens(&tokens).map_err(|_| RequestError::parameter("messages", misfit))?;
-    }
-    let reasoning = tags.map(|tags| ReasoningRule { tags: tags.clone(), is_open: handover.reasoning, budget });
-    TurnConstraint::new(model.tokenizer.clone(), reasoning, matcher).map(Some).map_err(RequestError::internal)
+/// The engine gives its stop tokens no score. A client that scores a prompt drops the last score, as that of the one
+/// token that it had to ask for, so there the generation stops by itself.
+fn scores_stop_tokens(settings: &Settings) -> bool {
+    settings.echo && settings.logprobs.is_some()
 }
 
-fn engine_request(model: &TextModel, settings: &Settings, prompt: Vec<u32>, images: &[PlacedImage]) -> Request {
-    let (asked, default) = (settings.sampling, model.sampling);
+fn stop_tokens(model: &TextModel, settings: &Settings) -> Vec<u32> {
     let end_tokens = if settings.ignore_eos { &[][..] } else { &model.tokenizer.end_tokens };
+    [end_tokens, &settings.stop_tokens].concat()
+}
+
+pub(crate) fn engine_request(
+    model: &TextModel,
+    settings: &Settings,
+    prompt: Vec<u32>,
+    images: &[PlacedImage],
+) -> Request {
+    let asked = settings.sampling.or(model.sampling);
     Request {
         sampling: SamplingParams {
-            temperature: asked.temperature.or(default.temperature).unwrap_or(1.0),
-            top_k: asked.top_k.or(default.top_k).unwrap_or(0),
-            top_p: asked.top_p.or(default.top_p).unwrap_or(1.0),
-            min_p: asked.min_p.or(default.min_p).unwrap_or(0.0),
+            temperature: asked.temperature.unwrap_or(1.0),
+            top_k: asked.top_k.unwrap_or(0),
+            top_p: asked.top_p.unwrap_or(1.0),
+            min_p: asked.min_p.unwrap_or(0.0),
             seed: settings.seed.unwrap_or(0),
         },
         penalties: Penalties {
-            presence: asked.presence_penalty.or(default.presence_penalty).unwrap_or(0.0),
-            frequency: asked.frequency_penalty.or(default.frequency_penalty).unwrap_or(0.0),
-            repetition: asked.repetition_penalty.or(default.repetition_penalty).unwrap_or(1.0),
+            presence: asked.presence_penalty.unwrap_or(0.0),
+            frequency: asked.frequency_penalty.unwrap_or(0.0),
+            repetition: asked.repetition_penalty.unwrap_or(1.0),
         },
         valid_tokens: model.tokenizer.size(),
         logit_bias: settings.logit_bias.clone(),
-        stop_tokens: [end_tokens, &settings.stop_tokens].concat(),
+        stop_tokens: if scores_stop_tokens(settings) { Vec::new() } else { stop_tokens(model, settings) },
         logprobs: settings.logprobs,
         prompt_logprobs: settings.echo && settings.logprobs.is_some(),
         images: images.into(),
@@ -332,13 +322,17 @@ fn engine_request(model: &TextModel, settings: &Settings, prompt: Vec<u32>, imag
 fn submit(engine: &Engine, request: Request) -> Result<(Ticket, UnboundedReceiver<Event>), RequestError> {
     // The engine must never wait for a slow client. The context bounds how many events can pile up.
     let (sender, events) = unbounded_channel();
-    let room_for_output = request.max_tokens.min(1);
-    match engine.submit(request, Box::new(move |event| sender.send(event).is_ok())) {
-        Ok(ticket) => Ok((ticket, events)),
-        Err(SubmitError::Invalid(cause)) => Err(RequestError::invalid(cause)),
-        Err(SubmitError::ContextOverflow { prompt_tokens, context_tokens }) => {
-            Err(RequestError::too_long(prompt_tokens, context_tokens.saturating_sub(room_for_output)))
+    let max_tokens = request.max_tokens;
+    let ticket = engine.submit(request, Box::new(move |event| sender.send(event).is_ok()));
+    Ok((ticket.map_err(|error| refusal(error, max_tokens))?, events))
+}
+
+pub(crate) fn refusal(error: SubmitError, max_tokens: usize) -> RequestError {
+    match error {
+        SubmitError::Invalid(cause) => RequestError::invalid(cause),
+        SubmitError::ContextOverflow { prompt_tokens, context_tokens } => {
+            RequestError::too_long(prompt_tokens, context_tokens.saturating_sub(max_tokens.min(1)))
         }
-        Err(busy) => Err(RequestError::unavailable(busy.to_string())),
+        busy => RequestError::unavailable(busy.to_string()),
     }
 }

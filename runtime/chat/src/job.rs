@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -9,9 +10,18 @@ use crate::conversation::Conversation;
 use crate::error::RequestError;
 use crate::fields::{Fields, whole_number};
 
+/// Each input is answered `samples` times, and each answer is a choice.
 pub struct Job {
-    pub input: Input,
+    /// A conversation comes alone.
+    pub inputs: Vec<Input>,
+    pub samples: usize,
     pub settings: Settings,
+}
+
+impl Job {
+    pub fn new(input: Input, settings: Settings) -> Job {
+        Job { inputs: vec![input], samples: 1, settings }
+    }
 }
 
 #[allow(clippy::large_enum_variant, reason = "a request has one, and it is usually the large variant")]
@@ -24,6 +34,29 @@ pub enum Input {
         add_special_tokens: bool,
     },
     Tokens(Vec<u32>),
+    Infill(Infill),
+}
+
+/// A gap in a file, for fill-in-the-middle. None of its text becomes a control token.
+#[derive(Default)]
+pub struct Infill {
+    pub prefix: String,
+    pub suffix: String,
+    /// The start of the gap's text, which the reply continues.
+    pub begun: String,
+    /// The name and the text of other files to show first.
+    pub files: Vec<(String, String)>,
+}
+
+/// What a reply's content must be.
+#[derive(Clone, Debug)]
+pub enum OutputFormat {
+    /// A value that satisfies this JSON Schema.
+    Json(Value),
+    Regex(String),
+    Choice(Vec<String>),
+    /// A grammar in GBNF.
+    Grammar(String),
 }
 
 /// Tells the work that prepares a job that nobody waits for it any more.
@@ -52,6 +85,21 @@ pub struct Sampling {
     pub repetition_penalty: Option<f32>,
 }
 
+impl Sampling {
+    /// Takes from `defaults` what is not set here.
+    pub fn or(self, defaults: Sampling) -> Sampling {
+        Sampling {
+            temperature: self.temperature.or(defaults.temperature),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+        }
+    }
+}
+
 pub fn read_sampling(fields: &Fields) -> Result<Sampling, RequestError> {
     let top_k = |value: &Value| match value.as_f64() {
         Some(-1.0) => Some(0),
@@ -74,8 +122,7 @@ pub struct Settings {
     pub sampling: Sampling,
     pub seed: Option<u64>,
     pub logit_bias: Vec<(u32, f32)>,
-    /// A JSON Schema for the content.
-    pub format: Option<Value>,
+    pub format: Option<OutputFormat>,
     pub stop_strings: Vec<String>,
     pub stop_tokens: Vec<u32>,
     pub ignore_eos: bool,
@@ -83,4 +130,8 @@ pub struct Settings {
     pub logprobs: Option<usize>,
     /// Puts the prompt, and its scores, in front of the output.
     pub echo: bool,
+    /// A plain completion ends before a later line that is indented by fewer characters.
+    pub min_indent: usize,
+    /// The reply ends with the first line that is completed this long after its first token.
+    pub time_limit: Option<Duration>,
 }

@@ -1,13 +1,14 @@
 //! Text in, text out: chat templates, tokenizers, grammars and output parsing, over an engine that knows only token ids
 //! and pixels. There is no HTTP here.
 //!
-//! A request is a [`Job`]. `prompt` turns it into token ids, and a [`Generation`] runs it under a `constraint` and
-//! reads the tokens through `output` into a [`Reply`]. How a model writes reasoning and calls is data, which
-//! `definitions` loads. Read `job.rs` first, then `generation.rs`.
+//! A request is a [`Job`]. A [`Batch`] has `prompt` turn it into token ids and `constraint` compile what it demands.
+//! Each of its choices is a [`Generation`], which reads the engine's tokens through `output` into a [`Reply`]. How a
+//! model writes reasoning and calls is data, which `definitions` loads. Read `job.rs` first, then `batch.rs`.
 //!
 //! Internal to Sinter's commands: any item may change in any release.
 #![doc(hidden)]
 
+mod batch;
 mod chat;
 mod constraint;
 mod conversation;
@@ -29,12 +30,13 @@ mod template;
 mod tests;
 mod tokenizer;
 
+pub use batch::Batch;
 pub use chat::{Chat, ChatOptions, ChatPiece, ChatTurn};
 pub use conversation::{Attachment, Call, Conversation, Effort, Message, Role, Source, ToolChoice};
 pub use error::{CONTEXT_LENGTH_EXCEEDED, Error, ErrorKind, RequestError, catch_panic, quoted};
-pub use fields::{Fields, parse_body, token_ids};
+pub use fields::{Fields, MAX_JSON_VALUES, count_values, parse_body, token_ids};
 pub use generation::Generation;
-pub use job::{Cancellation, Input, Job, Settings, read_sampling};
+pub use job::{Cancellation, Infill, Input, Job, OutputFormat, Sampling, Settings, read_sampling};
 pub use model::TextModel;
-pub use reply::{Block, Ending, Kind, Reply, Score, Update};
+pub use reply::{Block, Ending, Kind, Reply, Score, Update, Usage};
 pub use tokenizer::Tokenizer;

@@ -34,8 +34,20 @@ impl TextModel {
     /// Reads no weights. A checkpoint without a chat template opens, and serves only plain completions. The files in
     /// `models_dir` add to or replace the built-in chat formats.
     pub fn read(source: &SmallFiles, models_dir: Option<&Path>) -> Result<TextModel, Error> {
-        let (files, definitions) = (TextFiles::read(source)?, Definitions::load(models_dir)?);
-        let tokenizer = Tokenizer::new(&files, &definitions.tokenizer_classes);
+        TextModel::read_with_template(source, models_dir, None)
+    }
+
+    /// The Jinja file at `template` replaces the checkpoint's templates, and chooses the chat format.
+    pub fn read_with_template(
+        source: &SmallFiles,
+        models_dir: Option<&Path>,
+        template: Option<&Path>,
+    ) -> Result<TextModel, Error> {
+        let (mut files, definitions) = (TextFiles::read(source)?, Definitions::load(models_dir)?);
+        if let Some(path) = template {
+            (files.template, files.tool_template) = (Some(TemplateFile::read(path)?), None);
+        }
+        let tokenizer = Tokenizer::new(&files, &definitions);
         let tokenizer = Arc::new(tokenizer.map_err(|cause| damaged(source, TOKENIZER, cause))?);
         let sampling = sampling_defaults(&files.generation_config)
             .map_err(|bad| damaged(source, GENERATION_CONFIG, bad.message))?;
@@ -44,12 +56,12 @@ impl TextModel {
         let format = Arc::new(definitions.format_of(for_tools.map_or("", |file| &file.source))?);
         let compile = |file: &TemplateFile| {
             Template::compile(&file.source, &files.special_tokens())
-                .map_err(|cause| damaged(source, file.name, format!("the chat template does not compile: {cause}")))
+                .map_err(|cause| Error(format!("{}: the chat template does not compile: {cause}", file.path)))
         };
         let tool_template = files.tool_template.as_ref().map(compile).transpose()?;
         let template = files.template.as_ref().or(for_tools).map(compile).transpose()?;
         let renderer = template.map(|template| Renderer::new(template, tool_template, format.clone()));
-        let prompter = Prompter::new(tokenizer.clone(), renderer);
+        let prompter = Prompter::new(tokenizer.clone(), renderer, &definitions.infill);
         Ok(TextModel { tokenizer, format, sampling, prompter, compiler: OnceLock::new() })
     }
 
@@ -58,6 +70,11 @@ impl TextModel {
         let variables = serde_json::from_str(json)
             .map_err(|error| Error(format!("the template's default variables are no JSON object: {error}")))?;
         Ok(self.prompter.set_template_defaults(&variables)?)
+    }
+
+    /// What is set here replaces the checkpoint's defaults.
+    pub fn set_sampling_defaults(&mut self, defaults: Sampling) {
+        self.sampling = defaults.or(self.sampling);
     }
 
     /// Other servers' names for the parsers of calls and of reasoning that this model's replies get.

@@ -68,6 +68,8 @@ pub enum Update {
 
 #[derive(Default)]
 pub struct Reply {
+    /// Its place among the choices of its request.
+    pub choice: usize,
     pub blocks: Vec<Block>,
     pub scores: Vec<Score>,
     pub usage: Usage,

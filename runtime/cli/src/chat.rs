@@ -3,7 +3,7 @@
 use std::io::{BufRead, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
-use sinter_chat::{Chat, ChatOptions, ChatPiece, TextModel};
+use sinter_chat::{Chat, ChatOptions, ChatPiece};
 use sinter_engine::{Engine, Health, SchedulerOptions};
 use sinter_progress::Progress;
 
@@ -11,6 +11,7 @@ use crate::flags::{MAX_TOKENS, count};
 use crate::line_editor::LineEditor;
 use crate::serving::{RecordFlags, ServingFlags};
 use crate::terminal::{self, note, printable};
+use crate::text::TemplateFlags;
 use crate::{Result, signals};
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -46,6 +47,8 @@ pub struct Flags {
     #[arg(long)]
     no_thinking: bool,
     #[command(flatten)]
+    template: TemplateFlags,
+    #[command(flatten)]
     serving: ServingFlags,
     #[command(flatten)]
     record: RecordFlags,
@@ -57,7 +60,7 @@ pub fn run(flags: Flags) -> Result<()> {
     let images = flags.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
     let source = flags.serving.model.source()?;
     let model = flags.serving.open(&source)?;
-    let text_model = TextModel::read(&source.files, flags.serving.model.definitions.models_dir.as_deref())?;
+    let text_model = flags.template.read(&source, flags.serving.model.definitions.models_dir.as_deref())?;
     if !text_model.has_chat_template() {
         return Err(format!("{} has no chat template", source.path.display()).into());
     }

@@ -29,6 +29,7 @@ mod signals;
 mod speculation;
 mod state;
 mod terminal;
+mod text;
 
 use std::process::ExitCode;
 

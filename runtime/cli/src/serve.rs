@@ -15,6 +15,7 @@ use sinter_weights::Model;
 use crate::disk_cache::{self, DiskCacheFlags};
 use crate::flags::{BatchFlags, MAX_TOKENS, count, short_name};
 use crate::serving::{RecordFlags, ServingFlags};
+use crate::text::{SamplingFlags, TemplateFlags};
 use crate::{Result, freetoken, signals};
 
 #[derive(clap::Args)]
@@ -57,6 +58,9 @@ pub struct Flags {
     /// Template variables for requests that do not set them, as a JSON object
     #[arg(long, value_name = "JSON")]
     default_chat_template_kwargs: Option<String>,
+    /// Log each request's parameters and its rendered prompt, which holds the whole conversation
+    #[arg(long)]
+    log_requests: bool,
     /// Requests that may wait for their turn
     #[arg(long, value_name = "N", value_parser = count(0, 1 << 16))]
     #[arg(default_value_t = SchedulerOptions::default().queue_requests)]
@@ -67,6 +71,9 @@ pub struct Flags {
     prefix_cache_mib: Option<usize>,
     #[command(flatten)]
     disk_cache: DiskCacheFlags,
+    template: TemplateFlags,
+    #[command(flatten)]
+    sampling: SamplingFlags,
     #[command(flatten)]
     pub(crate) serving: ServingFlags,
     #[command(flatten)]
@@ -102,7 +109,8 @@ impl Flags {
     }
 
     fn text_model(&self, source: &ModelSource) -> Result<TextModel> {
-        let mut text_model = TextModel::read(&source.files, self.serving.model.definitions.models_dir.as_deref())?;
+        let mut text_model = self.template.read(source, self.serving.model.definitions.models_dir.as_deref())?;
+        self.sampling.apply(&mut text_model);
         self.freetoken.check_parsers(&text_model)?;
         self.default_chat_template_kwargs.iter().try_for_each(|json| text_model.set_template_defaults(json))?;
         text_model.allow_media(Sources::new(&self.allowed_media_domains, self.allowed_local_media_path.as_deref())?);
@@ -162,6 +170,7 @@ pub fn run(flags: Flags) -> Result<()> {
         cors_origins: flags.cors_origins.clone(),
         max_output_tokens: flags.max_output_tokens,
         thinking_budget: flags.thinking_budget,
+        log_requests: flags.log_requests,
         offer: reloads.then(|| Offer {
             other_names: names[1..].to_vec(),
             unload_after: flags.unload_after,

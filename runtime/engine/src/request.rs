@@ -128,7 +128,7 @@ pub struct Finish {
 }
 
 impl Request {
-    pub(crate) fn validate(&self, vocabulary: usize, context_tokens: usize) -> Result<(), SubmitError> {
+    pub fn validate(&self, vocabulary: usize, context_tokens: usize) -> Result<(), SubmitError> {
         let require =
             |holds: bool, message: &str| if holds { Ok(()) } else { Err(SubmitError::Invalid(message.into())) };
         require(!self.prompt.is_empty(), "the prompt is empty")?;

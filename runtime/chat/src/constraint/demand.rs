@@ -1,15 +1,16 @@
 //! What a request demands of its reply's content, and the grammar of that.
 
 use llguidance::derivre::RegexAst::{self, Concat};
-use serde_json::Value;
+use llguidance::regex_to_lark;
 
-use super::calls;
 use super::grammar::{Grammar, Symbol, any_text, literal, regex};
 use super::json::{JsonWriter, Spacing};
 use super::schema::{Document, Term};
+use super::{calls, gbnf};
 use crate::conversation::{Conversation, ToolChoice};
 use crate::definitions::{Calls, Syntax};
 use crate::error::quoted;
+use crate::job::OutputFormat;
 use crate::output::{CallPlaces, Tools};
 use crate::tokenizer::Tokenizer;
 
@@ -17,23 +18,37 @@ pub struct Demand<'a> {
     format: &'a Calls,
     /// The conversation, if the reply may hold calls.
     calling: Option<&'a Conversation>,
-    /// The JSON Schema of the content.
-    schema: Option<&'a Value>,
+    content: Option<&'a OutputFormat>,
     must_call: bool,
 }
 
 impl<'a> Demand<'a> {
     /// `None` if the content is free.
-    pub fn of(format: &'a Calls, calling: Option<&'a Conversation>, schema: Option<&'a Value>) -> Option<Self> {
+    pub fn of(format: &'a Calls, calling: Option<&'a Conversation>, content: Option<&'a OutputFormat>) -> Option<Self> {
         let must_call = calling.is_some_and(|chat| chat.tool_choice != ToolChoice::Auto);
         let limits_calls = calling.is_some_and(|chat| !chat.strict_tools.is_empty() || chat.allowed_tools.is_some());
-        let schema = schema.filter(|_| !must_call);
-        (must_call || limits_calls || schema.is_some()).then_some(Demand { format, calling, schema, must_call })
+        let content = content.filter(|_| !must_call);
+        (must_call || limits_calls || content.is_some()).then_some(Demand { format, calling, content, must_call })
     }
 
-    /// Whether a reply is useless without the call or the JSON value.
+    /// Whether a reply is useless without the call or the content.
     pub fn is_mandatory(&self) -> bool {
-        self.must_call || self.schema.is_some()
+        self.must_call || self.content.is_some()
+    }
+
+    /// Whether the content is held to its last space, so that none may be added or trimmed.
+    pub fn is_verbatim(&self) -> bool {
+        !matches!(self.content, None | Some(OutputFormat::Json(_)))
+    }
+
+    /// What an error calls the demand.
+    pub fn noun(&self) -> &'static str {
+        match self.content {
+            None | Some(OutputFormat::Json(_)) => "schema",
+            Some(OutputFormat::Regex(_)) => "regex",
+            Some(OutputFormat::Choice(_)) => "choice",
+            Some(OutputFormat::Grammar(_)) => "grammar",
+        }
     }
 
     /// The tools as the parser must read them. Text that looks like a call where the grammar has none is text.
@@ -65,12 +80,25 @@ impl<'a> Demand<'a> {
     /// Returns the start symbol.
     pub(super) fn write(&self, grammar: &mut Grammar, tokenizer: &Tokenizer) -> Result<Symbol, String> {
         let mut choices = Vec::new();
-        if let Some(root) = self.schema {
-            let mut writer = JsonWriter::new(grammar, Document { root, is_lenient: false }, Spacing::Free);
-            let value = writer.value(vec![Term::Schema(root)]);
-            writer.finish()?;
-            grammar.expect(value, true, "no value satisfies it".into());
-            choices.push(vec![value]);
+        match self.content {
+            None => {}
+            Some(OutputFormat::Json(root)) => {
+                let mut writer = JsonWriter::new(grammar, Document { root, is_lenient: false }, Spacing::Free);
+                let value = writer.value(vec![Term::Schema(root)]);
+                writer.finish()?;
+                grammar.expect(value, true, "no value satisfies it".into());
+                choices.push(vec![value]);
+            }
+            Some(OutputFormat::Regex(source)) => {
+                let texts = regex(&regex_to_lark(source, "dw"));
+                let unusable = "it is malformed or too complex, or needs backreferences, word boundaries or lookaround";
+                let matches = grammar.can_match(&texts).map_err(|_| unusable)?;
+                return if matches { Ok(grammar.lexeme(texts)) } else { Err("no text matches it".into()) };
+            }
+            Some(OutputFormat::Choice(texts)) => {
+                return Ok(grammar.lexeme(RegexAst::Or(texts.iter().map(|text| literal(text)).collect())));
+            }
+            Some(OutputFormat::Grammar(source)) => return gbnf::read(source, grammar),
         }
         let newlines = grammar.lexeme(regex("\n{1,2}"));
         let newlines = grammar.optional(newlines);

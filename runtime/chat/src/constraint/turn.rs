@@ -10,13 +10,17 @@ use crate::definitions::Tags;
 use crate::error::{RequestError, catch_panic};
 use crate::tokenizer::Tokenizer;
 
+#[derive(Clone)]
 pub struct ReasoningRule {
     pub tags: Tags,
     /// Whether the prompt has opened the reasoning. If it has not, the model may.
     pub is_open: bool,
     pub budget: Option<usize>,
+    /// The content starts right after the closing tag, with no blank line.
+    pub is_verbatim: bool,
 }
 
+#[derive(Clone)]
 struct Reasoning {
     rule: ReasoningRule,
     /// The tokens that are still to be forced when the budget is spent.
@@ -25,6 +29,7 @@ struct Reasoning {
     tail: Vec<u8>,
 }
 
+#[derive(Clone)]
 pub struct TurnConstraint {
     tokenizer: Arc<Tokenizer>,
     /// `None` once the content has begun.
@@ -39,7 +44,8 @@ impl TurnConstraint {
         matcher: Option<Matcher>,
     ) -> Result<Self, String> {
         let reasoning = |rule: ReasoningRule| {
-            let closing = tokenizer.encode(&format!("\n{}\n\n", rule.tags.close), false)?.into();
+            let gap = if rule.is_verbatim { "" } else { "\n\n" };
+            let closing = tokenizer.encode(&format!("\n{}{gap}", rule.tags.close), false)?.into();
             Ok::<_, String>(Reasoning { rule, closing, tail: Vec::new() })
         };
         Ok(TurnConstraint { reasoning: rule.map(reasoning).transpose()?, tokenizer, matcher })

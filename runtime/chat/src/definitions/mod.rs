@@ -1,23 +1,28 @@
-//! The RON files under `models/chat/`: chat formats, and in `tokenizers/`, transformers' tokenizer classes.
+//! The RON files under `models/chat/`: chat formats, fill-in-the-middle tokens in `infill/`, and transformers'
+//! tokenizer classes in `tokenizers/`.
 
 mod format;
+mod infill;
 mod tokenizer_class;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 pub use format::{Calls, ChatFormat, Element, Syntax, Tags};
+pub use infill::InfillTokens;
 use serde::de::DeserializeOwned;
 pub use tokenizer_class::TokenizerClass;
 
 use crate::error::Error;
 
 const FORMATS: &str = "chat/";
+const INFILL: &str = "chat/infill/";
 const TOKENIZERS: &str = "chat/tokenizers/";
 const VERSION: u32 = 1;
 
 pub struct Definitions {
     formats: Vec<ChatFormat>,
+    pub infill: Vec<InfillTokens>,
     pub tokenizer_classes: Vec<TokenizerClass>,
 }
 
@@ -26,6 +31,7 @@ impl Definitions {
     pub fn load(models_dir: Option<&Path>) -> Result<Definitions, Error> {
         Ok(Definitions {
             formats: parse_folder(FORMATS, models_dir, ChatFormat::check)?,
+            infill: parse_folder(INFILL, models_dir, |tokens: &InfillTokens| check_version(tokens.version))?,
             tokenizer_classes: parse_folder(TOKENIZERS, models_dir, |class: &TokenizerClass| {
                 check_version(class.version)
             })?,

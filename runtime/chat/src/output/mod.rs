@@ -3,6 +3,7 @@
 //! Everything here gives the same result however the text is cut into tokens. Text that may begin a tag or a stop
 //! string is held back until the text after it decides.
 
+mod indent;
 mod json_call;
 mod markdown;
 mod parser;
@@ -12,6 +13,7 @@ mod tools;
 mod utf8;
 mod xml_call;
 
+pub use indent::IndentFilter;
 pub use parser::Parser;
 pub use schema::Types;
 pub use stop::StopFilter;

@@ -38,6 +38,8 @@ struct Trial {
 }
 
 pub struct Parser {
+    /// The content keeps the newlines at its start.
+    pub is_verbatim: bool,
     format: Arc<ChatFormat>,
     tools: Option<Arc<Tools>>,
     state: State,
@@ -58,6 +60,7 @@ impl Parser {
     /// `reasoning` says that the prompt has opened the reasoning. If it has not, the model may.
     pub fn new(format: Arc<ChatFormat>, reasoning: bool, tools: Option<Arc<Tools>>) -> Self {
         Parser {
+            is_verbatim: false,
             format,
             tools,
             state: if reasoning { State::Text } else { State::Start },
@@ -74,7 +77,11 @@ impl Parser {
 
     /// A parser for the content that follows the reasoning.
     fn for_content(&self) -> Parser {
-        Parser { state: State::Text, ..Parser::new(self.format.clone(), false, self.tools.clone()) }
+        Parser {
+            state: State::Text,
+            is_verbatim: self.is_verbatim,
+            ..Parser::new(self.format.clone(), false, self.tools.clone())
+        }
     }
 
     /// Reads the start of the reply that the client wrote. Of that, only a call that it leaves open is returned.
@@ -279,7 +286,7 @@ impl Parser {
             self.has_text |= !character.is_whitespace();
             return;
         }
-        if character.is_whitespace() {
+        if character.is_whitespace() && (self.reasoning || !self.is_verbatim) {
             let leading = !self.has_text && self.spaces.is_empty() && (self.reasoning || character == '\n');
             if leading || self.follows_call {
                 return;

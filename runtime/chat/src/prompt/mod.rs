@@ -2,6 +2,7 @@
 
 mod branches;
 mod images;
+mod infill;
 mod memo;
 mod render;
 
@@ -14,8 +15,9 @@ use serde_json::{Map, Value};
 use sinter_engine::PlacedImage;
 
 use crate::conversation::{Attachment, Conversation, Message, Role, tidy};
+use crate::definitions::InfillTokens;
 use crate::error::RequestError;
-use crate::job::Input;
+use crate::job::{Infill, Input};
 use crate::tokenizer::Tokenizer;
 
 /// Tokenising takes many times a text's size in memory, so only images may fill the rest of a request.
@@ -27,6 +29,7 @@ const SLICE_BYTES: usize = 64 << 10;
 pub struct Prompter {
     tokenizer: Arc<Tokenizer>,
     renderer: Option<Renderer>,
+    infill: Option<InfillTokens>,
     memo: TokenMemo,
     pub images: Images,
 }
@@ -36,11 +39,15 @@ pub struct Prompt {
     pub tokens: Vec<u32>,
     pub images: Vec<PlacedImage>,
     pub handover: Handover,
+    /// The lengths at which later prompts are likely to leave this one.
+    pub branch_points: Vec<usize>,
 }
 
 impl Prompter {
-    pub fn new(tokenizer: Arc<Tokenizer>, renderer: Option<Renderer>) -> Prompter {
-        Prompter { tokenizer, renderer, memo: TokenMemo::new(), images: Images::new() }
+    pub fn new(tokenizer: Arc<Tokenizer>, renderer: Option<Renderer>, infill: &[InfillTokens]) -> Prompter {
+        let applies = |tokens: &&InfillTokens| tokens.required().all(|token| tokenizer.added_id(token).is_some());
+        let infill = infill.iter().rfind(applies).cloned();
+        Prompter { tokenizer, renderer, infill, memo: TokenMemo::new(), images: Images::new() }
     }
 
     pub fn has_template(&self) -> bool {
@@ -59,9 +66,26 @@ impl Prompter {
             Input::Text { text, add_special_tokens } => {
                 encode_within(text, context_tokens, |text| self.tokenizer.encode(text, *add_special_tokens))?
             }
+            Input::Infill(gap) => return self.infill_prompt(gap, context_tokens),
             Input::Chat(conversation) => return self.chat_prompt(conversation, context_tokens),
         };
         Ok(Prompt { tokens, ..Prompt::default() })
+    }
+
+    pub fn infill_end_tokens(&self) -> impl Iterator<Item = u32> {
+        self.infill.iter().flat_map(InfillTokens::all).filter_map(|token| self.tokenizer.added_id(token))
+    }
+
+    fn infill_prompt(&self, gap: &Infill, context_tokens: Option<usize>) -> Result<Prompt, RequestError> {
+        let unable = "this model cannot fill in the middle: its tokenizer has none of the tokens in chat/infill/";
+        let spellings = self.infill.as_ref().ok_or_else(|| RequestError::invalid(unable))?;
+        let text = infill::render(gap, spellings, &self.tokenizer);
+        let mut tokens = self.tokenizer.leading_tokens().map_err(RequestError::internal)?;
+        tokens.extend(encode_within(&text, context_tokens, |text| self.tokenizer.encode_shielded(text))?);
+        // An editor sends the same other files with every keystroke.
+        let sides = [&spellings.prefix, &spellings.suffix].map(|token| self.tokenizer.added_id(token));
+        let files_end = tokens.iter().position(|&token| sides.contains(&Some(token))).filter(|_| !gap.files.is_empty());
+        Ok(Prompt { tokens, branch_points: Vec::from_iter(files_end), ..Prompt::default() })
     }
 
     fn chat_prompt(&self, conversation: &Conversation, context_tokens: Option<usize>) -> Result<Prompt, RequestError> {
@@ -78,7 +102,7 @@ impl Prompter {
             let images = limits.map(|limits| self.images.place(&mut tokens, &attachments, limits, room, &mut refusals));
             let images = images.transpose()?.unwrap_or_default();
             if refusals.is_empty() {
-                return Ok(Prompt { tokens, images, handover });
+                return Ok(Prompt { tokens, images, handover, branch_points: Vec::new() });
             }
         }
     }

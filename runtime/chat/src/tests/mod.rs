@@ -2,6 +2,7 @@
 
 mod fixtures;
 mod formats;
+mod gbnf;
 mod parsing;
 mod prompts;
 mod schemas;

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use super::fixtures::*;
 use super::parsing::{Case, WHOLE};
 use crate::constraint::Demand;
-use crate::{Cancellation, Conversation, TextModel, ToolChoice};
+use crate::{Cancellation, Conversation, OutputFormat, TextModel, ToolChoice};
 
 static MODEL: LazyLock<TextModel> = LazyLock::new(model);
 
@@ -20,8 +20,8 @@ pub struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    fn new(model: &'a TextModel, chat: Option<&Conversation>, schema: Option<&Value>) -> Result<Self, String> {
-        let demand = Demand::of(&model.format.calls, chat, schema).unwrap();
+    fn new(model: &'a TextModel, chat: Option<&Conversation>, content: Option<&OutputFormat>) -> Result<Self, String> {
+        let demand = Demand::of(&model.format.calls, chat, content).unwrap();
         Ok(Checker { model, matcher: model.compiler()?.compile(&demand, &model.tokenizer, &Cancellation::default())? })
     }
 
@@ -30,7 +30,11 @@ impl<'a> Checker<'a> {
     }
 
     fn of(schema: &Value) -> Result<Self, String> {
-        Checker::new(&MODEL, None, Some(schema))
+        Checker::of_content(OutputFormat::Json(schema.clone()))
+    }
+
+    pub fn of_content(content: OutputFormat) -> Result<Self, String> {
+        Checker::new(&MODEL, None, Some(&content))
     }
 
     pub fn accepts(&self, text: &str) -> bool {
@@ -276,6 +280,7 @@ fn compiling_ends_at_its_limit_or_when_the_client_leaves() {
     let either = json!({"anyOf": [{"minimum": 1}, {"maximum": 9}]});
     let schema = json!({"allOf": vec![either; 60]});
     assert!(Checker::of(&schema).err().unwrap().contains("steps to compile"));
+    let schema = OutputFormat::Json(schema);
     let (demand, cancellation) =
         (Demand::of(&MODEL.format.calls, None, Some(&schema)).unwrap(), Cancellation::default());
     cancellation.cancel();

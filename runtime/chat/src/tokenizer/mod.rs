@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::{AddedToken, DecoderWrapper, Model, NormalizerWrapper, OffsetType, PreTokenizer, PreTokenizerWrapper};
 
-use crate::definitions::TokenizerClass;
+use crate::definitions::{Definitions, TokenizerClass};
 use crate::files::TextFiles;
 use crate::shield::{self, Shield};
 
@@ -23,8 +23,9 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(crate) fn new(files: &TextFiles, classes: &[TokenizerClass]) -> Result<Self, String> {
+    pub(crate) fn new(files: &TextFiles, definitions: &Definitions) -> Result<Self, String> {
         let mut inner = tokenizers::Tokenizer::from_bytes(&files.tokenizer).map_err(|error| error.to_string())?;
+        let classes = &definitions.tokenizer_classes;
         let byte_level = inner.get_decoder().is_some_and(is_byte_level);
         if let Some(class) = TokenizerClass::choose(classes, &files.config, &files.tokenizer_config, byte_level) {
             for (name, part) in class.parts(&files.tokenizer_config)? {
@@ -50,7 +51,11 @@ impl Tokenizer {
             if token.special {
                 controls.insert(id);
             }
-            if token.special || token.content.starts_with("<|") && token.content.ends_with("|>") {
+            // Some tokenizers leave their control tokens unmarked, so that decoding keeps them.
+            let is_barred =
+                |[open, close]: [&str; 2]| token.content.starts_with(open) && token.content.ends_with(close);
+            let is_infill = definitions.infill.iter().any(|tokens| tokens.all().any(|known| *known == token.content));
+            if token.special || [["<|", "|>"], ["<｜", "｜>"]].into_iter().any(is_barred) || is_infill {
                 spellings.push(token.content);
             }
         }
@@ -67,6 +72,18 @@ impl Tokenizer {
 
     pub fn id(&self, spelling: &str) -> Option<u32> {
         self.inner.token_to_id(spelling)
+    }
+
+    /// The id of a token that is found in a text before the text is split into words.
+    pub(crate) fn added_id(&self, spelling: &str) -> Option<u32> {
+        self.inner.get_added_vocabulary().get_vocab().get(spelling).copied()
+    }
+
+    /// The tokens that the tokenizer puts before every text.
+    pub(crate) fn leading_tokens(&self) -> Result<Vec<u32>, String> {
+        let (mut framed, bare) = (self.encode("a", true)?, self.encode("a", false)?);
+        framed.truncate(framed.iter().position(|token| Some(token) == bare.first()).unwrap_or(0));
+        Ok(framed)
     }
 
     /// A model's padding rows have ids but print nothing.

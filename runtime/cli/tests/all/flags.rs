@@ -23,6 +23,8 @@ const DECISIONS: &[(&[&str], Decision, Decision)] = &[
     (&["--model", "--graph", "--models-dir", "--dummy-weight", "--device", "--json", "--seed"], Anywhere, Anywhere),
     (&["--host", "--port", "--served-model-name", "--api-key", "--cors-origins"], Anywhere, Anywhere),
     (&["--allowed-media-domains", "--allowed-local-media-path", "--max-output-tokens"], Anywhere, Anywhere),
+    (&["--chat-template", "--log-requests", "--min-p", "--presence-penalty"], Anywhere, Anywhere),
+    (&["--frequency-penalty", "--repetition-penalty"], Anywhere, Anywhere),
     (&["--thinking-budget", "--default-chat-template-kwargs", "--max-queued-requests"], Anywhere, Anywhere),
     (
         &["--prefix-cache-mib", "--cache-type", "--enable-cache-report", "--enable-special-token-ckpt"],

@@ -53,3 +53,27 @@ fn the_log_gives_the_reason_for_a_refusal_even_in_a_stream() {
     assert!(refusals.len() == 2 && refusals[0].contains("`temperature` must be"), "{log}");
     assert!(refusals[1].contains("/v1/responses") && refusals[1].contains("prompt is too long"), "{log}");
 }
+
+#[test]
+fn the_operator_sets_the_template_and_the_sampling_and_may_log_prompts() {
+    let (model, folder) = (golden("qwen3.6-bf16"), tempfile::tempdir().unwrap());
+    let template = folder.path().join("own.jinja");
+    std::fs::write(&template, "\u{feff}Q:\r\n{{ messages[0].content }}").unwrap();
+    let chat =
+        |more: &str| format!(r#"{{"messages": [{{"role": "user", "content": "Hi\u001b"}}], "max_tokens": 8{more}}}"#);
+    for logs in [false, true] {
+        let mut flags = vec!["serve", "--model", &model, "--port", "0", "--max-context", "64", "--temperature", "0"];
+        flags.extend(
+            ["--chat-template", template.to_str().unwrap()].into_iter().chain(logs.then_some("--log-requests")),
+        );
+        let (mut server, exchange) = serve(&flags);
+        let answer = |more| exchange("POST /v1/chat/completions", chat(more))["choices"][0]["message"].clone();
+        assert_eq!(answer(""), answer(r#", "temperature": 0"#));
+        assert_ne!(answer(""), answer(r#", "temperature": 100, "seed": 1"#));
+        let (mut stderr, mut log) = (server.0.stderr.take().unwrap(), String::new());
+        drop(server);
+        stderr.read_to_string(&mut log).unwrap();
+        assert_eq!(log.contains(r#"parameters={"max_tokens":8} prompt="Q:\nHi\u{1b}""#), logs, "{log}");
+        assert_eq!(log.contains("Hi"), logs, "{log}");
+    }
+}

@@ -8,7 +8,7 @@ use sinter_chat::{
 };
 
 use super::completions::{Envelope, finish_reason, finite};
-use super::parameters::{MAX_ALTERNATIVES, read_reasoning, read_settings, refuse};
+use super::parameters::{MAX_ALTERNATIVES, read_reasoning, read_samples, read_settings, refuse};
 use super::parts::read_content;
 use super::tools::{CUSTOM_INPUT, Toolbox, check_tool, custom_input, custom_tool};
 use super::{Events, Exchange, Served, Writer, raw_list, with_raw_field, write_data};
@@ -18,6 +18,7 @@ const CHUNK: &str = "chat.completion.chunk";
 pub fn read(fields: &Fields, served: &Served) -> Result<Exchange, RequestError> {
     let mut settings = read_settings(fields)?;
     refuse(fields, "previous_response_id", &[])?;
+    refuse(fields, "suffix", &["\"\""])?;
     refuse(fields, "echo", &["false"])?;
     refuse(fields, "add_special_tokens", &["false"])?;
     settings.logprobs = match (fields.flag("logprobs")?, fields.count("top_logprobs", 0..=MAX_ALTERNATIVES)?) {
@@ -25,13 +26,14 @@ pub fn read(fields: &Fields, served: &Served) -> Result<Exchange, RequestError> 
         (_, None | Some(0)) => None,
         _ => return Err(fields.error("top_logprobs", "needs `logprobs` to be true")),
     };
-    let envelope = Envelope::new("chatcmpl-", fields, served, &settings)?;
+    let job = Job { samples: read_samples(fields)?, ..Job::new(Input::Chat(read_conversation(fields)?), settings) };
+    let envelope = Envelope::new("chatcmpl-", fields, served, &job)?;
     let tools = fields.objects("tools")?;
     let custom = tools.iter().filter_map(|tool| Some(tool.get("custom")?["name"].as_str()?.to_owned())).collect();
     Ok(Exchange {
-        job: Job { input: Input::Chat(read_conversation(fields)?), settings },
         stream: fields.flag("stream")?.unwrap_or(false),
-        writer: Box::new(ChatWriter { envelope, custom, calls_begun: 0 }),
+        writer: Box::new(ChatWriter { envelope, custom, calls_begun: vec![0; job.samples] }),
+        job,
     })
 }
 
@@ -108,7 +110,8 @@ struct ChatWriter {
     envelope: Envelope,
     /// The names of the tools that take free text.
     custom: HashSet<String>,
-    calls_begun: usize,
+    /// For each choice.
+    calls_begun: Vec<usize>,
 }
 
 impl ChatWriter {
@@ -130,11 +133,11 @@ impl ChatWriter {
 
     fn chunk(&mut self, reply: &Reply, delta: Value, finish: Option<&str>, out: &mut Events) {
         let choice = with_raw_field(
-            json!({"index": 0, "delta": delta, "finish_reason": finish}),
+            json!({"index": reply.choice, "delta": delta, "finish_reason": finish}),
             "logprobs",
             &self.logprobs(reply),
         );
-        write_data(self.envelope.wrap(CHUNK, Some(choice), None), out);
+        write_data(self.envelope.wrap(CHUNK, Some(choice), &[]), out);
     }
 
     fn is_custom(&self, block: &Block) -> bool {
@@ -151,16 +154,14 @@ impl ChatWriter {
     }
 
     /// The delta that begins a call.
-    fn begin_call(&mut self, block: &Block, arguments: &str) -> Option<Value> {
+    fn begin_call(&mut self, choice: usize, block: &Block, arguments: &str) -> Option<Value> {
         let mut call = self.call(block, arguments)?;
-        call["index"] = self.calls_begun.into();
-        self.calls_begun += 1;
+        call["index"] = self.calls_begun[choice].into();
+        self.calls_begun[choice] += 1;
         Some(json!({"tool_calls": [call]}))
     }
-}
 
-impl Writer for ChatWriter {
-    fn whole(&mut self, reply: &Reply) -> String {
+    fn choice(&mut self, reply: &Reply) -> String {
         let content = Some(reply.joined(&Kind::Text)).filter(|text| !text.is_empty() || !reply.has_calls());
         let mut message = json!({"role": "assistant", "content": content});
         let reasoning = reply.joined(&Kind::Reasoning);
@@ -170,9 +171,15 @@ impl Writer for ChatWriter {
         if reply.has_calls() {
             message["tool_calls"] = reply.usable_blocks().filter_map(|block| self.call(block, &block.text)).collect();
         }
-        let choice = json!({"index": 0, "message": message, "finish_reason": finish_reason(reply)});
-        let choice = with_raw_field(choice, "logprobs", &self.logprobs(reply));
-        self.envelope.wrap("chat.completion", Some(choice), Some(reply))
+        let choice = json!({"index": reply.choice, "message": message, "finish_reason": finish_reason(reply)});
+        with_raw_field(choice, "logprobs", &self.logprobs(reply))
+    }
+}
+
+impl Writer for ChatWriter {
+    fn whole(&mut self, replies: &[Reply]) -> String {
+        let choices = Vec::from_iter(replies.iter().map(|reply| self.choice(reply)));
+        self.envelope.wrap("chat.completion", choices, replies)
     }
 
     fn begin(&mut self, reply: &Reply, out: &mut Events) {
@@ -184,13 +191,16 @@ impl Writer for ChatWriter {
         let block = &reply.blocks[*index];
         let delta = match (update, &block.kind) {
             // A custom tool's text is known only once its arguments have closed.
-            (Update::Close(_), _) if self.is_custom(block) && block.usable => self.begin_call(block, &block.text),
+            (Update::Close(_), _) if self.is_custom(block) && block.usable => {
+                self.begin_call(reply.choice, block, &block.text)
+            }
             _ if self.is_custom(block) => None,
-            (Update::Open(_), _) => self.begin_call(block, ""),
+            (Update::Open(_), _) => self.begin_call(reply.choice, block, ""),
             (Update::Delta(_, text), Kind::Reasoning) => Some(json!({"reasoning_content": text})),
             (Update::Delta(_, text), Kind::Text) => Some(json!({"content": text})),
             (Update::Delta(_, text), Kind::Call { .. }) => {
-                Some(json!({"tool_calls": [{"index": self.calls_begun - 1, "function": {"arguments": text}}]}))
+                let index = self.calls_begun[reply.choice] - 1;
+                Some(json!({"tool_calls": [{"index": index, "function": {"arguments": text}}]}))
             }
             (Update::Close(_), _) => None,
         };
@@ -201,6 +211,9 @@ impl Writer for ChatWriter {
 
     fn end(&mut self, reply: &Reply, out: &mut Events) {
         self.chunk(reply, json!({}), Some(finish_reason(reply)), out);
-        self.envelope.end_stream(CHUNK, reply, out);
+    }
+
+    fn close(&mut self, replies: &[Reply], out: &mut Events) {
+        self.envelope.close_stream(CHUNK, replies, out);
     }
 }

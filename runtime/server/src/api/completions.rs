@@ -1,42 +1,66 @@
 //! OpenAI's `/v1/completions`, and the envelope that chat completions share with it.
 
 use serde_json::{Value, json};
-use sinter_chat::{Ending, Fields, Input, Job, Kind, Reply, RequestError, Score, Settings, Update, ids, token_ids};
+use sinter_chat::{
+    Ending, Fields, Infill, Input, Job, Kind, Reply, RequestError, Score, Update, Usage, ids, token_ids,
+};
 
-use super::parameters::{MAX_ALTERNATIVES, read_settings, refuse};
+use super::parameters::{MAX_ALTERNATIVES, read_samples, read_settings, refuse};
 use super::{Events, Exchange, Served, Writer, raw_list, with_raw_field, write_data};
 
 const OBJECT: &str = "text_completion";
 /// This API's own default, which its clients count on.
 const DEFAULT_MAX_TOKENS: usize = 16;
+const MAX_CHOICES: usize = 2048;
+const MAX_SUFFIX_BYTES: usize = 8 << 20;
 
 pub fn read(fields: &Fields, served: &Served) -> Result<Exchange, RequestError> {
     let mut settings = read_settings(fields)?;
     refuse(fields, "tools", &["[]"])?;
     refuse(fields, "previous_response_id", &[])?;
-    if fields.get("max_tokens").is_none() {
+    if fields.get("max_tokens").is_none() && fields.get("n_predict").is_none() {
         settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     }
     settings.logprobs = fields.count("logprobs", 0..=MAX_ALTERNATIVES)?;
     settings.echo = fields.flag("echo")?.unwrap_or(false);
-    let writer = Box::new(CompletionWriter(Envelope::new("cmpl-", fields, served, &settings)?));
-    let job = Job { input: read_prompt(fields)?, settings };
+    let mut job = Job { inputs: read_prompts(fields)?, samples: read_samples(fields)?, settings };
+    if job.inputs.len() * job.samples > MAX_CHOICES {
+        return Err(fields.error("prompt", format!("and `n` ask for over the limit of {MAX_CHOICES} choices")));
+    }
+    if let Some(suffix) = fields.text("suffix")?.filter(|suffix| !suffix.is_empty()) {
+        if suffix.len() * job.inputs.len() > MAX_SUFFIX_BYTES {
+            let problem = format!("is over the limit of {} MiB, counted once for each prompt", MAX_SUFFIX_BYTES >> 20);
+            return Err(fields.error("suffix", problem));
+        }
+        let gap = |input| match input {
+            Input::Text { text, .. } if !job.settings.echo => {
+                Ok(Input::Infill(Infill { prefix: text, suffix: suffix.into(), ..Infill::default() }))
+            }
+            _ => Err(fields.error("suffix", "needs a `prompt` of text, and no `echo`")),
+        };
+        job.inputs = job.inputs.into_iter().map(gap).collect::<Result<_, _>>()?;
+    }
+    let writer = Box::new(CompletionWriter(Envelope::new("cmpl-", fields, served, &job)?));
     Ok(Exchange { job, stream: fields.flag("stream")?.unwrap_or(false), writer })
 }
 
-pub fn read_prompt(fields: &Fields) -> Result<Input, RequestError> {
-    let mut prompt = fields.get("prompt").ok_or_else(|| fields.missing("prompt"))?;
-    match prompt.as_array().map(Vec::as_slice) {
-        Some([only @ (Value::String(_) | Value::Array(_))]) => prompt = only,
-        Some([Value::String(_) | Value::Array(_), ..]) => {
-            return Err(fields.error("prompt", "holds several prompts; send each in a request of its own"));
-        }
-        _ => {}
+/// At least one prompt.
+pub fn read_prompts(fields: &Fields) -> Result<Vec<Input>, RequestError> {
+    let given = fields.get("prompt").ok_or_else(|| fields.missing("prompt"))?;
+    let prompts = match given.as_array().map(Vec::as_slice) {
+        Some(several @ [Value::String(_) | Value::Array(_), ..]) => several,
+        _ => std::slice::from_ref(given),
+    };
+    if prompts.len() > MAX_CHOICES {
+        return Err(fields.error("prompt", format!("holds over the limit of {MAX_CHOICES} prompts")));
     }
     let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(true);
-    let text = prompt.as_str().map(|text| Input::Text { text: text.into(), add_special_tokens });
-    (text.or_else(|| token_ids(prompt).map(Input::Tokens)))
-        .ok_or_else(|| fields.error("prompt", "must be a string or a list of token ids"))
+    let read = |prompt: &Value| {
+        let text = prompt.as_str().map(|text| Input::Text { text: text.into(), add_special_tokens });
+        text.or_else(|| token_ids(prompt).map(Input::Tokens))
+    };
+    let inputs: Option<_> = prompts.iter().map(read).collect();
+    inputs.ok_or_else(|| fields.error("prompt", "must be a string or a list of token ids, or a list of those"))
 }
 
 pub fn finish_reason(reply: &Reply) -> &'static str {
@@ -57,44 +81,51 @@ pub struct Envelope {
     id: String,
     created: u64,
     stream_usage: bool,
-    /// `None` if the request wants no scores.
-    scores_sent: Option<usize>,
+    samples: usize,
+    /// For each choice. Empty if the request wants no scores.
+    scores_sent: Vec<usize>,
 }
 
 impl Envelope {
-    pub fn new(id_prefix: &str, fields: &Fields, served: &Served, settings: &Settings) -> Result<Self, RequestError> {
+    pub fn new(id_prefix: &str, fields: &Fields, served: &Served, job: &Job) -> Result<Self, RequestError> {
         let stream_usage = fields.object("stream_options")?.map(|options| options.flag("include_usage")).transpose()?;
         Ok(Envelope {
             served: served.clone(),
             id: ids::unique(id_prefix),
             created: ids::unix_seconds(),
             stream_usage: stream_usage == Some(Some(true)),
-            scores_sent: settings.logprobs.map(|_| 0),
+            samples: job.samples,
+            scores_sent: vec![0; job.settings.logprobs.map_or(0, |_| job.inputs.len() * job.samples)],
         })
     }
 
     pub fn unsent_scores<'a>(&mut self, reply: &'a Reply) -> Option<&'a [Score]> {
-        Some(&reply.scores[std::mem::replace(self.scores_sent.as_mut()?, reply.scores.len())..])
+        Some(&reply.scores[std::mem::replace(self.scores_sent.get_mut(reply.choice)?, reply.scores.len())..])
     }
 
-    /// `choice` is JSON text. The usage is that of `counted`.
-    pub fn wrap(&self, object: &str, choice: Option<String>, counted: Option<&Reply>) -> String {
+    /// Each choice is JSON text. The usage is that of `counted`, where a prompt counts once for all its samples.
+    pub fn wrap(&self, object: &str, choices: impl IntoIterator<Item = String>, counted: &[Reply]) -> String {
         let mut wrapped = json!({"id": self.id, "object": object, "created": self.created, "model": self.served.name});
-        if let Some(Reply { usage, .. }) = counted {
+        if !counted.is_empty() {
+            let sum = |step, count: fn(&Usage) -> usize| {
+                counted.iter().step_by(step).map(|reply| count(&reply.usage)).sum::<usize>()
+            };
+            let prompt = sum(self.samples, |usage| usage.prompt_tokens);
+            let completion = sum(1, |usage| usage.completion_tokens);
             wrapped["usage"] = json!({
-                "prompt_tokens": usage.prompt_tokens,
-                "completion_tokens": usage.completion_tokens,
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-                "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-                "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "prompt_tokens": prompt,
+                "completion_tokens": completion,
+                "total_tokens": prompt + completion,
+                "prompt_tokens_details": {"cached_tokens": sum(self.samples, |usage| usage.cached_tokens)},
+                "completion_tokens_details": {"reasoning_tokens": sum(1, |usage| usage.reasoning_tokens)},
             });
         }
-        with_raw_field(wrapped, "choices", &raw_list(choice))
+        with_raw_field(wrapped, "choices", &raw_list(choices))
     }
 
-    pub fn end_stream(&self, object: &str, reply: &Reply, out: &mut Events) {
+    pub fn close_stream(&self, object: &str, replies: &[Reply], out: &mut Events) {
         if self.stream_usage {
-            write_data(self.wrap(object, None, Some(reply)), out);
+            write_data(self.wrap(object, None, replies), out);
         }
         write_data("[DONE]", out);
     }
@@ -131,7 +162,7 @@ impl CompletionWriter {
             with_raw_field(columns, "top_logprobs", &raw_list(scores.iter().map(|score| self.alternatives(score))))
         });
         with_raw_field(
-            json!({"index": 0, "text": text, "finish_reason": finish}),
+            json!({"index": reply.choice, "text": text, "finish_reason": finish}),
             "logprobs",
             logprobs.as_deref().unwrap_or("null"),
         )
@@ -139,21 +170,25 @@ impl CompletionWriter {
 }
 
 impl Writer for CompletionWriter {
-    fn whole(&mut self, reply: &Reply) -> String {
-        let choice = self.choice(reply, &reply.joined(&Kind::Text), Some(finish_reason(reply)));
-        self.0.wrap(OBJECT, Some(choice), Some(reply))
+    fn whole(&mut self, replies: &[Reply]) -> String {
+        let choice = |reply: &Reply| self.choice(reply, &reply.joined(&Kind::Text), Some(finish_reason(reply)));
+        let choices = Vec::from_iter(replies.iter().map(choice));
+        self.0.wrap(OBJECT, choices, replies)
     }
 
     fn update(&mut self, reply: &Reply, update: &Update, out: &mut Events) {
         if let Update::Delta(_, text) = update {
             let choice = self.choice(reply, text, None);
-            write_data(self.0.wrap(OBJECT, Some(choice), None), out);
+            write_data(self.0.wrap(OBJECT, Some(choice), &[]), out);
         }
     }
 
     fn end(&mut self, reply: &Reply, out: &mut Events) {
         let choice = self.choice(reply, "", Some(finish_reason(reply)));
-        write_data(self.0.wrap(OBJECT, Some(choice), None), out);
-        self.0.end_stream(OBJECT, reply, out);
+        write_data(self.0.wrap(OBJECT, Some(choice), &[]), out);
+    }
+
+    fn close(&mut self, replies: &[Reply], out: &mut Events) {
+        self.0.close_stream(OBJECT, replies, out);
     }
 }

@@ -2,6 +2,8 @@
 
 pub mod chat_completions;
 pub mod completions;
+mod constraints;
+pub mod infill;
 pub mod messages;
 mod parameters;
 mod parts;
@@ -31,15 +33,19 @@ pub struct Exchange {
 
 pub type Events = Vec<Event>;
 
-/// All but `whole` append server-sent events to `out`.
+/// All but `whole` append server-sent events to `out`. The events of a request's choices are interleaved.
 pub trait Writer: Send {
-    fn whole(&mut self, reply: &Reply) -> String;
+    /// `replies` has every choice, in order.
+    fn whole(&mut self, replies: &[Reply]) -> String;
 
     fn begin(&mut self, _reply: &Reply, _out: &mut Events) {}
 
     fn update(&mut self, reply: &Reply, update: &Update, out: &mut Events);
 
     fn end(&mut self, reply: &Reply, out: &mut Events);
+
+    /// Follows the end of the last choice.
+    fn close(&mut self, _replies: &[Reply], _out: &mut Events) {}
 
     fn fail(&mut self, error: &RequestError, out: &mut Events) {
         write_data(openai_error(error), out);

@@ -1,21 +1,19 @@
 //! The parameters that the APIs share. One that would change the output is honoured or refused, never dropped.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use sinter_chat::{Conversation, Effort, Fields, RequestError, Settings, read_sampling, token_ids};
 
-use super::tools::read_schema;
+use super::constraints::read_format;
 
 pub const MAX_ALTERNATIVES: usize = 20;
+const MAX_SAMPLES: usize = 128;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 256;
 
 /// Parameters of these APIs and of other servers that are not implemented, each with the JSON that switches it off.
 const REFUSED: &[(&str, &[&str])] = &[
-    ("n", &["1"]),
-    ("best_of", &["1"]),
     ("use_beam_search", &["false"]),
     ("length_penalty", &["1"]),
-    ("suffix", &["\"\""]),
     ("functions", &["[]"]),
     ("function_call", &[]),
     ("audio", &[]),
@@ -28,15 +26,9 @@ const REFUSED: &[(&str, &[&str])] = &[
     ("truncate_prompt_tokens", &[]),
     ("prompt_embeds", &[]),
     ("prompt_logprobs", &[]),
-    ("structured_outputs", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
-    ("guided_choice", &[]),
-    ("guided_grammar", &[]),
-    ("grammar", &["\"\""]),
-    ("json_schema", &[]),
-    ("regex", &[]),
-    ("ebnf", &[]),
+    ("guided_whitespace_pattern", &[]),
+    ("structural_tag", &[]),
+    ("grammar_lazy", &["false"]),
     ("allowed_token_ids", &[]),
     ("bad_words", &["[]"]),
     ("min_tokens", &["0"]),
@@ -64,6 +56,17 @@ pub fn refuse(fields: &Fields, key: &str, harmless: &[&str]) -> Result<(), Reque
     }
 }
 
+/// For the APIs that answer one conversation once.
+pub fn refuse_choices(fields: &Fields) -> Result<(), RequestError> {
+    [("n", "1"), ("best_of", "1"), ("suffix", "\"\"")].iter().try_for_each(|(key, off)| refuse(fields, key, &[off]))
+}
+
+/// How many choices each prompt gets.
+pub fn read_samples(fields: &Fields) -> Result<usize, RequestError> {
+    let samples = fields.count("n", 1..=MAX_SAMPLES)?.or(fields.count("n_cmpl", 1..=MAX_SAMPLES)?).unwrap_or(1);
+    refuse(fields, "best_of", &[&samples.to_string()]).map(|()| samples)
+}
+
 /// All but `logprobs` and `echo`, whose meaning depends on the API.
 pub fn read_settings(fields: &Fields) -> Result<Settings, RequestError> {
     REFUSED.iter().try_for_each(|(key, harmless)| refuse(fields, key, harmless))?;
@@ -73,7 +76,10 @@ pub fn read_settings(fields: &Fields) -> Result<Settings, RequestError> {
     let seed = |value: &Value| value.as_u64().or(value.as_i64().map(i64::cast_unsigned));
     let stop_tokens = |value| token_ids(value).filter(|ids| ids.len() <= MAX_STOPS);
     Ok(Settings {
-        max_tokens: limit("max_completion_tokens")?.or(limit("max_output_tokens")?).or(limit("max_tokens")?),
+        max_tokens: limit("max_completion_tokens")?
+            .or(limit("max_output_tokens")?)
+            .or(limit("max_tokens")?)
+            .or(limit("n_predict")?),
         sampling: read_sampling(fields)?,
         seed: fields.read("seed", "a whole number", seed)?.filter(|_| !is_none("seed")),
         logit_bias: read_logit_bias(fields)?,
@@ -88,27 +94,6 @@ pub fn read_settings(fields: &Fields) -> Result<Settings, RequestError> {
         ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
         ..Settings::default()
     })
-}
-
-/// A JSON Schema for the content. Every API's spelling is read.
-fn read_format(fields: &Fields) -> Result<Option<Value>, RequestError> {
-    let within =
-        |key| Ok::<_, RequestError>(fields.object(key)?.map(|parent| parent.object("format")).transpose()?.flatten());
-    let spellings =
-        [fields.object("response_format")?, within("text")?, within("output_config")?, fields.object("output_format")?];
-    spellings.into_iter().flatten().next().map_or(Ok(None), read_schema_of_format)
-}
-
-pub fn read_schema_of_format(format: Fields) -> Result<Option<Value>, RequestError> {
-    match format.required_text("type")? {
-        "text" => Ok(None),
-        "json_object" => Ok(Some(read_schema(&format, "schema")?.map_or(json!({"type": "object"}), Value::clone))),
-        "json_schema" => {
-            let holder = format.object("json_schema")?.unwrap_or(format);
-            Ok(Some(read_schema(&holder, "schema")?.ok_or_else(|| holder.missing("schema"))?.clone()))
-        }
-        other => Err(format.unexpected("type", other, "text, json_object or json_schema")),
-    }
 }
 
 fn read_logit_bias(fields: &Fields) -> Result<Vec<(u32, f32)>, RequestError> {

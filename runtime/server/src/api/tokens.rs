@@ -7,11 +7,14 @@ use super::{chat_completions, completions, messages};
 
 /// Takes a completion's `prompt` or a chat completion's `messages`.
 pub fn tokenize(fields: &Fields, model: &TextModel) -> Result<Value, RequestError> {
-    let input = match fields.get("messages") {
-        Some(_) => Input::Chat(chat_completions::read_conversation(fields)?),
-        None => completions::read_prompt(fields)?,
+    let inputs = match fields.get("messages") {
+        Some(_) => vec![Input::Chat(chat_completions::read_conversation(fields)?)],
+        None => completions::read_prompts(fields)?,
     };
-    let tokens = model.tokenize(&input)?;
+    let [input] = &inputs[..] else {
+        return Err(fields.error("prompt", "holds several prompts; send each in a request of its own"));
+    };
+    let tokens = model.tokenize(input)?;
     Ok(json!({"count": tokens.len(), "tokens": tokens}))
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use sinter_chat::{Conversation, Fields, Message, RequestError, Role, ToolChoice, quoted};
 
 const MAX_TOOLS: usize = 1024;
-const MAX_SCHEMA_BYTES: usize = 256 << 10;
+pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
 const MAX_NAME_BYTES: usize = 256;
 
 /// The one parameter that carries a custom tool's free text.

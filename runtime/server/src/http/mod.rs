@@ -2,6 +2,7 @@
 
 mod access;
 mod body;
+mod choices;
 mod connections;
 mod exchange;
 mod heap;
@@ -51,6 +52,8 @@ pub struct ServerOptions {
     pub max_output_tokens: usize,
     /// The limit on reasoning for requests that set none.
     pub thinking_budget: Option<usize>,
+    /// Whether the log gets each request's parameters and rendered prompt.
+    pub log_requests: bool,
     /// The limit on one request's body. All bodies together may take twice as much.
     pub max_body_bytes: usize,
     /// The longest silence in a stream.
@@ -72,6 +75,7 @@ impl Default for ServerOptions {
             cors_origins: Vec::new(),
             max_output_tokens: 32_768,
             thinking_budget: None,
+            log_requests: false,
             max_body_bytes: 256 << 20,
             keep_alive: Duration::from_secs(5),
             header_timeout: Duration::from_secs(60),

@@ -42,6 +42,7 @@ fn route(path: &str) -> Option<Route> {
         "/v1/messages/count_tokens" => Route::Tokens(tokens::count_message_tokens),
         "/v1/chat/completions" => Route::Generate("chat", api::chat_completions::read),
         "/v1/completions" => Route::Generate("completions", api::completions::read),
+        "/infill" => Route::Generate("infill", api::infill::read),
         "/v1/messages" => Route::Generate("messages", api::messages::read),
         "/v1/responses" => Route::Generate("responses", api::responses::read),
         _ if path.starts_with("/v1/models/") => Route::Model,

@@ -148,7 +148,8 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let live = Live::start();
     let message = |message| json!({"messages": [message]});
     for (extra, cause) in [
-        (json!({"n": 2}), "`n` is not supported"),
+        (json!({"n": 0}), "`n` must be"),
+        (json!({"n": 2, "best_of": 3}), "`best_of` is not supported"),
         (json!({"tools": [{"function": {"name": "f", "strict": 1}}]}), "`tools[0].function.strict`"),
         (json!({"tools": [{"function": {"name": "a>b"}}]}), "`tools[0].function.name`"),
         (json!({"tools": [{"function": {"name": "f", "parameters": {"title": "x".repeat(300_000)}}}]}), "256 KiB"),

@@ -82,7 +82,10 @@ fn bad_prompts_are_refused() {
         (json!(""), "empty"),
         (json!([1, -1]), "list of token ids"),
         (json!([VOCABULARY]), "token 384"),
-        (json!(["a", "b"]), "several prompts"),
+        (json!(["a", 7]), "list of token ids"),
+        (json!(["a", ""]), "`prompt[1]`: the prompt is empty"),
+        (json!([[1], [VOCABULARY]]), "`prompt[1]`: the prompt has token 384"),
+        (json!(vec!["a"; 2049]), "2048 prompts"),
     ] {
         live.client.post(PATH, &json!({"prompt": prompt})).assert_error(400, cause);
     }

@@ -149,3 +149,46 @@ fn what_cannot_be_enforced_is_refused_by_name() {
         live.client.post(CHAT, &request).assert_error(400, cause);
     }
 }
+
+#[test]
+fn every_name_of_a_text_constraint_holds_the_content_to_its_last_space() {
+    let (live, text) = (Live::start(), "\n yes\n");
+    let (grammar, quoted) = (r#"root ::= "\n yes" [\n]"#, json!({"const": 7}));
+    for (extra, expected) in [
+        (json!({"guided_regex": r"^\n ye[s]\n$"}), text),
+        (json!({"regex": r"\n yes\n"}), text),
+        (json!({"guided_choice": [text]}), text),
+        (json!({"guided_grammar": grammar}), text),
+        (json!({"grammar": grammar, "response_format": {"type": "text"}}), text),
+        (json!({"ebnf": grammar, "thinking_token_budget": 1}), text),
+        (json!({"structured_outputs": {"choice": [text], "json": null, "disable_fallback": false}}), text),
+        (json!({"structured_outputs": {"regex": r"\n yes\n"}, "enable_thinking": false}), text),
+        (json!({"structured_outputs": {"grammar": grammar}}), text),
+        (json!({"structured_outputs": {"json": quoted}}), "7"),
+        (json!({"guided_json": quoted.to_string()}), "7"),
+        (json!({"json_schema": quoted, "grammar": ""}), "7"),
+    ] {
+        let reply = live.whole(CHAT, &chat(extra.clone()), THOUGHT);
+        assert_eq!(reply["choices"][0]["message"]["content"], expected, "{extra}");
+    }
+    let reply = live.whole("/v1/completions", &json!({"prompt": "a", "guided_choice": ["x", "xy"]}), "\nxyz");
+    assert!(["x", "xy"].contains(&reply["choices"][0]["text"].as_str().unwrap()), "{reply}");
+}
+
+#[test]
+fn a_text_constraint_that_cannot_hold_is_refused() {
+    let live = Live::start();
+    for (extra, cause) in [
+        (json!({"guided_regex": r"(a)\1"}), "regex cannot be enforced"),
+        (json!({"guided_regex": r"[^\s\S]"}), "no text matches"),
+        (json!({"guided_choice": []}), "one or more strings"),
+        (json!({"guided_json": "{"}), "`guided_json` must be a JSON Schema"),
+        (json!({"grammar": "start: WORD"}), "grammar cannot be enforced: line 1"),
+        (json!({"grammar": "#".repeat(300_000)}), "256 KiB"),
+        (json!({"guided_regex": "a", "response_format": {"type": "json_object"}}), "together with `response_format`"),
+        (json!({"structured_outputs": {"json_object": true, "whitespace_pattern": " "}}), "whitespace_pattern"),
+        (json!({"guided_regex": "a", "tools": [tool("read", read_schema(), false)]}), "`tools` cannot be called"),
+    ] {
+        live.client.post(CHAT, &chat(extra)).assert_error(400, cause);
+    }
+}

@@ -1,10 +1,12 @@
 //! The server's tests. Those over HTTP talk to a live server on loopback, whose executor follows a script.
 
 mod chat_completions;
+mod choices;
 mod completions;
 mod constraints;
 mod harness;
 mod images;
+mod infill;
 mod messages;
 mod operation;
 mod parts;

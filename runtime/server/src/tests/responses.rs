@@ -95,3 +95,29 @@ fn overflow_is_an_event_and_other_faults_are_statuses() {
         live.client.post(PATH, &request(extra)).assert_error(400, cause);
     }
 }
+
+#[test]
+fn a_chain_of_stored_responses_gives_the_prompt_of_the_whole_conversation() {
+    let (live, stored) = (Live::start(), |extra| merged(&request(json!({"store": true})), extra));
+    let events = live.streamed(PATH, &stored(json!({"instructions": "Old."})), TWO_CALLS);
+    let first = &events.last().unwrap()["response"];
+    let result =
+        |at: usize| json!({"type": "function_call_output", "call_id": first["output"][at]["call_id"], "output": "r"});
+    let results = json!([result(2), result(3)]);
+    let second = live.whole(PATH, &stored(json!({"previous_response_id": first["id"], "input": results})), "</think>B");
+    live.whole(PATH, &stored(json!({"previous_response_id": second["id"], "input": "More"})), "</think>");
+    let chained = live.prompt();
+    let user = |text| json!([{"role": "user", "content": text}]);
+    let parts = [&user("Hi"), &first["output"], &results, &second["output"], &user("More")];
+    let whole = Vec::from_iter(parts.into_iter().flat_map(|items| items.as_array().unwrap()));
+    live.whole(PATH, &request(json!({"input": whole})), "</think>");
+    assert_eq!(chained, live.prompt());
+}
+
+#[test]
+fn stored_items_count_against_the_limit_on_json_values() {
+    let live = Live::start();
+    let padded = json!({"input": [{"role": "user", "content": "Hi", "extra": vec![0; 200_000]}]});
+    let reference = json!({"type": "item_reference", "id": live.whole(PATH, &padded, "</think>")["id"]});
+    live.client.post(PATH, &json!({"input": vec![reference; 11]})).assert_error(400, "stored JSON values");
+}

@@ -13,16 +13,6 @@ fn asking(extra: Value) -> Value {
     merged(&json!({"messages": [{"role": "user", "content": "Hi"}], "temperature": 0}), extra)
 }
 
-fn calls_of(message: &Value) -> Vec<(String, String)> {
-    let text = |call: &Value, key| call["function"][key].as_str().unwrap().to_owned();
-    message["tool_calls"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .map(|call| (text(call, "name"), text(call, "arguments")))
-        .collect()
-}
-
 #[test]
 fn shared_cases_come_out_of_a_live_server() {
     let Some(folder) = shared_chat() else { return };
@@ -39,7 +29,10 @@ fn shared_cases_come_out_of_a_live_server() {
             assert_eq!(choice["message"][key], expected[key], "{}", case["name"]);
             assert_eq!(joined(&chunks, &format!("/choices/0/delta/{key}")), expected[key].as_str().unwrap_or(""));
         }
-        assert_eq!(calls_of(&choice["message"]), calls_of(expected), "{}", case["name"]);
+        let [found, wanted] = [&choice["message"], expected].map(|message| {
+            Vec::from_iter(message["tool_calls"].as_array().into_iter().flatten().map(|call| &call["function"]))
+        });
+        assert_eq!(found, wanted, "{}", case["name"]);
         assert_eq!(choice["finish_reason"], expected["finish_reason"], "{}", case["name"]);
         assert_eq!(joined(&chunks, "/choices/0/finish_reason"), expected["finish_reason"]);
     }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use sinter_chat::{Call, Conversation, Effort, Fields, Input, Job, Message, RequestError, Role};
 use writer::MessageWriter;
 
-use super::parameters::{read_reasoning, read_settings};
+use super::parameters::{read_reasoning, read_settings, refuse_choices};
 use super::parts::{add_part, read_content};
 use super::tools::{Toolbox, check_tool, function_tool};
 use super::{Exchange, Served};
@@ -20,8 +20,10 @@ static CLIENT_TOOLS: LazyLock<Value> =
     LazyLock::new(|| serde_json::from_str(include_str!("client_tools.json")).unwrap_or_default());
 
 pub fn read(fields: &Fields, served: &Served) -> Result<Exchange, RequestError> {
+    refuse_choices(fields)?;
+    let settings = read_settings(fields)?;
     Ok(Exchange {
-        job: Job { settings: read_settings(fields)?, input: Input::Chat(read_conversation(fields)?) },
+        job: Job::new(Input::Chat(read_conversation(fields)?), settings),
         stream: fields.flag("stream")?.unwrap_or(false),
         writer: Box::new(MessageWriter::new(&served.name)),
     })

@@ -61,7 +61,8 @@ fn tool_use(block: &Block, name: &str) -> Value {
 }
 
 impl Writer for MessageWriter {
-    fn whole(&mut self, reply: &Reply) -> String {
+    fn whole(&mut self, replies: &[Reply]) -> String {
+        let reply = &replies[0];
         let blocks = raw_list(reply.usable_blocks().map(whole_block));
         with_raw_field(self.without_content(reply, stop(reply)), "content", &blocks)
     }

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use serde_json::{Value, json};
-use sinter_chat::{Call, Conversation, Effort, Fields, Message, RequestError, Role, quoted};
+use serde_json::json;
+use sinter_chat::{Call, Conversation, Effort, Fields, Message, OutputFormat, RequestError, Role, quoted};
 
 use super::{Origin, Shape};
-use crate::api::parameters::read_schema_of_format;
+use crate::api::constraints::read_response_format;
 use crate::api::parts::{add_described, add_part, read_content, readable_fields};
 use crate::api::tools::{CUSTOM_INPUT, Toolbox, check_tool, custom_tool, flat_name, function_tool};
 
@@ -14,8 +14,8 @@ const TOOL_SEARCH: &str = "tool_search";
 
 pub struct Reader {
     pub conversation: Conversation,
-    /// The JSON Schema of the content, which an item can change.
-    pub format: Option<Value>,
+    /// An item can change what the content must be.
+    pub format: Option<OutputFormat>,
     pub toolbox: Toolbox,
     pub origins: HashMap<String, Origin>,
 }
@@ -132,7 +132,7 @@ impl Reader {
             self.conversation.effort = Some(Effort::named(word, &reasoning.path("effort"))?);
         }
         if let Some(text) = item.object("text")? {
-            self.format = read_schema_of_format(text.required_object("format")?)?;
+            self.format = read_response_format(text.required_object("format")?)?;
         }
         let Some(tools) = item.object("tools")? else { return Ok(()) };
         if tools.get("replace").is_some() {

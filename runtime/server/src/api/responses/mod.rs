@@ -9,11 +9,11 @@ use std::collections::HashMap;
 
 use items::Reader;
 use serde_json::{Value, json};
-use sinter_chat::{Fields, Input, Job, Message, RequestError, Role, Settings};
+use sinter_chat::{Fields, Input, Job, MAX_JSON_VALUES, Message, RequestError, Role, Settings, count_values};
 pub use store::Store;
 use writer::ResponseWriter;
 
-use super::parameters::{read_reasoning, read_settings, refuse};
+use super::parameters::{read_reasoning, read_settings, refuse, refuse_choices};
 use super::tools::Toolbox;
 use super::{Exchange, Served};
 
@@ -34,6 +34,7 @@ enum Shape {
 
 pub fn read(fields: &Fields, served: &Served) -> Result<Exchange, RequestError> {
     let settings = read_settings(fields)?;
+    refuse_choices(fields)?;
     refuse(fields, "prompt", &[])?;
     refuse(fields, "top_logprobs", &["0"])?;
     let (conversation, format) = (read_reasoning(fields)?, settings.format.clone());
@@ -63,7 +64,7 @@ pub fn read(fields: &Fields, served: &Served) -> Result<Exchange, RequestError> 
     let input =
         (fields.flag("store")? != Some(false)).then(|| items.iter().map(|(_, item)| item.to_string().into()).collect());
     Ok(Exchange {
-        job: Job { input: Input::Chat(conversation), settings: Settings { format, ..settings } },
+        job: Job::new(Input::Chat(conversation), Settings { format, ..settings }),
         stream: fields.flag("stream")?.unwrap_or(false),
         writer: Box::new(ResponseWriter::new(fields, served, origins, input)),
     })
@@ -71,12 +72,16 @@ pub fn read(fields: &Fields, served: &Served) -> Result<Exchange, RequestError> 
 
 /// The items of the previous response and of the request, each with the path that an error gives it.
 fn gather_items<'a>(fields: &Fields<'a>, store: &Store) -> Result<Vec<(String, Cow<'a, Value>)>, RequestError> {
-    let mut recalled_bytes = 0;
+    let (mut recalled_bytes, mut recalled_values) = (0, 0);
     let mut recall = |id: &str| {
         let Some(stored) = store.get(id) else { return Ok(None) };
         recalled_bytes += store::size(&stored);
         if recalled_bytes > store::MAX_BYTES {
             return Err(fields.error("input", format!("refers to over {} MiB of stored items", store::MAX_BYTES >> 20)));
+        }
+        recalled_values += stored.iter().map(|text| count_values(text.as_bytes())).sum::<Result<usize, _>>()?;
+        if recalled_values > MAX_JSON_VALUES {
+            return Err(fields.error("input", format!("refers to over {MAX_JSON_VALUES} stored JSON values")));
         }
         Ok(Some(Vec::from_iter(stored.iter().map(|text| Cow::Owned(serde_json::from_str(text).unwrap_or_default())))))
     };

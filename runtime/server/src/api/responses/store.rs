@@ -49,3 +49,19 @@ impl Store {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_recently_used_entries_leave_when_the_store_is_full() {
+        let (store, megabyte) = (Store::default(), Arc::<str>::from("x".repeat(1 << 20)));
+        let third = vec![megabyte.clone(); (MAX_BYTES >> 20) / 3];
+        ["a", "b", "c"].iter().for_each(|id| store.put(id, third.clone()));
+        store.get("a").unwrap();
+        store.put("d", third);
+        store.put("huge", vec![megabyte; (MAX_BYTES >> 20) / 2]);
+        assert_eq!(["a", "b", "c", "d", "huge"].map(|id| store.get(id).is_some()), [true, false, true, true, false]);
+    }
+}

@@ -168,8 +168,8 @@ fn part(kind: &Kind, text: &str) -> Value {
 }
 
 impl Writer for ResponseWriter {
-    fn whole(&mut self, reply: &Reply) -> String {
-        self.response(reply).to_string()
+    fn whole(&mut self, replies: &[Reply]) -> String {
+        self.response(&replies[0]).to_string()
     }
 
     fn begin(&mut self, _reply: &Reply, out: &mut Events) {
