@@ -129,7 +129,10 @@ fn single_decoder(writer: &mut Writer, layout: &Layout) -> Decoder {
         let col = format!("2 * pair + {odd}");
         let mut values = plane_values(writer, layout, &Vec::from_iter(0..layout.planes.len()), &col);
         if layout.code_order.is_some() {
-            let flip = if layout.planes[0].elem == Elem::Int8 { " ^ 0x80" } else { "" };
+            let flip = match layout.planes[0].elem.code_bias() {
+                0 => String::new(),
+                bias => format!(" ^ {bias:#X}"),
+            };
             let code = format!("code_at<BITS>(words, number, {odd}){flip}");
             values[0] = value(writer, &layout.planes[0], &code, &col);
         }
@@ -166,10 +169,10 @@ fn code_pair(writer: &mut Writer, layout: &Layout) -> Option<CodePair> {
         (.., Elem::Float { exp: exp @ 1..=7, man }) if elem.bits() <= 8 => {
             floats(format!("minifloat_pair<{exp}, {man}>(words, number)"), 128 - (1 << (exp - 1)))
         }
-        (.., Elem::UInt { bits: ..=8 } | Elem::Int8) => CodePair {
+        _ if elem.encoding().exponent_bits == 0 && elem.bits() <= 8 => CodePair {
             place: "integer_place<BITS>(number)".into(),
             integer_bits: Some(elem.bits()),
-            ..bytes("integer_pair<BITS>(words, number)".into(), if *elem == Elem::Int8 { 128.0 } else { 0.0 })
+            ..bytes("integer_pair<BITS>(words, number)".into(), elem.code_bias() as f32)
         },
         _ => return None,
     })

@@ -1,7 +1,7 @@
 //! Sinter's typed graph IR, its RON syntax and its reference interpreter.
 //!
 //! RON files and a `config.json` go into a `Library`, and a `Graph` comes out. With `Weights`, an `Interpreter` runs
-//! it. Read `graph.rs` first, then `docs/ron.md` and `elaborate/`.
+//! it. Read `graph/mod.rs` first, then `docs/ron.md` and `elaborate/`.
 //!
 //! Internal to Sinter's commands: any item may change in any release.
 #![doc(hidden)]

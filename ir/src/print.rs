@@ -57,10 +57,7 @@ fn describe(graph: &Graph, op: &Op) -> String {
         Op::Gather { table, .. } => format!("Gather({})", matrix(*table)),
         Op::TopK { .. } => "TopK".to_owned(),
         Op::Past { stride, fill, .. } => format!("Past(stride {stride}, fill {fill})"),
-        Op::SelectBlocks { block_tokens, score, .. } => format!("SelectBlocks({block_tokens} tokens, {score:?})"),
-        Op::WholeAttention { scale, .. } => format!("WholeAttention(scale {scale})"),
-        Op::Attention { scale, .. } => format!("Attention(scale {scale})"),
-        Op::DeltaRule { tiled, .. } => if *tiled { "DeltaRule(tiled)" } else { "DeltaRule" }.to_owned(),
+        Op::Sequence(op) => op.describe(),
     }
 }
 

@@ -167,6 +167,9 @@ pub(crate) struct Block<'a> {
     pub nodes: Entries<'a, Step<'a>>,
 }
 
+/// Defines `Step`. It is given each sequence op's required fields, and after the semicolon its optional ones.
+macro_rules! define_step { ($($op:ident($($field:ident),*; $($optional:ident),*),)*) => {
+
 /// One entry of `nodes` or `main`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, bound(deserialize = "'de: 'a"))]
@@ -223,34 +226,6 @@ pub(crate) enum Step<'a> {
         stride: Option<Text<'a>>,
         fill: Option<Text<'a>>,
     },
-    SelectBlocks {
-        query: Text<'a>,
-        key: Text<'a>,
-        block_tokens: Text<'a>,
-        count: Text<'a>,
-        score: Text<'a>,
-    },
-    Attention {
-        query: Text<'a>,
-        key: Text<'a>,
-        value: Text<'a>,
-        scale: Text<'a>,
-        blocks: Option<Text<'a>>,
-    },
-    WholeAttention {
-        query: Text<'a>,
-        key: Text<'a>,
-        value: Text<'a>,
-        scale: Text<'a>,
-    },
-    DeltaRule {
-        query: Text<'a>,
-        key: Text<'a>,
-        value: Text<'a>,
-        beta: Text<'a>,
-        log_decay: Text<'a>,
-        tiled: Option<Text<'a>>,
-    },
     Call {
         block: Text<'a>,
         at: Option<Text<'a>>,
@@ -271,6 +246,7 @@ pub(crate) enum Step<'a> {
         on: Text<'a>,
         cases: Entries<'a, Step<'a>>,
     },
+    $($op { $($field: Text<'a>,)* $($optional: Option<Text<'a>>,)* },)*
 }
 
 impl<'a> Step<'a> {
@@ -288,18 +264,20 @@ impl<'a> Step<'a> {
             Step::Split { x, ref into } => with(into, &[Some(x)]),
             Step::TopK { x, k } => vec![x, k],
             Step::Past { x, taps, stride, fill } => with(&[x, taps], &[stride, fill]),
-            Step::SelectBlocks { query, key, block_tokens, count, score } => {
-                vec![query, key, block_tokens, count, score]
-            }
-            Step::Attention { query, key, value, scale, blocks } => with(&[query, key, value, scale], &[blocks]),
-            Step::WholeAttention { query, key, value, scale } => vec![query, key, value, scale],
-            Step::DeltaRule { query, key, value, beta, log_decay, tiled } => {
-                with(&[query, key, value, beta, log_decay], &[tiled])
-            }
+            $(Step::$op { $($field,)* $($optional,)* } => with(&[$($field),*], &[$($optional),*]),)*
             Step::Call { ref args, .. } => args.clone(),
             Step::Repeat { times, carry, .. } => vec![times, carry],
             Step::If { condition, .. } => vec![condition],
             Step::Match { on, .. } => vec![on],
         }
     }
+}
+
+}}
+
+define_step! {
+    Attention(query, key, value, scale; blocks),
+    DeltaRule(query, key, value, beta, log_decay; tiled),
+    SelectBlocks(query, key, block_tokens, count, score;),
+    WholeAttention(query, key, value, scale;),
 }

@@ -1,25 +1,13 @@
-//! The typing rules of the ops, and the limits on a graph's sizes.
+//! Checks a graph. The typing rules of primitives and of ops on weights are here; a sequence op has its own.
 
-use crate::{Binary, DType, Data, Diagnostic, Formula, Graph, Matrix, MatrixId, Node, Op, Reduction, Unary, ValueId};
+use crate::graph::typing::{MAX_ELEMENTS, MAX_WINDOW_TOKENS, Type, require};
+pub(crate) use crate::graph::typing::{count_elements, type_of};
+use crate::{Binary, DType, Data, Diagnostic, Graph, Matrix, MatrixId, Node, Op, Reduction, Unary, ValueId};
 use crate::{DRAFT_ENTRY, HIDDEN};
 
 pub(crate) const MAX_NODES: usize = 1 << 18;
-const MAX_ELEMENTS: usize = 1 << 24;
-const MAX_RANK: usize = 6;
 const MAX_EXPERTS: usize = 1 << 16;
 const MAX_MATRIX_ROWS: usize = u32::MAX as usize;
-/// How far back a `Past` may look, and the longest block of a `SelectBlocks`.
-const MAX_WINDOW_TOKENS: usize = 4096;
-
-type Type = (DType, Vec<usize>);
-
-macro_rules! require {
-    ($condition:expr, $($message:tt)+) => {
-        if !$condition {
-            return Err(format!($($message)+));
-        }
-    };
-}
 
 /// Checks that every node refers only to earlier ones, has the type that its op gives, and contributes to a result.
 pub fn verify(graph: &Graph) -> Result<(), Diagnostic> {
@@ -71,30 +59,16 @@ pub(crate) fn check_draft_entry(main: &Graph) -> Result<(), String> {
     );
     let logits = |graph: &Graph| type_of(graph.node(graph.output));
     require!(logits(head) == logits(main), "the entry `{DRAFT_ENTRY}` must end in {}, as main does", logits(main));
-    let is_recurrent = head.nodes.iter().any(|node| matches!(node.op, Op::DeltaRule { .. }));
+    let is_recurrent = head.nodes.iter().any(|node| head.sequence_state(node).fixed_elements > 0);
     require!(!is_recurrent, "the entry `{DRAFT_ENTRY}` cannot have a DeltaRule, since drafts are taken back");
     Ok(())
-}
-
-pub(crate) fn type_of(node: &Node) -> String {
-    format!("{}{:?}", node.dtype, node.shape)
-}
-
-/// The number of elements, if the shape is within the limits.
-pub(crate) fn count_elements(shape: &[usize]) -> Result<usize, String> {
-    require!(shape.len() <= MAX_RANK, "a value has at most {MAX_RANK} axes, found {}", shape.len());
-    let elements = shape.iter().fold(1usize, |product, &size| product.saturating_mul(size));
-    require!((1..=MAX_ELEMENTS).contains(&elements), "a value has 1 to {MAX_ELEMENTS} elements, found {shape:?}");
-    Ok(elements)
 }
 
 /// The type of `op`, whose inputs are in `graph`. `declared` gives the sizes that the inputs leave open.
 pub(crate) fn infer(graph: &Graph, op: &Op, declared: &[usize]) -> Result<Type, String> {
     let result = match *op {
         Op::Linear { .. } | Op::Gather { .. } => infer_weighted(graph, op)?,
-        Op::SelectBlocks { .. } | Op::Attention { .. } | Op::WholeAttention { .. } | Op::DeltaRule { .. } => {
-            infer_mixing(graph, op, declared)?
-        }
+        Op::Sequence(ref op) => op.infer(graph, declared)?,
         _ => infer_primitive(graph, op, declared)?,
     };
     count_elements(&result.1)?;
@@ -237,49 +211,6 @@ fn infer_weighted(graph: &Graph, op: &Op) -> Result<Type, String> {
     }
 }
 
-fn infer_mixing(graph: &Graph, op: &Op, declared: &[usize]) -> Result<Type, String> {
-    let node = |value| graph.node(value);
-    let shaped = |what: &str, value, shape: &[usize]| {
-        let found: &Node = node(value);
-        let fits = found.dtype == DType::F32 && found.shape == shape;
-        require!(fits, "expected {what} to be f32{shape:?}, found {}", type_of(found));
-        Ok(())
-    };
-    match *op {
-        Op::SelectBlocks { query, key, block_tokens, ref score } => {
-            shaped("key", key, &[heads("query", node(query))?.1])?;
-            let fits = (1..=MAX_WINDOW_TOKENS).contains(&block_tokens);
-            require!(fits, "expected 1 to {MAX_WINDOW_TOKENS} tokens in a block, found {block_tokens}");
-            require!(has_one_input(score), "a score has one input");
-            Ok((DType::I64, vec![declared.first().copied().unwrap_or(0)]))
-        }
-        Op::Attention { query, key, value, scale, blocks } => {
-            let ((query_heads, size), (key_heads, _)) = (heads("query", node(query))?, heads("key", node(key))?);
-            shaped("key", key, &[key_heads, size])?;
-            shaped("value", value, &[key_heads, size])?;
-            require!(query_heads % key_heads == 0, "{query_heads} query heads cannot share {key_heads} key heads");
-            require!(scale.is_finite(), "expected a finite scale, found {scale}");
-            let selected = blocks.is_none_or(|blocks| matches!(node(blocks).op, Op::SelectBlocks { .. }));
-            require!(selected, "expected blocks to be the result of a SelectBlocks");
-            Ok((DType::F32, vec![query_heads, size]))
-        }
-        Op::WholeAttention { query, key, value, scale } => {
-            infer_mixing(graph, &Op::Attention { query, key, value, scale, blocks: None }, declared)
-        }
-        Op::DeltaRule { query, key, value, beta, log_decay, .. } => {
-            let (key_heads, key_size) = heads("query", node(query))?;
-            let (value_heads, value_size) = heads("value", node(value))?;
-            shaped("key", key, &[key_heads, key_size])?;
-            shaped("beta", beta, &[value_heads])?;
-            shaped("log_decay", log_decay, &[value_heads])?;
-            require!(value_heads % key_heads == 0, "{value_heads} value heads cannot share {key_heads} key heads");
-            count_elements(&[value_heads, key_size, value_size]).map_err(|limit| format!("its state: {limit}"))?;
-            Ok((DType::F32, vec![value_heads, value_size]))
-        }
-        _ => Err("not an op that mixes tokens".to_owned()),
-    }
-}
-
 fn checked_matrix(graph: &Graph, matrix: MatrixId) -> Result<&Matrix, String> {
     let matrix = graph.matrices.get(matrix.0 as usize).ok_or("there is no such matrix")?;
     let Matrix { name, experts, rows, cols, .. } = matrix;
@@ -290,26 +221,10 @@ fn checked_matrix(graph: &Graph, matrix: MatrixId) -> Result<&Matrix, String> {
     Ok(matrix)
 }
 
-fn has_one_input(formula: &Formula) -> bool {
-    match formula {
-        Formula::Input(index) => *index == 0,
-        Formula::Const(_) => true,
-        Formula::Unary(_, x) => has_one_input(x),
-        Formula::Binary(_, a, b) => has_one_input(a) && has_one_input(b),
-    }
-}
-
 fn vector(what: &str, node: &Node, dtype: DType) -> Result<usize, String> {
     match node.shape[..] {
         [length] if node.dtype == dtype => Ok(length),
         _ => Err(format!("expected {what} to be {dtype}[n], found {}", type_of(node))),
-    }
-}
-
-fn heads(what: &str, node: &Node) -> Result<(usize, usize), String> {
-    match node.shape[..] {
-        [heads, size] if node.dtype == DType::F32 => Ok((heads, size)),
-        _ => Err(format!("expected {what} to be f32[heads, size], found {}", type_of(node))),
     }
 }
 

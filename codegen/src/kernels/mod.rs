@@ -15,7 +15,7 @@ mod sample;
 mod select_blocks;
 mod whole_attention;
 
-use sinter_lowering::schedule::{Arg, Kernel, Launch};
+use sinter_lowering::schedule::{Arg, Kernel, Launch, SequenceKernel};
 
 use crate::writer::KernelText;
 use builder::KernelBuilder;
@@ -29,13 +29,15 @@ pub(crate) fn write_kernel(launch: &Launch) -> (KernelText, Vec<Arg>) {
         Kernel::Gemv(gemv) => gemv::write(out, gemv),
         Kernel::Gemm(gemm) => gemm::write(out, gemm),
         Kernel::GroupPicks(group) => gemm::write_group_picks(out, group),
-        Kernel::Attention(attention) => attention::write(out, attention),
-        Kernel::WholeAttention(attention) => whole_attention::write(out, attention),
-        Kernel::SelectBlocks(select) => select_blocks::write(out, select),
-        Kernel::DeltaChunks(chunks) => delta_rule::write_chunks(out, chunks),
-        Kernel::DeltaRows(rows) => delta_rule::write_rows(out, rows),
-        Kernel::DeltaStep(step) => delta_rule::write_step(out, step),
-        Kernel::DeltaCommit(commit) => delta_rule::write_commit(out, commit),
+        Kernel::Sequence(kernel) => match &**kernel {
+            SequenceKernel::Attention(attention) => attention::write(out, attention),
+            SequenceKernel::WholeAttention(attention) => whole_attention::write(out, attention),
+            SequenceKernel::SelectBlocks(select) => select_blocks::write(out, select),
+            SequenceKernel::DeltaChunks(chunks) => delta_rule::write_chunks(out, chunks),
+            SequenceKernel::DeltaRows(rows) => delta_rule::write_rows(out, rows),
+            SequenceKernel::DeltaStep(step) => delta_rule::write_step(out, step),
+            SequenceKernel::DeltaCommit(commit) => delta_rule::write_commit(out, commit),
+        },
         Kernel::Sample(sample) => sample::write(out, sample),
         Kernel::ReplayRoute(route) => experts::write_replay(out, route),
         Kernel::AssignSlots(assign) => experts::write_assign_slots(out, assign),

@@ -1,4 +1,6 @@
-//! Element types: their names, their values, and which bit patterns are valid.
+//! Element types: their names, their encodings and values, and which bit patterns are valid.
+//!
+//! Rounding, layouts, dummy weights and generated decoders follow from a type's `Encoding`.
 
 use serde::Deserialize;
 
@@ -15,6 +17,25 @@ pub enum Elem {
     Int8,
     /// A byte `b` that stands for `2^(b - 127)`.
     PowerOfTwo,
+}
+
+/// The fields of an element, from its top bit down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Encoding {
+    pub sign: Sign,
+    /// An integer has none.
+    pub exponent_bits: u8,
+    /// A power of two has none.
+    pub mantissa_bits: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sign {
+    /// The element has no sign bit.
+    Unsigned,
+    /// The bits below the sign are a magnitude.
+    Magnitude,
+    TwosComplement,
 }
 
 /// The elements that a plane may hold. Anything else means that the checkpoint is damaged.
@@ -65,12 +86,26 @@ impl Elem {
     }
 
     #[inline(always)]
+    pub fn encoding(self) -> Encoding {
+        let (sign, exponent_bits, mantissa_bits) = match self {
+            Elem::Float { exp, man } => (Sign::Magnitude, exp, man),
+            Elem::UInt { bits } => (Sign::Unsigned, 0, bits),
+            Elem::Int8 => (Sign::TwosComplement, 0, 7),
+            Elem::PowerOfTwo => (Sign::Unsigned, 8, 0),
+        };
+        Encoding { sign, exponent_bits, mantissa_bits }
+    }
+
+    #[inline(always)]
     pub fn bits(self) -> usize {
-        match self {
-            Elem::Float { exp, man } => 1 + exp as usize + man as usize,
-            Elem::UInt { bits } => bits as usize,
-            Elem::Int8 | Elem::PowerOfTwo => 8,
-        }
+        let Encoding { sign, exponent_bits, mantissa_bits } = self.encoding();
+        usize::from(sign != Sign::Unsigned) + usize::from(exponent_bits) + usize::from(mantissa_bits)
+    }
+
+    /// A record holds a signed integer with this bit flipped, so that its codes count up from the least. Else 0.
+    #[inline(always)]
+    pub fn code_bias(self) -> u32 {
+        u32::from(self.encoding().sign == Sign::TwosComplement) << (self.bits() - 1)
     }
 
     /// The value of a finite element. It has no branch on `bits`, so that loops over one type vectorise.
@@ -112,22 +147,21 @@ impl Elem {
 
     /// The bits of the largest finite value.
     pub fn largest_finite(self) -> u32 {
-        match self {
-            Elem::Float { exp: exp @ 5.., man } => (((1 << exp) - 1) << man) - 1,
+        let Encoding { exponent_bits: exp, mantissa_bits: man, .. } = self.encoding();
+        match exp {
+            // The top exponent is for infinities and NaN.
+            5.. => (((1 << exp) - 1) << man) - 1,
             // Only the all-ones magnitude of an 8-bit float without infinities is NaN; narrower floats have no NaN.
-            Elem::Float { .. } if self.bits() == 8 => 0x7E,
-            Elem::Float { exp, man } => (1 << (exp + man)) - 1,
-            Elem::UInt { bits } => (1 << bits) - 1,
-            Elem::Int8 => 0x7F,
-            Elem::PowerOfTwo => 0xFE,
+            1.. if self.bits() == 8 => 0x7E,
+            _ => (1 << (exp + man)) - 1,
         }
     }
 
     /// Says what is wrong if `bytes` holds an element that is not valid. Only types of 8, 16 and 32 bits are checked.
     pub fn check_values(self, valid: ValidValues, bytes: &[u8]) -> Result<(), &'static str> {
-        let ignores_sign = matches!(self, Elem::Float { .. } | Elem::Int8) && valid == ValidValues::Finite;
+        let ignores_sign = self.encoding().sign != Sign::Unsigned && valid == ValidValues::Finite;
         let mask = if ignores_sign { (1 << (self.bits() - 1)) - 1 } else { u32::MAX };
-        let least = u32::from(valid == ValidValues::Positive && self != Elem::PowerOfTwo);
+        let least = u32::from(valid == ValidValues::Positive && self.value(0) == 0.0);
         let span = self.largest_finite() - least;
         // A fold vectorises, which a search that stops early does not.
         macro_rules! any_outside {

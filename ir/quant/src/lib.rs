@@ -19,7 +19,7 @@ mod rounding;
 
 pub use bits::{read_bits, write_bits};
 pub use blocks::{BitField, Block, Cut};
-pub use elem::{Elem, ValidValues};
+pub use elem::{Elem, Encoding, Sign, ValidValues};
 pub use format::{Format, Plane, Table};
 pub use formula::{Binary, Formula, Unary};
 pub use layout::*;

@@ -1,16 +1,17 @@
 //! Rounds floats to the elements of a type.
 
-use crate::{Elem, write_bits};
+use crate::{Elem, Encoding, Sign, write_bits};
 
 /// Rounds to the nearest element, with ties to even, but up to a power of two, so that such a scale clips nothing.
 /// Values out of range saturate, and NaN, which is the 0 / 0 of an empty tile, becomes 0. `out` starts as zeros.
 pub fn narrow(elem: Elem, is_positive: bool, values: &[f32], out: &mut [u8]) {
     let largest = elem.value(elem.largest_finite());
-    let least = match elem {
+    let Encoding { sign, exponent_bits: exp, mantissa_bits: man } = elem.encoding();
+    let least = match sign {
         // The smallest normal number, whose products with other scales need not vanish.
-        Elem::Float { man, .. } if is_positive => elem.value(1 << man),
-        Elem::Float { .. } => -largest,
-        Elem::Int8 if !is_positive => i8::MIN.into(),
+        Sign::Magnitude if is_positive => elem.value(1 << man),
+        Sign::Magnitude => -largest,
+        Sign::TwosComplement if !is_positive => -largest - 1.0,
         _ => elem.value(u32::from(is_positive)),
     };
     let clamp = |x: f32| {
@@ -20,9 +21,9 @@ pub fn narrow(elem: Elem, is_positive: bool, values: &[f32], out: &mut [u8]) {
     };
     // Adding 2^23 times a step leaves the number of steps, rounded, in the low bits.
     let steps = |x: f32, step: f32| (x + step * 8_388_608.0).to_bits() & 0x7F_FFFF;
-    match elem {
-        Elem::F32 => pack(elem, values, out, |x| clamp(x).to_bits()),
-        Elem::Float { exp, man } => {
+    match sign {
+        Sign::Magnitude if elem == Elem::F32 => pack(elem, values, out, |x| clamp(x).to_bits()),
+        Sign::Magnitude => {
             let (rebias, dropped) = (rebias(exp, man), 23 - u32::from(man));
             let (step, min_normal) = (elem.value(1), elem.value(1 << man));
             pack(elem, values, out, |x| {
@@ -34,9 +35,11 @@ pub fn narrow(elem: Elem, is_positive: bool, values: &[f32], out: &mut [u8]) {
                 code | sign << (exp + man)
             })
         }
-        Elem::UInt { .. } => pack(elem, values, out, |x| steps(clamp(x), 1.0)),
-        Elem::Int8 => pack(elem, values, out, |x| (clamp(x).round_ties_even() as i8 as u8).into()),
-        Elem::PowerOfTwo => {
+        Sign::Unsigned if exp == 0 => pack(elem, values, out, |x| steps(clamp(x), 1.0)),
+        Sign::TwosComplement => {
+            pack(elem, values, out, |x| clamp(x).round_ties_even() as i32 as u32 & ((2 << man) - 1))
+        }
+        Sign::Unsigned => {
             pack(elem, values, out, |x| if clamp(x) <= least { 0 } else { clamp(x).to_bits().div_ceil(1 << 23) })
         }
     }

@@ -9,6 +9,7 @@ mod builtins;
 mod config;
 mod evaluate;
 mod outline;
+mod sequence_ops;
 mod steps;
 mod value;
 
@@ -20,7 +21,7 @@ use crate::expr::{Expr, ExprKind};
 use crate::source::{Fault, Text};
 use crate::syntax::{Block, Contents, Entry, Images, Step};
 use crate::verify::type_of;
-use crate::{DType, Graph, Op, Role, Settings, Source, ValueId};
+use crate::{DType, Graph, Op, Role, SequenceOp, Settings, Source, ValueId};
 use builder::{Builder, Results};
 pub(crate) use outline::DEFAULTS;
 use outline::{Outline, Outlines};
@@ -201,7 +202,7 @@ pub(crate) fn elaborate<'a>(
     });
     let entries = entries.collect::<Outcome<_>>()?;
     let graph = elaborator.builder.finish(main, entries);
-    if let Some(node) = graph.nodes.iter().find(|node| matches!(node.op, Op::WholeAttention { .. })) {
+    if let Some(node) = graph.nodes.iter().find(|node| matches!(node.op, Op::Sequence(SequenceOp::WholeAttention(_)))) {
         let message = format!("{} is a WholeAttention, which only an entry may have", node.path);
         return Err(Fault::new(definitions.main[0].0, message));
     }

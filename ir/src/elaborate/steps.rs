@@ -4,14 +4,12 @@ use super::value::{Kind, Value};
 use super::{At, Elaborator, Locals, Outcome, plain_name};
 use crate::source::{Fault, Text};
 use crate::syntax::Step;
-use crate::verify::type_of;
-use crate::{Binary, DType, Formula, Matrix, Op, Param, ValueId};
+use crate::{Binary, DType, Matrix, Op, Param, ValueId};
 
 const MAX_REPEATS: usize = 4096;
 /// A `Linear` of several rows becomes a node for each.
 const MAX_LINEAR_ROWS: usize = 16;
 const MAX_NAME_BYTES: usize = 512;
-const MAX_SCORE_NODES: usize = 64;
 const DEFAULT_DUMMY_RANGE: (f32, f32) = (-1.0, 1.0);
 const BIAS_DUMMY_RANGE: (f32, f32) = (-0.1, 0.1);
 
@@ -150,19 +148,32 @@ impl<'a> Elaborator<'a> {
         Ok(result)
     }
 
-    fn tensor_of(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, ValueId> {
+    pub fn tensor_of(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, ValueId> {
         let value = self.text(text, locals)?;
         self.tensor(&value)
     }
 
-    fn size_of(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, usize> {
+    pub fn size_of(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, usize> {
         let value = self.text(text, locals)?;
         self.at_least(1, &value)
     }
 
-    fn number_of(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, f64> {
+    pub fn number_of(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, f64> {
         let value = self.text(text, locals)?;
         self.number(&value)
+    }
+
+    /// `None` if the field is left out, or its value is absent.
+    pub fn optional_tensor_of(&mut self, text: Option<Text<'a>>, locals: &Locals<'a>) -> Outcome<'a, Option<ValueId>> {
+        match text.map(|text| self.text(text, locals)).transpose()? {
+            None | Some(Value { kind: Kind::Absent(_), .. }) => Ok(None),
+            Some(value) => self.tensor(&value).map(Some),
+        }
+    }
+
+    /// `None` if the field is left out.
+    pub fn flag_of(&mut self, text: Option<Text<'a>>, locals: &Locals<'a>) -> Outcome<'a, Option<bool>> {
+        text.map(|text| self.text(text, locals).and_then(|value| self.truth(&value))).transpose()
     }
 
     fn shape_of(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, Vec<usize>> {
@@ -229,38 +240,10 @@ impl<'a> Elaborator<'a> {
                 let fill = fill.map_or(Ok(0.0), |fill| self.number_of(fill, locals))?;
                 (Op::Past { x: self.tensor_of(x, locals)?, stride, fill }, vec![self.size_of(taps, locals)?])
             }
-            Step::SelectBlocks { query, key, block_tokens, count, score } => {
-                let (query, key) = (self.tensor_of(query, locals)?, self.tensor_of(key, locals)?);
-                let (block_tokens, score) = (self.size_of(block_tokens, locals)?, self.score(score, locals)?);
-                (Op::SelectBlocks { query, key, block_tokens, score }, vec![self.size_of(count, locals)?])
-            }
-            Step::Attention { query, key, value, scale, blocks } => {
-                let [query, key, value] = [query, key, value].map(|text| self.tensor_of(text, locals));
-                let blocks = match blocks.map(|blocks| self.text(blocks, locals)).transpose()? {
-                    None | Some(Value { kind: Kind::Absent(_), .. }) => None,
-                    Some(blocks) => Some(self.tensor(&blocks)?),
-                };
-                let scale = self.number_of(scale, locals)? as f32;
-                (Op::Attention { query: query?, key: key?, value: value?, scale, blocks }, vec![])
-            }
-            Step::WholeAttention { query, key, value, scale } => {
-                let [query, key, value] = [query, key, value].map(|text| self.tensor_of(text, locals));
-                let scale = self.number_of(scale, locals)? as f32;
-                (Op::WholeAttention { query: query?, key: key?, value: value?, scale }, vec![])
-            }
-            Step::DeltaRule { query, key, value, beta, log_decay, tiled } => {
-                let tiled = tiled.map(|tiled| self.text(tiled, locals)).transpose()?;
-                let tiled = tiled.map_or(Ok(false), |tiled| self.truth(&tiled))?;
-                let [query, key, value, beta, decay] =
-                    [query, key, value, beta, log_decay].map(|text| self.tensor_of(text, locals));
-                (
-                    Op::DeltaRule { query: query?, key: key?, value: value?, beta: beta?, log_decay: decay?, tiled },
-                    vec![],
-                )
-            }
             Step::Let(_) | Step::Call { .. } | Step::Repeat { .. } | Step::If { .. } | Step::Match { .. } => {
                 return self.step(step, site);
             }
+            _ => self.sequence_op(step, locals)?,
         };
         self.emit(op, &declared, key)
     }
@@ -325,35 +308,5 @@ impl<'a> Elaborator<'a> {
             return Err(Fault::new(input.0, format!("expected a last axis of {start}, found {whole:?}")));
         }
         self.list_value(parts, site.key)
-    }
-
-    /// Evaluates an expression of `dot`, which stands in the graph as a param that nothing keeps alive.
-    fn score(&mut self, text: Text<'a>, locals: &Locals<'a>) -> Outcome<'a, Formula> {
-        let param = Param { name: "(dot)".to_owned(), dtype: DType::F32, shape: vec![], dummy_range: (0.0, 0.0) };
-        let dot = self.builder.param(param).at(text.0)?;
-        self.builder.charge(locals.len()).at(text.0)?;
-        let mut locals = locals.clone();
-        locals.insert("dot", Value { kind: Kind::Node(dot), at: text.0 });
-        let score = self.text(text, &locals)?;
-        let score = self.float_tensor(&score)?;
-        self.formula(score, dot, &mut 0).at(text.0)
-    }
-
-    fn formula(&self, value: ValueId, input: ValueId, nodes: &mut usize) -> Result<Formula, String> {
-        *nodes += 1;
-        if *nodes > MAX_SCORE_NODES {
-            return Err(format!("a score has at most {MAX_SCORE_NODES} terms"));
-        }
-        if let Some(number) = self.scalar(value) {
-            return Ok(Formula::Const(number.float(0) as f32));
-        }
-        let node = self.builder.node(value);
-        let mut operand = |x| self.formula(x, input, nodes).map(Box::new);
-        match node.op {
-            _ if value == input => Ok(Formula::Input(0)),
-            Op::Unary(kind, x) if node.dtype == DType::F32 => Ok(Formula::Unary(kind, operand(x)?)),
-            Op::Binary(kind, a, b) if node.dtype == DType::F32 => Ok(Formula::Binary(kind, operand(a)?, operand(b)?)),
-            _ => Err(format!("expected float arithmetic on `dot` and constants, found {}", type_of(node))),
-        }
     }
 }

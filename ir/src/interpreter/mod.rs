@@ -7,8 +7,8 @@
 mod decode;
 mod error_bound;
 mod matrices;
-mod mixing;
-mod recurrence;
+mod ops;
+mod ranking;
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use rayon::prelude::*;
 use crate::primitive::{self, Operand, Wide};
 use crate::{DType, Data, Graph, Node, Op, ValueId, WeightError, Weights};
 pub use error_bound::Roundoff;
-use mixing::History;
+use ops::{History, history_of};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum InterpretError {
@@ -112,7 +112,7 @@ pub struct Interpreter<'a> {
     weights: &'a dyn Weights,
     roundoff: Roundoff,
     position: usize,
-    histories: Vec<History>,
+    histories: Vec<Option<Box<dyn History>>>,
     /// Whether a value differs from token to token. The others are computed once, into `fixed`.
     varies: Vec<bool>,
     fixed: Vec<Option<Arc<Row>>>,
@@ -122,11 +122,10 @@ impl<'a> Interpreter<'a> {
     /// Starts an empty sequence. Rows get their error bound from `roundoff`, which never affects their data.
     pub fn new(graph: &'a Graph, weights: &'a dyn Weights, roundoff: Roundoff) -> Result<Self, InterpretError> {
         crate::verify(graph).map_err(|error| InterpretError::Invalid(error.to_string()))?;
-        let histories: Vec<History> = graph.nodes.iter().map(|node| History::new(&node.op)).collect();
+        let histories: Vec<_> = graph.nodes.iter().map(history_of).collect();
         let mut varies: Vec<bool> = Vec::new();
         for (node, history) in graph.nodes.iter().zip(&histories) {
-            let source =
-                matches!(node.op, Op::Token | Op::Position | Op::Input { .. }) || !matches!(history, History::None);
+            let source = matches!(node.op, Op::Token | Op::Position | Op::Input { .. }) || history.is_some();
             varies.push(source || node.op.inputs().iter().any(|input| varies[input.0 as usize]));
         }
         Ok(Interpreter {
@@ -171,7 +170,11 @@ impl<'a> Interpreter<'a> {
                 (0..length).map(|row| read[index][row] && pinned[index][row].is_none()).collect();
             asked[index].iter().for_each(|&(row, _)| needed[row] = true);
             computed[index] = (0..length).filter(|&row| needed[row]).collect();
-            for (input, rows) in mixing::rows_read(node, &computed[index], self.position, length) {
+            let rows_read = match &self.histories[index] {
+                Some(history) => history.rows_read(&computed[index], self.position..self.position + length),
+                None => node.op.inputs().into_iter().map(|input| (input, computed[index].clone())).collect(),
+            };
+            for (input, rows) in rows_read {
                 rows.iter().for_each(|&row| read[input.0 as usize][row] = true);
                 last_reader[input.0 as usize].get_or_insert(index);
             }
@@ -220,7 +223,7 @@ impl<'a> Interpreter<'a> {
         tokens: &[u32],
         inputs: &Inputs,
     ) -> Result<Vec<Arc<Row>>, InterpretError> {
-        if rows.is_empty() && matches!(self.histories[index], History::None) {
+        if rows.is_empty() && self.histories[index].is_none() {
             return Ok(Vec::new());
         }
         if self.varies[index] {
@@ -261,12 +264,8 @@ impl<'a> Interpreter<'a> {
             Op::Gather { index, table } => {
                 matrices::gather(&decode::Reader::new(graph, weights, table)?, index, rows, inputs)?
             }
-            Op::TopK { x } => rows.iter().map(|&row| mixing::top_k(inputs.row(x, row), node.elements())).collect(),
-            Op::Past { .. }
-            | Op::SelectBlocks { .. }
-            | Op::Attention { .. }
-            | Op::WholeAttention { .. }
-            | Op::DeltaRule { .. } => self.histories[index].advance(graph, node, rows, inputs),
+            Op::TopK { x } => rows.iter().map(|&row| ranking::top_k(inputs.row(x, row), node.elements())).collect(),
+            _ if let Some(history) = &mut self.histories[index] => history.advance(graph, node, rows, inputs),
             _ => rows.par_iter().map(|&row| primitive_row(graph, node, row, inputs)).collect(),
         })
     }

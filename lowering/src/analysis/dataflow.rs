@@ -9,15 +9,7 @@ use sinter_ir::{Graph, Op, ValueId};
 
 /// Whether an op is *structured*: it needs a kernel skeleton of its own, where a primitive fuses into one.
 pub(crate) fn is_structured(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Linear { .. }
-            | Op::TopK { .. }
-            | Op::SelectBlocks { .. }
-            | Op::Attention { .. }
-            | Op::WholeAttention { .. }
-            | Op::DeltaRule { .. }
-    )
+    matches!(op, Op::Linear { .. } | Op::TopK { .. } | Op::Sequence(_))
 }
 
 /// Whether an op's result differs from token to token, whatever its operands.

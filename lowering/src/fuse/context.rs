@@ -5,6 +5,7 @@ use sinter_ir::{DType, Graph, Op, ValueId, Weights};
 use super::partition::Bounds;
 use super::stored::Stored;
 use crate::analysis::{Dataflow, Waves, is_structured};
+use crate::plan::ops::{Place, planned};
 use crate::{BufferId, CompileOptions, Phase, Storage};
 
 /// Values up to this size, such as gates and routing weights, cost nothing to store beside other work.
@@ -43,8 +44,10 @@ impl<'a> Context<'a> {
     /// What a tensor-core op reads is rounded to bf16 anyway, so it is stored that way.
     pub fn storage_for(&self, value: ValueId) -> Storage {
         let rounds = |user: ValueId| match self.graph.node(user).op {
-            Op::Linear { .. } | Op::WholeAttention { .. } => true,
-            Op::Attention { query, .. } | Op::SelectBlocks { query, .. } => query == value,
+            Op::Linear { .. } => true,
+            _ if let Some(op) = planned(self.graph, user) => {
+                !op.decodes_by_heads() && op.operands(user).contains(&(value, Place::Buffer(Storage::Bf16)))
+            }
             Op::Reshape(_) => self.storage_for(user) == Storage::Bf16,
             _ => false,
         };

@@ -58,11 +58,7 @@ fn first_node(launch: &Launch) -> Option<ValueId> {
     match launch.work {
         Work::Fusions => None,
         Work::Matmul(ref groups) => groups.iter().flat_map(|group| &group.tiles).map(|own| own.linear).min(),
-        Work::DeltaStep { node, .. }
-        | Work::DeltaChunks { node, .. }
-        | Work::Attention { node, .. }
-        | Work::WholeAttention { node, .. }
-        | Work::SelectBlocks { node, .. } => Some(node),
+        Work::Sequence { node, .. } | Work::Heads { node, .. } => Some(node),
     }
 }
 

@@ -163,12 +163,9 @@ impl<'a> Inliner<'a> {
                 let (reach, fill) = ((node.shape[0] - 1) * stride, self.number(*fill, node.dtype));
                 Expr::Past { history: History { ring: value, rows }, index, tap, stride: *stride, reach, fill }
             }
-            Op::Linear { .. }
-            | Op::TopK { .. }
-            | Op::SelectBlocks { .. }
-            | Op::Attention { .. }
-            | Op::WholeAttention { .. }
-            | Op::DeltaRule { .. } => self.provided(value, index).ok_or(NeedsStored(value))?,
+            Op::Linear { .. } | Op::TopK { .. } | Op::Sequence(_) => {
+                self.provided(value, index).ok_or(NeedsStored(value))?
+            }
         };
         Ok(self.push(expr, node.dtype))
     }

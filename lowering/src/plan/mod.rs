@@ -2,6 +2,7 @@
 
 mod ids;
 mod index;
+pub(crate) mod ops;
 mod print;
 mod scalar;
 mod verify;
@@ -151,34 +152,19 @@ pub enum Work {
     /// The launch has only its fusions.
     Fusions,
     Matmul(Vec<MatmulGroup>),
-    /// One token of the delta rule. The inputs are query, key, value, beta and log-decay.
-    DeltaStep {
+    /// A sequence op whose kernels read and write whole buffers.
+    Sequence {
         node: ValueId,
-        inputs: Box<[Fusion; 5]>,
+        /// Those of its operands that go to buffers, in the order of its file in `ops/`.
+        inputs: Vec<BufferId>,
+        kv_caches: Vec<KvCache>,
+        output: BufferId,
+    },
+    /// A sequence op with a block for each head, which works out that head's operands and finishes its output.
+    Heads {
+        node: ValueId,
+        prologues: Vec<Fusion>,
         epilogue: Fusion,
-    },
-    /// The chunked delta rule, on the same inputs.
-    DeltaChunks {
-        node: ValueId,
-        inputs: [BufferId; 5],
-        output: BufferId,
-    },
-    Attention {
-        node: ValueId,
-        query: BufferId,
-        blocks: Option<BufferId>,
-        output: BufferId,
-    },
-    /// On the query, the key and the value.
-    WholeAttention {
-        node: ValueId,
-        inputs: [BufferId; 3],
-        output: BufferId,
-    },
-    SelectBlocks {
-        node: ValueId,
-        query: BufferId,
-        output: BufferId,
     },
 }
 
@@ -203,7 +189,7 @@ impl Launch {
                     }
                 }
             }
-            Work::DeltaStep { inputs, epilogue, .. } => all.extend(inputs.iter().chain([epilogue])),
+            Work::Heads { prologues, epilogue, .. } => all.extend(prologues.iter().chain([epilogue])),
             _ => {}
         }
         all
@@ -226,23 +212,21 @@ impl Launch {
         self.exprs().filter_map(|expr| if let Expr::Past { history, .. } = expr { Some(history.ring) } else { None })
     }
 
+    /// The sequence op that it computes.
+    pub fn sequence_op(&self) -> Option<ValueId> {
+        if let Work::Sequence { node, .. } | Work::Heads { node, .. } = self.work { Some(node) } else { None }
+    }
+
     pub fn kv_caches_read(&self) -> Vec<KvCache> {
-        match self.work {
-            Work::Attention { node, .. } => vec![KvCache::Keys(node), KvCache::Values(node)],
-            Work::SelectBlocks { node, .. } => vec![KvCache::BlockKeys(node)],
-            _ => Vec::new(),
-        }
+        if let Work::Sequence { kv_caches, .. } = &self.work { kv_caches.clone() } else { Vec::new() }
     }
 
     /// The buffers of earlier launches that it reads.
     pub fn reads(&self) -> Vec<BufferId> {
         let mut buffers = match &self.work {
             Work::Matmul(groups) => groups.iter().flat_map(MatmulGroup::operands).collect(),
-            Work::Fusions | Work::DeltaStep { .. } => vec![],
-            Work::DeltaChunks { inputs, .. } => inputs.to_vec(),
-            Work::Attention { query, blocks, .. } => [*query].into_iter().chain(*blocks).collect(),
-            Work::WholeAttention { inputs, .. } => inputs.to_vec(),
-            Work::SelectBlocks { query, .. } => vec![*query],
+            Work::Fusions | Work::Heads { .. } => vec![],
+            Work::Sequence { inputs, .. } => inputs.clone(),
         };
         buffers.extend(self.exprs().filter_map(|expr| Some(expr.buffer_read()?.0)));
         if let Work::Matmul(groups) = &self.work {
@@ -254,15 +238,7 @@ impl Launch {
     }
 
     pub fn writes(&self) -> Vec<BufferId> {
-        let mut buffers = match self.work {
-            Work::DeltaChunks { output, .. }
-            | Work::Attention { output, .. }
-            | Work::WholeAttention { output, .. }
-            | Work::SelectBlocks { output, .. } => {
-                vec![output]
-            }
-            _ => vec![],
-        };
+        let mut buffers = if let Work::Sequence { output, .. } = self.work { vec![output] } else { vec![] };
         buffers.extend(self.stores().filter_map(|store| match store.target {
             Target::Buffer(buffer) => Some(buffer),
             _ => None,

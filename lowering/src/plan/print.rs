@@ -4,11 +4,13 @@ use std::fmt::Write;
 
 use sinter_ir::{Graph, ValueId, Weights};
 
+use super::ops::planned;
 use super::{BufferId, Fusion, KvCache, MatmulInput, Plan, Target, Work};
 
 impl Plan {
     pub fn describe(&self, graph: &Graph, weights: &dyn Weights) -> String {
         let path = |value: ValueId| graph.node(value).path.as_str();
+        let label = |node| planned(graph, node).map_or("", |op| op.label(self.phase));
         let buffer = |id: BufferId| {
             let buffer = self.buffer(id);
             let parts = if buffer.parts > 1 { format!(" in {} parts", buffer.parts) } else { String::new() };
@@ -53,16 +55,14 @@ impl Plan {
                         lines.extend(group.tails.iter().map(|tail| format!("  tail {}", fusion(tail))));
                     }
                 }
-                Work::DeltaStep { inputs, epilogue, .. } => {
-                    lines.push("delta rule step".into());
-                    lines.extend(inputs.iter().map(|input| format!("  prologue {}", fusion(input))));
+                Work::Sequence { node, output, .. } => {
+                    lines.push(format!("{} -> {}", label(*node), buffer(*output)));
+                }
+                Work::Heads { node, prologues, epilogue } => {
+                    lines.push(label(*node).into());
+                    lines.extend(prologues.iter().map(|prologue| format!("  prologue {}", fusion(prologue))));
                     lines.push(format!("  epilogue {}", fusion(epilogue)));
                 }
-                Work::DeltaChunks { output, .. } => lines.push(format!("chunked delta rule -> {}", buffer(*output))),
-                Work::Attention { output, .. } | Work::WholeAttention { output, .. } => {
-                    lines.push(format!("attention -> {}", buffer(*output)))
-                }
-                Work::SelectBlocks { output, .. } => lines.push(format!("select blocks -> {}", buffer(*output))),
             }
             lines.extend(launch.fusions.iter().map(|beside| format!("fusion {}", fusion(beside))));
             let _ = writeln!(text, "{number:4} {}\n       {}", path(launch.value), lines.join("\n       "));

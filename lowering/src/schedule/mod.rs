@@ -1,6 +1,6 @@
 //! Turns plans into a `Schedule`: every choice that depends on the card, as plain data.
 //!
-//! `launch.rs`, `kernel.rs` and `memory.rs` define the data. `families/` chooses each launch's kernels and tiles, and
+//! `launch.rs`, `kernel/` and `memory.rs` define the data. `families/` chooses each launch's kernels and tiles, and
 //! `launch_list.rs` lists the passes that then work on a whole plan. Emission adds nothing but text.
 
 mod experts;

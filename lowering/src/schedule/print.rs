@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::Schedule;
-use super::kernel::{DeltaUpdate, ExpertCopy, FusionPart, FusionSchedule, GemvInput, Kernel, Matmul, Part, Rows};
+use super::kernel::{ExpertCopy, FusionPart, FusionSchedule, GemvInput, Kernel, Matmul, Part, Rows, flags};
 use super::launch::{Covers, Grid, Launch, LaunchList};
 use super::memory::Arg;
 
@@ -119,10 +119,6 @@ impl Display for Matmul {
     }
 }
 
-fn flags(flags: &[(bool, &str)]) -> String {
-    flags.iter().filter(|flag| flag.0).map(|flag| format!(", {}", flag.1)).collect()
-}
-
 /// The lines that are particular to a kernel's family.
 fn describe(kernel: &Kernel) -> Vec<String> {
     let of_fusions = |fusions: &[FusionPart]| Vec::from_iter(fusions.iter().map(FusionPart::to_string));
@@ -157,34 +153,7 @@ fn describe(kernel: &Kernel) -> Vec<String> {
         Kernel::GroupPicks(own) => {
             vec![format!("route %{}: up to {} batches of {}", own.route.buffer.0, own.max_batches, own.tokens)]
         }
-        Kernel::Attention(own) => {
-            vec![format!("{:?}, width {}{}", own.tiling, own.width, flags(&[(own.shape.fp8_kv_cache, "fp8 KV cache")]))]
-        }
-        Kernel::WholeAttention(own) => {
-            vec![format!(
-                "{} tiles a stage, {} value rows{}",
-                own.tiles,
-                own.value_rows,
-                flags(&[(own.wgmma, "wgmma")])
-            )]
-        }
-        Kernel::SelectBlocks(own) => vec![format!("{} of up to {} blocks", own.shape.count, own.max_blocks)],
-        Kernel::DeltaChunks(own) => own.scan.iter().map(|scan| format!("{scan:?}")).collect(),
-        Kernel::DeltaRows(own) => {
-            vec![format!("{} columns a block, updates {:?} or logs at {}", own.columns, own.state, own.log_offset)]
-        }
-        Kernel::DeltaStep(step) => {
-            let update = match step.update {
-                DeltaUpdate::InPlace { staged } => format!("updates {:?}{}", step.state, flags(&[(staged, "staged")])),
-                DeltaUpdate::Logged { offset, .. } => format!("logs the updates of {:?} at {offset}", step.state),
-            };
-            let inputs = step.inputs.iter().map(|(input, warp)| format!("  prologue on warp {warp}: {input}"));
-            let lines = [format!("heads: {}, {update}", step.heads)].into_iter().chain(inputs);
-            lines.chain([format!("  epilogue {}", step.epilogue)]).chain(of_fusions(&step.fusions)).collect()
-        }
-        Kernel::DeltaCommit(own) => {
-            own.states.iter().map(|(state, offset)| format!("applies the log at {offset} to {state:?}")).collect()
-        }
+        Kernel::Sequence(kernel) => kernel.describe(),
         Kernel::Sample(own) => vec![format!("{} logits in {} groups", own.vocabulary, own.groups)],
         Kernel::ReplayRoute(route) => vec![format!("route %{}", route.buffer.0)],
         Kernel::AssignSlots(own) => {

@@ -2,14 +2,13 @@
 
 use std::collections::HashMap;
 
-use sinter_ir::{DType, Graph, MatrixId, Op, ParamId, ValueId, Weights};
+use sinter_ir::{DType, Graph, MatrixId, Op, ParamId, SequenceState, ValueId, Weights};
 use sinter_quant::Layout;
 
 use super::kernel::Route;
 use super::memory::{Arg, Bank, Bindings, Input, Memory, PagedCache, Paging, Ring, StagedRows, State, Static, Table};
-use crate::{
-    Buffer, BufferId, CompileOptions, Expr, HostIndex, KvCache, LoweringError, Source, TableRow, Target, Work,
-};
+use crate::plan::ops::{Place, planned};
+use crate::{Buffer, BufferId, CompileOptions, Expr, HostIndex, KvCache, LoweringError, Source, TableRow, Target};
 
 /// Short enough that a sequence wastes little, and long enough that a page table stays small.
 const PAGE_TOKENS: usize = 64;
@@ -59,9 +58,9 @@ impl<'a> Resources<'a> {
         span_rows: usize,
     ) -> Result<Self, LoweringError> {
         // A block of selected tokens never straddles two pages.
-        let page_tokens = graph.with_entries().flat_map(|graph| &graph.nodes).fold(PAGE_TOKENS, |page, node| {
-            let Op::SelectBlocks { block_tokens, .. } = node.op else { return page };
-            (1..=block_tokens).map(|times| times * page).find(|tokens| tokens % block_tokens == 0).unwrap_or(1)
+        let states = graph.with_entries().flat_map(|graph| graph.nodes.iter().map(|node| graph.sequence_state(node)));
+        let page_tokens = states.fold(PAGE_TOKENS, |page, SequenceState { entry_tokens, .. }| {
+            (1..=entry_tokens).map(|times| times * page).find(|tokens| tokens % entry_tokens == 0).unwrap_or(1)
         });
         let paging = Paging { page_tokens, pages_per_sequence: options.context_tokens.div_ceil(page_tokens) };
         let mut resources = Resources {
@@ -168,9 +167,7 @@ impl<'a> Resources<'a> {
             let packed = Static::Packed(tile.matrix, self.layout(tile.matrix).clone());
             bindings.matrices.insert(tile.matrix, self.add_static(Key::Packed(tile.matrix), || packed));
         }
-        if let Work::DeltaStep { node, .. } | Work::DeltaChunks { node, .. } = launch.work {
-            bindings.recurrent = Some(self.recurrent(node));
-        }
+        bindings.recurrent = launch.sequence_op().and_then(|node| self.recurrent(node));
         let (mut rings, mut kv_caches) = (Vec::new(), launch.kv_caches_read());
         for expr in launch.exprs() {
             match *expr {
@@ -251,19 +248,16 @@ impl<'a> Resources<'a> {
         Ring { state, dtype: node.dtype, entries, elements }
     }
 
-    fn recurrent(&mut self, value: ValueId) -> Arg {
-        let node = self.graph.node(value);
-        let Op::DeltaRule { key, .. } = node.op else { unreachable!("only the delta rule has a recurrent state") };
-        let bytes = 4 * node.elements() * self.graph.node(key).shape[1];
-        self.add_state(Key::Node(value), State::PerSequence { bytes })
+    fn recurrent(&mut self, node: ValueId) -> Option<Arg> {
+        let bytes = 4 * self.graph.sequence_state(self.graph.node(node)).fixed_elements;
+        (bytes > 0).then(|| self.add_state(Key::Node(node), State::PerSequence { bytes }))
     }
 
     fn kv_cache(&mut self, kv_cache: KvCache) -> PagedCache {
-        let (entry_tokens, value) = match (kv_cache, &self.graph.node(kv_cache.node()).op) {
-            (_, Op::SelectBlocks { key, block_tokens, .. }) => (*block_tokens, *key),
-            (KvCache::Keys(_), Op::Attention { key: value, .. }) | (_, Op::Attention { value, .. }) => (1, *value),
-            _ => unreachable!("only attention and block selection have KV caches"),
-        };
+        let node = kv_cache.node();
+        let mut operands = planned(self.graph, node).into_iter().flat_map(|op| op.operands(node));
+        let (value, _) = operands.find(|own| own.1 == Place::KvCache(kv_cache)).expect("an op fills its KV caches");
+        let entry_tokens = self.graph.sequence_state(self.graph.node(node)).entry_tokens;
         // Block keys stay in bf16: they are few, and they decide which tokens attention sees.
         let is_fp8 = self.fp8_kv_cache && !matches!(kv_cache, KvCache::BlockKeys(_));
         let (paging, elements) = (self.memory.paging, self.graph.node(value).elements());

@@ -5,7 +5,7 @@
 //!
 //! Before: `delta_span; delta_span`. After: `delta_span -> log[0]; delta_span -> log[n]`, and `delta_commit` of both.
 
-use super::kernel::{DeltaCommit, DeltaShape, DeltaUpdate, Kernel};
+use super::kernel::{DeltaCommit, DeltaShape, DeltaUpdate, Kernel, SequenceKernel};
 use super::launch::{Grid, Launch, OpLaunches};
 use super::memory::Arg;
 
@@ -24,12 +24,13 @@ pub(super) fn logged_bytes(shape: &DeltaShape, max_rows: usize) -> usize {
 pub(super) fn log_updates(ops: &mut [OpLaunches], log_rows: usize, cut: bool) -> (usize, Vec<Launch>) {
     let (mut bytes, mut logged) = (0, Vec::new());
     for launch in ops.iter_mut().flat_map(|op| &mut op.launches).filter(|_| log_rows > 0) {
-        let (shape, state, offset) = match &mut launch.kernel {
-            Kernel::DeltaStep(step) => match &mut step.update {
+        let Kernel::Sequence(kernel) = &mut launch.kernel else { continue };
+        let (shape, state, offset) = match &mut **kernel {
+            SequenceKernel::DeltaStep(step) => match &mut step.update {
                 DeltaUpdate::Logged { offset, .. } => (step.shape, step.state, offset),
                 DeltaUpdate::InPlace { .. } => continue,
             },
-            Kernel::DeltaRows(rows) => (rows.shape, rows.state, &mut rows.log_offset),
+            SequenceKernel::DeltaRows(rows) => (rows.shape, rows.state, &mut rows.log_offset),
             _ => continue,
         };
         *offset = bytes;
@@ -46,6 +47,6 @@ fn commit(shape: DeltaShape, states: Vec<(Arg, usize)>) -> Launch {
     let blocks_per_state =
         shape.heads * (shape.key_size * shape.value_size / 4).div_ceil(COMMIT_THREADS * COMMIT_ITEMS);
     let grid = Grid::fixed(blocks_per_state * states.len(), 1);
-    let kernel = Kernel::DeltaCommit(DeltaCommit { shape, states, blocks_per_state, items: COMMIT_ITEMS });
+    let kernel = DeltaCommit { shape, states, blocks_per_state, items: COMMIT_ITEMS }.into();
     Launch::new(kernel, grid, COMMIT_THREADS, 0)
 }

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use sinter_ir::Op;
+use sinter_ir::SequenceState;
 
 use super::launch::Traffic;
-use super::memory::Bindings;
+use super::memory::{Bindings, PagedCache};
 use super::scope::Scope;
-use crate::{KvCache, Launch, Source, Work};
+use crate::{KvCache, Launch, Source};
 
 pub(super) fn traffic(scope: Scope, launch: &Launch, bindings: &Bindings) -> Traffic {
     let graph = scope.graph;
@@ -21,26 +21,14 @@ pub(super) fn traffic(scope: Scope, launch: &Launch, bindings: &Bindings) -> Tra
         let picks = graph.node(linear).elements() / graph.matrix(matrix).rows;
         fixed_bytes += picks * scope.resources.layout(matrix).bytes();
     }
-    let (mut bytes_per_position, mut max_positions) = (0, u64::MAX);
-    match (&launch.work, &graph.node(launch.value).op) {
-        (Work::Fusions | Work::Matmul(_), _) => {}
-        // The state is read and written.
-        (_, Op::DeltaRule { key, .. }) => {
-            fixed_bytes += 2 * 4 * graph.node(launch.value).elements() * graph.node(*key).shape[1]
-        }
-        (_, Op::SelectBlocks { key, block_tokens, .. }) => {
-            bytes_per_position = 2 * graph.node(*key).elements() / block_tokens
-        }
-        (_, Op::Attention { key, blocks, .. }) => {
-            let element_bytes = if bindings.kv_caches[&KvCache::Keys(launch.value)].is_fp8 { 1 } else { 2 };
-            bytes_per_position = 2 * element_bytes * graph.node(*key).elements();
-            if let Some(blocks) = blocks.map(|blocks| graph.node(blocks))
-                && let Op::SelectBlocks { block_tokens, .. } = blocks.op
-            {
-                max_positions = ((blocks.elements() + 1) * block_tokens - 1) as u64;
-            }
-        }
-        _ => {}
-    }
+    let state = launch.sequence_op().map_or(SequenceState::NONE, |node| graph.sequence_state(graph.node(node)));
+    // A recurrent state is read and written.
+    fixed_bytes += 2 * 4 * state.fixed_elements;
+    let position_bytes = |kv_cache: &KvCache| {
+        let PagedCache { elements, entry_tokens, is_fp8, .. } = bindings.kv_caches[kv_cache];
+        elements * if is_fp8 { 1 } else { 2 } / entry_tokens
+    };
+    let bytes_per_position: usize = launch.kv_caches_read().iter().map(position_bytes).sum();
+    let max_positions = state.max_tokens_read.map_or(u64::MAX, |tokens| tokens as u64);
     Traffic { fixed_bytes: fixed_bytes as u64, bytes_per_position: bytes_per_position as u64, max_positions }
 }

@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::Schedule;
-use super::kernel::{DeltaUpdate, Kernel};
+use super::kernel::{DeltaUpdate, Kernel, SequenceKernel};
 use super::launch::{Covers, Join, Launch, LaunchList, Release};
 use super::memory::Arg;
 use super::rollback::logged_bytes;
@@ -127,20 +127,20 @@ fn check_experts(launch: &Launch, earlier: &[Launch]) -> Result<(), &'static str
 }
 
 fn check_rollback(list: &LaunchList) -> Result<(), LoweringError> {
-    let committed = list.commit.iter().flat_map(|launch| match &launch.kernel {
-        Kernel::DeltaCommit(commit) => &commit.states[..],
+    let committed = list.commit.iter().flat_map(|launch| match launch.kernel.sequence() {
+        Some(SequenceKernel::DeltaCommit(commit)) => &commit.states[..],
         _ => &[],
     });
     let mut taken_bytes = 0;
     for launch in list.launches.iter().filter(|_| list.log_rows > 0) {
-        let (shape, state, offset) = match &launch.kernel {
-            Kernel::DeltaStep(step) if let DeltaUpdate::Logged { offset, .. } = step.update => {
+        let (shape, state, offset) = match launch.kernel.sequence() {
+            Some(SequenceKernel::DeltaStep(step)) if let DeltaUpdate::Logged { offset, .. } = step.update => {
                 (step.shape, step.state, offset)
             }
-            Kernel::DeltaStep(_) => {
+            Some(SequenceKernel::DeltaStep(_)) => {
                 return Err(invalid(&launch.name, "it changes a state in rows that may be taken back"));
             }
-            Kernel::DeltaRows(rows) => (rows.shape, rows.state, rows.log_offset),
+            Some(SequenceKernel::DeltaRows(rows)) => (rows.shape, rows.state, rows.log_offset),
             _ => continue,
         };
         let end = offset + logged_bytes(&shape, list.log_rows);

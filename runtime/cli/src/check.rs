@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use sinter_codegen::DECODE_ROWS;
 use sinter_engine::EngineOptions;
-use sinter_ir::{Format, Graph, Matrix, Op};
+use sinter_ir::{Format, Graph, Matrix, Selection};
 use sinter_tools::CheckOptions;
 use sinter_weights::Model;
 
@@ -83,10 +83,8 @@ fn is_graph(path: &Path) -> bool {
 
 /// A prompt long enough that each `SelectBlocks` has to leave several blocks out.
 fn default_tokens(graph: &Graph) -> usize {
-    let past_budget = graph.nodes.iter().filter_map(|node| match node.op {
-        Op::SelectBlocks { block_tokens, .. } => Some((node.elements() + 16) * block_tokens),
-        _ => None,
-    });
+    let selections = graph.values().filter_map(|value| Selection::of(graph, value));
+    let past_budget = selections.map(|blocks| (blocks.count + 16) * blocks.block_tokens);
     past_budget.fold(CheckOptions::default().tokens, usize::max)
 }
 

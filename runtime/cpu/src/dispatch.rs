@@ -3,14 +3,14 @@
 use sinter_ir::{DType, Data, Graph, Op, ValueId, WeightError, Weights};
 
 use crate::Isa;
-use crate::attention::{Attention, SelectBlocks};
 use crate::elementwise::*;
 use crate::linear::{gather, linear};
 use crate::matrix::PackedMatrix;
+use crate::ops::{self, Call};
+use crate::past::past;
 use crate::pool::Pool;
 use crate::rearrange::{clamp_index, largest};
-use crate::recurrent::{DeltaRule, past};
-use crate::schedule::{Phase, Schedule, Task};
+use crate::schedule::{Schedule, Task};
 use crate::state::{State, Step};
 use crate::tensor::{Element, View};
 
@@ -27,9 +27,7 @@ pub(crate) struct Dispatch<'a> {
 
 impl<'a> Dispatch<'a> {
     fn view<T: Element>(&self, value: ValueId) -> View<'a, T> {
-        let (home, width) = (self.schedule.homes[value.0 as usize], self.graph.node(value).elements());
-        let data = T::of(self.values[home].as_ref().expect("the schedule keeps a value until its last reader"));
-        View { data, width, stride: if self.schedule.phases[home] == Phase::Constant { 0 } else { width } }
+        self.schedule.view(self.graph, self.values, value)
     }
 
     fn is_float(&self, value: ValueId) -> bool {
@@ -71,6 +69,10 @@ impl<'a> Dispatch<'a> {
             (&Op::Gather { index, table }, Data::F32(out)) => {
                 gather(self.isa, self.pool, &self.matrices[table.0 as usize], self.weights, self.view(index), out)?;
             }
+            (Op::Sequence(op), out) => {
+                let Dispatch { isa, pool, graph, schedule, values, step, .. } = *self;
+                ops::run(Call { isa, pool, graph, schedule, values, step }, op, state, out);
+            }
             (op, Data::F32(out)) => self.floats(op, task, state, out),
             (op, Data::I64(out)) => self.integers(op, task, state, out),
         }
@@ -90,27 +92,6 @@ impl<'a> Dispatch<'a> {
             Op::Linear { x, matrix, route } => {
                 let route = route.map(|route| self.view(route));
                 linear(isa, self.pool, &self.matrices[matrix.0 as usize], self.view(x), route, out);
-            }
-            Op::Attention { query, key, value, scale, blocks } => {
-                let kv_heads = self.graph.node(key).shape[0];
-                let blocks = blocks.map(|blocks| match self.graph.node(blocks).op {
-                    Op::SelectBlocks { block_tokens, .. } => (self.view(blocks), block_tokens),
-                    _ => unreachable!("the verifier requires blocks to come from SelectBlocks"),
-                });
-                let [query, key, value] = [query, key, value].map(|operand| self.view(operand));
-                let attention = Attention { query, key, value, kv_heads, scale, blocks };
-                attention.run(isa, self.pool, self.step, &mut state.paged, out);
-            }
-            Op::WholeAttention { query, key, value, scale } => {
-                let kv_heads = self.graph.node(key).shape[0];
-                let [query, key, value] = [query, key, value].map(|operand| self.view(operand));
-                Attention { query, key, value, kv_heads, scale, blocks: None }.run_whole(isa, self.pool, out);
-            }
-            Op::DeltaRule { query, key, value, beta, log_decay, tiled } => {
-                let key_heads = self.graph.node(key).shape[0];
-                let [query, key, value, beta, log_decay] = [query, key, value, beta, log_decay].map(|x| self.view(x));
-                let rule = DeltaRule { query, key, value, beta, log_decay, key_heads, tiled };
-                rule.run(isa, self.pool, self.step, f32::of_mut(&mut state.fixed), out);
             }
             _ => self.moves(op, task, state, out),
         }
@@ -137,10 +118,6 @@ impl<'a> Dispatch<'a> {
             }
             Op::TopK { x } if self.is_float(x) => self.unary(x, out, top_k::<f32>),
             Op::TopK { x } => self.unary(x, out, top_k::<i64>),
-            Op::SelectBlocks { query, key, block_tokens, ref score } => {
-                let select = SelectBlocks { query: self.view(query), key: self.view(key), block_tokens, score };
-                select.run(self.isa, self.pool, self.step, &mut state.paged, out);
-            }
             _ => self.moves(op, task, state, out),
         }
     }

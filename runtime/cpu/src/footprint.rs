@@ -39,20 +39,16 @@ impl Footprint {
 pub(crate) fn bytes_per_token(graph: &Graph, weights: &dyn Weights, position: usize) -> u64 {
     let elements = |value| graph.node(value).elements() as u64;
     let matrix_bytes = |id| weights.format(id).bytes(graph.matrix(id).rows, graph.matrix(id).cols) as u64;
-    let tokens = position as u64 + 1;
+    let tokens = position + 1;
     let bytes = graph.nodes.iter().map(|node| match node.op {
         Op::Param(_) => node.elements() as u64 * FLOAT_BYTES,
         Op::Linear { matrix, route, .. } => matrix_bytes(matrix) * route.map_or(1, elements),
         Op::Gather { index, table } => matrix_bytes(table) / graph.matrix(table).rows as u64 * elements(index),
         Op::Past { .. } => node.elements() as u64 * FLOAT_BYTES,
-        Op::DeltaRule { .. } => 2 * fixed_bytes(graph, node) as u64,
-        Op::SelectBlocks { key, block_tokens, .. } => tokens / block_tokens as u64 * elements(key) * FLOAT_BYTES,
-        Op::Attention { key, value, blocks, .. } => {
-            let budget = blocks.and_then(|blocks| match graph.node(blocks).op {
-                Op::SelectBlocks { block_tokens, .. } => Some(elements(blocks) * block_tokens as u64),
-                _ => None,
-            });
-            tokens.min(budget.unwrap_or(tokens)) * (elements(key) + elements(value)) * FLOAT_BYTES
+        Op::Sequence(ref op) => {
+            let state = op.state(graph);
+            let entries = state.max_tokens_read.map_or(tokens, |limit| tokens.min(limit)) / state.entry_tokens;
+            (2 * state.fixed_elements + entries * state.entry_elements) as u64 * FLOAT_BYTES
         }
         _ => 0,
     });

@@ -6,7 +6,6 @@
 //! Internal to Sinter's commands: any item may change in any release.
 #![doc(hidden)]
 
-mod attention;
 mod bandwidth;
 mod dispatch;
 mod elementwise;
@@ -17,17 +16,17 @@ mod linear;
 mod machine;
 mod matmul;
 mod matrix;
+mod ops;
 mod options;
+mod past;
 mod pool;
 mod rearrange;
 mod records;
-mod recurrent;
 mod schedule;
 mod simd;
 mod state;
 mod tensor;
 mod vector;
-mod whole_attention;
 
 pub use executor::{CpuExecutor, plan_for_cpu};
 pub use footprint::Footprint;

@@ -1,8 +1,9 @@
 //! When each node runs, where its value lives, and when that value dies.
 
-use sinter_ir::{Graph, Op, ValueId};
+use sinter_ir::{Data, Graph, Op, ValueId};
 
 use crate::rearrange::Walk;
+use crate::tensor::{Element, View};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
@@ -32,17 +33,6 @@ pub(crate) struct Schedule {
     pub carried: Vec<usize>,
 }
 
-fn sees_other_rows(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Past { .. }
-            | Op::Attention { .. }
-            | Op::WholeAttention { .. }
-            | Op::SelectBlocks { .. }
-            | Op::DeltaRule { .. }
-    )
-}
-
 fn walk(graph: &Graph, value: ValueId) -> Walk {
     let node = graph.node(value);
     let shape = |value| graph.node(value).shape.as_slice();
@@ -57,12 +47,19 @@ fn walk(graph: &Graph, value: ValueId) -> Walk {
 }
 
 impl Schedule {
+    /// A value's rows, among the buffers of all nodes.
+    pub fn view<'a, T: Element>(&self, graph: &Graph, values: &'a [Option<Data>], value: ValueId) -> View<'a, T> {
+        let (home, width) = (self.homes[value.0 as usize], graph.node(value).elements());
+        let data = T::of(values[home].as_ref().expect("the schedule keeps a value until its last reader"));
+        View { data, width, stride: if self.phases[home] == Phase::Constant { 0 } else { width } }
+    }
+
     pub fn of(graph: &Graph) -> Schedule {
         let (mut phases, mut homes) = (Vec::<Phase>::new(), Vec::<usize>::new());
         for (index, node) in graph.nodes.iter().enumerate() {
             let varies = node.op.inputs().iter().any(|input| phases[input.0 as usize] != Phase::Constant);
             phases.push(match node.op {
-                _ if sees_other_rows(&node.op) => Phase::Body,
+                Op::Past { .. } | Op::Sequence(_) => Phase::Body,
                 Op::Token | Op::Position | Op::Input { .. } => Phase::Head,
                 _ if varies => Phase::Head,
                 _ => Phase::Constant,

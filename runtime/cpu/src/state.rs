@@ -44,19 +44,15 @@ impl Step<'_> {
 
 /// Floats that a node keeps in each page.
 pub(crate) fn page_floats(graph: &Graph, node: &Node, page_tokens: usize) -> usize {
-    match node.op {
-        Op::Attention { key, value, .. } => page_tokens * (graph.node(key).elements() + graph.node(value).elements()),
-        Op::SelectBlocks { key, block_tokens, .. } => page_tokens.div_ceil(block_tokens) * graph.node(key).elements(),
-        _ => 0,
-    }
+    let state = graph.sequence_state(node);
+    page_tokens.div_ceil(state.entry_tokens) * state.entry_elements
 }
 
 /// Elements that a node keeps for each sequence.
 fn fixed_elements(graph: &Graph, node: &Node) -> usize {
     match node.op {
         Op::Past { x, stride, .. } => (node.shape[0] - 1) * stride * graph.node(x).elements(),
-        Op::DeltaRule { key, .. } => node.elements() * graph.node(key).shape[1],
-        _ => 0,
+        _ => graph.sequence_state(node).fixed_elements,
     }
 }
 

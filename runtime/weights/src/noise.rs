@@ -5,6 +5,7 @@
 //! formula is sampled to find them.
 
 use sinter_ir::{Elem, Format, Plane, ValidValues};
+use sinter_quant::{Encoding, Sign};
 
 const SAMPLES: u64 = 512;
 const REFINEMENTS: usize = 3;
@@ -54,11 +55,11 @@ impl Noise {
 
     /// Magnitudes from `2^doublings` upwards. Elements under a byte, and integers, take every value.
     fn new(elem: Elem, valid: ValidValues, is_codes: bool, is_small: bool, doublings: f32) -> Noise {
-        let (exp, man) = match elem {
-            Elem::Float { exp, man } if elem.bits() >= 8 => (exp as u32, man as u32),
-            Elem::PowerOfTwo => (8, 0),
-            _ => return Noise { elem, mask: (1 << elem.bits()) - 1, floor: 0 },
-        };
+        let Encoding { sign, exponent_bits, mantissa_bits } = elem.encoding();
+        let (exp, man) = (u32::from(exponent_bits), u32::from(mantissa_bits));
+        if exp == 0 || elem.bits() < 8 {
+            return Noise { elem, mask: (1 << elem.bits()) - 1, floor: 0 };
+        }
         let random_bits = if is_codes {
             man + 2
         } else if is_small {
@@ -66,7 +67,7 @@ impl Noise {
         } else {
             man + 1
         };
-        let is_signed = elem != Elem::PowerOfTwo && valid == ValidValues::Finite;
+        let is_signed = sign != Sign::Unsigned && valid == ValidValues::Finite;
         let floor = (((1 << (exp - 1)) - 1) as f64 + doublings as f64) * (1 << man) as f64;
         let (mut floor, mut spread) = (floor, (1u32 << random_bits) - 1);
         // A scale of scales can be a subnormal f16, whose bits count steps rather than doublings.
@@ -99,11 +100,7 @@ impl Noise {
 /// The planes that carry the size of the weights: scales with a wide range, or else any scales, or else the codes.
 fn scale_planes(format: &Format) -> Vec<usize> {
     let with_exponent = |least: u8| -> Vec<usize> {
-        let has_range = |plane: &usize| match format.planes[*plane].elem {
-            Elem::Float { exp, .. } => exp >= least,
-            Elem::PowerOfTwo => true,
-            Elem::UInt { .. } | Elem::Int8 => false,
-        };
+        let has_range = |plane: &usize| format.planes[*plane].elem.encoding().exponent_bits >= least;
         (1..format.planes.len()).filter(has_range).collect()
     };
     [with_exponent(5), with_exponent(4)].into_iter().find(|planes| !planes.is_empty()).unwrap_or(vec![0])

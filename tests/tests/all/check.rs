@@ -92,7 +92,7 @@ fn check_damaged(path: &str, op: &str, from: usize, damage: fn(&mut Data)) -> Re
     let model = golden_model(GOLDENS[0]);
     let graph = &model.graph;
     let is_target =
-        |&value: &ValueId| graph.node(value).path == path && format!("{:?}", graph.node(value).op).starts_with(op);
+        |&value: &ValueId| graph.node(value).path == path && format!("{:?}", graph.node(value).op).trim_start_matches("Sequence(").starts_with(op);
     let target = graph.values().find(is_target).unwrap();
     let tamper = |start, mut captured: Captured| {
         if captured.value == target && start >= from {

@@ -6,7 +6,7 @@
 use super::{LANE_COLS, Layout, RECORD_COLS, RECORD_LANES};
 use crate::{Elem, Inner, NormalForm, Plane};
 
-/// Where the codes lie in a lane's words. Signed codes have their top bit flipped, so that they count up from -128.
+/// Where the codes lie in a lane's words. Signed codes have their top bit flipped, so that they count up from the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CodeOrder {
     /// Even columns follow one another through the low halves of the words, and odd columns through the high halves.
@@ -65,8 +65,12 @@ fn word_offset(bits: usize, lane: usize, word: usize) -> usize {
 impl Layout {
     /// Writes one row of a tile. `codes` is the stored row, padded to whole records.
     pub(super) fn pack_codes(&self, order: CodeOrder, codes: &mut [u8], row: usize, tile: &mut [u8]) {
-        if self.planes[0].elem == Elem::Int8 {
-            codes.iter_mut().for_each(|code| *code ^= 0x80);
+        if let elem = self.planes[0].elem
+            && elem.code_bias() != 0
+        {
+            assert!(8usize.is_multiple_of(elem.bits()), "a byte holds whole signed codes");
+            let biases = (0xFF / ((1 << elem.bits()) - 1) * elem.code_bias()) as u8;
+            codes.iter_mut().for_each(|byte| *byte ^= biases);
         }
         match self.planes[0].elem.bits() {
             1 => self.pack_bytes::<1>(codes, row, tile),
@@ -94,7 +98,7 @@ impl Layout {
         let bit =
             |(word, at): (usize, usize)| u32::from(record[word_offset(bits, lane, word) + at / 8] >> (at % 8) & 1);
         let code = (0..bits).fold(0, |code, at| code | bit(place(at)) << at);
-        if self.planes[0].elem == Elem::Int8 { code ^ 0x80 } else { code }
+        code ^ self.planes[0].elem.code_bias()
     }
 
     /// For codes that no word cuts. `RUN` words that lie together in a row also lie together in a record.

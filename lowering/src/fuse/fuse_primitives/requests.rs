@@ -7,6 +7,7 @@ use sinter_ir::{Op, ValueId};
 use super::PlanBuilder;
 use crate::analysis::is_structured;
 use crate::fuse::inline::{Enclosing, NeedsStored, inline_values};
+use crate::plan::ops::{Place, planned};
 use crate::{BufferId, Fusion, KvCache, Storage, Target, Work};
 
 /// With no reduction to keep together, a team covers at most this many elements, so that many blocks share the work.
@@ -152,7 +153,8 @@ impl PlanBuilder<'_> {
     }
 
     fn goes_to_kv_cache(&self, user: ValueId, operand: ValueId) -> bool {
-        matches!(self.graph.node(user).op, Op::Attention { key, value, .. } if key == operand || value == operand)
+        let operands = planned(self.graph, user).map(|op| op.operands(user)).unwrap_or_default();
+        operands.iter().any(|&(value, place)| value == operand && matches!(place, Place::KvCache(_)))
     }
 
     fn try_fusions(&mut self, requests: &[Request]) -> Result<Vec<Fusion>, NeedsStored> {

@@ -5,9 +5,10 @@ mod verify;
 
 use std::collections::BTreeMap;
 
-use sinter_ir::{Graph, Op, ValueId};
+use sinter_ir::{Graph, ValueId};
 
 use crate::analysis::{Dataflow, Linear, Waves};
+use crate::plan::ops::planned;
 use crate::{Phase, Storage};
 
 /// The part of a graph that one plan computes, and the kind of step that it serves.
@@ -51,7 +52,7 @@ pub struct Wave {
     pub launches: Vec<Vec<Matmul>>,
 }
 
-/// An op that looks across tokens: attention, block selection or the delta rule.
+/// The launch of an op that looks across tokens.
 #[derive(Clone, Debug)]
 pub struct SequenceOp {
     pub node: ValueId,
@@ -115,8 +116,8 @@ impl Wave {
 }
 
 impl SequenceOp {
-    /// Whether its kernel can take a prologue and an epilogue. Only that of the delta rule in decode can.
+    /// Whether its kernel can take a prologue and an epilogue.
     pub(crate) fn has_holes(&self, graph: &Graph, phase: Phase) -> bool {
-        phase != Phase::Prefill && matches!(graph.node(self.node).op, Op::DeltaRule { .. })
+        phase != Phase::Prefill && planned(graph, self.node).is_some_and(|op| op.decodes_by_heads())
     }
 }

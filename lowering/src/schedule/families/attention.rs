@@ -1,12 +1,13 @@
 //! Tiles causal softmax attention over a paged KV cache, whole or in selected blocks.
 
-use sinter_ir::{Op, ValueId};
+use sinter_ir::Selection;
 
+use super::buffers_of;
 use crate::schedule::kernel::{Attention, AttentionShape, AttentionTiling, BlockShape, Kernel, Operand};
 use crate::schedule::launch::{Covers, Grid, Launch, OpLaunches};
 use crate::schedule::memory::Bindings;
 use crate::schedule::scope::{Context, MAX_GRID_Y, PORTABLE_SHARED_BYTES, Scope, check_size, tile_bytes};
-use crate::{BufferId, KvCache, WARP};
+use crate::{KvCache, WARP};
 
 /// The queries of one block of `attention_span.cuh`: 16 for each of its 8 warps.
 const SPAN_QUERIES: usize = 128;
@@ -15,25 +16,19 @@ const LISTED_KEYS: usize = 2560;
 /// One block merges all of a team's splits, so more of them cost more than they save.
 const MAX_SPLITS: usize = 64;
 
-/// `buffers` are the query, the output and the selected blocks.
 pub(super) fn of_node(
     scope: Scope,
-    node: ValueId,
-    buffers: [BufferId; 3],
+    op: &sinter_ir::Attention,
+    launch: &crate::Launch,
     bindings: &Bindings,
 ) -> Result<OpLaunches, String> {
-    let graph = scope.graph;
-    let Op::Attention { key, scale, blocks, .. } = graph.node(node).op else { unreachable!("the plan says so") };
-    let blocks = blocks.and_then(|blocks| match graph.node(blocks).op {
-        Op::SelectBlocks { block_tokens, .. } => {
-            Some(BlockShape { block_tokens, count: graph.node(blocks).elements() })
-        }
-        _ => None,
-    });
+    let (graph, sinter_ir::Attention { key, scale, .. }) = (scope.graph, *op);
+    let (node, inputs, output) = buffers_of(launch);
+    let blocks = op.selection(graph).map(|Selection { block_tokens, count }| BlockShape { block_tokens, count });
     let [keys, values] = [KvCache::Keys(node), KvCache::Values(node)].map(|kv_cache| bindings.kv_caches[&kv_cache]);
     let (own, kv_heads) = (&graph.node(node).shape, graph.node(key).shape[0]);
     let shape = AttentionShape { heads: own[0], kv_heads, head_size: own[1], scale, blocks, fp8_kv_cache: keys.is_fp8 };
-    let [query, output, selected] = buffers.map(Operand::Buffer);
+    let (query, selected) = (inputs[0], *inputs.get(1).unwrap_or(&inputs[0]));
     let operands = [query, Operand::Fixed(keys.state), Operand::Fixed(values.state), output, selected];
     let op = attention(&scope.context(), &shape, operands)?;
     if !scope.is_prefill() {
@@ -59,8 +54,7 @@ pub fn attention(context: &Context, shape: &AttentionShape, operands: [Operand; 
         return Err(format!("attention's scale must be finite, not {}", shape.scale));
     }
     let width = shape.head_size.next_multiple_of(64);
-    let kernel =
-        |tiling| Kernel::Attention(Attention { shape: *shape, paging: context.paging(), width, tiling, operands });
+    let kernel = |tiling| Attention { shape: *shape, paging: context.paging(), width, tiling, operands }.into();
     if context.decode { Ok(decode(context, shape, width, kernel)) } else { prefill(context, shape, width, kernel) }
 }
 

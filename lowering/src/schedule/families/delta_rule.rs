@@ -1,13 +1,14 @@
 //! Sizes the kernels of the gated delta rule: in chunks for prefill, and token by token for decode.
 
-use sinter_ir::{Op, ValueId};
+use sinter_ir::DeltaRule;
 
+use super::buffers_of;
 use super::fusion::{self, fusion_parts, schedule_fusion};
 use crate::schedule::kernel::{DeltaChunks, DeltaRows, DeltaScan, DeltaShape, DeltaStep, DeltaUpdate, Kernel, Operand};
 use crate::schedule::launch::{Covers, Grid, Launch, OpLaunches};
 use crate::schedule::memory::{Arg, Bindings};
 use crate::schedule::scope::{Context, PORTABLE_SHARED_BYTES, Scope, check_size, tile_bytes};
-use crate::{BufferId, Fusion, WARP};
+use crate::{Fusion, WARP, Work};
 
 const CHUNK: usize = 32;
 /// The bytes of `ChunkFactors` in `delta_chunk.cuh`.
@@ -23,27 +24,25 @@ const SPAN_INPUT_WARPS: [usize; 5] = [0, 1, 2, 3, 3];
 const SPAN_ROW_WARPS: usize = 4;
 const MAX_SPAN_SIZE: usize = 256;
 
-fn shape_and_state(scope: Scope, node: ValueId, bindings: &Bindings) -> (DeltaShape, Arg) {
-    let Op::DeltaRule { key, tiled, .. } = scope.graph.node(node).op else { unreachable!("the plan says so") };
-    let (key, own) = (&scope.graph.node(key).shape, &scope.graph.node(node).shape);
-    let shape = DeltaShape { key_heads: key[0], heads: own[0], key_size: key[1], value_size: own[1], tiled };
-    (shape, bindings.recurrent.expect("a delta rule is bound to its state"))
-}
-
-pub(super) fn chunks_of_node(
+pub(super) fn of_node(
     scope: Scope,
-    node: ValueId,
-    inputs: [BufferId; 5],
-    output: BufferId,
+    op: &DeltaRule,
+    launch: &crate::Launch,
     bindings: &Bindings,
 ) -> Result<OpLaunches, String> {
-    let ((shape, state), [query, key, value, beta, log_decay]) =
-        (shape_and_state(scope, node, bindings), inputs.map(Operand::Buffer));
-    let operands = [query, key, value, beta, log_decay, Operand::Fixed(state), Operand::Buffer(output)];
+    let (key, value) = (&scope.graph.node(op.key).shape, &scope.graph.node(op.value).shape);
+    let shape =
+        DeltaShape { key_heads: key[0], heads: value[0], key_size: key[1], value_size: value[1], tiled: op.tiled };
+    let state = bindings.recurrent.expect("a delta rule is bound to its state");
+    if let Work::Heads { prologues, epilogue, .. } = &launch.work {
+        return step(scope, shape, state, prologues, epilogue, &launch.fusions).map(Into::into);
+    }
+    let (_, inputs, output) = buffers_of(launch);
+    let operands = [inputs[0], inputs[1], inputs[2], inputs[3], inputs[4], Operand::Fixed(state), output];
     let chunks = delta_chunks(&scope.context(), &shape, operands)?;
     // Four lanes own a column. `log_updates` chooses the offset.
     let columns = block_columns(shape.value_size);
-    let kernel = Kernel::DeltaRows(DeltaRows { shape, columns, state, log_offset: 0, operands });
+    let kernel = Kernel::from(DeltaRows { shape, columns, state, log_offset: 0, operands });
     let rows = Launch::new(kernel, Grid::per_span(shape.heads * shape.value_size / columns, 1), 4 * columns, 0);
     Ok(chunks.on_chunks_after(rows.into(), Covers::DecodingSpans))
 }
@@ -65,7 +64,7 @@ pub fn delta_chunks(context: &Context, shape: &DeltaShape, operands: [Operand; 7
     check_size("the delta rule's key size", key_size, 16, 256)?;
     check_size("the delta rule's value size", value_size, 16, 4096)?;
 
-    let kernel = |scan| Kernel::DeltaChunks(DeltaChunks { shape: *shape, scan, operands });
+    let kernel = |scan| Kernel::from(DeltaChunks { shape: *shape, scan, operands });
     let grid = Grid::per_rows(heads.div_ceil(FACTOR_WARPS), CHUNK);
     let factor = Launch::new(kernel(None), grid, FACTOR_WARPS * WARP, FACTOR_WARPS * CHUNK * (CHUNK + 4) * 4);
 
@@ -83,15 +82,15 @@ pub fn delta_chunks(context: &Context, shape: &DeltaShape, operands: [Operand; 7
 }
 
 /// `delta_step.cuh` for rows that are each alone in their span, and otherwise `delta_span.cuh`.
-pub(super) fn step(
+fn step(
     scope: Scope,
-    node: ValueId,
-    inputs: &[Fusion; 5],
+    shape: DeltaShape,
+    state: Arg,
+    inputs: &[Fusion],
     epilogue: &Fusion,
     fusions: &[Fusion],
-    bindings: &Bindings,
 ) -> Result<Launch, String> {
-    let (shape @ DeltaShape { key_size, value_size, .. }, state) = shape_and_state(scope, node, bindings);
+    let DeltaShape { key_size, value_size, .. } = shape;
     let (update, input_warps, threads, resident_blocks, shared_bytes) = if scope.bucket.long_spans {
         if [key_size, value_size].iter().any(|&size| !size.is_multiple_of(16) || size > MAX_SPAN_SIZE) {
             return Err(format!(
@@ -115,7 +114,7 @@ pub(super) fn step(
     let (epilogue, fusions) =
         (schedule_fusion(scope, epilogue, WARP), fusion_parts(scope, fusions, threads, heads.rows));
     let shared_bytes = shared_bytes.max(fusion::shared_bytes(&fusions));
-    let kernel = Kernel::DeltaStep(Box::new(DeltaStep { heads, shape, state, update, inputs, epilogue, fusions }));
+    let kernel = Kernel::from(DeltaStep { heads, shape, state, update, inputs, epilogue, fusions });
     let grid = Grid::per_row(kernel.blocks_of_parts());
     Ok(Launch { resident_blocks, ..Launch::new(kernel, grid, threads, shared_bytes) })
 }

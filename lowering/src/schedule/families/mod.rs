@@ -12,12 +12,15 @@ mod sample;
 mod select_blocks;
 mod whole_attention;
 
+use sinter_ir::{Op, SequenceOp, ValueId};
+
 pub use attention::attention;
 pub use delta_rule::delta_chunks;
 pub use sample::sample;
 pub use select_blocks::select_blocks;
 pub use whole_attention::whole_attention;
 
+use super::kernel::Operand;
 use super::launch::OpLaunches;
 use super::memory::Bindings;
 use super::scope::Scope;
@@ -33,14 +36,20 @@ pub(crate) fn choose_kernels(scope: Scope, at: usize, bindings: &Bindings) -> Re
             let only_last_rows = scope.bucket.last_rows_from.is_some_and(|from| at >= from);
             Ok(gemv::gemv(scope, matmuls, &launch.fusions, only_last_rows).into())
         }
-        Work::DeltaStep { node, ref inputs, ref epilogue } => {
-            delta_rule::step(scope, node, inputs, epilogue, &launch.fusions, bindings).map(Into::into)
+        Work::Sequence { node, .. } | Work::Heads { node, .. } => {
+            let Op::Sequence(op) = &scope.graph.node(node).op else { unreachable!("the plan says so") };
+            match op {
+                SequenceOp::Attention(op) => attention::of_node(scope, op, launch, bindings),
+                SequenceOp::DeltaRule(op) => delta_rule::of_node(scope, op, launch, bindings),
+                SequenceOp::SelectBlocks(op) => select_blocks::of_node(scope, op, launch, bindings),
+                SequenceOp::WholeAttention(op) => whole_attention::of_node(scope, op, launch),
+            }
         }
-        Work::DeltaChunks { node, inputs, output } => delta_rule::chunks_of_node(scope, node, inputs, output, bindings),
-        Work::Attention { node, query, blocks, output } => {
-            attention::of_node(scope, node, [query, output, blocks.unwrap_or(query)], bindings)
-        }
-        Work::WholeAttention { node, inputs, output } => whole_attention::of_node(scope, node, inputs, output),
-        Work::SelectBlocks { node, query, output } => select_blocks::of_node(scope, node, query, output, bindings),
     }
+}
+
+/// The node of a `Work::Sequence`, its inputs and its output.
+fn buffers_of(launch: &crate::Launch) -> (ValueId, Vec<Operand>, Operand) {
+    let Work::Sequence { node, ref inputs, output, .. } = launch.work else { unreachable!("the op has no other work") };
+    (node, inputs.iter().copied().map(Operand::Buffer).collect(), Operand::Buffer(output))
 }

@@ -1,12 +1,11 @@
 //! Sizes the kernel that scores blocks of earlier tokens and chooses the best.
 
-use sinter_ir::{Op, ValueId};
-
+use super::buffers_of;
+use crate::KvCache;
 use crate::schedule::kernel::{Kernel, Operand, SelectBlocks, SelectShape};
 use crate::schedule::launch::{Covers, Grid, Launch, OpLaunches};
 use crate::schedule::memory::Bindings;
 use crate::schedule::scope::{Context, MMA_COLUMNS, RANKING_BYTES, Scope, check_size};
-use crate::{BufferId, KvCache};
 
 const THREADS: usize = 512;
 /// In decode, a row takes another thread block for each this many of its blocks of tokens.
@@ -17,18 +16,16 @@ const PREFILL_SCRATCH_BYTES: usize = 288 << 20;
 
 pub(super) fn of_node(
     scope: Scope,
-    node: ValueId,
-    query_buffer: BufferId,
-    output: BufferId,
+    op: &sinter_ir::SelectBlocks,
+    launch: &crate::Launch,
     bindings: &Bindings,
 ) -> Result<OpLaunches, String> {
-    let Op::SelectBlocks { query, block_tokens, ref score, .. } = scope.graph.node(node).op else {
-        unreachable!("the plan says so")
-    };
+    let sinter_ir::SelectBlocks { query, block_tokens, ref score, .. } = *op;
+    let (node, inputs, output) = buffers_of(launch);
     let (query, count) = (&scope.graph.node(query).shape, scope.graph.node(node).elements());
     let shape = SelectShape { heads: query[0], head_size: query[1], block_tokens, count, score: score.clone() };
     let keys = Operand::Fixed(bindings.kv_caches[&KvCache::BlockKeys(node)].state);
-    let operands = [Operand::Buffer(query_buffer), keys, Operand::Buffer(output)];
+    let operands = [inputs[0], keys, output];
     let op = select_blocks(&scope.context(), &shape, operands)?;
     if !scope.is_prefill() {
         return Ok(op);
@@ -58,7 +55,7 @@ pub fn select_blocks(context: &Context, shape: &SelectShape, operands: [Operand;
         let workers = context.max_rows.div_ceil(GROUP_ROWS).min(context.multiprocessors).min(affordable);
         (Grid::fixed(workers, 1), workers * GROUP_ROWS)
     };
-    let kernel = Kernel::SelectBlocks(SelectBlocks {
+    let kernel = Kernel::from(SelectBlocks {
         shape: shape.clone(),
         paging: context.paging(),
         decode: context.decode,

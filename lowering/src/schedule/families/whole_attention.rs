@@ -1,9 +1,7 @@
 //! Tiles softmax attention among all the rows of one step, with no cache and no mask.
 
-use sinter_ir::{Op, ValueId};
-
-use crate::BufferId;
-use crate::schedule::kernel::{AttentionShape, Kernel, Operand, WholeAttention};
+use super::buffers_of;
+use crate::schedule::kernel::{AttentionShape, Operand, WholeAttention};
 use crate::schedule::launch::{Grid, Launch, OpLaunches};
 use crate::schedule::scope::{Context, Scope, check_size, tile_bytes};
 
@@ -18,14 +16,13 @@ const NARROW_HEAD: usize = 72;
 
 pub(super) fn of_node(
     scope: Scope,
-    node: ValueId,
-    [query, keys, values]: [BufferId; 3],
-    output: BufferId,
+    op: &sinter_ir::WholeAttention,
+    launch: &crate::Launch,
 ) -> Result<OpLaunches, String> {
-    let Op::WholeAttention { key, scale, .. } = scope.graph.node(node).op else { unreachable!("the plan says so") };
+    let (sinter_ir::WholeAttention { key, scale, .. }, (node, inputs, output)) = (*op, buffers_of(launch));
     let (own, kv_heads) = (&scope.graph.node(node).shape, scope.graph.node(key).shape[0]);
     let shape = AttentionShape { heads: own[0], kv_heads, head_size: own[1], scale, blocks: None, fp8_kv_cache: false };
-    let operands = [query, keys, values, output].map(Operand::Buffer);
+    let operands = [inputs[0], inputs[1], inputs[2], output];
     whole_attention(&scope.context(), &shape, scope.options.has_wgmma(), operands)
 }
 
@@ -50,8 +47,7 @@ pub fn whole_attention(
     let threads = if wgmma && head_size <= NARROW_HEAD { 512 } else { 256 };
     let (stage_keys, key_panels) = (tiles * TILE_KEYS, (tiles * head_size.div_ceil(16)).div_ceil(4));
     let stage_bytes = (key_panels * TILE_KEYS + tiles * value_rows) * PANEL_ROW_BYTES;
-    let kernel =
-        |packs| Kernel::WholeAttention(WholeAttention { shape: *shape, packs, value_rows, tiles, wgmma, operands });
+    let kernel = |packs| WholeAttention { shape: *shape, packs, value_rows, tiles, wgmma, operands }.into();
     let pack = Launch::new(kernel(true), Grid::per_rows(kv_heads, stage_keys), 256, tile_bytes(stage_keys, value_rows));
     let attend =
         Launch::new(kernel(false), Grid::per_rows(heads, threads / 2), threads, STAGES * stage_bytes + 8 * threads);

@@ -1,5 +1,5 @@
 use sinter_cpu::{Isa, Run};
-use sinter_ir::{Binary, Data, Formula, Op, Reduction, Unary, ValueId};
+use sinter_ir::{Attention, Binary, Data, DeltaRule, Formula, Op, Reduction, SelectBlocks, Unary, ValueId};
 
 use crate::fixture::{Fixture, PAGE_TOKENS, pages, run};
 
@@ -69,17 +69,18 @@ fn stateful(f: &mut Fixture) -> Vec<ValueId> {
     ];
     let (query, key) = (f.input(&[2, 20]), f.input(&[20]));
     let score = Formula::Binary(Binary::Max, Formula::Input(0).into(), Formula::Const(0.0).into());
-    let selected = f.integer(Op::SelectBlocks { query, key, block_tokens: 3, score }, &[4]);
+    let selected = f.integer(SelectBlocks { query, key, block_tokens: 3, score }.into(), &[4]);
     let (query, key, value) = (f.input(&[4, 84]), f.input(&[2, 84]), f.input(&[2, 84]));
     results.push(selected);
     results.extend(
-        [None, Some(selected)].map(|blocks| f.float(Op::Attention { query, key, value, scale: 0.3, blocks }, &[4, 84])),
+        [None, Some(selected)]
+            .map(|blocks| f.float(Attention { query, key, value, scale: 0.3, blocks }.into(), &[4, 84])),
     );
     let (query, key, value, gate) = (f.input(&[2, 3]), f.input(&[2, 3]), f.input(&[4, 21]), f.input(&[4]));
     let beta = f.float(Op::Unary(Unary::Sigmoid, gate), &[4]);
     let log_decay = f.float(Op::Unary(Unary::Neg, beta), &[4]);
     results.extend(
-        [false, true].map(|tiled| f.float(Op::DeltaRule { query, key, value, beta, log_decay, tiled }, &[4, 21])),
+        [false, true].map(|tiled| f.float(DeltaRule { query, key, value, beta, log_decay, tiled }.into(), &[4, 21])),
     );
     results
 }

@@ -101,9 +101,8 @@ fn sizes(main: &Graph, patches: &Graph, cells: &Graph) -> Option<(usize, usize)>
         graph.nodes.iter().all(|node| match &node.op {
             Op::Input { name, dtype } => own.contains(&(name, *dtype, node.shape.clone())),
             // An image is no sequence: it has neither tokens nor state, and no part in the cache of experts.
-            Op::Token | Op::Position | Op::Past { .. } | Op::Linear { route: Some(_), .. } => std::ptr::eq(graph, main),
-            Op::Attention { .. } | Op::SelectBlocks { .. } | Op::DeltaRule { .. } => std::ptr::eq(graph, main),
-            _ => true,
+            Op::Token | Op::Position | Op::Linear { route: Some(_), .. } => std::ptr::eq(graph, main),
+            _ => !graph.has_history(node) || std::ptr::eq(graph, main),
         })
     };
     let fit = fits(patches, &inputs[..2]) && fits(cells, &inputs[2..3]) && fits(main, &inputs[3..]);

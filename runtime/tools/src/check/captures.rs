@@ -1,7 +1,7 @@
 //! What the launches of one step wrote. Rows that the check cannot need are dropped as the step goes on.
 
 use sinter_engine::{Captured, EngineError};
-use sinter_ir::{DType, Data, Graph, Op, Pin, ValueId};
+use sinter_ir::{DType, Data, Graph, Pin, ValueId};
 
 /// Pruning walks the graph, so it waits until this many elements per node have come in.
 const PRUNE_ELEMENTS_PER_NODE: usize = 64;
@@ -118,11 +118,7 @@ impl<'a> Captures<'a> {
         self.captures.iter().for_each(|capture| captured[capture.value.0 as usize] = true);
         let mut exposed = vec![false; self.graph.nodes.len()];
         for (index, node) in self.graph.nodes.iter().enumerate().rev() {
-            let has_history = matches!(
-                node.op,
-                Op::Past { .. } | Op::SelectBlocks { .. } | Op::Attention { .. } | Op::DeltaRule { .. }
-            );
-            if has_history || (exposed[index] && !captured[index]) {
+            if self.graph.has_history(node) || (exposed[index] && !captured[index]) {
                 node.op.inputs().iter().for_each(|input| exposed[input.0 as usize] = true);
             }
         }

@@ -32,7 +32,8 @@ pub(super) struct Comparison {
 /// The tolerance comes from `expected` and from how the plan stores the value, never from `found`.
 pub(super) fn compare(op: &Op, expected: &Row, is_narrow: bool, found: &Data) -> Comparison {
     match (found, op) {
-        (Data::I64(found), Op::TopK { .. } | Op::SelectBlocks { .. }) => {
+        // A sequence op that gives integers chooses among candidates.
+        (Data::I64(found), Op::TopK { .. } | Op::Sequence(_)) => {
             let difference = judge_choice(&expected.candidates, found, matches!(op, Op::TopK { .. })).err();
             let worst = if difference.is_some() { f64::INFINITY } else { 0.0 };
             Comparison { elements: found.len(), worst, difference, ..Comparison::default() }

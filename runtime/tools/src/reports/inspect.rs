@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use sinter_engine::{EngineError, PlanSummary, StageSummary, size};
-use sinter_ir::{MatrixId, Op};
+use sinter_ir::{MatrixId, Op, SequenceOp};
 use sinter_weights::Model;
 
 /// A description of the machine, and the plan for it or the reason that there is none.
@@ -37,9 +37,15 @@ fn architecture(model: &Model) -> Vec<(&'static str, usize)> {
         ("vocabulary", graph.node(graph.output).elements()),
         ("layers", graph.layer_starts.len()),
         ("trained_context", model.context_tokens.unwrap_or(0)),
-        ("attention_layers", count(|op| matches!(op, Op::Attention { blocks: None, .. }))),
-        ("sparse_attention_layers", count(|op| matches!(op, Op::Attention { blocks: Some(_), .. }))),
-        ("delta_rule_layers", count(|op| matches!(op, Op::DeltaRule { .. }))),
+        (
+            "attention_layers",
+            count(|op| matches!(op, Op::Sequence(SequenceOp::Attention(own)) if own.blocks.is_none())),
+        ),
+        (
+            "sparse_attention_layers",
+            count(|op| matches!(op, Op::Sequence(SequenceOp::Attention(own)) if own.blocks.is_some())),
+        ),
+        ("delta_rule_layers", count(|op| matches!(op, Op::Sequence(SequenceOp::DeltaRule(_))))),
         ("experts_per_layer", route.map_or(0, |route| route.0)),
         ("experts_per_token", route.map_or(0, |route| route.1)),
     ];

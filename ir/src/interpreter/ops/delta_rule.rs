@@ -1,13 +1,16 @@
 //! The gated delta rule, one token at a time.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
-use super::matrices::dot;
-use super::{Inputs, Row};
-use crate::ValueId;
+use super::{History, every_row};
+use crate::interpreter::matrices::dot;
+use crate::interpreter::{Inputs, Row};
+use crate::{DeltaRule, Graph, Node, ValueId};
 
-#[derive(Default)]
 pub(super) struct Recurrence {
+    op: DeltaRule,
     heads: Vec<Vec<StateColumn>>,
 }
 
@@ -37,17 +40,22 @@ impl Vector {
 }
 
 impl Recurrence {
-    /// `ids` are the query, key, value, beta and log decay. `rows` ascend.
-    pub fn advance(
-        &mut self,
-        key_shape: &[usize],
-        value_shape: &[usize],
-        tiled: bool,
-        ids: [ValueId; 5],
-        rows: &[usize],
-        inputs: &Inputs,
-    ) -> Vec<Row> {
-        let (key_size, heads, value_size) = (key_shape[1], value_shape[0], value_shape[1]);
+    pub fn new(op: DeltaRule) -> Recurrence {
+        Recurrence { op, heads: Vec::new() }
+    }
+}
+
+impl History for Recurrence {
+    fn rows_read(&self, rows: &[usize], positions: Range<usize>) -> Vec<(ValueId, Vec<usize>)> {
+        let DeltaRule { query, key, value, beta, log_decay, .. } = self.op;
+        let written = [key, value, beta, log_decay].map(|operand| every_row(operand, &positions));
+        [(query, rows.to_vec())].into_iter().chain(written).collect()
+    }
+
+    fn advance(&mut self, graph: &Graph, node: &Node, rows: &[usize], inputs: &Inputs) -> Vec<Row> {
+        let DeltaRule { query, key, value, beta, log_decay, tiled } = self.op;
+        let key_shape = &graph.node(key).shape;
+        let (key_size, heads, value_size) = (key_shape[1], node.shape[0], node.shape[1]);
         let empty = StateColumn { state: vec![0.0; key_size], variance: 0.0 };
         self.heads.resize_with(heads, || vec![empty.clone(); value_size]);
         let scan_head = |(head, columns): (usize, &mut Vec<StateColumn>)| {
@@ -55,10 +63,10 @@ impl Recurrence {
             let vector = |id, row| Vector::new(inputs.row(id, row), key_head, key_size, inputs);
             let mut outputs = Vec::new();
             for row in 0..inputs.length {
-                let key = vector(ids[1], row);
-                write(columns, head, &key, [ids[2], ids[3], ids[4]].map(|id| &**inputs.row(id, row)), inputs);
+                let key = vector(key, row);
+                write(columns, head, &key, [value, beta, log_decay].map(|id| &**inputs.row(id, row)), inputs);
                 if rows.binary_search(&row).is_ok() {
-                    outputs.push(read(columns, &vector(ids[0], row), key.relative_error_bound));
+                    outputs.push(read(columns, &vector(query, row), key.relative_error_bound));
                 }
             }
             outputs

@@ -1,13 +1,23 @@
-//! The kernel families, each with all the choices that make one of its kernels.
+//! The kernel families, each with all the choices that make one of its kernels. Those of each sequence op have a
+//! file of their own.
+
+mod attention;
+mod delta_rule;
+mod select_blocks;
+mod whole_attention;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
-use sinter_ir::{Formula, MatrixId, ValueId};
+use sinter_ir::{MatrixId, ValueId};
 use sinter_quant::Layout;
 
-use super::memory::{Arg, Paging};
+use super::memory::Arg;
 use crate::{BufferId, ExprId, Fusion, Index, MatmulTile};
+pub use attention::*;
+pub use delta_rule::*;
+pub use select_blocks::*;
+pub use whole_attention::*;
 
 #[derive(Clone, Debug)]
 pub enum Kernel {
@@ -15,13 +25,7 @@ pub enum Kernel {
     Gemv(Gemv),
     Gemm(Gemm),
     GroupPicks(GroupPicks),
-    Attention(Attention),
-    WholeAttention(WholeAttention),
-    SelectBlocks(SelectBlocks),
-    DeltaChunks(DeltaChunks),
-    DeltaRows(DeltaRows),
-    DeltaStep(Box<DeltaStep>),
-    DeltaCommit(DeltaCommit),
+    Sequence(Box<SequenceKernel>),
     Sample(Sample),
     /// Overwrites a router's choice of experts with that of a trace.
     ReplayRoute(Route),
@@ -39,22 +43,7 @@ impl Kernel {
             Kernel::Gemv(_) => "gemv",
             Kernel::Gemm(_) => "gemm",
             Kernel::GroupPicks(_) => "group_picks",
-            Kernel::Attention(attention) => match attention.tiling {
-                AttentionTiling::Row { .. } => "attention_row",
-                AttentionTiling::Span { .. } => "attention_span",
-                AttentionTiling::Gather { .. } => "attention_gather",
-            },
-            Kernel::WholeAttention(attention) if attention.packs => "attention_panels",
-            Kernel::WholeAttention(_) => "attention_whole",
-            Kernel::SelectBlocks(_) => "select_blocks",
-            Kernel::DeltaChunks(chunks) if chunks.scan.is_some() => "delta_scan",
-            Kernel::DeltaChunks(_) => "delta_factor",
-            Kernel::DeltaRows(_) => "delta_rows",
-            Kernel::DeltaStep(step) => match step.update {
-                DeltaUpdate::InPlace { .. } => "delta_step",
-                DeltaUpdate::Logged { .. } => "delta_span",
-            },
-            Kernel::DeltaCommit(_) => "delta_commit",
+            Kernel::Sequence(kernel) => kernel.label(),
             Kernel::Sample(_) => "sample",
             Kernel::ReplayRoute(_) => "replay_route",
             Kernel::AssignSlots(_) => "assign_slots",
@@ -77,14 +66,68 @@ impl Kernel {
                 copy.chain(of_fusions(&gemv.fusions)).chain(matmuls).collect()
             }
             Kernel::Gemm(gemm) => gemm.matmuls.iter().map(|own| own.part).collect(),
-            Kernel::DeltaStep(step) => [vec![step.heads], of_fusions(&step.fusions)].concat(),
+            Kernel::Sequence(kernel) => kernel.parts(),
             _ => Vec::new(),
         }
+    }
+
+    pub fn sequence(&self) -> Option<&SequenceKernel> {
+        if let Kernel::Sequence(kernel) = self { Some(kernel) } else { None }
     }
 
     pub(crate) fn blocks_of_parts(&self) -> usize {
         self.parts().iter().map(Part::width).sum()
     }
+}
+
+/// What the passes and the printer ask of a sequence op's kernel.
+pub trait Described {
+    /// The start of its name. Unless it has parts, this also names its `.cuh` file.
+    fn label(&self) -> &'static str;
+
+    /// Its choices, as lines of a printed schedule.
+    fn describe(&self) -> Vec<String>;
+
+    /// See `Kernel::parts`.
+    fn parts(&self) -> Vec<Part> {
+        Vec::new()
+    }
+}
+
+macro_rules! sequence_kernels {
+    ($($kernel:ident,)*) => {
+        #[derive(Clone, Debug)]
+        #[allow(clippy::large_enum_variant, reason = "`Kernel` holds it in a box")]
+        pub enum SequenceKernel {
+            $($kernel($kernel),)*
+        }
+
+        impl Deref for SequenceKernel {
+            type Target = dyn Described;
+
+            fn deref(&self) -> &Self::Target {
+                match self { $(SequenceKernel::$kernel(kernel) => kernel,)* }
+            }
+        }
+
+        $(impl From<$kernel> for Kernel {
+            fn from(kernel: $kernel) -> Kernel {
+                Kernel::Sequence(Box::new(SequenceKernel::$kernel(kernel)))
+            }
+        })*
+    };
+}
+
+sequence_kernels! {
+    Attention,
+    DeltaChunks, DeltaRows, DeltaStep, DeltaCommit,
+    SelectBlocks,
+    WholeAttention,
+}
+
+/// The names of the flags that are set, for a printed schedule.
+pub(super) fn flags(flags: &[(bool, &str)]) -> String {
+    flags.iter().filter(|flag| flag.0).map(|flag| format!(", {}", flag.1)).collect()
 }
 
 /// The blocks of a launch that share one piece of its code.
@@ -309,166 +352,6 @@ impl ExpertCopy {
     pub fn part(&self) -> Part {
         Part { blocks: self.blocks, rows: Rows::BySkeleton }
     }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct AttentionShape {
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
-    pub scale: f32,
-    pub blocks: Option<BlockShape>,
-    /// Keys and values are `fp8`, of `fp8_kv_cache.cuh`, instead of `bf16`.
-    pub fp8_kv_cache: bool,
-}
-
-impl AttentionShape {
-    /// The scale for a softmax in powers of two.
-    pub fn log2_scale(&self) -> f32 {
-        self.scale * std::f32::consts::LOG2_E
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct BlockShape {
-    pub block_tokens: usize,
-    pub count: usize,
-}
-
-/// Causal attention over the KV cache.
-#[derive(Clone, Copy, Debug)]
-pub struct Attention {
-    pub shape: AttentionShape,
-    pub paging: Paging,
-    /// The head size, padded to whole tiles.
-    pub width: usize,
-    pub tiling: AttentionTiling,
-    /// The query `bf16[row][heads][d]`; keys and values `[paged token][kv_heads][d]`, with this step's rows already
-    /// written; the output, as the query; and the selected blocks, which are read only if the shape has blocks.
-    pub operands: [Operand; 5],
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum AttentionTiling {
-    /// Decode: a team of `splits` blocks takes some heads and columns of one row.
-    Row { team_heads: usize, columns: usize, splits: usize },
-    /// Prefill, with a mask for the rows that see only selected blocks.
-    Span { tile_keys: usize, mask_words: usize, workers: usize },
-    /// Prefill of the rows beyond that mask, each of which gathers its own keys.
-    Gather { tile_keys: usize, first_position: usize, listed_keys: usize },
-}
-
-/// Attention among the rows of one step.
-#[derive(Clone, Copy, Debug)]
-pub struct WholeAttention {
-    pub shape: AttentionShape,
-    /// The first of the two launches packs keys and values into panels, and the second attends.
-    pub packs: bool,
-    pub value_rows: usize,
-    /// The tiles of keys in one stage of the pipeline.
-    pub tiles: usize,
-    pub wgmma: bool,
-    /// The query `bf16[row][heads][d]`, keys and values `bf16[row][kv_heads][d]`, and the output, as the query.
-    pub operands: [Operand; 4],
-}
-
-#[derive(Clone, Debug)]
-pub struct SelectShape {
-    pub heads: usize,
-    pub head_size: usize,
-    pub block_tokens: usize,
-    pub count: usize,
-    /// One head's share of a score, from its dot product.
-    pub score: Formula,
-}
-
-#[derive(Clone, Debug)]
-pub struct SelectBlocks {
-    pub shape: SelectShape,
-    pub paging: Paging,
-    pub decode: bool,
-    /// The most blocks of tokens in a sequence, and those that one thread block scores in decode.
-    pub max_blocks: usize,
-    pub part_blocks: usize,
-    /// The query `bf16[row][heads][d]`; keys `bf16[paged token / block_tokens][d]`, with this step's already written;
-    /// and the output `i64[row][count]`.
-    pub operands: [Operand; 3],
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DeltaShape {
-    pub key_heads: usize,
-    pub heads: usize,
-    pub key_size: usize,
-    pub value_size: usize,
-    /// Head `h` uses key head `h % key_heads`, instead of `h / (heads / key_heads)`.
-    pub tiled: bool,
-}
-
-/// The delta rule over a chunk, in two launches.
-#[derive(Clone, Copy, Debug)]
-pub struct DeltaChunks {
-    pub shape: DeltaShape,
-    /// `None` in the first launch, which factors each chunk on its own.
-    pub scan: Option<DeltaScan>,
-    /// Query and key `bf16[row][key_heads][dk]`; value `bf16[row][heads][dv]`; beta and log decay `f32[row][heads]`;
-    /// the state `f32[sequence][heads][dk][dv]`, updated in place and taken as zero at position 0; and the output, as
-    /// the value.
-    pub operands: [Operand; 7],
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct DeltaScan {
-    /// The columns of the state that one block owns.
-    pub columns: usize,
-    /// The chunks in flight.
-    pub depth: usize,
-}
-
-/// The delta rule on the spans of a prefill that decode.
-#[derive(Clone, Copy, Debug)]
-pub struct DeltaRows {
-    pub shape: DeltaShape,
-    /// The columns of the state that one block owns.
-    pub columns: usize,
-    pub state: Arg,
-    /// Where rows with drafts write their updates, within the rollback log.
-    pub log_offset: usize,
-    /// As those of `DeltaChunks`.
-    pub operands: [Operand; 7],
-}
-
-/// The delta rule in a decode step, with its inputs and epilogue fused in.
-#[derive(Clone, Debug)]
-pub struct DeltaStep {
-    /// A block for each head.
-    pub heads: Part,
-    pub shape: DeltaShape,
-    pub state: Arg,
-    pub update: DeltaUpdate,
-    /// Query, key, value, beta and log decay, each with the warp that works it out among those of its row.
-    pub inputs: [(FusionSchedule, usize); 5],
-    pub epilogue: FusionSchedule,
-    pub fusions: Vec<FusionPart>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum DeltaUpdate {
-    /// One token writes the new state. A `staged` state passes through shared memory.
-    InPlace { staged: bool },
-    /// The tokens of a span leave the state as it is, and write their updates at this offset of the rollback log.
-    Logged { offset: usize, row_warps: usize, max_rows: usize },
-}
-
-/// Applies the logged updates of accepted tokens to states of one shape.
-#[derive(Clone, Debug)]
-pub struct DeltaCommit {
-    pub shape: DeltaShape,
-    /// Each state, with its offset in the rollback log.
-    pub states: Vec<(Arg, usize)>,
-    pub blocks_per_state: usize,
-    /// The runs of four columns that a thread owns.
-    pub items: usize,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,10 +1,15 @@
 //! The elaborated graph: an arena of nodes in dependency order.
 //!
-//! Every value is per token: the token axis is implicit and all other sizes are constants. Only `Past`, `Attention`,
-//! `SelectBlocks` and `DeltaRule` see earlier tokens, so one graph serves prefill and decode, and the state that a
-//! sequence needs follows from the ops.
+//! Every value is per token: the token axis is implicit and all other sizes are constants. Only `Past` and the sequence
+//! ops in `ops/` see other tokens, so one graph serves prefill and decode, and the state that a sequence needs follows
+//! from the ops.
 
-use sinter_quant::{Binary, Formula, Unary};
+mod ops;
+pub(crate) mod typing;
+
+use sinter_quant::{Binary, Unary};
+
+pub use ops::*;
 
 /// What the runtime uses an entry for. A model file gives each entry its role, and may call the entry what it likes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
@@ -137,42 +142,7 @@ pub enum Op {
         stride: usize,
         fill: f64,
     },
-    /// Each complete run of `block_tokens` tokens keeps the `key[d]` of its last token. A block's score is the sum over
-    /// the heads of `query[heads, d]` of `score(query[h] . key)`. The result `i64[count]` lists the best blocks (ties
-    /// to the lower index) in ascending order, padded with -1.
-    SelectBlocks {
-        query: ValueId,
-        key: ValueId,
-        block_tokens: usize,
-        score: Formula,
-    },
-    /// Causal softmax attention of `query[heads, d]` over `key[kv_heads, d]` and `value[kv_heads, d]`. With `blocks`,
-    /// a `SelectBlocks` node, it sees only those blocks and the tokens after the last complete one.
-    Attention {
-        query: ValueId,
-        key: ValueId,
-        value: ValueId,
-        scale: f32,
-        blocks: Option<ValueId>,
-    },
-    /// Softmax attention in which each token sees all those of its step, and no others. It keeps no state, and its
-    /// result depends on where steps are cut, so it belongs in entries that run in one step.
-    WholeAttention {
-        query: ValueId,
-        key: ValueId,
-        value: ValueId,
-        scale: f32,
-    },
-    /// The gated delta rule on `query, key: [key_heads, dk]`, `value: [heads, dv]` and `beta, log_decay: [heads]`,
-    /// giving `[heads, dv]`. Head `h` uses key head `h / (heads / key_heads)`, or `h % key_heads` if `tiled`.
-    DeltaRule {
-        query: ValueId,
-        key: ValueId,
-        value: ValueId,
-        beta: ValueId,
-        log_decay: ValueId,
-        tiled: bool,
-    },
+    Sequence(SequenceOp),
 }
 
 impl Op {
@@ -181,13 +151,11 @@ impl Op {
             Op::Token | Op::Position | Op::Input { .. } | Op::Const(_) | Op::Param(_) | Op::Iota => vec![],
             Op::Unary(_, x) | Op::Reshape(x) | Op::TopK { x } | Op::Gather { index: x, .. } => vec![x],
             Op::Reduce { x, .. } | Op::Slice { x, .. } | Op::Transpose { x, .. } | Op::Past { x, .. } => vec![x],
-            Op::Binary(_, a, b) | Op::Take { x: a, index: b } | Op::SelectBlocks { query: a, key: b, .. } => vec![a, b],
+            Op::Binary(_, a, b) | Op::Take { x: a, index: b } => vec![a, b],
             Op::Where { condition, then, otherwise } => vec![condition, then, otherwise],
             Op::Concat { ref parts, .. } => parts.clone(),
             Op::Linear { x, route, .. } => [x].into_iter().chain(route).collect(),
-            Op::Attention { query, key, value, blocks, .. } => [query, key, value].into_iter().chain(blocks).collect(),
-            Op::WholeAttention { query, key, value, .. } => vec![query, key, value],
-            Op::DeltaRule { query, key, value, beta, log_decay, .. } => vec![query, key, value, beta, log_decay],
+            Op::Sequence(ref op) => op.operands(),
         }
     }
 
@@ -196,13 +164,11 @@ impl Op {
             Op::Token | Op::Position | Op::Input { .. } | Op::Const(_) | Op::Param(_) | Op::Iota => vec![],
             Op::Unary(_, x) | Op::Reshape(x) | Op::TopK { x } | Op::Gather { index: x, .. } => vec![x],
             Op::Reduce { x, .. } | Op::Slice { x, .. } | Op::Transpose { x, .. } | Op::Past { x, .. } => vec![x],
-            Op::Binary(_, a, b) | Op::Take { x: a, index: b } | Op::SelectBlocks { query: a, key: b, .. } => vec![a, b],
+            Op::Binary(_, a, b) | Op::Take { x: a, index: b } => vec![a, b],
             Op::Where { condition, then, otherwise } => vec![condition, then, otherwise],
             Op::Concat { parts, .. } => parts.iter_mut().collect(),
             Op::Linear { x, route, .. } => [x].into_iter().chain(route).collect(),
-            Op::Attention { query, key, value, blocks, .. } => [query, key, value].into_iter().chain(blocks).collect(),
-            Op::WholeAttention { query, key, value, .. } => vec![query, key, value],
-            Op::DeltaRule { query, key, value, beta, log_decay, .. } => vec![query, key, value, beta, log_decay],
+            Op::Sequence(op) => op.operands_mut(),
         }
     }
 }
@@ -280,6 +246,16 @@ impl Graph {
     /// The value that `value` is a reshape of, or else itself.
     pub fn without_reshapes(&self, value: ValueId) -> ValueId {
         if let Op::Reshape(x) = self.node(value).op { self.without_reshapes(x) } else { value }
+    }
+
+    /// What a sequence op keeps of earlier tokens. Any other op keeps nothing of this kind.
+    pub fn sequence_state(&self, node: &Node) -> SequenceState {
+        if let Op::Sequence(op) = &node.op { op.state(self) } else { SequenceState::NONE }
+    }
+
+    /// Whether a node's result depends on the tokens of earlier steps.
+    pub fn has_history(&self, node: &Node) -> bool {
+        matches!(node.op, Op::Past { .. }) || self.sequence_state(node) != SequenceState::NONE
     }
 
     /// Whether the model allows a back end to round this value to bf16 on its way through memory.

@@ -1,30 +1,35 @@
-//! The ops whose state is paged: `Attention` and `SelectBlocks`.
+//! Causal softmax attention over paged keys and values.
 
 use std::ops::Range;
 
-use sinter_ir::Formula;
-
+use super::Call;
 use crate::Isa;
-use crate::formula::Evaluator;
 use crate::pool::Pool;
-use crate::rearrange::largest;
-use crate::state::{Paged, Step};
+use crate::state::{Paged, State, Step};
 use crate::tensor::View;
 use crate::vector::{add_rows, dot_rows, exponentiate};
 
-pub(crate) struct Attention<'a> {
-    pub query: View<'a, f32>,
-    pub key: View<'a, f32>,
-    pub value: View<'a, f32>,
-    pub kv_heads: usize,
-    pub scale: f32,
+pub(super) fn run(call: Call, op: &sinter_ir::Attention, state: &mut State, out: &mut [f32]) {
+    let [query, key, value] = [op.query, op.key, op.value].map(|operand| call.view(operand));
+    let blocks = op.blocks.map(|blocks| call.view(blocks)).zip(op.selection(call.graph).map(|own| own.block_tokens));
+    let attention =
+        Attention { query, key, value, kv_heads: call.graph.node(op.key).shape[0], scale: op.scale, blocks };
+    attention.run(call.isa, call.pool, call.step, &mut state.paged, out);
+}
+
+struct Attention<'a> {
+    query: View<'a, f32>,
+    key: View<'a, f32>,
+    value: View<'a, f32>,
+    kv_heads: usize,
+    scale: f32,
     /// The selected blocks, and the tokens in each.
-    pub blocks: Option<(View<'a, i64>, usize)>,
+    blocks: Option<(View<'a, i64>, usize)>,
 }
 
 impl Attention<'_> {
     /// A page is `[kv_head, token, d]` of keys and then the same of values, so that a head reads whole stretches.
-    pub fn run(&self, isa: Isa, pool: &Pool, step: Step, paged: &mut Paged, out: &mut [f32]) {
+    fn run(&self, isa: Isa, pool: &Pool, step: Step, paged: &mut Paged, out: &mut [f32]) {
         let (key_dim, value_dim) = (self.key.width / self.kv_heads, self.value.width / self.kv_heads);
         let key_at = |head: usize, place: usize| (head * step.page_tokens + place) * key_dim;
         let value_at =
@@ -97,44 +102,4 @@ struct Stretch {
     page: usize,
     place: usize,
     scores: Range<usize>,
-}
-
-pub(crate) struct SelectBlocks<'a> {
-    pub query: View<'a, f32>,
-    pub key: View<'a, f32>,
-    pub block_tokens: usize,
-    pub score: &'a Formula,
-}
-
-impl SelectBlocks<'_> {
-    /// A block's key lives in the page of its last token.
-    pub fn run(&self, isa: Isa, pool: &Pool, step: Step, paged: &mut Paged, out: &mut [i64]) {
-        let (dim, block_tokens) = (self.key.width, self.block_tokens);
-        for (index, &row) in step.rows.iter().enumerate() {
-            if (row.position + 1).is_multiple_of(block_tokens) {
-                let (page, place) = step.locate(row, row.position);
-                paged.page_mut(page)[place / block_tokens * dim..][..dim].copy_from_slice(self.key.row(index));
-            }
-        }
-        let (count, heads) = (out.len() / step.rows.len(), self.query.width / dim);
-        pool.fill(out, count, count * self.query.width, |index, out| {
-            let row = step.rows[index];
-            let complete = (row.position + 1) / block_tokens;
-            let mut chosen: Vec<usize> = (0..complete.min(count)).collect();
-            if complete > count {
-                let mut dots = vec![0.0; complete * heads];
-                for (block, dots) in dots.chunks_exact_mut(heads).enumerate() {
-                    let (page, place) = step.locate(row, (block + 1) * block_tokens - 1);
-                    dot_rows(isa, &paged.pages[page][place / block_tokens * dim..][..dim], self.query.row(index), dots);
-                }
-                let mut scores = vec![0.0; dots.len()];
-                Evaluator::default().evaluate(isa, self.score, &|_, out| out.copy_from_slice(&dots), &mut scores);
-                let totals: Vec<f32> = scores.chunks_exact(heads).map(|scores| scores.iter().sum()).collect();
-                chosen = largest(&totals, count);
-                chosen.sort_unstable();
-            }
-            out.fill(-1);
-            out.iter_mut().zip(chosen).for_each(|(out, block)| *out = block as i64);
-        });
-    }
 }
