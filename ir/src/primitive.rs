@@ -128,8 +128,9 @@ pub(crate) fn picks(op: &Op, shape: &[usize], operands: &[Operand]) -> Option<Pi
             picks
         }
         Op::Take { .. } => {
-            let last = operands[0].shape[0] as i64 - 1;
-            (0..elements).map(|i| (0, operands[1].data.int(i).clamp(0, last) as usize)).collect()
+            let (last, width) = (operands[0].shape[0] as i64 - 1, operands[0].shape[1..].iter().product::<usize>());
+            let row = |i: usize| operands[1].data.int(i / width).clamp(0, last) as usize;
+            (0..elements).map(|i| (0, row(i) * width + i % width)).collect()
         }
         Op::Where { .. } => {
             let [condition, then, otherwise] = [0, 1, 2].map(|from| spread(operands[from].shape, shape));

@@ -198,6 +198,15 @@ pub(crate) enum Step<'a> {
         out: Text<'a>,
         bias: Option<Text<'a>>,
     },
+    GroupedLinear {
+        x: Text<'a>,
+        at: Text<'a>,
+        out: Text<'a>,
+        stored_rows: Option<Text<'a>>,
+        first_row: Option<Text<'a>>,
+        #[serde(default)]
+        transposed: bool,
+    },
     Experts {
         x: Text<'a>,
         at: Text<'a>,
@@ -259,6 +268,7 @@ impl<'a> Step<'a> {
             Step::Let(x) | Step::Export { x, .. } => vec![x],
             Step::Input { shape, .. } | Step::Weight { shape, .. } => vec![shape],
             Step::Linear { x, out, bias, .. } => with(&[x, out], &[bias]),
+            Step::GroupedLinear { x, out, stored_rows, first_row, .. } => with(&[x, out], &[stored_rows, first_row]),
             Step::Experts { x, out, experts, route, .. } => vec![x, out, experts, route],
             Step::Gather { index, table, .. } => vec![index, table],
             Step::Split { x, ref into } => with(into, &[Some(x)]),
@@ -277,7 +287,7 @@ impl<'a> Step<'a> {
 
 define_step! {
     Attention(query, key, value, scale; blocks),
-    DeltaRule(query, key, value, beta, log_decay; tiled),
+    DeltaRule(query, key, value, beta, log_decay; tiled, delta),
     SelectBlocks(query, key, block_tokens, count, score;),
     WholeAttention(query, key, value, scale;),
 }

@@ -161,9 +161,9 @@ fn infer_primitive(graph: &Graph, op: &Op, declared: &[usize]) -> Result<Type, S
         }
         Op::Take { x, index } => {
             let (x, index) = (node(x), node(index));
-            vector("the source", x, x.dtype)?;
+            require!(!x.shape.is_empty(), "expected the source to have an axis, found {}", type_of(x));
             require!(index.dtype == DType::I64, "expected an i64 index, found {}", type_of(index));
-            (x.dtype, index.shape.clone())
+            (x.dtype, [&index.shape[..], &x.shape[1..]].concat())
         }
         Op::TopK { x } => {
             let n = vector("x", node(x), DType::F32)?;
@@ -188,7 +188,9 @@ fn infer_weighted(graph: &Graph, op: &Op) -> Result<Type, String> {
             let mut shape = vec![matrix.rows];
             let mut fits = x.shape == [matrix.cols];
             match (route, matrix.experts) {
-                (None, None) => {}
+                (None, None) => {
+                    fits |= matches!(x.shape[..], [heads, cols] if cols == matrix.cols && matrix.rows % heads == 0)
+                }
                 (Some(route), Some(experts)) => {
                     let k = vector("the route", graph.node(route), DType::I64)?;
                     require!(k <= experts, "a route of {k} distinct experts needs more than {experts}");

@@ -2,6 +2,7 @@ use sinter_codegen::{HEADERS, emit_launches};
 use sinter_device::Nvrtc;
 use sinter_lowering::schedule::*;
 
+use crate::delta_rule::PLAIN;
 use crate::rig::{operands, skip, sources};
 
 fn full_size_ops() -> Vec<OpLaunches> {
@@ -10,11 +11,9 @@ fn full_size_ops() -> Vec<OpLaunches> {
     let prefill = Context { decode: false, max_rows: 8192, ..decode };
     let mut ops = vec![
         sample(&decode, 248_320, Arg::Step, operands()),
-        delta_chunks(
-            &prefill,
-            &DeltaShape { key_heads: 16, heads: 48, key_size: 128, value_size: 128, tiled: false },
-            operands(),
-        ),
+        delta_chunks(&prefill, &PLAIN, operands()),
+        delta_chunks(&prefill, &DeltaShape { value_size: 80, has_delta: false, ..PLAIN }, operands()),
+        delta_chunks(&Context { max_rows: 4096, ..prefill }, &DeltaShape { channel_decay: true, ..PLAIN }, operands()),
     ];
     let blocks = Some(BlockShape { block_tokens: 4, count: 512 });
     for context in [decode, prefill] {

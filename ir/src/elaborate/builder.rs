@@ -72,6 +72,12 @@ impl Builder {
         self.known[value.0 as usize].as_ref()
     }
 
+    /// Whether it repeats one known integer too often to be folded, as a large `full` does.
+    pub fn is_large_integer_constant(&self, value: ValueId) -> bool {
+        let op = &self.node(self.graph.without_reshapes(value)).op;
+        matches!(*op, Op::Take { x, .. } if matches!(self.known(x), Some(Wide::Int(only)) if only.len() == 1))
+    }
+
     pub fn charge(&mut self, work: usize) -> Result<(), String> {
         self.work = self.work.saturating_add(work);
         if self.work > MAX_WORK { Err(format!("the model takes more than {MAX_WORK} steps to unroll")) } else { Ok(()) }

@@ -160,14 +160,18 @@ impl<'a> Elaborator<'a> {
     fn full(&mut self, shape: &Value<'a>, number: &Value<'a>, at: &'a str) -> Outcome<'a, Value<'a>> {
         let shape = self.shape(shape)?;
         let elements = shape.iter().product();
-        if elements > MAX_FOLDED_ELEMENTS {
-            return Err(Fault::new(at, format!("a constant has at most {MAX_FOLDED_ELEMENTS} elements")));
-        }
+        let count = if elements > MAX_FOLDED_ELEMENTS { 1 } else { elements };
         let data = match self.int(number) {
-            Ok(integer) => Wide::Int(vec![integer; elements]),
-            Err(_) => Wide::Float(vec![self.number(number)?; elements]),
+            Ok(integer) => Wide::Int(vec![integer; count]),
+            Err(_) => Wide::Float(vec![self.number(number)?; count]),
         };
-        Ok(Value { kind: Kind::Node(self.builder.constant(data, &shape).at(at)?), at })
+        if count == elements {
+            return Ok(Value { kind: Kind::Node(self.builder.constant(data, &shape).at(at)?), at });
+        }
+        // An index is clamped, so each one takes the only element.
+        let (x, index) = (self.builder.constant(data, &[1]).at(at)?, self.builder.add(Op::Iota, &[elements]).at(at)?);
+        let repeated = self.builder.add(Op::Take { x, index }, &[]).at(at)?;
+        self.emit(Op::Reshape(repeated), &shape, at)
     }
 
     /// Whether two values are the same string or the same constant integer.

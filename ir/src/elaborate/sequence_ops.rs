@@ -23,8 +23,9 @@ impl<'a> Elaborator<'a> {
                 };
                 (op.into(), vec![])
             }
-            Step::DeltaRule { query, key, value, beta, log_decay, tiled } => {
+            Step::DeltaRule { query, key, value, beta, log_decay, tiled, delta } => {
                 let op = DeltaRule {
+                    has_delta: self.flag_of(delta, locals)?.unwrap_or(true),
                     tiled: self.flag_of(tiled, locals)?.unwrap_or(false),
                     query: self.tensor_of(query, locals)?,
                     key: self.tensor_of(key, locals)?,

@@ -4,11 +4,12 @@ use super::value::{Kind, Value};
 use super::{At, Elaborator, Locals, Outcome, plain_name};
 use crate::source::{Fault, Text};
 use crate::syntax::Step;
-use crate::{Binary, DType, Matrix, Op, Param, ValueId};
+use crate::{Binary, DType, Matrix, MatrixView, Op, Param, ValueId};
 
 const MAX_REPEATS: usize = 4096;
 /// A `Linear` of several rows becomes a node for each.
 const MAX_LINEAR_ROWS: usize = 16;
+const MAX_HEAD_ROWS: usize = 1 << 24;
 const MAX_NAME_BYTES: usize = 512;
 const DEFAULT_DUMMY_RANGE: (f32, f32) = (-1.0, 1.0);
 const BIAS_DUMMY_RANGE: (f32, f32) = (-0.1, 0.1);
@@ -37,6 +38,19 @@ fn join<'a>(prefix: &str, name: &str, at: &'a str) -> Outcome<'a, String> {
         return Err(Fault::new(at, message));
     }
     Ok(joined)
+}
+
+/// A view has a name of its own, unless it is the whole of the stored matrix.
+fn matrix_of_view(view: MatrixView, rows: usize, cols: usize) -> Result<Matrix, String> {
+    let MatrixView { ref stored_name, heads, head_rows, first_row, transposed } = view;
+    let end_row = first_row.saturating_add(if transposed { cols } else { rows / heads });
+    if end_row > head_rows || head_rows > MAX_HEAD_ROWS {
+        return Err(format!("expected `stored_rows` to be from {end_row} to {MAX_HEAD_ROWS}, found {head_rows}"));
+    } else if !transposed && (first_row, end_row) == (0, head_rows) {
+        return Ok(Matrix::new(view.stored_name, rows, cols));
+    }
+    let name = format!("{stored_name}.rows_{first_row}_to_{end_row}{}", if transposed { "_transposed" } else { "" });
+    Ok(Matrix { view: Some(view), ..Matrix::new(name, rows, cols) })
 }
 
 impl Place {
@@ -213,6 +227,23 @@ impl<'a> Elaborator<'a> {
                 let rows = &self.builder.node(y).shape;
                 (Op::Reshape(y), [&rows[..rows.len() - 1], &shape].concat())
             }
+            Step::GroupedLinear { x, at, out, stored_rows, first_row, transposed } => {
+                let (x, shape) = (self.text(x, locals)?, self.shape_of(out, locals)?);
+                let node = self.tensor(&x)?;
+                let [heads, cols] = self.builder.node(node).shape[..] else {
+                    return Err(self.mismatch(&x, "f32[heads, n]"));
+                };
+                let first_row = first_row.map(|first| self.text(first, locals)).transpose()?;
+                let first_row = first_row.map_or(Ok(0), |first| self.at_least(0, &first))?;
+                let outputs: usize = shape.iter().product();
+                let used_rows = if transposed { cols } else { outputs };
+                let head_rows = stored_rows.map_or(Ok(used_rows), |rows| self.size_of(rows, locals))?;
+                let view = MatrixView { stored_name: place.name(at)?, heads, head_rows, first_row, transposed };
+                let matrix = matrix_of_view(view, heads * outputs, cols).at(key)?;
+                let matrix = self.builder.matrix(matrix).at(at.0)?;
+                let y = self.builder.add(Op::Linear { x: node, matrix, route: None }, &[]).at(key)?;
+                (Op::Reshape(y), [&[heads], &shape[..]].concat())
+            }
             Step::Experts { x, at, out, experts, route } => {
                 let shape = self.shape_of(out, locals)?;
                 let bank = (self.size_of(experts, locals)?, self.tensor_of(route, locals)?);
@@ -230,7 +261,7 @@ impl<'a> Elaborator<'a> {
                 let [rows, cols] = self.sizes(&table)?[..] else {
                     return Err(self.mismatch(&table, "[rows, columns]"));
                 };
-                let matrix = Matrix { name: place.name(at)?, experts: None, rows, cols, streamed };
+                let matrix = Matrix { streamed, ..Matrix::new(place.name(at)?, rows, cols) };
                 (Op::Gather { index, table: self.builder.matrix(matrix).at(at.0)? }, vec![])
             }
             Step::Split { x, ref into } => return self.split(x, into, site),
@@ -262,9 +293,13 @@ impl<'a> Elaborator<'a> {
 
     /// One matrix times a vector, or times each row of `[rows, n]`.
     fn linear_of_rows(&mut self, x: ValueId, at: Text<'a>, out: &[usize], site: Site<'_, 'a>) -> Outcome<'a, ValueId> {
-        let [rows @ ..=MAX_LINEAR_ROWS, cols] = self.builder.node(x).shape[..] else {
+        let [rows, cols] = self.builder.node(x).shape[..] else {
             return self.linear(x, at, out, None, site);
         };
+        if rows > MAX_LINEAR_ROWS {
+            let message = format!("expected x to be an f32 vector, or at most {MAX_LINEAR_ROWS} rows, found {rows}");
+            return Err(Fault::new(site.key, message));
+        }
         let mut parts = Vec::new();
         for start in 0..rows {
             let row = self.builder.add(Op::Slice { x, axis: 0, start }, &[1, cols]).at(site.key)?;
@@ -286,7 +321,7 @@ impl<'a> Elaborator<'a> {
     ) -> Outcome<'a, ValueId> {
         let (experts, route) = bank.unzip();
         let (rows, cols) = (out.iter().product(), self.builder.node(x).shape.last().copied().unwrap_or(1));
-        let matrix = Matrix { name: site.place.name(at)?, experts, rows, cols, streamed: false };
+        let matrix = Matrix { experts, ..Matrix::new(site.place.name(at)?, rows, cols) };
         let matrix = self.builder.matrix(matrix).at(at.0)?;
         self.builder.add(Op::Linear { x, matrix, route }, &[]).at(site.key)
     }

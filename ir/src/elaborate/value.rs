@@ -133,6 +133,9 @@ impl<'a> Elaborator<'a> {
     pub fn promote(&mut self, node: ValueId, at: &'a str) -> Outcome<'a, ValueId> {
         match self.builder.known(node) {
             Some(Wide::Int(_)) => self.builder.add(Op::Unary(Unary::ToFloat, node), &[]).at(at),
+            None if self.builder.is_large_integer_constant(node) => {
+                self.builder.add(Op::Unary(Unary::ToFloat, node), &[]).at(at)
+            }
             _ => Ok(node),
         }
     }

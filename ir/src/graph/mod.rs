@@ -115,13 +115,14 @@ pub enum Op {
         parts: Vec<ValueId>,
         axis: usize,
     },
-    /// `x[n]` at each `index`, clamped to `0..n`. It has the shape of `index`.
+    /// The rows of `x[n, ..]` at each `index`, clamped to `0..n`. The shape is that of `index`, then that of a row.
     Take {
         x: ValueId,
         index: ValueId,
     },
     /// Without a route, `[cols]` to `[rows]`. With a route `i64[k]` of distinct expert ids, `[cols]` (shared) or
-    /// `[k, cols]` (one input per expert) to `[k, rows]`.
+    /// `[k, cols]` (one input per expert) to `[k, rows]`. Without a route `x` may also be `[heads, cols]`: each head
+    /// then has an equal share of the rows, in order.
     Linear {
         x: ValueId,
         matrix: MatrixId,
@@ -200,6 +201,34 @@ pub struct Matrix {
     pub cols: usize,
     /// A table too large for the device, whose rows are fetched as tokens need them.
     pub streamed: bool,
+    /// With this, the checkpoint holds the matrix only as a part of another.
+    pub view: Option<MatrixView>,
+}
+
+/// Some rows of each head of a stored matrix.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MatrixView {
+    pub stored_name: String,
+    pub heads: usize,
+    /// The rows that the stored matrix has for each head, and the first of them that is in the view.
+    pub head_rows: usize,
+    pub first_row: usize,
+    /// Each head's rows become its columns.
+    pub transposed: bool,
+}
+
+impl Matrix {
+    /// A dense matrix that the checkpoint holds as it is.
+    pub fn new(name: String, rows: usize, cols: usize) -> Matrix {
+        Matrix { name, experts: None, rows, cols, streamed: false, view: None }
+    }
+
+    /// The matrix that the checkpoint holds for it.
+    pub fn stored(&self) -> Matrix {
+        let Some(view) = &self.view else { return self.clone() };
+        let cols = if view.transposed { self.rows / view.heads } else { self.cols };
+        Matrix::new(view.stored_name.clone(), view.heads * view.head_rows, cols)
+    }
 }
 
 /// A small tensor that is used element by element.
@@ -246,6 +275,12 @@ impl Graph {
     /// The value that `value` is a reshape of, or else itself.
     pub fn without_reshapes(&self, value: ValueId) -> ValueId {
         if let Op::Reshape(x) = self.node(value).op { self.without_reshapes(x) } else { value }
+    }
+
+    /// The heads among which a `Linear` shares out its rows. It is 1 for any other node.
+    pub fn linear_heads(&self, node: &Node) -> usize {
+        let Op::Linear { x, matrix, route: None } = node.op else { return 1 };
+        self.node(x).elements() / self.matrix(matrix).cols
     }
 
     /// What a sequence op keeps of earlier tokens. Any other op keeps nothing of this kind.

@@ -65,7 +65,8 @@ pub(super) fn of_primitive(
             let picks = picks(&node.op, &node.shape, operands).unwrap_or_default();
             let mut error_bound: Vec<f64> = picks.iter().map(|&(from, i)| at(from, i).1).collect();
             if let Op::Take { .. } = node.op {
-                elements.filter(|&i| at(1, i).1 > 0.0).for_each(|i| error_bound[i] = f64::INFINITY);
+                let width: usize = operands[0].shape[1..].iter().product();
+                elements.filter(|&i| at(1, i / width).1 > 0.0).for_each(|i| error_bound[i] = f64::INFINITY);
             } else if let Op::Where { .. } = node.op {
                 let [condition, then, otherwise] = [0, 1, 2].map(|from| spread(operands[from].shape, &node.shape));
                 for i in elements.filter(|&i| at(0, condition[i]).1 > 0.0) {

@@ -38,15 +38,18 @@ pub(super) fn linear(
     reader: &Reader,
     x: ValueId,
     route: Option<ValueId>,
+    heads: usize,
     rows: &[usize],
     inputs: &Inputs,
 ) -> Result<Vec<Row>, InterpretError> {
     let (matrix, roundoff) = (reader.matrix, inputs.roundoff);
+    // A matrix with a share of its rows for each head is like a bank, all of whose experts are chosen in order.
+    let (head_rows, every_head) = (matrix.rows / heads, Vec::from_iter(0..heads as i64));
     let mut by_expert: BTreeMap<usize, Vec<Product>> = BTreeMap::new();
     let mut results = Vec::new();
     for (result, &row) in rows.iter().enumerate() {
         let (x, route) = (inputs.row(x, row), route.map(|route| inputs.row(route, row)));
-        let experts = route.map_or(&[0][..], |route| route.integers());
+        let experts = route.map_or(&every_head[..], |route| route.integers());
         for (slot, &expert) in experts.iter().enumerate() {
             let start = if x.floats().len() == matrix.cols { 0 } else { slot * matrix.cols };
             let values: Vec<f64> = x.floats()[start..start + matrix.cols].iter().map(|&x| x.into()).collect();
@@ -59,20 +62,22 @@ pub(super) fn linear(
                 let variance = |(i, &value)| roundoff.variance(x, start + i, value) + (roundoff.narrow * value).powi(2);
                 values.iter().enumerate().map(variance).collect()
             };
-            let expert = expert.clamp(0, matrix.experts.unwrap_or(1) as i64 - 1) as usize;
+            let expert = expert.clamp(0, matrix.experts.unwrap_or(heads) as i64 - 1) as usize;
             let residues = residues(&values, roundoff);
             by_expert.entry(expert).or_default().push(Product { result, slot, x: values, variance, residues });
         }
-        results.push(vec![(0.0, 0.0); experts.len() * matrix.rows]);
+        results.push(vec![(0.0, 0.0); experts.len() * head_rows]);
     }
     for (&expert, products) in &by_expert {
-        let tiles = (0..matrix.rows.div_ceil(TILE_ROWS)).into_par_iter().map(|tile| {
-            let weights = reader.rows(expert, tile * TILE_ROWS..matrix.rows.min((tile + 1) * TILE_ROWS))?;
+        let (expert, first) = if route.is_some() { (expert, 0) } else { (0, expert * head_rows) };
+        let tiles = (0..head_rows.div_ceil(TILE_ROWS)).into_par_iter().map(|tile| {
+            let weights =
+                reader.rows(expert, first + tile * TILE_ROWS..first + head_rows.min((tile + 1) * TILE_ROWS))?;
             Ok(multiply(&weights, matrix.cols, products, roundoff))
         });
         for (tile, sums) in tiles.collect::<Result<Vec<_>, InterpretError>>()?.iter().enumerate() {
             for (product, sums) in products.iter().zip(sums.chunks(sums.len() / products.len())) {
-                let start = product.slot * matrix.rows + tile * TILE_ROWS;
+                let start = product.slot * head_rows + tile * TILE_ROWS;
                 results[product.result][start..start + sums.len()].copy_from_slice(sums);
             }
         }

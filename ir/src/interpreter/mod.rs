@@ -258,9 +258,14 @@ impl<'a> Interpreter<'a> {
                 }
                 vec![Row::exact(data)]
             }
-            Op::Linear { x, matrix, route } => {
-                matrices::linear(&decode::Reader::new(graph, weights, matrix)?, x, route, rows, inputs)?
-            }
+            Op::Linear { x, matrix, route } => matrices::linear(
+                &decode::Reader::new(graph, weights, matrix)?,
+                x,
+                route,
+                graph.linear_heads(node),
+                rows,
+                inputs,
+            )?,
             Op::Gather { index, table } => {
                 matrices::gather(&decode::Reader::new(graph, weights, table)?, index, rows, inputs)?
             }

@@ -85,12 +85,13 @@ fn suits_kernel(cx: &Context, linears: &[ValueId], InlinedEpilogue { tiles, fusi
     let fits = tiles.len() <= if cx.is_prefill() { MAX_PREFILL_TILES } else { MAX_DECODE_TILES };
     let reads_each_once = tiles.len() * fusion.groups() == tile_count(cx.graph, linears)
         && linears.iter().all(|&node| tiles.iter().any(|tile| tile.linear == node));
-    // A prefill block serves one expert, so all its tiles must be the same tile of the same pick.
+    // A prefill block serves one expert or head, so all its tiles must be the same tile of the same pick.
     let serves_one_expert = || {
         let own = own_tile(cx.graph, linears[0]);
         fusion.groups() == tile_count(cx.graph, &linears[..1])
             && tiles.iter().all(|tile| tile.tile == own.tile && tile.pick == own.pick)
     };
-    let is_routed_gemm = cx.is_prefill() && Linear::of(cx.graph, linears[0]).route.is_some();
-    fits && reads_each_once && (!is_routed_gemm || serves_one_expert())
+    let has_own_inputs =
+        Linear::of(cx.graph, linears[0]).route.is_some() || cx.graph.linear_heads(cx.graph.node(linears[0])) > 1;
+    fits && reads_each_once && (!(cx.is_prefill() && has_own_inputs) || serves_one_expert())
 }

@@ -142,9 +142,11 @@ impl<'a> Inliner<'a> {
             Op::Reduce { kind, x, axis } => return self.reduce(value, *kind, *x, *axis, index),
             Op::Concat { parts, axis } => return self.concat(value, parts, *axis, index),
             Op::Take { x, index: positions } => {
-                let expr = self.element(*positions, index)?;
-                let (extent, vars) = (graph.node(*x).elements() as i64, self.exprs.get(expr).vars);
-                return self.element(*x, &Index::atom(Atom::Value { expr, extent, vars }));
+                let (rows, width) = (graph.node(*x).shape[0], graph.node(*x).elements() / graph.node(*x).shape[0]);
+                let (which, within) = index.div_rem(width);
+                let expr = self.element(*positions, &which)?;
+                let row = Index::atom(Atom::Value { expr, extent: rows as i64, vars: self.exprs.get(expr).vars });
+                return self.element(*x, &row.times(width).plus(&within));
             }
             Op::Gather { index: rows, table } => {
                 let (which, col) = index.div_rem(graph.matrix(*table).cols);

@@ -113,6 +113,9 @@ impl Display for ExpertCopy {
 impl Display for Matmul {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         write!(f, "matmul {}, {} tiles", self.name, self.tiles.len())?;
+        if self.heads > 1 {
+            write!(f, ", {} heads", self.heads)?;
+        }
         self.route.as_ref().map_or(Ok(()), |route| {
             write!(f, ", route %{} into {:?}{}", route.buffer.0, route.bank, flags(&[(route.is_cached, "cached")]))
         })

@@ -16,7 +16,7 @@ const MAX_COMMITTED_STATES: usize = 128;
 
 /// The bytes of one state's log: a `DeltaUpdate` of `delta_span.cuh` for each row and head.
 pub(super) fn logged_bytes(shape: &DeltaShape, max_rows: usize) -> usize {
-    (max_rows * shape.heads * 4 * (shape.key_size + shape.value_size + 4)).next_multiple_of(256)
+    (max_rows * shape.heads * 4 * (shape.key_size + shape.value_size + shape.logged_decays())).next_multiple_of(256)
 }
 
 /// Returns the log's bytes and the launches that commit it. Where layers are `cut`, any two states may end up on

@@ -146,11 +146,17 @@ impl<'a> Dispatch<'a> {
                 });
             }
             Op::Take { x, index } => {
-                let (x, index) = (self.view::<T>(x), self.view(index));
+                let (rows, x, index) = (self.graph.node(x).shape[0], self.view::<T>(x), self.view(index));
                 self.each_row(out, |row, out| {
-                    out.iter_mut()
-                        .zip(index.row(row))
-                        .for_each(|(out, &at)| *out = x.row(row)[clamp_index(at, x.width)]);
+                    let (x, index, width) = (x.row(row), index.row(row), x.width / rows);
+                    let places = index.iter().map(|&at| clamp_index(at, rows));
+                    match width {
+                        1 => out.iter_mut().zip(places).for_each(|(out, at)| *out = x[at]),
+                        _ => out
+                            .chunks_exact_mut(width)
+                            .zip(places)
+                            .for_each(|(out, at)| out.copy_from_slice(&x[at * width..][..width])),
+                    }
                 });
             }
             Op::Past { x, stride, fill } => {

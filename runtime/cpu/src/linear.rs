@@ -86,7 +86,7 @@ impl Scratch {
     }
 }
 
-/// `out` is `[token, choice, row]`, with one choice if there is no route.
+/// `out` is `[token, choice, row]`. Without a route the choices are the heads, each with its share of the rows.
 pub(crate) fn linear(
     isa: Isa,
     pool: &Pool,
@@ -95,10 +95,12 @@ pub(crate) fn linear(
     route: Option<View<i64>>,
     out: &mut [f32],
 ) {
-    let choices = route.map_or(1, |route| route.width);
-    let expert_of =
-        |slot| route.map_or(0, |route| clamp_index(route.row(slot / choices)[slot % choices], matrix.experts.len()));
-    let mut slots: Vec<(usize, usize)> = (0..out.len() / matrix.rows).map(|slot| (expert_of(slot), slot)).collect();
+    let heads = if route.is_some() { 1 } else { x.width / matrix.cols };
+    let (choices, head_rows) = (route.map_or(heads, |route| route.width), matrix.rows / heads);
+    let expert_of = |slot| {
+        route.map_or(slot % heads, |route| clamp_index(route.row(slot / choices)[slot % choices], matrix.experts.len()))
+    };
+    let mut slots: Vec<(usize, usize)> = (0..out.len() / head_rows).map(|slot| (expert_of(slot), slot)).collect();
     slots.sort_unstable();
     let input_of =
         |&(_, slot): &(usize, usize)| &x.row(slot / choices)[slot % choices * matrix.cols % x.width..][..matrix.cols];
@@ -121,16 +123,20 @@ pub(crate) fn linear(
     };
     let tile_rows = if matrix.records.is_some() { sinter_quant::TILE_ROWS } else { TILE_ROWS };
     let task_rows = TASK_WEIGHTS.div_ceil(matrix.cols).next_multiple_of(tile_rows);
-    let tasks_per_group = matrix.rows.div_ceil(task_rows);
+    let tasks_per_group = head_rows.div_ceil(task_rows);
     let out = Disjoint::new(out);
     pool.run(groups.len() * tasks_per_group, &|task| {
         let (group, first) = (groups[task / tasks_per_group].clone(), task % tasks_per_group * task_rows);
-        let rows = first..matrix.rows.min(first + task_rows);
+        let (expert, head) = if route.is_some() { (slots[group.start].0, 0) } else { (0, slots[group.start].0) };
+        let wanted = head * head_rows + first..head * head_rows + head_rows.min(first + task_rows);
+        // A head may start in the middle of a tile.
+        let rows = wanted.start / tile_rows * tile_rows..wanted.end;
         SCRATCH.with_borrow_mut(|scratch| {
-            let products = scratch.multiply(isa, matrix, slots[group.start].0, rows.clone(), &inputs[group.clone()]);
+            let products = scratch.multiply(isa, matrix, expert, rows.clone(), &inputs[group.clone()]);
             for (&(_, slot), products) in slots[group].iter().zip(products.chunks_exact(rows.len())) {
                 // SAFETY: a slot is in one group, and that group's tasks take different rows.
-                unsafe { out.part(slot * matrix.rows + first, rows.len()) }.copy_from_slice(products);
+                let out = unsafe { out.part(slot * head_rows + first, wanted.len()) };
+                out.copy_from_slice(&products[wanted.start - rows.start..]);
             }
         });
     });

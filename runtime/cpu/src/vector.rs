@@ -88,9 +88,9 @@ vectorised! {
 }
 
 vectorised! {
-    /// Row `i` of `rows` becomes `decay` times itself, plus `weights[i]` times `x`.
-    fn decay_and_add_outer<S>(rows: &mut [f32], decay: f32, weights: &[f32], x: &[f32]) {
-        for (row, weight) in rows.chunks_exact_mut(x.len()).zip(weights) {
+    /// Row `i` of `rows` becomes `decays[i]` times itself, plus `weights[i]` times `x`.
+    fn decay_and_add_outer<S>(rows: &mut [f32], decays: &[f32], weights: &[f32], x: &[f32]) {
+        for (row, (&decay, &weight)) in rows.chunks_exact_mut(x.len()).zip(decays.iter().zip(weights)) {
             for (value, x) in row.iter_mut().zip(x) {
                 *value = *value * decay + weight * x;
             }

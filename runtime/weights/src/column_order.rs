@@ -58,6 +58,16 @@ fn reorder_inputs(graph: &Graph, orders: &ColumnOrders) -> Result<Graph> {
         let mut node = node.clone();
         node.op.inputs_mut().into_iter().for_each(|input| *input = moved[input.0 as usize]);
         match &mut node.op {
+            Op::Linear { matrix, .. }
+                if orders.contains_key(matrix)
+                    && let Some(view) = &graph.matrix(*matrix).view
+                    && view.transposed =>
+            {
+                let name = &view.stored_name;
+                return Err(Error(format!(
+                    "{name:?} has its columns in activation order, so it cannot be read transposed"
+                )));
+            }
             Op::Linear { x, matrix, route } if orders.contains_key(matrix) => {
                 let (order, cols) = (&orders[matrix][..], graph.matrix(*matrix).cols);
                 let take = || take_in_order(&mut nodes, &node.path, *x, *route, order, cols);
@@ -105,6 +115,12 @@ fn take_in_order(
         ValueId(nodes.len() as u32 - 1)
     };
     let mut integers = |op, shape: &[usize]| add(op, DType::I64, shape);
+    if route.is_none() && inputs > cols {
+        let by_head = (0..inputs).map(|at| (at - at % cols) as i64 + i64::from(order[at % cols]));
+        let index = integers(Op::Const(Data::I64(by_head.collect())), &[inputs / cols, cols]);
+        x = add(Op::Reshape(x), DType::F32, &[inputs]);
+        return add(Op::Take { x, index }, DType::F32, &[inputs / cols, cols]);
+    }
     let mut index = integers(Op::Const(Data::I64(order.iter().map(|&col| col.into()).collect())), &[order.len()]);
     let Some(route) = route else { return add(Op::Take { x, index }, DType::F32, &[cols]) };
     let (size, col) = (integers(Op::Const(Data::I64(vec![cols as i64])), &[]), integers(Op::Iota, &[cols]));

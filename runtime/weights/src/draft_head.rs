@@ -27,7 +27,7 @@ impl Model {
         let mut rows = Vec::from_iter(tokens.iter().map(|&token| token as usize).filter(|&row| row < matrix.rows));
         rows.sort_unstable();
         rows.dedup();
-        if !(2..matrix.rows).contains(&rows.len()) {
+        if !(2..matrix.rows).contains(&rows.len()) || head.node(x).elements() != matrix.cols {
             return self.clone();
         } else if format.planes.iter().any(|plane| (2..matrix.rows).contains(&plane.tile_rows)) {
             tracing::warn!("drafts use the whole of {}, since its rows share scales in blocks", matrix.name);

@@ -39,7 +39,7 @@ impl Tally {
 
 impl Inventory {
     pub(crate) fn of_graph(graph: &Graph, dialect: &Dialect) -> Inventory {
-        let groups = graph.matrices.iter().map(|matrix| dialect.group(&matrix.name).to_owned()).collect();
+        let groups = graph.matrices.iter().map(|matrix| dialect.group(&matrix.stored().name).to_owned()).collect();
         Inventory { groups, draft_scheme: dialect.draft_scheme().map(Into::into), ..Inventory::default() }
     }
 

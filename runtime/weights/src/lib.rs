@@ -35,6 +35,7 @@ mod scale_range;
 mod source;
 mod stored;
 mod ties;
+mod views;
 
 pub use draft_vocabulary::draft_vocabulary;
 pub use error::Error;

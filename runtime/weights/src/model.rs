@@ -18,7 +18,7 @@ use crate::prepared::{Description, bind_prepared};
 use crate::random::RandomWeights;
 use crate::source::open_source;
 use crate::stored::StoredWeights;
-use crate::{column_order, config, declared, library, manifest, ties};
+use crate::{column_order, config, declared, library, manifest, ties, views};
 
 #[derive(Clone, Debug, Default)]
 pub struct ModelOptions {
@@ -89,7 +89,7 @@ impl Model {
         let binding = loop {
             let bound = match &prepared {
                 Some(description) => bind_prepared(&graph, &checkpoint, description),
-                None => bind(&graph, &checkpoint, &definitions, layers),
+                None => bind(&views::as_stored(&graph), &checkpoint, &definitions, layers),
             };
             match bound {
                 Ok(binding) => break binding,
@@ -107,14 +107,18 @@ impl Model {
         let readers = String::from_iter(library.files().map(|(_, source)| source.text()));
         inventory.provenance = format!("{} {} {declared} {readers}", checkpoint.file_stamps()?, options.dummy_weight);
         inventory.count(&checkpoint, &binding, &definitions.dialect);
+        // A prepared checkpoint holds each view as a matrix of its own.
+        let (graph, has_views) = (Arc::new(graph), prepared.is_none());
+        let bound = if has_views { Arc::new(views::as_stored(&graph).into_owned()) } else { graph.clone() };
         // A hollow checkpoint has zeros for its groups, and random codes have no order to keep.
         let orders =
-            if options.dummy_weight { Default::default() } else { column_order::read(&graph, &checkpoint, &binding)? };
+            if options.dummy_weight { Default::default() } else { column_order::read(&bound, &checkpoint, &binding)? };
         inventory.sorts_columns = !orders.is_empty();
-        let (graph, inventory) = (Arc::new(graph), Arc::new(inventory));
-        let stored = StoredWeights::new(graph.clone(), checkpoint, binding);
+        let inventory = Arc::new(inventory);
+        let stored = StoredWeights::new(bound.clone(), checkpoint, binding);
         let weights: Arc<dyn Weights> =
-            if options.dummy_weight { Arc::new(RandomWeights::dummy(graph.clone(), stored)) } else { Arc::new(stored) };
+            if options.dummy_weight { Arc::new(RandomWeights::dummy(bound, stored)) } else { Arc::new(stored) };
+        let weights = if has_views { views::apply(&graph, weights) } else { weights };
         let (graph, weights) =
             if orders.is_empty() { (graph, weights) } else { column_order::apply(&graph, weights, orders)? };
 

@@ -91,8 +91,10 @@ impl<F> StateCopies for Tampered<F> {
 fn check_damaged(path: &str, op: &str, from: usize, damage: fn(&mut Data)) -> Result<CheckReport, EngineError> {
     let model = golden_model(GOLDENS[0]);
     let graph = &model.graph;
-    let is_target =
-        |&value: &ValueId| graph.node(value).path == path && format!("{:?}", graph.node(value).op).trim_start_matches("Sequence(").starts_with(op);
+    let is_target = |&value: &ValueId| {
+        graph.node(value).path == path
+            && format!("{:?}", graph.node(value).op).trim_start_matches("Sequence(").starts_with(op)
+    };
     let target = graph.values().find(is_target).unwrap();
     let tamper = |start, mut captured: Captured| {
         if captured.value == target && start >= from {

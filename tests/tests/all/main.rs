@@ -7,6 +7,7 @@ mod cpu;
 mod element_types;
 mod filetests;
 mod fixtures;
+mod general_ops;
 mod images;
 mod integer_formats;
 mod interpreter;

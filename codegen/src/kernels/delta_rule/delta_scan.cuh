@@ -13,22 +13,33 @@ using namespace delta_chunk;
 template <class S>
 struct Inputs {
   static constexpr int MOVERS = S::THREADS / 2;
-  Tile<CHUNK, S::KEY_SIZE> query, key;
+  static constexpr bool BY_CHANNEL = S::DECAYS > 1;
+  // The state is read with the first keys and written with the last. They differ only in their decay by channel.
+  Tile<CHUNK, S::KEY_SIZE> query, keys[1 + BY_CHANNEL];
   Tile<CHUNK, S::COLUMNS> value;
   Tile<CHUNK, CHUNK> solve, mix;
-  Decays decays;
+  Decays<S> decays;
 
   DEVICE void fetch(const Args& args, int chunk, int head, int first_column) {
     const int row = chunk * CHUNK, rows = (int)args.rows - row;
-    const ChunkFactors& factors = args.factors[(i64)chunk * S::HEADS + head];
+    const ChunkFactors<S>& factors = factors_of<S>(args, chunk, head);
     const bf16* values = args.value + ((i64)row * S::HEADS + head) * S::VALUE_SIZE + first_column;
-    copy_tile<MOVERS, S::KEY_SIZE>(query, args.query + key_offset<S>(row, head), S::KEY_HEADS * S::KEY_SIZE, rows);
-    copy_tile<MOVERS, S::KEY_SIZE>(key, args.key + key_offset<S>(row, head), S::KEY_HEADS * S::KEY_SIZE, rows);
+    if constexpr (BY_CHANNEL) {
+      copy_tile<MOVERS, S::KEY_SIZE>(query, factors.query_from_start[0], S::KEY_SIZE, CHUNK);
+      if (S::HAS_DELTA) copy_tile<MOVERS, S::KEY_SIZE>(keys[0], factors.key_from_start[0], S::KEY_SIZE, CHUNK);
+      copy_tile<MOVERS, S::KEY_SIZE>(keys[1], factors.key_to_end[0], S::KEY_SIZE, CHUNK);
+    } else {
+      copy_tile<MOVERS, S::KEY_SIZE>(query, args.query + key_offset<S>(row, head), S::KEY_HEADS * S::KEY_SIZE, rows);
+      copy_tile<MOVERS, S::KEY_SIZE>(keys[0], args.key + key_offset<S>(row, head), S::KEY_HEADS * S::KEY_SIZE, rows);
+    }
     copy_tile<MOVERS, S::COLUMNS>(value, values, S::HEADS * S::VALUE_SIZE, rows);
-    copy_tile<MOVERS, CHUNK>(solve, factors.solve[0], CHUNK, CHUNK);
+    if (S::HAS_DELTA) copy_tile<MOVERS, CHUNK>(solve, factors.solve[0], CHUNK, CHUNK);
     copy_tile<MOVERS, CHUNK>(mix, factors.mix[0], CHUNK, CHUNK);
-    const int piece = thread_index();
-    if (piece < (int)sizeof(Decays) / 16) copy_async((Words4*)&decays + piece, (const Words4*)&factors.decays + piece);
+    constexpr int PIECES = sizeof(Decays<S>) / 16;
+    UNROLL for (int first = 0; first < PIECES; first += MOVERS) {
+      const int piece = first + thread_index();
+      if (piece < PIECES) copy_async((Words4*)&decays + piece, (const Words4*)&factors.decays + piece);
+    }
   }
 };
 
@@ -38,8 +49,10 @@ DEVICE int own_column() { return 16 * warp_index() - S::COLUMNS; }
 // Sixteen columns by a chunk's rows.
 typedef float Panel[CHUNK / 8][4];
 
-DEVICE void scale_rows(Panel& panel, const float (&factors)[CHUNK]) {
-  UNROLL for (int n = 0; n < CHUNK / 8; n++) {
+// For a panel, or for the state.
+template <int ROWS>
+DEVICE void scale_rows(float (&panel)[ROWS / 8][4], const float (&factors)[ROWS]) {
+  UNROLL for (int n = 0; n < ROWS / 8; n++) {
     const Words2 pair = *(const Words2*)&factors[8 * n + fragment_column()];
     UNROLL for (int i = 0; i < 4; i++) panel[n][i] *= bits_float(pair.w[i % 2]);
   }
@@ -58,17 +71,21 @@ DEVICE void add_triangular(Panel& sum, const Tile<CHUNK, CHUNK>& lower, const Pa
 template <class S>
 DEVICE void advance(float (&state)[S::KEY_SIZE / 8][4], Inputs<S>& in) {
   const int lane = lane_index(), column = own_column<S>();
-  Panel error = {}, output = {}, delta = {};
+  constexpr bool BY_CHANNEL = Inputs<S>::BY_CHANNEL;
+  Panel error = {}, output = {}, solved = {};
+  Panel& delta = S::HAS_DELTA ? solved : error;
   UNROLL for (int k = 0; k < S::KEY_SIZE / 8; k += 2) {
     u32 a[4];
     to_operand(a, state[k], state[k + 1]);
     UNROLL for (int n = 0; n < CHUNK / 8; n += 2) {
-      multiply_transposed(error[n], error[n + 1], a, in.key, 8 * n, 8 * k);
+      if (S::HAS_DELTA) multiply_transposed(error[n], error[n + 1], a, in.keys[0], 8 * n, 8 * k);
       multiply_transposed(output[n], output[n + 1], a, in.query, 8 * n, 8 * k);
     }
   }
-  scale_rows(error, in.decays.from_start);
-  scale_rows(output, in.decays.from_start);
+  if constexpr (!BY_CHANNEL) {
+    if (S::HAS_DELTA) scale_rows(error, in.decays.from_start);
+    scale_rows(output, in.decays.from_start);
+  }
   UNROLL for (int n = 0; n < CHUNK / 8; n += 2) {
     u32 values[4];
     load_matrices_transposed(values, &in.value.at[8 * n + lane / 16 * 8 + lane % 8][column + lane / 8 % 2 * 8]);
@@ -78,18 +95,22 @@ DEVICE void advance(float (&state)[S::KEY_SIZE / 8][4], Inputs<S>& in) {
       pair[1] = high_bf16(values[i]) - pair[1];
     }
   }
-  add_triangular(delta, in.solve, error);
+  if (S::HAS_DELTA) add_triangular(delta, in.solve, error);
   add_triangular(output, in.mix, delta);
 
-  scale_rows(delta, in.decays.to_end);
-  const float decay = in.decays.from_start[CHUNK - 1];
-  UNROLL for (int n = 0; n < S::KEY_SIZE / 8; n++) {
-    UNROLL for (int i = 0; i < 4; i++) state[n][i] *= decay;
+  if constexpr (BY_CHANNEL) {
+    scale_rows(state, in.decays.whole_chunk);
+  } else {
+    scale_rows(delta, in.decays.to_end);
+    const float decay = in.decays.from_start[CHUNK - 1];
+    UNROLL for (int n = 0; n < S::KEY_SIZE / 8; n++) {
+      UNROLL for (int i = 0; i < 4; i++) state[n][i] *= decay;
+    }
   }
   UNROLL for (int k = 0; k < CHUNK / 8; k += 2) {
     u32 a[4];
     to_operand(a, delta[k], delta[k + 1]);
-    UNROLL for (int n = 0; n < S::KEY_SIZE / 8; n += 2) multiply(state[n], state[n + 1], a, in.key, 8 * k, 8 * n);
+    UNROLL for (int n = 0; n < S::KEY_SIZE / 8; n += 2) multiply(state[n], state[n + 1], a, in.keys[BY_CHANNEL], 8 * k, 8 * n);
   }
   sync_warp();  // Every lane has read the values that the outputs replace.
   UNROLL for (int n = 0; n < CHUNK / 8; n++) {

@@ -4,49 +4,84 @@
 // later applies those that were kept. Four lanes of a warp own one column, so the tokens follow one another with no
 // barrier between them. Neighbouring lanes own the same keys, and so read the same words of shared memory.
 //
-// Shape: KEY_SIZE, VALUE_SIZE, HEADS. A block has at least 4 VALUE_SIZE threads.
+// Shape: KEY_SIZE, VALUE_SIZE, DECAYS (1 or KEY_SIZE), HAS_DELTA, HEADS. A block has at least 4 VALUE_SIZE threads.
 #pragma once
 #include "fusion.cuh"
 
 // The loop of the prologues and of the epilogue, in which the block takes STRIDE rows of the span at a time.
 #define FOR_SPAN_ROWS(ROW, FIRST, END, STRIDE) NO_UNROLL for (int ROW = FIRST; ROW < END; ROW += STRIDE)
 
-// S = decay S + key delta'. A log is [row][head].
-template <class Shape> struct alignas(16) DeltaUpdate { float key[Shape::KEY_SIZE], delta[Shape::VALUE_SIZE], decay; };
+// S = diag(decay) S + key delta'. A log is [row][head].
+template <class Shape> struct alignas(16) DeltaUpdate { float key[Shape::KEY_SIZE], delta[Shape::VALUE_SIZE], decay[Shape::DECAYS]; };
 
-template <class Shape> struct DeltaSpan {
-  static constexpr int DK = Shape::KEY_SIZE, DV = Shape::VALUE_SIZE, SLICES = 4, RUNS = DK / (4 * SLICES);
-  static constexpr int WARP_COLUMNS = WARP / SLICES;
-
-  struct alignas(16) Token { float query[DK], key[DK], value[DV], output[DV], beta[1], log_decay[1]; };
-
-  // By row of the step.
-  Token* tokens;
+// A lane's share of one column of a head's state: every SLICES-th run of four keys.
+template <class Shape> struct StateColumn {
+  static constexpr int SLICES = 4, WARP_COLUMNS = WARP / SLICES, RUNS = Shape::KEY_SIZE / (4 * SLICES);
   float state[RUNS][4];
-  int column, slice;
 
-  // The state was last written by an earlier step, so this needs no wait for inputs.
-  DEVICE DeltaSpan(const float* head_state, const Row& first)
-      : tokens((Token*)shared_memory()), column(warp_index() * WARP_COLUMNS + lane_index() % WARP_COLUMNS), slice(lane_index() / WARP_COLUMNS) {
-    UNROLL for (int run = 0; run < RUNS; run++) {
-      UNROLL for (int i = 0; i < 4; i++) {
-        state[run][i] = column < DV && first.position > 0 ? head_state[(first_key(run) + i) * DV + column] : 0.0f;
-      }
-    }
+  static DEVICE int first_key(int run) { return 4 * (run * SLICES + lane_index() / WARP_COLUMNS); }
+
+  // `column` is at the column's element in row 0 of the state.
+  DEVICE void load(const float* column, bool exists) {
+    UNROLL for (int i = 0; i < 4 * RUNS; i++) state[i / 4][i % 4] = exists ? column[(first_key(i / 4) + i % 4) * Shape::VALUE_SIZE] : 0.0f;
   }
 
-  DEVICE int first_key(int run) const { return 4 * (run * SLICES + slice); }
+  DEVICE void save(float* column) const {
+    UNROLL for (int i = 0; i < 4 * RUNS; i++) column[(first_key(i / 4) + i % 4) * Shape::VALUE_SIZE] = state[i / 4][i % 4];
+  }
 
-  // This thread's column of S'vector.
-  DEVICE float project(const float* vector) const {
-    float sums[4] = {};
+  // The whole column's dot product with a vector.
+  template <class T> DEVICE float project(const T* vector) const {
+    float sums[4] = {}, four[4];
     UNROLL for (int run = 0; run < RUNS; run++) {
-      const Floats4 four = *(const Floats4*)(vector + first_key(run));
-      UNROLL for (int i = 0; i < 4; i++) sums[i] += state[run][i] * four.f[i];
+      load_lanes<4>(four, vector + first_key(run));
+      UNROLL for (int i = 0; i < 4; i++) sums[i] += state[run][i] * four[i];
     }
     float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
     UNROLL for (int mask = WARP_COLUMNS; mask < WARP; mask *= 2) sum += shuffle_xor(sum, mask);
     return sum;
+  }
+
+  // Takes in one token, and returns the column's delta. A decay that all rows share is left to the last pass.
+  template <class T> DEVICE float update(const T* key, float value, float beta, const float* log_decay) {
+    const float decay = Shape::DECAYS > 1 ? 1.0f : approx_exp(log_decay[0]);
+    float four[4];
+    if constexpr (Shape::DECAYS > 1) {
+      UNROLL for (int run = 0; run < RUNS; run++) {
+        load_lanes<4>(four, log_decay + first_key(run));
+        UNROLL for (int i = 0; i < 4; i++) state[run][i] *= approx_exp(four[i]);
+      }
+    }
+    const float delta = beta * (Shape::HAS_DELTA ? value - decay * project(key) : value);
+    UNROLL for (int run = 0; run < RUNS; run++) {
+      load_lanes<4>(four, key + first_key(run));
+      UNROLL for (int i = 0; i < 4; i++) state[run][i] = decay * state[run][i] + four[i] * delta;
+    }
+    return delta;
+  }
+};
+
+// The block's first THREADS threads log what all the columns of an update share.
+template <int THREADS, class Shape, class T> DEVICE void log_key(DeltaUpdate<Shape>& update, const T* key, const float* log_decay) {
+  for (int k = thread_index(); k < Shape::KEY_SIZE; k += THREADS) update.key[k] = widen(key[k]);
+  for (int k = thread_index(); k < Shape::DECAYS; k += THREADS) update.decay[k] = approx_exp(log_decay[k]);
+}
+
+template <class Shape> struct DeltaSpan {
+  using Column = StateColumn<Shape>;
+  static constexpr int DK = Shape::KEY_SIZE, DV = Shape::VALUE_SIZE, WARP_COLUMNS = Column::WARP_COLUMNS;
+
+  struct alignas(16) Token { float query[DK], key[DK], value[DV], output[DV], log_decay[Shape::DECAYS], beta[1]; };
+
+  // By row of the step.
+  Token* tokens;
+  Column own;
+  int column;
+
+  // The state was last written by an earlier step, so this needs no wait for inputs.
+  DEVICE DeltaSpan(const float* head_state, const Row& first)
+      : tokens((Token*)shared_memory()), column(warp_index() * WARP_COLUMNS + lane_index() % WARP_COLUMNS) {
+    own.load(head_state + column, column < DV && first.position > 0);
   }
 
   // Leaves each row's output in its `Token`. `log` is at the head's update for row 0.
@@ -54,17 +89,11 @@ template <class Shape> struct DeltaSpan {
     sync_block();  // The inputs are there.
     NO_UNROLL for (int row = first_row; row < end_row && column < DV; row++) {
       Token& token = tokens[row];
-      const float decay = approx_exp(token.log_decay[0]);
-      const float delta = token.beta[0] * (token.value[column] - decay * project(token.key));
-      UNROLL for (int run = 0; run < RUNS; run++) {
-        const Floats4 key = *(const Floats4*)(token.key + first_key(run));
-        UNROLL for (int i = 0; i < 4; i++) state[run][i] = decay * state[run][i] + key.f[i] * delta;
-      }
-      const float output = project(token.query);
+      const float delta = own.update(token.key, token.value[column], token.beta[0], token.log_decay);
+      const float output = own.project(token.query);
       DeltaUpdate<Shape>& update = log[row * Shape::HEADS];
-      if (slice == 0) token.output[column] = output, update.delta[column] = delta;
-      for (int k = thread_index(); k < DK; k += SLICES * DV) update.key[k] = token.key[k];
-      if (thread_index() == 0) update.decay = decay;
+      if (lane_index() < WARP_COLUMNS) token.output[column] = output, update.delta[column] = delta;
+      log_key<Column::SLICES * DV>(update, token.key, token.log_decay);
     }
     sync_block();  // The outputs are whole.
   }
@@ -94,9 +123,9 @@ DEVICE void commit_updates(float* states, const DeltaUpdate<Shape>* log, const S
   NO_UNROLL for (int row = 0; row < count; row++) {
     const DeltaUpdate<Shape>& update = log[row * Shape::HEADS + head];
     UNROLL for (int i = 0; i < ITEMS; i++) {
-      const float key = update.key[item(i) / QUADS];
+      const float key = update.key[item(i) / QUADS], decay = update.decay[item(i) / QUADS % Shape::DECAYS];
       const Floats4 delta = ((const Floats4*)update.delta)[item(i) % QUADS];
-      UNROLL for (int c = 0; c < 4; c++) own[i].f[c] = update.decay * own[i].f[c] + key * delta.f[c];
+      UNROLL for (int c = 0; c < 4; c++) own[i].f[c] = decay * own[i].f[c] + key * delta.f[c];
     }
   }
   UNROLL for (int i = 0; i < ITEMS; i++) {

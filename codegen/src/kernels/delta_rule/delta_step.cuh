@@ -3,19 +3,21 @@
 // The state was last written by an earlier step, so it moves to shared memory before the wait for inputs. A thread owns
 // four neighbouring columns of every SLICES-th row. One pass gives both S'k and S'q; the output then follows from
 //   o = decay S'q + delta (k . q),   delta = beta (v - decay S'k)
-// without waiting for the second pass, which writes the new state.
+// without waiting for the second pass, which writes the new state. Where each row of the state has a decay of its own,
+// the first pass applies it instead. Without the delta term, delta = beta v.
 //
-// Shape: KEY_SIZE, VALUE_SIZE, THREADS, STAGED (whether the state fits there).
+// Shape: KEY_SIZE, VALUE_SIZE, DECAYS (1 or KEY_SIZE), HAS_DELTA, THREADS, STAGED (whether the state fits there).
 #pragma once
 #include "fusion.cuh"
 
 template <class Shape> struct DeltaStep {
   static constexpr int DK = Shape::KEY_SIZE, DV = Shape::VALUE_SIZE, QUADS = DV / 4, SLICES = Shape::THREADS / QUADS;
+  static constexpr bool BY_CHANNEL = Shape::DECAYS > 1;
 
   struct alignas(16) Shared {
     Floats4 state[Shape::STAGED ? DK * QUADS : 1];
     Floats4 by_key[SLICES][QUADS], by_query[SLICES][QUADS], delta[QUADS];
-    float query[DK], key[DK], value[DV], output[DV], beta[1], log_decay[1];
+    float query[DK], key[DK], value[DV], output[DV], beta[1], log_decay[Shape::DECAYS];
   };
 
   Shared& shared;
@@ -43,19 +45,22 @@ template <class Shape> struct DeltaStep {
         const int k = i * SLICES + slice;
         if (k >= DK) break;
         const Floats4 s = old_state(k * QUADS + quad);
-        UNROLL for (int c = 0; c < 4; c++) by_key.f[c] += s.f[c] * shared.key[k], by_query.f[c] += s.f[c] * shared.query[k];
+        const float decay = BY_CHANNEL ? approx_exp(shared.log_decay[k]) : 1.0f;
+        const float key = decay * shared.key[k], query = decay * shared.query[k];
+        UNROLL for (int c = 0; c < 4; c++) by_key.f[c] += s.f[c] * key, by_query.f[c] += s.f[c] * query;
       }
-      shared.by_key[slice][quad] = by_key, shared.by_query[slice][quad] = by_query;
+      if (Shape::HAS_DELTA) shared.by_key[slice][quad] = by_key;
+      shared.by_query[slice][quad] = by_query;
     }
     float overlap = 0.0f;
     for (int k = lane_index(); k < DK; k += WARP) overlap += shared.key[k] * shared.query[k];
     overlap = warp_reduce<Sum>(overlap);
     sync_block();  // All slices are there.
-    const float decay = approx_exp(shared.log_decay[0]);
+    const float decay = BY_CHANNEL ? 1.0f : approx_exp(shared.log_decay[0]);
     for (int v = thread_index(); v < DV; v += Shape::THREADS) {
       float by_key = 0.0f, by_query = 0.0f;
       UNROLL for (int s = 0; s < SLICES; s++) by_key += shared.by_key[s][v / 4].f[v % 4], by_query += shared.by_query[s][v / 4].f[v % 4];
-      const float delta = shared.beta[0] * (shared.value[v] - decay * by_key);
+      const float delta = shared.beta[0] * (Shape::HAS_DELTA ? shared.value[v] - decay * by_key : shared.value[v]);
       shared.delta[v / 4].f[v % 4] = delta;
       shared.output[v] = decay * by_query + delta * overlap;
     }
@@ -65,12 +70,13 @@ template <class Shape> struct DeltaStep {
   DEVICE void write() {
     const int quad = thread_index() % QUADS, slice = thread_index() / QUADS;
     if (slice >= SLICES) return;
-    const float decay = approx_exp(shared.log_decay[0]);
+    const float first_decay = approx_exp(shared.log_decay[0]);
     const Floats4 delta = shared.delta[quad];
     UNROLL for (int i = 0; i < ceil_div(DK, SLICES); i++) {
       const int k = i * SLICES + slice;
       if (k >= DK) break;
       Floats4 s = old_state(k * QUADS + quad);
+      const float decay = BY_CHANNEL ? approx_exp(shared.log_decay[k]) : first_decay;
       UNROLL for (int c = 0; c < 4; c++) s.f[c] = decay * s.f[c] + shared.key[k] * delta.f[c];
       state[k * QUADS + quad] = s;
     }

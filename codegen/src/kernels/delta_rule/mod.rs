@@ -12,14 +12,15 @@ use crate::writer::constants;
 /// The skeletons' names for `DeltaStep::inputs`.
 const INPUTS: [&str; 5] = ["query", "key", "value", "beta", "log_decay"];
 
-fn sizes_of(DeltaShape { key_heads, heads, key_size, value_size, tiled }: DeltaShape) -> Vec<(&'static str, usize)> {
-    vec![
-        ("KEY_HEADS", key_heads),
-        ("HEADS", heads),
-        ("KEY_SIZE", key_size),
-        ("VALUE_SIZE", value_size),
-        ("TILED", tiled.into()),
-    ]
+/// What every skeleton knows of one head.
+fn head_sizes(shape: DeltaShape) -> Vec<(&'static str, usize)> {
+    let form = [("DECAYS", shape.decays()), ("HAS_DELTA", shape.has_delta.into())];
+    [[("KEY_SIZE", shape.key_size), ("VALUE_SIZE", shape.value_size)], form].concat()
+}
+
+fn sizes_of(shape: DeltaShape) -> Vec<(&'static str, usize)> {
+    let heads = vec![("KEY_HEADS", shape.key_heads), ("HEADS", shape.heads), ("TILED", shape.tiled.into())];
+    [heads, head_sizes(shape)].concat()
 }
 
 pub(super) fn write_chunks(out: &mut KernelBuilder, &DeltaChunks { shape, scan, operands }: &DeltaChunks) {
@@ -63,8 +64,7 @@ fn write_inputs(out: &mut KernelBuilder, step: &DeltaStep, token: &str, warp: &s
 
 fn write_token(out: &mut KernelBuilder, step: &DeltaStep, staged: bool) {
     out.include("delta_step.cuh");
-    let (DeltaShape { key_size, value_size, .. }, threads) = (step.shape, out.launch.threads);
-    let sizes = [("KEY_SIZE", key_size), ("VALUE_SIZE", value_size), ("THREADS", threads), ("STAGED", staged.into())];
+    let sizes = [head_sizes(step.shape), vec![("THREADS", out.launch.threads), ("STAGED", staged.into())]].concat();
     let shape = out.writer.define("Shape", constants(&sizes));
     let (state, description) = (out.arg(step.state, "float*", "state"), out.step());
     out.line(format!("const Row own_row = step_row({description}, row);"));
@@ -81,9 +81,9 @@ fn write_token(out: &mut KernelBuilder, step: &DeltaStep, staged: bool) {
     out.line("}\ndelta.write();");
 }
 
-fn define_span_shape(out: &mut KernelBuilder, DeltaShape { heads, key_size, value_size, .. }: DeltaShape) -> String {
+fn define_span_shape(out: &mut KernelBuilder, shape: DeltaShape) -> String {
     out.include("delta_span.cuh");
-    out.writer.define("Shape", constants(&[("KEY_SIZE", key_size), ("VALUE_SIZE", value_size), ("HEADS", heads)]))
+    out.writer.define("Shape", constants(&[head_sizes(shape), vec![("HEADS", shape.heads)]].concat()))
 }
 
 fn write_span(out: &mut KernelBuilder, step: &DeltaStep, log_offset: usize, row_warps: usize, max_rows: usize) {

@@ -1,6 +1,6 @@
 //! Fills the holes of `gemm.cuh`, and calls `group_picks.cuh`.
 
-use sinter_lowering::schedule::{Arg, Gemm, GemmPart, GemmTiling, GroupPicks, Route};
+use sinter_lowering::schedule::{Arg, Gemm, GemmPart, GemmTiling, GroupPicks, Matmul, Route};
 use sinter_lowering::{TILE_ROWS, WARP};
 
 use super::builder::KernelBuilder;
@@ -37,10 +37,23 @@ pub(super) fn write(out: &mut KernelBuilder, gemm: &Gemm) {
     }
     for part in &gemm.matmuls {
         out.part(part.part, |out| {
+            let (heads, blocks) = (part.matmul.heads, part.part.blocks / part.matmul.heads);
+            if heads > 1 {
+                out.line(format!("const int head = block / {blocks}, head_block = block % {blocks};"));
+                out.line("{\nconst int block = head_block;");
+            }
             multiply(out, gemm, part);
             write_epilogue(out, part);
+            if heads > 1 {
+                out.line("}");
+            }
         });
     }
+}
+
+/// The term that counts the groups of the heads before a block's own.
+fn earlier_heads(matmul: &Matmul, groups: usize) -> String {
+    if matmul.heads > 1 { format!("head * {groups} + ") } else { String::new() }
 }
 
 fn multiply(out: &mut KernelBuilder, gemm: &Gemm, GemmPart { matmul, input, per_pick, tiling, .. }: &GemmPart) {
@@ -60,10 +73,11 @@ fn multiply(out: &mut KernelBuilder, gemm: &Gemm, GemmPart { matmul, input, per_
         let group =
             format!("block * {block_groups} + warp_index() * {} + {}", warp_tiles / group_tiles, own / group_tiles);
         let (matrix, tile) = (matrix_of(out, matmul, own % group_tiles), plain(&matmul.tiles[own % group_tiles].tile));
-        out.line(format!("{{\nconst int group = lesser({group}, {});", groups - 1));
+        out.line(format!("{{\nconst int group = {}lesser({group}, {});", earlier_heads(matmul, groups), groups - 1));
         out.line(format!("gemm.set_tile({own}, {matrix}, {tile});\n}}"));
     }
     let vector = match &matmul.route {
+        None if matmul.heads > 1 => format!("(first_row + token) * {} + head", matmul.heads),
         None => "first_row + token".into(),
         Some(route) => format!("picks[token] / {}", if *per_pick { 1 } else { route.chosen }),
     };
@@ -79,7 +93,7 @@ fn write_epilogue(out: &mut KernelBuilder, GemmPart { matmul, tiling, .. }: &Gem
     let writer = FusionWriter::new(&matmul.epilogue, Holes { tile_sum: &tile_sum, ..Holes::default() });
     let each = block_groups * TILE_ROWS / WARP;
     let (row, first_group) = match &matmul.route {
-        None => ("first_row + token".into(), String::new()),
+        None => ("first_row + token".into(), earlier_heads(matmul, groups)),
         Some(Route { chosen, .. }) => {
             (format!("own_picks[i / {each}] / {chosen}"), format!("own_picks[i / {each}] % {chosen} * {groups} + "))
         }

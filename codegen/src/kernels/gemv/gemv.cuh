@@ -84,13 +84,13 @@ template <class Shape> struct Gemv {
     if (Shape::COLS % RECORD_COLS != 0 && Shape::COLS + thread_index() < SPLIT_COLS) staged()[Shape::COLS + thread_index()].bits = 0;
   }
 
-  // `x` is a staged vector, or else the first of `rows` rows in global memory.
-  template <bool STAGED> DEVICE void run(const bf16* x, int rows) {
+  // `x` is a staged vector, or else the first of `rows` rows in global memory, which lie VECTORS vectors apart.
+  template <bool STAGED, int VECTORS = 1> DEVICE void run(const bf16* x, int rows) {
     if constexpr (STAGED) {
       wait_copies<0>();
       sync_block();  // The staged input is whole.
     } else {
-      x += (u64)lesser(lane_index() / 4, rows - 1) * Shape::COLS;
+      x += (u64)lesser(lane_index() / 4, rows - 1) * (VECTORS * Shape::COLS);
     }
     const int col = ((STAGED ? 0 : split * SPLIT_RECORDS) + first) * RECORD_COLS + lane_index() % 4 * 16;
     float sums[2][4] = {};  // Two chains hide the latency of the mma.

@@ -74,6 +74,9 @@ fn request_weights(out: &mut KernelBuilder, GemvPart { matmul, tiling, early_wei
         out.line(format!("pick = {};", of_own_tile(|tile| &tile.pick)));
         out.line(format!("const int expert = clamp_index({ids}[pick], {});", route.experts));
     }
+    if matmul.heads > 1 {
+        out.line(format!("pick = ({}) / {};", of_own_tile(|tile| &tile.tile), matmul.layout.tiles() / matmul.heads));
+    }
     let matrices = Vec::from_iter((0..matmul.tiles.len()).map(|tile| matrix_of(out, matmul, tile)));
     out.line(format!("gemv.start({}, {});\n}}", choose("gemv.group_tile", &matrices), of_own_tile(|tile| &tile.tile)));
 }
@@ -93,6 +96,8 @@ fn fetch_input(out: &mut KernelBuilder, GemvPart { matmul, input, tiling, .. }: 
             if tiling.takes_turns {
                 let elements = out.buffer_type(buffer).elements;
                 format!("gemv.run({first}, gemv.row_of(lane_index()) * {elements} + {vector} * {cols});")
+            } else if matmul.heads > 1 {
+                format!("gemv.run<false, {}>({first} + pick * {cols}, {});", matmul.heads, out.rows())
             } else if tiling.staged == 0 {
                 format!("gemv.run<false>({first} + {vector} * {cols}, {});", out.rows())
             } else {

@@ -39,6 +39,25 @@ impl Vector {
     }
 }
 
+/// One head's decay at one token.
+struct Decay {
+    /// For each row of the state.
+    factors: Vec<f64>,
+    /// The largest factor, and the largest error bound of a factor's logarithm.
+    slowest: f64,
+    log_error_bound: f64,
+}
+
+impl Decay {
+    fn new(log_decay: &Row, head: usize, heads: usize, key_size: usize) -> Decay {
+        let own = log_decay.floats().len() / heads;
+        let places = (0..key_size).map(|channel| head * own + channel % own);
+        let factors: Vec<f64> = places.clone().map(|at| f64::from(log_decay.floats()[at]).exp()).collect();
+        let log_error_bound = places.map(|at| log_decay.error_bound_at(at)).fold(0.0, f64::max);
+        Decay { slowest: factors.iter().copied().fold(0.0, f64::max), factors, log_error_bound }
+    }
+}
+
 impl Recurrence {
     pub fn new(op: DeltaRule) -> Recurrence {
         Recurrence { op, heads: Vec::new() }
@@ -53,7 +72,7 @@ impl History for Recurrence {
     }
 
     fn advance(&mut self, graph: &Graph, node: &Node, rows: &[usize], inputs: &Inputs) -> Vec<Row> {
-        let DeltaRule { query, key, value, beta, log_decay, tiled } = self.op;
+        let DeltaRule { query, key, value, beta, log_decay, tiled, has_delta } = self.op;
         let key_shape = &graph.node(key).shape;
         let (key_size, heads, value_size) = (key_shape[1], node.shape[0], node.shape[1]);
         let empty = StateColumn { state: vec![0.0; key_size], variance: 0.0 };
@@ -64,7 +83,8 @@ impl History for Recurrence {
             let mut outputs = Vec::new();
             for row in 0..inputs.length {
                 let key = vector(key, row);
-                write(columns, head, &key, [value, beta, log_decay].map(|id| &**inputs.row(id, row)), inputs);
+                let decay = Decay::new(inputs.row(log_decay, row), head, heads, key_size);
+                write(columns, head, (&key, &decay), [value, beta].map(|id| &**inputs.row(id, row)), has_delta, inputs);
                 if rows.binary_search(&row).is_ok() {
                     outputs.push(read(columns, &vector(query, row), key.relative_error_bound));
                 }
@@ -77,14 +97,22 @@ impl History for Recurrence {
     }
 }
 
-fn write(columns: &mut [StateColumn], head: usize, key: &Vector, [value, beta, log_decay]: [&Row; 3], inputs: &Inputs) {
-    let (strength, decay) = (f64::from(beta.floats()[head]), f64::from(log_decay.floats()[head]).exp());
-    let (offset, key_size) = (head * columns.len(), key.elements.len() as f64);
-    // A write replaces part of what the state held along the key, and of its error with it.
-    let kept = 1.0 - (1.0 - (1.0 - strength * key.norm_squared).powi(2)) / key_size;
+fn write(
+    columns: &mut [StateColumn],
+    head: usize,
+    (key, decay): (&Vector, &Decay),
+    [value, beta]: [&Row; 2],
+    has_delta: bool,
+    inputs: &Inputs,
+) {
+    let (strength, offset, key_size) =
+        (f64::from(beta.floats()[head]), head * columns.len(), key.elements.len() as f64);
+    // With the delta term, a write replaces part of what the state held along the key, and of its error with it.
+    let kept = if has_delta { 1.0 - (1.0 - (1.0 - strength * key.norm_squared).powi(2)) / key_size } else { 1.0 };
     for (index, StateColumn { state, variance }) in columns.iter_mut().enumerate() {
-        state.iter_mut().for_each(|s| *s *= decay);
-        let (v, predicted) = (f64::from(value.floats()[offset + index]), dot(state, &key.elements));
+        state.iter_mut().zip(&decay.factors).for_each(|(s, factor)| *s *= factor);
+        let v = f64::from(value.floats()[offset + index]);
+        let predicted = if has_delta { dot(state, &key.elements) } else { 0.0 };
         let delta = strength * (v - predicted);
         state.iter_mut().zip(&key.elements).for_each(|(s, k)| *s += k * delta);
 
@@ -92,8 +120,8 @@ fn write(columns: &mut [StateColumn], head: usize, key: &Vector, [value, beta, l
             inputs.roundoff.variance(value, offset + index, v) + (key.relative_error_bound * predicted).powi(2);
         let of_delta = strength.powi(2) * of_difference
             + (beta.error_bound_at(head) * (v - predicted)).powi(2)
-            + (key.relative_error_bound.powi(2) + log_decay.error_bound_at(head).powi(2)) * delta.powi(2);
-        *variance = *variance * decay.powi(2) * kept + of_delta * key.norm_squared / key_size;
+            + (key.relative_error_bound.powi(2) + decay.log_error_bound.powi(2)) * delta.powi(2);
+        *variance = *variance * decay.slowest.powi(2) * kept + of_delta * key.norm_squared / key_size;
     }
 }
 

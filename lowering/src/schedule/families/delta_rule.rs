@@ -11,10 +11,12 @@ use crate::schedule::scope::{Context, PORTABLE_SHARED_BYTES, Scope, check_size, 
 use crate::{Fusion, WARP, Work};
 
 const CHUNK: usize = 32;
-/// The bytes of `ChunkFactors` in `delta_chunk.cuh`.
-const FACTORS_BYTES: usize = 2 * CHUNK * CHUNK * 2 + DECAYS_BYTES;
-const DECAYS_BYTES: usize = 2 * CHUNK * 4;
 const FACTOR_WARPS: usize = 4;
+/// The bytes of `Lower` and of `Slab` in `delta_factor.cuh`, of which a warp has one at a time.
+const LOWER_BYTES: usize = CHUNK * (CHUNK + 4) * 4;
+const SLAB_BYTES: usize = CHUNK * (3 * 16 + 4) * 4;
+/// With a decay for each channel, a chunk has a second tile of keys, and two chunks must fit in shared memory.
+const MAX_CHANNEL_KEY_SIZE: usize = 192;
 
 const STEP_THREADS: usize = 256;
 /// In a step of one token each input has a warp of its own, so that all five load at once.
@@ -31,8 +33,15 @@ pub(super) fn of_node(
     bindings: &Bindings,
 ) -> Result<OpLaunches, String> {
     let (key, value) = (&scope.graph.node(op.key).shape, &scope.graph.node(op.value).shape);
-    let shape =
-        DeltaShape { key_heads: key[0], heads: value[0], key_size: key[1], value_size: value[1], tiled: op.tiled };
+    let shape = DeltaShape {
+        key_heads: key[0],
+        heads: value[0],
+        key_size: key[1],
+        value_size: value[1],
+        tiled: op.tiled,
+        has_delta: op.has_delta,
+        channel_decay: op.decays_by_channel(scope.graph),
+    };
     let state = bindings.recurrent.expect("a delta rule is bound to its state");
     if let Work::Heads { prologues, epilogue, .. } = &launch.work {
         return step(scope, shape, state, prologues, epilogue, &launch.fusions).map(Into::into);
@@ -49,7 +58,7 @@ pub(super) fn of_node(
 
 /// The columns of a head's state that one block of a prefill owns.
 fn block_columns(value_size: usize) -> usize {
-    [64, 48, 32].into_iter().find(|&columns| value_size.is_multiple_of(columns)).unwrap_or(16)
+    [64, 48, 32, 80].into_iter().find(|&columns| value_size.is_multiple_of(columns)).unwrap_or(16)
 }
 
 /// The operands are those of `DeltaChunks`.
@@ -61,23 +70,33 @@ pub fn delta_chunks(context: &Context, shape: &DeltaShape, operands: [Operand; 7
     let DeltaShape { key_heads, heads, key_size, value_size, .. } = *shape;
     check_size("the delta rule's key heads", key_heads, 1, 1024)?;
     check_size("the delta rule's value heads", heads, key_heads, 1024)?;
-    check_size("the delta rule's key size", key_size, 16, 256)?;
+    check_size(
+        "the delta rule's key size",
+        key_size,
+        16,
+        if shape.channel_decay { MAX_CHANNEL_KEY_SIZE } else { 256 },
+    )?;
     check_size("the delta rule's value size", value_size, 16, 4096)?;
 
     let kernel = |scan| Kernel::from(DeltaChunks { shape: *shape, scan, operands });
     let grid = Grid::per_rows(heads.div_ceil(FACTOR_WARPS), CHUNK);
-    let factor = Launch::new(kernel(None), grid, FACTOR_WARPS * WARP, FACTOR_WARPS * CHUNK * (CHUNK + 4) * 4);
+    let warp_bytes = if shape.channel_decay { SLAB_BYTES } else { LOWER_BYTES };
+    let factor = Launch::new(kernel(None), grid, FACTOR_WARPS * WARP, FACTOR_WARPS * warp_bytes);
+    // `Decays` and `ChunkFactors` of `delta_chunk.cuh`.
+    let decays_bytes = 4 * if shape.channel_decay { key_size } else { 2 * CHUNK };
+    let factors_bytes = 2 * CHUNK * (2 * CHUNK + if shape.channel_decay { 3 * key_size } else { 0 }) + decays_bytes;
 
     // A warp owns 16 columns of the state, and a multiprocessor has four tensor cores. As many warps again move data.
     let columns = block_columns(value_size);
     let chunk_bytes = [key_size, key_size, columns, CHUNK, CHUNK].map(|size| tile_bytes(CHUNK, size));
-    let chunk_bytes = chunk_bytes.iter().sum::<usize>() + DECAYS_BYTES;
+    let chunk_bytes =
+        chunk_bytes.iter().sum::<usize>() + decays_bytes + if shape.channel_decay { chunk_bytes[0] } else { 0 };
     let depth = (PORTABLE_SHARED_BYTES / chunk_bytes).min(3);
     let grid = Grid::fixed(value_size / columns, heads);
     let scan = Launch::new(kernel(Some(DeltaScan { columns, depth })), grid, 4 * columns, depth * chunk_bytes);
     Ok(OpLaunches {
-        launches: vec![Launch { resident_blocks: 4, ..factor }, scan],
-        scratch_bytes: context.max_rows.div_ceil(CHUNK) * heads * FACTORS_BYTES,
+        launches: vec![Launch { resident_blocks: if shape.channel_decay { 3 } else { 4 }, ..factor }, scan],
+        scratch_bytes: context.max_rows.div_ceil(CHUNK) * heads * factors_bytes,
     })
 }
 
@@ -100,11 +119,13 @@ fn step(
         // `log_updates` chooses the offset.
         let update = DeltaUpdate::Logged { offset: 0, row_warps: SPAN_ROW_WARPS, max_rows: scope.bucket.max_rows };
         let threads = (4 * value_size).next_multiple_of(SPAN_ROW_WARPS * WARP);
-        (update, SPAN_INPUT_WARPS, threads, 1, scope.bucket.max_rows * 4 * (2 * key_size + 2 * value_size + 4))
+        // `DeltaSpan::Token`.
+        let token_floats = 2 * key_size + 2 * value_size + (shape.decays() + 1).next_multiple_of(4);
+        (update, SPAN_INPUT_WARPS, threads, 1, scope.bucket.max_rows * 4 * token_floats)
     } else {
         check_size("the delta rule's value size", value_size, 4, 4 * STEP_THREADS)?;
         let (state_bytes, slices) = (4 * key_size * value_size, STEP_THREADS / (value_size / 4));
-        let other_bytes = 32 + 4 * ((2 * slices + 3) * value_size + 2 * key_size + 2);
+        let other_bytes = 32 + 4 * ((2 * slices + 3) * value_size + 2 * key_size + 1 + shape.decays());
         let staged = state_bytes + other_bytes <= PORTABLE_SHARED_BYTES;
         let shared_bytes = other_bytes + if staged { state_bytes } else { 0 };
         (DeltaUpdate::InPlace { staged }, STEP_INPUT_WARPS, STEP_THREADS, 2, shared_bytes)

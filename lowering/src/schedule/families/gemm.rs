@@ -86,7 +86,7 @@ fn choose_block(scope: Scope, groups: &[MatmulGroup]) -> Block {
 fn part(scope: Scope, group: &MatmulGroup, block: Block) -> GemmPart {
     let MatmulInput::Buffer { buffer: input, per_pick } = group.input else { unreachable!("prefill has no prologues") };
     let (matmul, warp_tiles, epilogue) = (matmul(scope, group), block.warp_tiles(group), &group.epilogue);
-    let groups = epilogue.groups() / matmul.route.as_ref().map_or(1, |route| route.chosen);
+    let groups = epilogue.groups() / matmul.route.as_ref().map_or(matmul.heads, |route| route.chosen);
     let block_groups = block.warps * warp_tiles / group.tiles.len();
     let max_stages = if block.wgmma { 8 } else { 4 };
     let loads = epilogue.exprs.iter().filter(|(_, scalar)| matches!(scalar.expr, Expr::Load(..))).count();
@@ -98,6 +98,6 @@ fn part(scope: Scope, group: &MatmulGroup, block: Block) -> GemmPart {
         pipeline_bytes: block.max_shared_bytes.min(max_stages * block.stage_bytes(scope, group)),
         epilogue_tokens: (EPILOGUE_RESULTS / results_per_token / epilogue.stores.len().max(loads / 2)).max(1),
     };
-    let part = Part { blocks: groups.div_ceil(block_groups), rows: Rows::BySkeleton };
+    let part = Part { blocks: matmul.heads * groups.div_ceil(block_groups), rows: Rows::BySkeleton };
     GemmPart { part, matmul, input, per_pick, tiling }
 }

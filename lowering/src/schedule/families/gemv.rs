@@ -1,7 +1,7 @@
 //! Spreads the matmul groups of a decode launch over the card, for `gemv.cuh` and `routed_gemv.cuh`.
 
 use super::fusion::{self, fusion_parts, reduction_bytes, schedule_fusion};
-use super::matmul::matmul;
+use super::matmul::{heads, matmul};
 use crate::schedule::kernel::{Gemv, GemvInput, GemvPart, GemvTiling, Kernel, Part, Rows};
 use crate::schedule::launch::{Grid, Launch};
 use crate::schedule::scope::Scope;
@@ -114,7 +114,9 @@ fn tile(scope: Scope, group: &MatmulGroup, block: Block) -> (usize, GemvTiling) 
         (MatmulInput::Buffer { per_pick: true, .. }, Some((route, _))) => scope.graph.node(route).elements(),
         _ => 1,
     };
-    let is_staged = max_rows == 1 && vectors * records * RECORD_COLS * 2 <= MAX_STAGED_BYTES;
+    // A block needs few of the heads' vectors, so it reads them from L2.
+    let is_staged =
+        max_rows == 1 && heads(scope, group) == 1 && vectors * records * RECORD_COLS * 2 <= MAX_STAGED_BYTES;
     // A larger block leaves each thread fewer registers, and a launch of many matmul groups spills sooner.
     let is_tight = block.warps > BLOCK_WARPS || (block.matmuls > 3 && is_staged);
     let ring_words = if is_tight { RING_WORDS / 4 * 3 } else { RING_WORDS };

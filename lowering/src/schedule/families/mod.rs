@@ -29,6 +29,7 @@ use crate::Work;
 /// For launch `at` of the plan. The error says why no kernel can take its sizes.
 pub(crate) fn choose_kernels(scope: Scope, at: usize, bindings: &Bindings) -> Result<OpLaunches, String> {
     let launch = &scope.plan.launches[at];
+    launch.matmuls().iter().try_for_each(|group| matmul::check_heads(scope, group))?;
     match launch.work {
         Work::Fusions => Ok(fusion::fusions(scope, &launch.fusions, bindings).into()),
         Work::Matmul(ref matmuls) if scope.is_prefill() => Ok(gemm::gemm(scope, matmuls).into()),

@@ -11,6 +11,21 @@ pub struct DeltaShape {
     pub value_size: usize,
     /// Head `h` uses key head `h % key_heads`, instead of `h / (heads / key_heads)`.
     pub tiled: bool,
+    pub has_delta: bool,
+    /// Each row of a head's state has a decay of its own.
+    pub channel_decay: bool,
+}
+
+impl DeltaShape {
+    /// The decays of one head at one token.
+    pub fn decays(&self) -> usize {
+        if self.channel_decay { self.key_size } else { 1 }
+    }
+
+    /// The floats that hold a head's decays in the rollback log, whose entries are aligned to 16 bytes.
+    pub fn logged_decays(&self) -> usize {
+        self.decays().next_multiple_of(4)
+    }
 }
 
 /// The delta rule over a chunk, in two launches.
@@ -19,7 +34,8 @@ pub struct DeltaChunks {
     pub shape: DeltaShape,
     /// `None` in the first launch, which factors each chunk on its own.
     pub scan: Option<DeltaScan>,
-    /// Query and key `bf16[row][key_heads][dk]`; value `bf16[row][heads][dv]`; beta and log decay `f32[row][heads]`;
+    /// Query and key `bf16[row][key_heads][dk]`; value `bf16[row][heads][dv]`; beta `f32[row][heads]`; log decay
+    /// `f32[row][heads][decays]`;
     /// the state `f32[sequence][heads][dk][dv]`, updated in place and taken as zero at position 0; and the output, as
     /// the value.
     pub operands: [Operand; 7],

@@ -212,6 +212,8 @@ pub struct Matmul {
     pub layout: Layout,
     pub tiles: Vec<MatmulTile>,
     pub route: Option<Route>,
+    /// Above 1, the input has a vector for each head, which serves that head's equal share of the matrix's tiles.
+    pub heads: usize,
     pub epilogue: FusionSchedule,
     /// The epilogue runs only where this index is below this bound.
     pub within: (Index, usize),
@@ -313,7 +315,7 @@ pub struct GemmPart {
 
 #[derive(Clone, Copy, Debug)]
 pub struct GemmTiling {
-    /// The epilogue's groups for one pick, and those of them that one block finishes.
+    /// The epilogue's groups for one pick or head, and those of them that one block finishes.
     pub groups: usize,
     pub block_groups: usize,
     pub warp_tiles: usize,

@@ -63,7 +63,7 @@ impl Fixture {
         let name = format!("m{}{}", self.matrices.len(), if experts.is_some() { ".{e}" } else { "" });
         self.bytes.push(bytes);
         self.formats.push(format);
-        self.matrices.push(Matrix { name, experts, rows, cols, streamed: false });
+        self.matrices.push(Matrix { experts, ..Matrix::new(name, rows, cols) });
         MatrixId(self.matrices.len() as u32 - 1)
     }
 

@@ -79,9 +79,9 @@ fn stateful(f: &mut Fixture) -> Vec<ValueId> {
     let (query, key, value, gate) = (f.input(&[2, 3]), f.input(&[2, 3]), f.input(&[4, 21]), f.input(&[4]));
     let beta = f.float(Op::Unary(Unary::Sigmoid, gate), &[4]);
     let log_decay = f.float(Op::Unary(Unary::Neg, beta), &[4]);
-    results.extend(
-        [false, true].map(|tiled| f.float(DeltaRule { query, key, value, beta, log_decay, tiled }.into(), &[4, 21])),
-    );
+    results.extend([false, true].map(|tiled| {
+        f.float(DeltaRule { query, key, value, beta, log_decay, tiled, has_delta: true }.into(), &[4, 21])
+    }));
     results
 }
 

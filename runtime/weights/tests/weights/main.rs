@@ -15,3 +15,4 @@ mod random;
 mod reference;
 mod scale_range;
 mod schemes;
+mod views;
