@@ -286,8 +286,8 @@ impl<'a> Step<'a> {
 }}
 
 define_step! {
-    Attention(query, key, value, scale; blocks),
     DeltaRule(query, key, value, beta, log_decay; tiled, delta),
-    SelectBlocks(query, key, block_tokens, count, score;),
+    Attention(query, key, value, scale; blocks, window, sinks, soft_cap, summary, block_tokens),
+    SelectBlocks(query, key, block_tokens, count, score; weights),
     WholeAttention(query, key, value, scale;),
 }

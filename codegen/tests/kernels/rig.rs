@@ -6,7 +6,7 @@ pub use sinter_codegen::abi::SamplingParams;
 use sinter_codegen::abi::{Row, Sampling, StepTables};
 use sinter_codegen::{Arg, HEADERS, Kernel, TICKETS, emit_launches};
 use sinter_device::{Argument, Cuda, Device, Emulator, KernelId, KernelSource, Launch};
-use sinter_lowering::schedule::{Context, OpLaunches, Operand};
+use sinter_lowering::schedule::{Context, OpLaunches, Operand, WindowShape};
 
 /// The largest relative error of rounding to bf16.
 pub const BF16_ROUNDOFF: f64 = 1.0 / 256.0;
@@ -125,6 +125,20 @@ impl Step {
             }
         }
         kv_cache
+    }
+
+    /// Moves a KV cache of `size` elements a token into rings, which hold only what the step sees. A chunk's own rows
+    /// are returned apart.
+    pub fn in_rings(&self, kv_cache: &[f32], size: usize, window: WindowShape) -> [Vec<f32>; 2] {
+        let entry = |sequence, position| &kv_cache[self.token(sequence, position) * size..][..size];
+        let mut rings = vec![f32::NAN; self.pages.len() / self.context.pages_per_sequence * window.ring_entries * size];
+        for &(sequence, first) in if self.context.decode { &self.rows[..] } else { &self.rows[..1] } {
+            for position in (first + 1).saturating_sub(window.tokens)..first + usize::from(self.context.decode) {
+                let place = sequence * window.ring_entries + position % window.ring_entries;
+                rings[place * size..][..size].copy_from_slice(entry(sequence, position));
+            }
+        }
+        [rings, self.rows.iter().flat_map(|&(sequence, position)| entry(sequence, position)).copied().collect()]
     }
 
     fn bytes(&self) -> Vec<u8> {

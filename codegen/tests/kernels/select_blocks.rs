@@ -7,7 +7,7 @@ use crate::rig::*;
 pub fn shape(heads: usize, head_size: usize, block_tokens: usize, count: usize) -> SelectShape {
     let with = |x, op, constant| Formula::Binary(op, Box::new(x), Box::new(Formula::Const(constant)));
     let score = with(with(with(Formula::Input(0), Binary::Max, 0.0), Binary::Mul, 0.5), Binary::Sub, 3.0);
-    SelectShape { heads, head_size, block_tokens, count, score }
+    SelectShape { heads, head_size, block_tokens, count, score, is_weighted: false }
 }
 
 /// Inputs are integers up to `limit`, so scores are exact, and a low limit makes many of them tie.
@@ -18,15 +18,19 @@ fn compare(rig: &Rig, shape: &SelectShape, step: &Step, limit: usize) {
         |count| (0..count).map(|_| random.below(2 * limit + 1) as f32 - limit as f32).collect::<Vec<_>>();
     let query = integers(step.rows.len() * heads * size);
     let keys = step.kv_cache(block_tokens, size, |_| integers(size));
-    let operands = [bf16_bytes(&query), bf16_bytes(&keys), vec![0x55; 8 * step.rows.len() * count]];
+    let weight = |index: usize| if shape.is_weighted { (index * 7 % 5) as f32 - 2.0 } else { 1.0 };
+    let weights = Vec::from_iter((0..step.rows.len() * heads).map(weight));
+    let output = vec![0x55; 8 * step.rows.len() * count];
+    let operands = [bf16_bytes(&query), bf16_bytes(&keys), output, f32_bytes(&weights)];
     let output = decode(&rig.run(step, &operands)[2], i64::from_le_bytes);
 
-    for ((&(sequence, position), query), found) in
-        step.rows.iter().zip(query.chunks(heads * size)).zip(output.chunks(count))
+    for (((&(sequence, position), query), weights), found) in
+        step.rows.iter().zip(query.chunks(heads * size)).zip(weights.chunks(heads)).zip(output.chunks(count))
     {
         let score = |block: usize| {
             let key = &keys[step.token(sequence, block * block_tokens) / block_tokens * size..][..size];
-            query.chunks(size).map(|query| dot(query, key).max(0.0) * 0.5 - 3.0).sum::<f64>()
+            let share = |(query, &weight)| f64::from(weight) * (dot(query, key).max(0.0) * 0.5 - 3.0);
+            query.chunks(size).zip(weights).map(share).sum::<f64>()
         };
         let scores: Vec<f64> = (0..(position + 1) / block_tokens).map(score).collect();
         let mut expected: Vec<i64> = (0..scores.len() as i64).collect();
@@ -68,6 +72,15 @@ fn prefill_chooses_row_by_row() {
     let steps = [(0, 1), (0, 50), (2045, 19)].map(|(start, rows)| Step::span(context, start, rows));
     for shape in [shape(4, 32, 4, 8), shape(4, 128, 4, 512), shape(3, 24, 1, 5)] {
         check(context, shape, &steps);
+    }
+}
+
+#[test]
+fn many_heads_share_an_mma_and_have_weights() {
+    for (decode, heads, size) in [(true, 16, 32), (true, 3, 32), (false, 64, 128)] {
+        let context = context(decode, 7, 48, 200);
+        let step = if decode { Step::decode(context, &[3, 199]) } else { Step::span(context, 150, 7) };
+        check(context, SelectShape { is_weighted: true, ..shape(heads, size, 4, 8) }, &[step]);
     }
 }
 

@@ -2,6 +2,7 @@ use sinter_codegen::{HEADERS, emit_launches};
 use sinter_device::Nvrtc;
 use sinter_lowering::schedule::*;
 
+use crate::attention::{latent, shape, summarised, windowed, with_sinks};
 use crate::delta_rule::PLAIN;
 use crate::rig::{operands, skip, sources};
 
@@ -15,15 +16,21 @@ fn full_size_ops() -> Vec<OpLaunches> {
         delta_chunks(&prefill, &DeltaShape { value_size: 80, has_delta: false, ..PLAIN }, operands()),
         delta_chunks(&Context { max_rows: 4096, ..prefill }, &DeltaShape { channel_decay: true, ..PLAIN }, operands()),
     ];
-    let blocks = Some(BlockShape { block_tokens: 4, count: 512 });
     for context in [decode, prefill] {
         ops.push(select_blocks(&context, &crate::select_blocks::shape(4, 128, 4, 512), operands()));
-        for (heads, kv_heads, head_size, blocks) in [(24, 2, 256, blocks), (16, 2, 256, None), (9, 3, 64, None)] {
-            ops.push(attention(
-                &context,
-                &AttentionShape { heads, kv_heads, head_size, scale: 0.0625, blocks, fp8_kv_cache: false },
-                operands(),
-            ));
+        let weighted = SelectShape { is_weighted: true, ..crate::select_blocks::shape(64, 128, 4, 512) };
+        ops.push(select_blocks(&context, &weighted, operands()));
+        for shape in [
+            shape(24, 2, 256, Some((4, 512))),
+            shape(16, 2, 256, None),
+            shape(9, 3, 64, None),
+            with_sinks(windowed(128, shape(64, 8, 64, None))),
+            windowed(1024, shape(32, 16, 256, None)),
+            shape(32, 4, 512, None),
+            latent(512, shape(128, 1, 576, None)),
+            summarised(64, 512, 128, (4, 512)),
+        ] {
+            ops.push(attention(&context, &shape, operands()));
         }
     }
     ops.into_iter().map(Result::unwrap).collect()

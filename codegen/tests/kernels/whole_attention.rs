@@ -15,7 +15,7 @@ fn compare(rig: &Rig, shape: &AttentionShape, step: &Step, counting: bool) {
     };
     let operands = [bf16_bytes(&query), bf16_bytes(&keys), bf16_bytes(&values), poison(2 * query.len())];
     let output = bf16_values(&rig.run(step, &operands)[3]);
-    assert_attends(shape, [&query, &keys, &values], &output, |_| (0..rows).collect());
+    assert_attends(shape, [&query, &keys, &values, &[]], &output, |_| (0..rows).collect());
 }
 
 #[test]
@@ -23,14 +23,7 @@ fn every_row_attends_to_every_row_of_the_step() {
     let context = context(false, 600, 64, 600);
     for (heads, kv_heads, head_size, lengths) in [(2, 1, 72, &[1, 128, 530][..]), (3, 3, 8, &[65]), (1, 1, 128, &[200])]
     {
-        let shape = AttentionShape {
-            heads,
-            kv_heads,
-            head_size,
-            scale: (head_size as f32).powf(-0.5),
-            blocks: None,
-            fp8_kv_cache: false,
-        };
+        let shape = AttentionShape::plain(heads, kv_heads, head_size, (head_size as f32).powf(-0.5));
         for wgmma in [false, true] {
             let op = whole_attention(&context, &shape, wgmma, operands());
             for rig in rigs_for(op, wgmma) {

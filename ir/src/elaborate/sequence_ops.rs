@@ -2,10 +2,10 @@
 
 use super::value::{Kind, Value};
 use super::{At, Elaborator, Locals, Outcome};
-use crate::source::Text;
+use crate::source::{Fault, Text};
 use crate::syntax::Step;
 use crate::verify::type_of;
-use crate::{Attention, DType, DeltaRule, Formula, Op, Param, SelectBlocks, ValueId, WholeAttention};
+use crate::{Attention, DType, DeltaRule, Formula, Op, Param, SelectBlocks, Summaries, ValueId, WholeAttention};
 
 const MAX_SCORE_NODES: usize = 64;
 
@@ -13,15 +13,30 @@ impl<'a> Elaborator<'a> {
     /// The op, and the sizes that its operands leave open.
     pub fn sequence_op(&mut self, step: &'a Step<'a>, locals: &Locals<'a>) -> Outcome<'a, (Op, Vec<usize>)> {
         Ok(match *step {
-            Step::Attention { query, key, value, scale, blocks } => {
+            Step::Attention { query, key, value, scale, blocks, window, sinks, soft_cap, summary, block_tokens } => {
+                let (query, key) = (self.tensor_of(query, locals)?, self.tensor_of(key, locals)?);
+                let value = self.tensor_of(value, locals)?;
+                let summaries = match (self.optional_tensor_of(summary, locals)?, self.present(block_tokens, locals)?) {
+                    (Some(key), Some(tokens)) => Some(Summaries { key, block_tokens: self.at_least(1, &tokens)? }),
+                    (None, None) => None,
+                    _ => {
+                        let given = summary.or(block_tokens).map_or("", |text| text.0);
+                        return Err(Fault::new(given, "expected both `summary` and `block_tokens`, or neither"));
+                    }
+                };
+                let soft_cap = self.present(soft_cap, locals)?.map(|cap| self.number(&cap)).transpose()?;
                 let op = Attention {
-                    query: self.tensor_of(query, locals)?,
-                    key: self.tensor_of(key, locals)?,
-                    value: self.tensor_of(value, locals)?,
+                    query,
+                    key,
+                    value: (!self.starts_each_head(value, key)).then_some(value),
                     blocks: self.optional_tensor_of(blocks, locals)?,
                     scale: self.number_of(scale, locals)? as f32,
+                    window: self.present(window, locals)?.map(|tokens| self.at_least(1, &tokens)).transpose()?,
+                    sinks: self.optional_tensor_of(sinks, locals)?,
+                    soft_cap: soft_cap.map(|cap| cap as f32),
+                    summaries,
                 };
-                (op.into(), vec![])
+                (op.into(), self.builder.node(value).shape.clone())
             }
             Step::DeltaRule { query, key, value, beta, log_decay, tiled, delta } => {
                 let op = DeltaRule {
@@ -35,12 +50,13 @@ impl<'a> Elaborator<'a> {
                 };
                 (op.into(), vec![])
             }
-            Step::SelectBlocks { query, key, block_tokens, count, score } => {
+            Step::SelectBlocks { query, key, block_tokens, count, score, weights } => {
                 let op = SelectBlocks {
                     query: self.tensor_of(query, locals)?,
                     key: self.tensor_of(key, locals)?,
                     block_tokens: self.size_of(block_tokens, locals)?,
                     score: self.score(score, locals)?,
+                    weights: self.optional_tensor_of(weights, locals)?,
                 };
                 (op.into(), vec![self.size_of(count, locals)?])
             }
@@ -55,6 +71,28 @@ impl<'a> Elaborator<'a> {
             }
             _ => unreachable!("`steps.rs` runs every step that is no sequence op"),
         })
+    }
+
+    /// The value of an optional field, unless it is left out or absent.
+    fn present(&mut self, field: Option<Text<'a>>, locals: &Locals<'a>) -> Outcome<'a, Option<Value<'a>>> {
+        let value = field.map(|text| self.text(text, locals)).transpose()?;
+        Ok(value.filter(|value| !matches!(value.kind, Kind::Absent(_))))
+    }
+
+    /// Whether `value` is visibly the first elements of each head of `key`.
+    fn starts_each_head(&self, value: ValueId, key: ValueId) -> bool {
+        let node = |x| self.builder.node(x);
+        let bare = |x| if let Op::Reshape(inner) = node(x).op { inner } else { x };
+        let (&[heads, _], &[key_heads, _]) = (&node(value).shape[..], &node(key).shape[..]) else { return false };
+        // The rows of `x` are the heads, and `axis` runs along them.
+        let is_by_head =
+            |x, axis: usize| node(x).shape[..axis].iter().product::<usize>() == heads && heads == key_heads;
+        let (part, whole) = (bare(value), bare(key));
+        let is_slice =
+            matches!(node(part).op, Op::Slice { x, axis, start: 0 } if bare(x) == whole && is_by_head(x, axis));
+        let is_first_part =
+            matches!(&node(whole).op, Op::Concat { parts, axis } if bare(parts[0]) == part && is_by_head(whole, *axis));
+        value == key || is_slice || is_first_part
     }
 
     /// Evaluates an expression of `dot`, which stands in the graph as a param that nothing keeps alive.

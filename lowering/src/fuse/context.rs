@@ -5,7 +5,7 @@ use sinter_ir::{DType, Graph, Op, ValueId, Weights};
 use super::partition::Bounds;
 use super::stored::Stored;
 use crate::analysis::{Dataflow, Waves, is_structured};
-use crate::plan::ops::{Place, planned};
+use crate::plan::ops::{Place, Site, planned};
 use crate::{BufferId, CompileOptions, Phase, Storage};
 
 /// Values up to this size, such as gates and routing weights, cost nothing to store beside other work.
@@ -28,6 +28,10 @@ impl<'a> Context<'a> {
         self.bounds.phase == Phase::Prefill
     }
 
+    pub fn site(&self, node: ValueId) -> Site<'a> {
+        Site { graph: self.graph, node, phase: self.bounds.phase, context_tokens: self.options.context_tokens }
+    }
+
     /// What the caller has stored before the first launch, with the buffers of the given value and the `Input` nodes.
     pub fn stored_at_start(&self) -> (Stored, Option<BufferId>, Vec<BufferId>) {
         let (graph, mut stored) = (self.graph, Stored::new(self.options.stage_tables));
@@ -46,7 +50,8 @@ impl<'a> Context<'a> {
         let rounds = |user: ValueId| match self.graph.node(user).op {
             Op::Linear { .. } => true,
             _ if let Some(op) = planned(self.graph, user) => {
-                !op.decodes_by_heads() && op.operands(user).contains(&(value, Place::Buffer(Storage::Bf16)))
+                let is_narrow = |own: &(ValueId, Place)| own.0 == value && own.1.storage() == Some(Storage::Bf16);
+                !op.decodes_by_heads() && op.operands(self.site(user)).iter().any(is_narrow)
             }
             Op::Reshape(_) => self.storage_for(user) == Storage::Bf16,
             _ => false,

@@ -76,9 +76,10 @@ fn owners_of_memory(launch: &Launch) -> Vec<ValueId> {
         _ => first_node(launch).into_iter().collect(),
     };
     owners.extend(launch.rings_read());
+    owners.extend(launch.kv_caches_read().iter().chain(launch.windows()).map(|kv_cache| kv_cache.node));
     owners.extend(launch.stores().filter_map(|store| match store.target {
         Target::Ring(node) => Some(node),
-        Target::KvCache(kv_cache) => Some(kv_cache.node()),
+        Target::KvCache(kv_cache) => Some(kv_cache.node),
         Target::Buffer(_) | Target::Local => None,
     }));
     owners

@@ -9,7 +9,7 @@ mod verify;
 
 use std::ops::Range;
 
-use sinter_ir::{MatrixId, ValueId};
+use sinter_ir::{CacheKind, MatrixId, ValueId};
 
 pub use ids::{BufferId, ExprId};
 pub use index::{Atom, Index, Var};
@@ -71,19 +71,12 @@ pub enum Target {
     Local,
 }
 
-/// The paged state of an `Attention` or `SelectBlocks` node.
+/// One of the KV caches of a sequence op.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum KvCache {
-    Keys(ValueId),
-    Values(ValueId),
-    BlockKeys(ValueId),
-}
-
-impl KvCache {
-    pub fn node(self) -> ValueId {
-        let (KvCache::Keys(node) | KvCache::Values(node) | KvCache::BlockKeys(node)) = self;
-        node
-    }
+pub struct KvCache {
+    /// The first of the nodes that share it.
+    pub node: ValueId,
+    pub kind: CacheKind,
 }
 
 #[derive(Clone, Debug)]
@@ -157,7 +150,9 @@ pub enum Work {
         node: ValueId,
         /// Those of its operands that go to buffers, in the order of its file in `ops/`.
         inputs: Vec<BufferId>,
+        /// The KV caches that already have this step's rows, and the rings into which the op itself copies them.
         kv_caches: Vec<KvCache>,
+        windows: Vec<KvCache>,
         output: BufferId,
     },
     /// A sequence op with a block for each head, which works out that head's operands and finishes its output.
@@ -219,6 +214,10 @@ impl Launch {
 
     pub fn kv_caches_read(&self) -> Vec<KvCache> {
         if let Work::Sequence { kv_caches, .. } = &self.work { kv_caches.clone() } else { Vec::new() }
+    }
+
+    pub fn windows(&self) -> &[KvCache] {
+        if let Work::Sequence { windows, .. } = &self.work { windows } else { &[] }
     }
 
     /// The buffers of earlier launches that it reads.

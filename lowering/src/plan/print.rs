@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use sinter_ir::{Graph, ValueId, Weights};
+use sinter_ir::{CacheKind, Graph, ValueId, Weights};
 
 use super::ops::planned;
 use super::{BufferId, Fusion, KvCache, MatmulInput, Plan, Target, Work};
@@ -21,8 +21,11 @@ impl Plan {
             let targets = fusion.stores.iter().map(|store| match store.target {
                 Target::Buffer(id) => buffer(id),
                 Target::Ring(node) => format!("ring of {}", path(node)),
-                Target::KvCache(KvCache::Keys(node) | KvCache::BlockKeys(node)) => format!("keys of {}", path(node)),
-                Target::KvCache(KvCache::Values(node)) => format!("values of {}", path(node)),
+                Target::KvCache(KvCache { node, kind }) => match kind {
+                    CacheKind::Keys | CacheKind::BlockKeys => format!("keys of {}", path(node)),
+                    CacheKind::Values => format!("values of {}", path(node)),
+                    CacheKind::Summaries => format!("summaries of {}", path(node)),
+                },
                 Target::Local => "shared memory".into(),
             });
             let mut targets: Vec<String> = targets.collect();

@@ -127,7 +127,7 @@ impl Bank {
 /// Memory that carries a sequence from step to step. None of it needs clearing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
-    /// `[sequence][bytes]`: rings and recurrent matrices, which make up a snapshot.
+    /// `[sequence][bytes]`: rings, windows and recurrent matrices, which make up a snapshot.
     PerSequence { bytes: usize },
     /// `[page][bytes]`.
     PerPage { bytes: usize },
@@ -177,7 +177,7 @@ pub struct Bindings {
     pub arrays: HashMap<Source, Arg>,
     /// By `Past` node.
     pub rings: HashMap<ValueId, Ring>,
-    pub kv_caches: HashMap<KvCache, PagedCache>,
+    pub kv_caches: HashMap<KvCache, BoundCache>,
     /// By matrix and, where the host stages the rows, by `Gather` node.
     pub tables: HashMap<(MatrixId, Option<ValueId>), Table>,
     /// The state of the launch's delta rule.
@@ -208,11 +208,12 @@ pub struct Ring {
     pub elements: usize,
 }
 
-/// `[paged token / entry_tokens][elements]`.
+/// `[paged token / entry_tokens][elements]` or, for a window, `[sequence][position % ring_entries][elements]`.
 #[derive(Clone, Copy, Debug)]
-pub struct PagedCache {
+pub struct BoundCache {
     pub state: Arg,
     pub paging: Paging,
+    pub ring_entries: Option<usize>,
     pub entry_tokens: usize,
     pub elements: usize,
     /// Whether the elements are `fp8` instead of `bf16`.

@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 
-use sinter_ir::{DType, Graph, MatrixId, Op, ParamId, SequenceState, ValueId, Weights};
+use sinter_ir::{Cache, CacheKind, DType, Graph, MatrixId, Op, ParamId, ValueId, Weights};
 use sinter_quant::Layout;
 
 use super::kernel::Route;
-use super::memory::{Arg, Bank, Bindings, Input, Memory, PagedCache, Paging, Ring, StagedRows, State, Static, Table};
-use crate::plan::ops::{Place, planned};
+use super::memory::{Arg, Bank, Bindings, BoundCache, Input, Memory, Paging, Ring, StagedRows, State, Static, Table};
 use crate::{Buffer, BufferId, CompileOptions, Expr, HostIndex, KvCache, LoweringError, Source, TableRow, Target};
 
 /// Short enough that a sequence wastes little, and long enough that a page table stays small.
@@ -45,6 +44,7 @@ pub(crate) struct Resources<'a> {
     gathers: HashMap<ValueId, usize>,
     /// The most rows of one sequence that decode together. A ring holds that many beyond its reach.
     span_rows: usize,
+    context_tokens: usize,
     fp8_kv_cache: bool,
     offload_experts: bool,
 }
@@ -59,9 +59,10 @@ impl<'a> Resources<'a> {
     ) -> Result<Self, LoweringError> {
         // A block of selected tokens never straddles two pages.
         let states = graph.with_entries().flat_map(|graph| graph.nodes.iter().map(|node| graph.sequence_state(node)));
-        let page_tokens = states.fold(PAGE_TOKENS, |page, SequenceState { entry_tokens, .. }| {
-            (1..=entry_tokens).map(|times| times * page).find(|tokens| tokens % entry_tokens == 0).unwrap_or(1)
-        });
+        let page_tokens =
+            states.flat_map(|state| state.caches).fold(PAGE_TOKENS, |page, Cache { entry_tokens, .. }| {
+                (1..=entry_tokens).map(|times| times * page).find(|tokens| tokens % entry_tokens == 0).unwrap_or(1)
+            });
         let paging = Paging { page_tokens, pages_per_sequence: options.context_tokens.div_ceil(page_tokens) };
         let mut resources = Resources {
             graph,
@@ -73,6 +74,7 @@ impl<'a> Resources<'a> {
             routes: HashMap::new(),
             gathers: HashMap::new(),
             span_rows,
+            context_tokens: options.context_tokens,
             fp8_kv_cache: options.fp8_kv_cache,
             offload_experts: options.offload_experts,
         };
@@ -168,7 +170,7 @@ impl<'a> Resources<'a> {
             bindings.matrices.insert(tile.matrix, self.add_static(Key::Packed(tile.matrix), || packed));
         }
         bindings.recurrent = launch.sequence_op().and_then(|node| self.recurrent(node));
-        let (mut rings, mut kv_caches) = (Vec::new(), launch.kv_caches_read());
+        let (mut rings, mut kv_caches) = (Vec::new(), [&launch.kv_caches_read(), launch.windows()].concat());
         for expr in launch.exprs() {
             match *expr {
                 Expr::Load(source, _) => bindings.arrays.extend(self.array(source).map(|arg| (source, arg))),
@@ -253,16 +255,20 @@ impl<'a> Resources<'a> {
         (bytes > 0).then(|| self.add_state(Key::Node(node), State::PerSequence { bytes }))
     }
 
-    fn kv_cache(&mut self, kv_cache: KvCache) -> PagedCache {
-        let node = kv_cache.node();
-        let mut operands = planned(self.graph, node).into_iter().flat_map(|op| op.operands(node));
-        let (value, _) = operands.find(|own| own.1 == Place::KvCache(kv_cache)).expect("an op fills its KV caches");
-        let entry_tokens = self.graph.sequence_state(self.graph.node(node)).entry_tokens;
+    fn kv_cache(&mut self, kv_cache: KvCache) -> BoundCache {
+        let caches = self.graph.sequence_state(self.graph.node(kv_cache.node)).caches;
+        let cache =
+            caches.into_iter().find(|cache| cache.kind == kv_cache.kind).expect("a plan names an op's own caches");
         // Block keys stay in bf16: they are few, and they decide which tokens attention sees.
-        let is_fp8 = self.fp8_kv_cache && !matches!(kv_cache, KvCache::BlockKeys(_));
-        let (paging, elements) = (self.memory.paging, self.graph.node(value).elements());
-        let bytes = paging.page_tokens / entry_tokens * elements * if is_fp8 { 1 } else { 2 };
-        let state = self.add_state(Key::KvCache(kv_cache), State::PerPage { bytes });
-        PagedCache { state, paging, entry_tokens, elements, is_fp8 }
+        let is_fp8 = self.fp8_kv_cache && cache.kind != CacheKind::BlockKeys;
+        let (paging, elements) = (self.memory.paging, self.graph.node(cache.operand).elements());
+        let (entry_tokens, entry_bytes) = (cache.entry_tokens, elements * if is_fp8 { 1 } else { 2 });
+        let ring_entries = cache.ring_tokens(self.context_tokens).map(|window| window - 1 + self.span_rows);
+        let state = match ring_entries {
+            Some(entries) => State::PerSequence { bytes: entries * entry_bytes },
+            None => State::PerPage { bytes: paging.page_tokens / entry_tokens * entry_bytes },
+        };
+        let state = self.add_state(Key::KvCache(kv_cache), state);
+        BoundCache { state, paging, ring_entries, entry_tokens, elements, is_fp8 }
     }
 }

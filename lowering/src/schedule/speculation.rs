@@ -80,6 +80,7 @@ fn hidden_export(graph: &Graph) -> usize {
 /// Counts the launches up to the last that changes state. What later ones compute for a row reaches no other row.
 fn launches_up_to_state(plan: &Plan) -> usize {
     let is_state = |target| matches!(target, Target::Ring(_) | Target::KvCache(_));
-    let last = plan.launches.iter().rposition(|launch| launch.stores().any(|store| is_state(store.target)));
+    let stores_state = |launch: &crate::Launch| launch.stores().any(|store| is_state(store.target));
+    let last = plan.launches.iter().rposition(|launch| stores_state(launch) || !launch.windows().is_empty());
     last.map_or(0, |last| last + 1)
 }

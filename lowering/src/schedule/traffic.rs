@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use sinter_ir::SequenceState;
 
 use super::launch::Traffic;
-use super::memory::{Bindings, PagedCache};
+use super::memory::Bindings;
 use super::scope::Scope;
-use crate::{KvCache, Launch, Source};
+use crate::{Launch, Source};
 
 pub(super) fn traffic(scope: Scope, launch: &Launch, bindings: &Bindings) -> Traffic {
     let graph = scope.graph;
@@ -24,11 +24,16 @@ pub(super) fn traffic(scope: Scope, launch: &Launch, bindings: &Bindings) -> Tra
     let state = launch.sequence_op().map_or(SequenceState::NONE, |node| graph.sequence_state(graph.node(node)));
     // A recurrent state is read and written.
     fixed_bytes += 2 * 4 * state.fixed_elements;
-    let position_bytes = |kv_cache: &KvCache| {
-        let PagedCache { elements, entry_tokens, is_fp8, .. } = bindings.kv_caches[kv_cache];
-        elements * if is_fp8 { 1 } else { 2 } / entry_tokens
-    };
-    let bytes_per_position: usize = launch.kv_caches_read().iter().map(position_bytes).sum();
-    let max_positions = state.max_tokens_read.map_or(u64::MAX, |tokens| tokens as u64);
+    // The last cache reaches furthest back. One with a limit of its own is a short window, and counts as full.
+    let (limit, mut bytes_per_position) = (state.caches.last().and_then(|cache| cache.max_tokens_read), 0);
+    for cache in &state.caches {
+        let bound = bindings.kv_caches.iter().find(|own| own.0.kind == cache.kind).map(|own| own.1);
+        let bytes = bound.map_or(0, |own| own.elements * if own.is_fp8 { 1 } else { 2 } / own.entry_tokens);
+        match cache.window.filter(|_| cache.max_tokens_read != limit) {
+            Some(window) => fixed_bytes += window * bytes,
+            None => bytes_per_position += bytes,
+        }
+    }
+    let max_positions = limit.map_or(u64::MAX, |tokens| tokens as u64);
     Traffic { fixed_bytes: fixed_bytes as u64, bytes_per_position: bytes_per_position as u64, max_positions }
 }

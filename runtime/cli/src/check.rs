@@ -81,11 +81,13 @@ fn is_graph(path: &Path) -> bool {
     has_extension("ron") || path.metadata().is_ok_and(|found| !found.is_dir()) && !has_extension("gguf")
 }
 
-/// A prompt long enough that each `SelectBlocks` has to leave several blocks out.
+/// A prompt long enough that each `SelectBlocks` has to leave several blocks out, and that each window moves.
 fn default_tokens(graph: &Graph) -> usize {
     let selections = graph.values().filter_map(|value| Selection::of(graph, value));
     let past_budget = selections.map(|blocks| (blocks.count + 16) * blocks.block_tokens);
-    past_budget.fold(CheckOptions::default().tokens, usize::max)
+    let caches = graph.values().flat_map(|value| graph.own_caches(value));
+    let past_window = caches.map(|cache| cache.window.map_or(2 * cache.entry_tokens, |window| window + 16));
+    past_budget.chain(past_window).fold(CheckOptions::default().tokens, usize::max)
 }
 
 pub fn run(flags: Flags) -> Result<bool> {

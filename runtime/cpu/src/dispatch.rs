@@ -71,7 +71,7 @@ impl<'a> Dispatch<'a> {
             }
             (Op::Sequence(op), out) => {
                 let Dispatch { isa, pool, graph, schedule, values, step, .. } = *self;
-                ops::run(Call { isa, pool, graph, schedule, values, step }, op, state, out);
+                ops::run(Call { isa, pool, graph, schedule, values, step, sharing: task.sharing }, op, state, out);
             }
             (op, Data::F32(out)) => self.floats(op, task, state, out),
             (op, Data::I64(out)) => self.integers(op, task, state, out),

@@ -1,6 +1,6 @@
 //! The memory that a graph needs and moves, known before any weight is read.
 
-use sinter_ir::{DRAFT_ENTRY, Graph, MatrixId, Op, Weights};
+use sinter_ir::{Cache, DRAFT_ENTRY, Graph, MatrixId, Op, Weights};
 
 use crate::Options;
 use crate::matrix::held_bytes;
@@ -25,13 +25,11 @@ impl Footprint {
         });
         // The draft head keeps state and KV pages of its own.
         let graphs = || std::iter::once(graph).chain(graph.entry(DRAFT_ENTRY));
-        let nodes = || graphs().flat_map(|graph| graph.nodes.iter().map(move |node| (graph, node)));
+        let nodes = || graphs().flat_map(|graph| graph.values().map(move |value| (graph, value)));
         Footprint {
             weight_bytes: bytes.fold(0, u64::saturating_add),
-            sequence_bytes: nodes().map(|(graph, node)| fixed_bytes(graph, node) as u64).sum(),
-            page_bytes: nodes()
-                .map(|(graph, node)| page_floats(graph, node, options.page_tokens) as u64 * FLOAT_BYTES)
-                .sum(),
+            sequence_bytes: nodes().map(|(graph, value)| fixed_bytes(graph, value, options) as u64).sum(),
+            page_bytes: nodes().map(|(graph, value)| page_floats(graph, value, options) as u64 * FLOAT_BYTES).sum(),
         }
     }
 }
@@ -47,8 +45,11 @@ pub(crate) fn bytes_per_token(graph: &Graph, weights: &dyn Weights, position: us
         Op::Past { .. } => node.elements() as u64 * FLOAT_BYTES,
         Op::Sequence(ref op) => {
             let state = op.state(graph);
-            let entries = state.max_tokens_read.map_or(tokens, |limit| tokens.min(limit)) / state.entry_tokens;
-            (2 * state.fixed_elements + entries * state.entry_elements) as u64 * FLOAT_BYTES
+            let read = |cache: &Cache| {
+                let entries = cache.max_tokens_read.map_or(tokens, |limit| tokens.min(limit)) / cache.entry_tokens;
+                entries as u64 * elements(cache.operand)
+            };
+            (2 * state.fixed_elements as u64 + state.caches.iter().map(read).sum::<u64>()) * FLOAT_BYTES
         }
         _ => 0,
     });

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use sinter_engine::MAX_DRAFTS;
 use sinter_ir::{Data, Graph, MatrixId, Node, ValueId, WeightError, Weights};
 use sinter_progress::Progress;
 
@@ -11,7 +12,7 @@ use crate::dispatch::Dispatch;
 use crate::matrix::PackedMatrix;
 use crate::pool::Pool;
 use crate::schedule::{Phase, Schedule};
-use crate::state::{Row, Run, State, Step, fixed_bytes};
+use crate::state::{Row, Run, State, Step, fixed_bytes, recurrent_elements};
 use crate::tensor::{Element, Spares, kind, pick_rows};
 use crate::{Footprint, Options, bandwidth, footprint};
 
@@ -41,7 +42,7 @@ struct RunOnTrial {
     sequence: usize,
     start: usize,
     rows: Range<usize>,
-    /// The sequence's state before the step.
+    /// The sequence's recurrent state before the step.
     snapshot: Vec<u8>,
 }
 
@@ -66,7 +67,7 @@ pub struct Machine {
 }
 
 fn is_recurrent(graph: &Graph, node: &Node) -> bool {
-    fixed_bytes(graph, node) > 0
+    recurrent_elements(graph, node) > 0
 }
 
 fn load_matrices(
@@ -121,11 +122,7 @@ impl Machine {
     ) -> Result<Machine, Error> {
         let mut machine = Machine {
             matrices,
-            states: graph
-                .nodes
-                .iter()
-                .map(|node| State::new(graph, node, options.sequences, options.page_tokens))
-                .collect(),
+            states: graph.values().map(|value| State::new(graph, value, &options)).collect(),
             values: vec![None; graph.nodes.len()],
             schedule: Schedule::of(graph),
             graph: graph.clone(),
@@ -181,14 +178,19 @@ impl Machine {
                 weights: self.weights.as_ref(),
                 matrices: &self.matrices,
                 values: &self.values,
-                step: Step { runs, rows, page_tokens: self.options.page_tokens },
+                step: Step {
+                    runs,
+                    rows,
+                    page_tokens: self.options.page_tokens,
+                    context_tokens: self.options.context_tokens,
+                },
             };
             match self.fed.remove(&task.value) {
                 Some(fed) => {
                     require(kind(&fed) == kind(&out), "an input needs its own dtype, and a row for each token")?;
                     out = fed;
                 }
-                None => dispatch.run(task, &mut self.states[index], &mut out)?,
+                None => dispatch.run(task, &mut self.states[task.sharing.owner], &mut out)?,
             }
             if let Some(observer) = &mut observer {
                 observer(task.value, &out);
@@ -250,12 +252,12 @@ impl Machine {
         let saved = on_trial.iter().map(|&index| {
             let Run { sequence, start, tokens, .. } = runs[index];
             let first_row = runs[..index].iter().map(|run| run.tokens.len()).sum();
-            Ok(RunOnTrial {
-                sequence,
-                start,
-                rows: first_row..first_row + tokens.len(),
-                snapshot: self.snapshot(sequence)?,
-            })
+            self.check_sequence(sequence)?;
+            require(tokens.len() <= MAX_DRAFTS + 1, "a run on trial has more tokens than a ring can take back")?;
+            let mut snapshot = Vec::new();
+            let recurrent = self.states.iter().zip(&self.graph.nodes).filter(|own| is_recurrent(&self.graph, own.1));
+            recurrent.for_each(|(state, _)| state.save(sequence, &mut snapshot));
+            Ok(RunOnTrial { sequence, start, rows: first_row..first_row + tokens.len(), snapshot })
         });
         let saved = saved.collect::<Result<_, Error>>()?;
         let recurrent = self.graph.nodes.iter().filter(|node| is_recurrent(&self.graph, node));
@@ -281,7 +283,8 @@ impl Machine {
             if kept == rows.len() {
                 continue;
             }
-            self.restore(sequence, &snapshot)?;
+            let states = self.states.iter_mut().zip(&self.graph.nodes).filter(|own| is_recurrent(&self.graph, own.1));
+            states.fold(&snapshot[..], |bytes, (state, _)| state.load(sequence, bytes));
             for (&home, data) in &operands {
                 self.values[home] = Some(pick_rows(data, self.graph.nodes[home].elements(), &picked));
             }
@@ -319,7 +322,7 @@ impl Machine {
     }
 
     fn snapshot_bytes(&self) -> usize {
-        self.graph.nodes.iter().map(|node| fixed_bytes(&self.graph, node)).sum()
+        self.graph.values().map(|value| fixed_bytes(&self.graph, value, &self.options)).sum()
     }
 
     pub fn restore(&mut self, sequence: usize, snapshot: &[u8]) -> Result<(), Error> {

@@ -20,6 +20,16 @@ pub(crate) struct Task {
     pub walk: Walk,
     /// Values of the same phase that nothing later reads.
     pub frees: Vec<usize>,
+    pub sharing: Sharing,
+}
+
+/// A node's place among those that share its state. Most are alone.
+#[derive(Clone, Copy)]
+pub(crate) struct Sharing {
+    /// The node that holds the state.
+    pub owner: usize,
+    pub is_first: bool,
+    pub is_last: bool,
 }
 
 pub(crate) struct Schedule {
@@ -77,7 +87,7 @@ impl Schedule {
         }
         // Walking backwards through the order of execution, a value dies at the first reader met.
         let mut is_read = vec![false; phases.len()];
-        let mut carried = Vec::new();
+        let (mut carried, mut has_later_user) = (Vec::new(), vec![false; phases.len()]);
         for result in graph.results().map(|result| homes[result.0 as usize]) {
             if !std::mem::replace(&mut is_read[result], true) && phases[result] == Phase::Body {
                 carried.push(result);
@@ -98,7 +108,10 @@ impl Schedule {
                         _ => {}
                     }
                 }
-                tasks.push(Task { value, walk: walk(graph, value), frees });
+                let owner = graph.cache_owner(value).0 as usize;
+                let is_last = !std::mem::replace(&mut has_later_user[owner], true);
+                let sharing = Sharing { owner, is_first: owner == index, is_last };
+                tasks.push(Task { value, walk: walk(graph, value), frees, sharing });
             }
             tasks.reverse();
             tasks

@@ -1,7 +1,9 @@
 //! What sequences remember between steps: pages that grow with them, and rings and matrices that do not.
 
-use sinter_ir::{DType, Data, Graph, Node, Op};
+use sinter_engine::MAX_DRAFTS;
+use sinter_ir::{Cache, DType, Data, Graph, Node, Op, ValueId};
 
+use crate::Options;
 use crate::tensor::{kind, zeros};
 
 /// The next tokens of one sequence.
@@ -29,6 +31,7 @@ pub(crate) struct Step<'a> {
     pub runs: &'a [Run<'a>],
     pub rows: &'a [Row],
     pub page_tokens: usize,
+    pub context_tokens: usize,
 }
 
 impl Step<'_> {
@@ -42,22 +45,35 @@ impl Step<'_> {
     }
 }
 
-/// Floats that a node keeps in each page.
-pub(crate) fn page_floats(graph: &Graph, node: &Node, page_tokens: usize) -> usize {
-    let state = graph.sequence_state(node);
-    page_tokens.div_ceil(state.entry_tokens) * state.entry_elements
+/// The entries of a cache's ring, if it has one. Drafts that are taken back have overwritten none within the window.
+pub(crate) fn ring_entries(cache: &Cache, context_tokens: usize) -> Option<usize> {
+    cache.ring_tokens(context_tokens).map(|window| window + MAX_DRAFTS)
 }
 
-/// Elements that a node keeps for each sequence.
-fn fixed_elements(graph: &Graph, node: &Node) -> usize {
+/// Floats that a node keeps in each page.
+pub(crate) fn page_floats(graph: &Graph, value: ValueId, options: &Options) -> usize {
+    let paged = graph.own_caches(value).into_iter().filter(|cache| cache.ring_tokens(options.context_tokens).is_none());
+    paged.map(|cache| options.page_tokens.div_ceil(cache.entry_tokens) * graph.node(cache.operand).elements()).sum()
+}
+
+/// Elements that a node keeps for each sequence, and that must be worked out again when tokens are taken back.
+pub(crate) fn recurrent_elements(graph: &Graph, node: &Node) -> usize {
     match node.op {
         Op::Past { x, stride, .. } => (node.shape[0] - 1) * stride * graph.node(x).elements(),
         _ => graph.sequence_state(node).fixed_elements,
     }
 }
 
-pub(crate) fn fixed_bytes(graph: &Graph, node: &Node) -> usize {
-    fixed_elements(graph, node) * if node.dtype == DType::F32 { size_of::<f32>() } else { size_of::<i64>() }
+/// All the elements that a node keeps for each sequence.
+fn fixed_elements(graph: &Graph, value: ValueId, options: &Options) -> usize {
+    let ring =
+        |cache: &Cache| Some(ring_entries(cache, options.context_tokens)? * graph.node(cache.operand).elements());
+    recurrent_elements(graph, graph.node(value)) + graph.own_caches(value).iter().filter_map(ring).sum::<usize>()
+}
+
+pub(crate) fn fixed_bytes(graph: &Graph, value: ValueId, options: &Options) -> usize {
+    let is_float = graph.node(value).dtype == DType::F32;
+    fixed_elements(graph, value, options) * if is_float { size_of::<f32>() } else { size_of::<i64>() }
 }
 
 /// One node's part of every page. A page takes memory once it is written.
@@ -93,9 +109,15 @@ pub(crate) struct State {
 }
 
 impl State {
-    pub fn new(graph: &Graph, node: &Node, sequences: usize, page_tokens: usize) -> State {
-        let paged = Paged { floats: page_floats(graph, node, page_tokens), pages: Vec::new() };
-        State { paged, fixed: zeros(node.dtype, sequences * fixed_elements(graph, node)), sequences }
+    pub fn new(graph: &Graph, value: ValueId, options: &Options) -> State {
+        let paged = Paged { floats: page_floats(graph, value, options), pages: Vec::new() };
+        let fixed = zeros(graph.node(value).dtype, options.sequences * fixed_elements(graph, value, options));
+        State { paged, fixed, sequences: options.sequences }
+    }
+
+    /// The floats of one sequence's rings, in an op whose only fixed-size state they are.
+    pub fn ring_floats(&self) -> usize {
+        self.range(0).len()
     }
 
     fn range(&self, sequence: usize) -> std::ops::Range<usize> {

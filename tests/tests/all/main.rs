@@ -1,5 +1,6 @@
 //! Tests that span Sinter's crates.
 
+mod attention;
 mod block_types;
 mod broken_kernel;
 mod check;

@@ -160,18 +160,28 @@ fn the_context_ends_where_a_key_would_change_the_arithmetic() {
             "original_max_position_embeddings": 48 } })
     };
     for (changes, expected) in [
-        (json!({ "sliding_window": 32 }), Some((32, "sliding_window"))),
+        (json!({ "sliding_window": 32 }), None),
         (json!({ "sliding_window": 32, "attention_chunk_size": 16 }), Some((16, "attention_chunk_size"))),
         (json!({ "rope_scaling": { "type": "dynamic", "factor": 2 } }), Some((256, "dynamic"))),
         (longrope(4.0), Some((48, "longrope"))),
         (longrope(1.5), None),
-        (json!({ "sliding_window": 32, "use_sliding_window": false }), None),
-        (json!({ "sliding_window": 32, "layer_types": ["full_attention"] }), None),
     ] {
         let config = llama(with(changes, json!({ "max_position_embeddings": 256 })));
         let limit = elaborate_with_settings(&config).unwrap().1.context_limit;
         assert_eq!(limit.as_ref().map(|limit| limit.tokens), expected.map(|(tokens, _)| tokens), "{config}");
         assert!(limit.zip(expected).is_none_or(|(limit, (_, key))| limit.reason.contains(key)));
+    }
+}
+
+#[test]
+fn a_sliding_window_applies_unless_the_config_turns_it_off() {
+    for (changes, applies) in [
+        (json!({}), true),
+        (json!({ "use_sliding_window": false }), false),
+        (json!({ "layer_types": ["full_attention"] }), false),
+    ] {
+        let graph = elaborate(&llama(with(changes, json!({ "sliding_window": 32 })))).unwrap();
+        assert_eq!(graph.to_string().contains("window 32"), applies);
     }
 }
 

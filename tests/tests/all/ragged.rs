@@ -8,11 +8,11 @@ use crate::fixtures::{golden_dir, read_json};
 use crate::kernels::devices;
 use crate::speculation::{WITH_HEADS, distance, options, text, with_draft_entry, write_with_head};
 
-const SEQUENCES: usize = 11;
+pub const SEQUENCES: usize = 11;
 const PAGES_EACH: usize = 2;
 
 #[derive(Clone, Copy)]
-enum Part {
+pub enum Part {
     /// This many tokens of the text, which for one is a decode row.
     Tokens(usize),
     /// A token with drafts, of which only the first few are the text's.
@@ -20,7 +20,7 @@ enum Part {
 }
 
 /// Each step lists its sequences and their parts.
-fn script() -> Vec<Vec<(usize, Part)>> {
+pub fn script() -> Vec<Vec<(usize, Part)>> {
     let all = |part: fn(usize) -> Part| Vec::from_iter((0..SEQUENCES).map(|sequence| (sequence, part(sequence))));
     vec![
         // Later steps take these sequences over the edge of a page.
@@ -39,7 +39,7 @@ fn script() -> Vec<Vec<(usize, Part)>> {
 }
 
 /// Runs the steps, each sequence on a text of its own. Returns by sequence the logits of every row that was kept.
-fn run(executor: &mut dyn Executor, text: &[u32], steps: &[Vec<(usize, Part)>]) -> Vec<Vec<f32>> {
+pub fn run(executor: &mut dyn Executor, text: &[u32], steps: &[Vec<(usize, Part)>]) -> Vec<Vec<f32>> {
     let pages = Vec::from_iter((0..(SEQUENCES * PAGES_EACH) as u32).rev());
     let (mut done, mut absorbed, mut logits) = ([0; SEQUENCES], [0; SEQUENCES], vec![Vec::new(); SEQUENCES]);
     for step in steps {
@@ -77,6 +77,16 @@ fn run(executor: &mut dyn Executor, text: &[u32], steps: &[Vec<(usize, Part)>]) 
         }
     }
     logits
+}
+
+/// By sequence, the positions whose logits `run` returns.
+pub fn sampled_positions(steps: &[Vec<(usize, Part)>]) -> Vec<Vec<usize>> {
+    let mut positions = vec![Vec::<usize>::new(); SEQUENCES];
+    for &(sequence, part) in steps.iter().flatten() {
+        let end = positions[sequence].last().map_or(0, |last| last + 1) + part.kept();
+        positions[sequence].extend(if let Part::Tokens(_) = part { end - 1..end } else { end - part.kept()..end });
+    }
+    positions
 }
 
 impl Part {

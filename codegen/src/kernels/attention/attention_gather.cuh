@@ -36,7 +36,7 @@ DEVICE void score_tile(Shared<S>& shared, const CacheTile<S>& tile, const u32 (&
     }
     UNROLL for (int i = 0; i < 4; i++) {
       const int key = first_key + fragment_column() + i % 2;
-      const float score = (even[i] + odd[i]) * S::LOG2_SCALE;
+      const float score = log2_score<S>(even[i] + odd[i]);
       shared.scores[fragment_row() + i / 2 * 8][key] = key < keys ? score : negative_infinity();
     }
   }
@@ -116,6 +116,12 @@ DEVICE void run(const Args& args) {
   copy_tile<S::THREADS, S::HEAD_SIZE>(shared.query, args.query + offset, S::HEAD_SIZE, heads);
 
   Softmax<S::WIDTH / 4> softmax;
+  if constexpr (S::SINKS) {
+    const float* sinks = args.sinks + offset / S::HEAD_SIZE;
+    UNROLL for (int half = 0; half < 2; half++) {
+      start_with_sink(sinks[lesser(8 * half + fragment_row(), heads - 1)], softmax.peak[half], softmax.lane_total[half]);
+    }
+  }
   NO_UNROLL for (int first_key = 0; first_key < list.length; first_key += S::LISTED_KEYS) {
     look_up(first_key);
     attend(args, shared, kv_head, lesser(list.length - first_key, S::LISTED_KEYS), softmax);

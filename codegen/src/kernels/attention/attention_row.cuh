@@ -80,7 +80,7 @@ struct Running {
       float scores[4], top = peak[half];
       UNROLL for (int i = 0; i < 4; i++) {
         const bool seen = i / 2 * 8 + fragment_column() + i % 2 < keys;
-        scores[i] = seen ? dots[i / 2][2 * half + i % 2] * S::LOG2_SCALE : negative_infinity();
+        scores[i] = seen ? log2_score<S>(dots[i / 2][2 * half + i % 2]) : negative_infinity();
         top = fmaxf(top, scores[i]);
       }
       top = fmaxf(top, shuffle_xor(top, 1));
@@ -214,6 +214,12 @@ DEVICE void run(const Args& args) {
   if (list.in_blocks > 0) token = look_up(begin);
 
   Running<S> running;
+  if (S::SINKS && split == 0 && warp_index() == 0) {
+    const float* sinks = args.sinks + row * S::HEADS + kv_head * GROUP + first_head;
+    UNROLL for (int half = 0; half < Running<S>::HALVES; half++) {
+      start_with_sink(sinks[lesser(8 * half + fragment_row(), heads - 1)], running.peak[half], running.lane_total[half]);
+    }
+  }
   NO_UNROLL for (int first = begin; first < end; first += ROUND_KEYS) {
     const int left = end - first - 16 * warp_index(), next = first + ROUND_KEYS;
     const auto* key = keys + (u64)shuffle(token, fragment_row()) * (S::KV_HEADS * S::HEAD_SIZE);

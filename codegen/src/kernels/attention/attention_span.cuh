@@ -100,12 +100,15 @@ DEVICE void run(const Args& args) {
   const int kv_head = block_x();
   const int rows = MASKED ? lesser((int)args.rows, 32 * S::MASK_WORDS - span.position) : (int)args.rows;
   const int teams = greater(1, ceil_div(rows * GROUP, QUERIES));
-  const int splits = greater(1, lesser(S::WORKERS / teams, span.position / MIN_SPLIT_KEYS));
+  const int earlier_keys = span.position - window_start<S>(span.position);
+  const int splits = greater(1, lesser(S::WORKERS / teams, earlier_keys / MIN_SPLIT_KEYS));
   // The last rows have the most keys, so they go first.
   const int team = teams - 1 - block_y() / splits, split = block_y() % splits;
   const int first_query = team * QUERIES;
   const int first_row = first_query / GROUP, end_row = lesser(rows, ceil_div(first_query + QUERIES, GROUP));
-  const int keys = span.position + end_row, all_tiles = ceil_div(keys, KEYS);
+  // Tiles count from the first key that the team sees.
+  const int first_key = window_start<S>(span.position + first_row);
+  const int keys = span.position + end_row - first_key, all_tiles = ceil_div(keys, KEYS);
   const int begin = (i64)all_tiles * split / splits, end = (i64)all_tiles * (split + 1) / splits;
   if (team < 0) return;
   pdl_wait();
@@ -116,15 +119,16 @@ DEVICE void run(const Args& args) {
   // Pages are looked up a tile ahead. Keys past the end repeat the last one, since unwritten entries may be NaN.
   constexpr int PASS_KEYS = S::THREADS / 8;
   u32 pages[KEYS / PASS_KEYS];
-  const auto position_of = [&](int tile, int key) -> u32 { return lesser(tile * KEYS + key, keys - 1); };
+  const auto position_of = [&](int tile, int key) -> u32 { return first_key + lesser(tile * KEYS + key, keys - 1); };
   const auto look_up = [&](int tile) {
-    UNROLL for (int pass = 0; pass < KEYS / PASS_KEYS; pass++) {
+    UNROLL for (int pass = 0; pass < KEYS / PASS_KEYS && S::WINDOW == 0; pass++) {
       const u32 position = position_of(tile, pass * PASS_KEYS + thread_index() / 8);
       pages[pass] = args.pages[span.sequence * S::PAGES_PER_SEQUENCE + position / S::PAGE_TOKENS];
     }
   };
   const auto fetch = [&](u32 tile) {
-    fetch_tiles<S>(args, shared.keys[tile % 2], shared.values[tile % 3], kv_head, [&](int pass, int key) {
+    fetch_tiles<S>(args, shared.keys[tile % 2], shared.values[tile % 3], kv_head, [&](int pass, int key) -> u32 {
+      if constexpr (S::WINDOW > 0) return window_token<S>(span.sequence, position_of(tile, key), span.position);
       return pages[pass] * S::PAGE_TOKENS + position_of(tile, key) % S::PAGE_TOKENS;
     });
     commit_copies();
@@ -148,6 +152,11 @@ DEVICE void run(const Args& args) {
   }
 
   Softmax<S::WIDTH> softmax;
+  if (S::SINKS && split == 0) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      start_with_sink(args.sinks[offset_of<S>(query_of(half)) / S::HEAD_SIZE], softmax.peak[half], softmax.lane_total[half]);
+    }
+  }
   float scores[KEYS / 8][4];
   const auto score = [&](u32 tile) {
     UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i / 4][i % 4] = 0.0f;
@@ -160,13 +169,17 @@ DEVICE void run(const Args& args) {
   const auto absorb = [&](u32 tile) {
     UNROLL for (int half = 0; half < 2; half++) {
       UNROLL for (int word = 0; word < KEYS / 32; word++) {
-        const int row = query_of(half) / GROUP, later = tile * KEYS + 32 * word + 31 - (span.position + row);
+        const int row = query_of(half) / GROUP, later = first_key + tile * KEYS + 32 * word + 31 - (span.position + row);
         u32 seen = later < 32 ? ~0u >> greater(later, 0) : 0;
+        if constexpr (S::WINDOW > 0) {
+          const int too_old = 32 - S::WINDOW - later;
+          seen &= too_old < 32 ? ~0u << greater(too_old, 0) : 0;
+        }
         if constexpr (MASKED) seen = shared.masks[(row - first_row) * S::MASK_WORDS + tile * (KEYS / 32) + word];
         seen >>= fragment_column();
         UNROLL for (int i = 0; i < 8; i++) {
           float& score = scores[4 * word + i / 2][2 * half + i % 2];
-          score = seen >> (i / 2 * 8 + i % 2) & 1 ? score * S::LOG2_SCALE : negative_infinity();
+          score = seen >> (i / 2 * 8 + i % 2) & 1 ? log2_score<S>(score) : negative_infinity();
         }
       }
     }

@@ -1,8 +1,12 @@
 // What the attention skeletons share: their arguments, tiles of the cache, the running softmax and the merge of splits.
 //
-// The shape S has HEADS, KV_HEADS and HEAD_SIZE; WIDTH, which is the head size padded to 64; LOG2_SCALE, which is the
-// scale times log2(e); SELECTED blocks of BLOCK_TOKENS, where 0 blocks means that every token is seen; and for prefill,
-// TILE_KEYS. `Cached` is the type of its keys and values.
+// The shape S has:
+// - HEADS, KV_HEADS, HEAD_SIZE and VALUE_SIZE, and WIDTH, which is the head size padded to 64;
+// - `Cached`, the type of its keys and values, and LATENT if the values are the first elements of the keys;
+// - LOG2_SCALE, which is the scale times log2(e), SOFT_CAP or 0, and whether there are SINKS;
+// - SELECTED blocks of BLOCK_TOKENS, or 0 without a selection. With SUMMARIES, a block is one key and not its tokens;
+// - a WINDOW of tokens, or 0. Its cache is a ring of RING_ENTRIES for each sequence. A chunk of a prompt would overwrite
+//   what its first rows see, so with BESIDE_RING the launch's own keys and values are in buffers instead.
 #pragma once
 #include "step.cuh"
 #include "warp_tiles.cuh"
@@ -22,34 +26,89 @@ struct Args {
   const void* values;
   bf16* output;
   const i64* selected;
+  const float* sinks;
+  const void* summaries;
+  const bf16* step_keys;
+  const bf16* step_values;
 };
 
 // Below any score but finite, so that a row that has seen no key yet computes no NaN.
 constexpr float LOWEST_PEAK = -3e38f;
 
+constexpr float LOG2_E = 1.44269504f;
+
+// A token is the number of an entry in the KV cache or, with one of these bits, in the step's buffers or the summaries.
+constexpr u32 IN_STEP = 1u << 31, IN_SUMMARIES = 1u << 30;
+
 template <class S>
 DEVICE u32 cache_token(const Args& args, int sequence, int position) {
+  if constexpr (S::WINDOW > 0) return ring_token<S::RING_ENTRIES>(sequence, position);
   return paged_token<S::PAGE_TOKENS, S::PAGES_PER_SEQUENCE>(args.pages, sequence, position);
 }
 
-// The keys that a row sees: those of its selected blocks, then a run that ends at the row itself.
+// The token of a position in a window. `start` is the position of the launch's first row.
+template <class S>
+DEVICE u32 window_token(int sequence, int position, int start) {
+  return S::BESIDE_RING && position >= start ? IN_STEP | (position - start) : ring_token<S::RING_ENTRIES>(sequence, position);
+}
+
+// The first position that a row sees.
+template <class S>
+DEVICE int window_start(int position) {
+  return S::WINDOW > 0 ? greater(0, position + 1 - S::WINDOW) : 0;
+}
+
+// Calls `visit(keys, values, entry)` with the arrays that hold a token, and its number in them.
+template <class S, class Visit>
+DEVICE void with_entry(const Args& args, u32 token, Visit visit) {
+  using Cached = typename S::Cached;
+  const bool in_step = S::BESIDE_RING && token & IN_STEP, in_summaries = S::SUMMARIES && token & IN_SUMMARIES;
+  const u32 entry = S::BESIDE_RING || S::SUMMARIES ? token & (IN_SUMMARIES - 1) : token;
+  if (sizeof(Cached) != sizeof(bf16) && in_step) return visit(args.step_keys, args.step_values, entry);
+  visit((const Cached*)(in_step ? args.step_keys : in_summaries ? args.summaries : args.keys),
+        (const Cached*)(in_step ? args.step_values : args.values), entry);
+}
+
+// The base-2 logarithm of a key's weight.
+template <class S>
+DEVICE float log2_score(float dot) {
+  if constexpr (S::SOFT_CAP > 0.0f) return S::SOFT_CAP * LOG2_E * tanhf(dot * (S::LOG2_SCALE / LOG2_E / S::SOFT_CAP));
+  return dot * S::LOG2_SCALE;
+}
+
+// Starts a running softmax as if it had seen one key, whose logit is the sink and whose value is zero. Four lanes share
+// a query, and their totals add up.
+DEVICE void start_with_sink(float sink, float& peak, float& lane_total) {
+  peak = fmaxf(sink * LOG2_E, LOWEST_PEAK);
+  lane_total = fragment_column() == 0 ? 1.0f : 0.0f;
+}
+
+// The keys that a row sees: those of its blocks, then a run that ends at the row itself.
 template <class S>
 struct KeyList {
+  static constexpr int BLOCK_KEYS = S::SUMMARIES ? 1 : S::BLOCK_TOKENS;
   const i64* selected;
-  int in_blocks = 0, run_start = 0, length;
+  int in_blocks = 0, run_start, length;
 
-  DEVICE KeyList(const Args& args, int row, int position) : selected(args.selected + (i64)row * S::SELECTED) {
+  DEVICE KeyList(const Args& args, int row, int position)
+      : selected(args.selected + (i64)row * S::SELECTED), run_start(window_start<S>(position)) {
     const int complete = (position + 1) / S::BLOCK_TOKENS;
-    if (S::SELECTED > 0 && complete > S::SELECTED) {
+    if (S::SUMMARIES) {
+      in_blocks = S::SELECTED > 0 ? lesser(complete, S::SELECTED) : complete;
+    } else if (S::SELECTED > 0 && complete > S::SELECTED) {
       in_blocks = S::SELECTED * S::BLOCK_TOKENS;
       run_start = complete * S::BLOCK_TOKENS;
     }
     length = in_blocks + position + 1 - run_start;
   }
 
+  // The block of a key below `in_blocks`.
+  DEVICE int block(int key) const { return S::SELECTED > 0 ? (int)selected[key / BLOCK_KEYS] : key; }
+
+  // A summary has the position of its block's first token.
   DEVICE int position(int key) const {
     if (key >= in_blocks) return run_start + key - in_blocks;
-    return (int)selected[key / S::BLOCK_TOKENS] * S::BLOCK_TOKENS + key % S::BLOCK_TOKENS;
+    return block(key) * S::BLOCK_TOKENS + key % BLOCK_KEYS;
   }
 };
 
@@ -60,13 +119,15 @@ DEVICE void fetch_tiles(const Args& args, Tile<S::TILE_KEYS, S::WIDTH>& keys, Ti
                         int kv_head, TokenOf token_of) {
   UNROLL for (int pass = 0; pass < S::TILE_KEYS / (S::THREADS / 8); pass++) {
     const int row = pass * (S::THREADS / 8) + thread_index() / 8;
-    const u64 start = ((u64)token_of(pass, row) * S::KV_HEADS + kv_head) * S::HEAD_SIZE;
-    UNROLL for (int line = 0; line < S::WIDTH; line += 64) {
-      const int column = line + thread_index() % 8 * 8;
-      const bool inside = S::HEAD_SIZE == S::WIDTH || column < S::HEAD_SIZE;
-      copy_async(&keys.at[row][column], (const typename S::Cached*)args.keys + start + (inside ? column : 0), inside);
-      copy_async(&values.at[row][column], (const typename S::Cached*)args.values + start + (inside ? column : 0), inside);
-    }
+    with_entry<S>(args, token_of(pass, row), [&](const auto* all_keys, const auto* all_values, u32 entry) {
+      const u64 start = ((u64)entry * S::KV_HEADS + kv_head) * S::HEAD_SIZE;
+      UNROLL for (int line = 0; line < S::WIDTH; line += 64) {
+        const int column = line + thread_index() % 8 * 8;
+        const bool inside = S::HEAD_SIZE == S::WIDTH || column < S::HEAD_SIZE;
+        copy_async(&keys.at[row][column], all_keys + start + (inside ? column : 0), inside);
+        copy_async(&values.at[row][column], all_values + start + (inside ? column : 0), inside);
+      }
+    });
   }
 }
 

@@ -2,7 +2,7 @@
 
 use sinter_ir::{MatrixId, ValueId};
 use sinter_lowering::KvCache;
-use sinter_lowering::schedule::{Arg, PagedCache, Paging, Ring};
+use sinter_lowering::schedule::{Arg, BoundCache, Paging, Ring};
 
 use crate::arithmetic::{formula, scalar_type};
 use crate::format;
@@ -28,14 +28,19 @@ pub(super) fn ring_element(out: &mut KernelBuilder, past: ValueId, index: &str) 
 
 /// The guard of a store, which passes only the last token of those that share an entry, and the element's address.
 pub(super) fn kv_cache_element(out: &mut KernelBuilder, kv_cache: KvCache, index: &str) -> (String, String) {
-    let PagedCache { state, paging, entry_tokens, elements, is_fp8 } = out.bindings.kv_caches[&kv_cache];
+    let BoundCache { state, paging, ring_entries, entry_tokens, elements, is_fp8 } = out.bindings.kv_caches[&kv_cache];
     let Paging { page_tokens, pages_per_sequence } = paging;
     if is_fp8 {
         out.include("fp8_kv_cache.cuh");
     }
     let cache = out.arg(state, if is_fp8 { "fp8*" } else { "bf16*" }, "kv_cache");
-    let pages = out.arg(Arg::Pages, "const u32*", "pages");
-    let token = format!("paged_token<{page_tokens}, {pages_per_sequence}>({pages}, at.sequence, at.position)");
+    let token = match ring_entries {
+        Some(entries) => format!("ring_token<{entries}>(at.sequence, at.position)"),
+        None => {
+            let pages = out.arg(Arg::Pages, "const u32*", "pages");
+            format!("paged_token<{page_tokens}, {pages_per_sequence}>({pages}, at.sequence, at.position)")
+        }
+    };
     let guard = if entry_tokens > 1 { format!("if ((at.position + 1) % {entry_tokens} == 0) ") } else { String::new() };
     (guard, format!("{cache} + (u64)({token} / {entry_tokens}) * {elements} + ({index})"))
 }

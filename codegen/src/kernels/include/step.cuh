@@ -23,3 +23,9 @@ template <int PAGE_TOKENS, int PAGES_PER_SEQUENCE>
 DEVICE u32 paged_token(const u32* pages, int sequence, int position) {
   return pages[sequence * PAGES_PER_SEQUENCE + position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
 }
+
+// The same in the cache of a window, which is a ring of ENTRIES tokens for each sequence.
+template <int ENTRIES>
+DEVICE u32 ring_token(int sequence, int position) {
+  return (u32)sequence * ENTRIES + (u32)position % greater(ENTRIES, 1);
+}

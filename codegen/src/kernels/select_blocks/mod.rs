@@ -6,10 +6,12 @@ use super::builder::KernelBuilder;
 use crate::arithmetic::formula;
 
 pub(super) fn write(out: &mut KernelBuilder, select: &SelectBlocks) {
-    let SelectBlocks { ref shape, paging, decode, max_blocks, part_blocks, operands } = *select;
+    let SelectBlocks { ref shape, paging, decode, packed_heads, max_blocks, part_blocks, operands } = *select;
     let sizes = [
         ("DECODE", decode.into()),
         ("HEADS", shape.heads),
+        ("PACKED_HEADS", packed_heads),
+        ("WEIGHTED", shape.is_weighted.into()),
         ("HEAD_SIZE", shape.head_size),
         ("BLOCK_TOKENS", shape.block_tokens),
         ("COUNT", shape.count),

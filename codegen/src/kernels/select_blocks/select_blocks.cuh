@@ -1,8 +1,9 @@
 // Scores each complete block of tokens against a row's query, and lists the best COUNT in ascending order.
 //
-// A warp scores 16 blocks against up to 8 rows, with keys that go straight from memory to the tensor cores. Scores go
-// to scratch as ordered keys, MAX_BLOCKS to a row. In decode, thread blocks share a row and the last to finish chooses.
-// In prefill, each takes 8 rows at a time from scoring to choosing, which bounds the scratch.
+// A warp scores 16 blocks at a time, with keys that go straight from memory to the tensor cores. The 8 columns of an mma
+// are PACKED_HEADS heads of each row of a group. Scores go to scratch as ordered keys, MAX_BLOCKS to a row. In decode,
+// thread blocks share a row and the last to finish chooses. In prefill, each takes a group of rows at a time from
+// scoring to choosing, which bounds the scratch.
 #pragma once
 #include "last_block.cuh"
 #include "ranking.cuh"
@@ -23,23 +24,24 @@ struct Args {
   const bf16* query;
   const bf16* keys;
   i64* output;
+  const float* head_weights;
 };
-
-constexpr int GROUP_ROWS = 8;
 
 template <class S>
 struct Shared {
-  static constexpr int RUNS = ceil_div(S::HEAD_SIZE, 32);
+  static constexpr int RUNS = ceil_div(S::HEAD_SIZE, 32), PACKS = S::HEADS / S::PACKED_HEADS;
   Workspace space;
-  // The query, stored in the order in which lanes read it.
-  Words4 query[S::HEADS * RUNS][WARP];
+  // The query, stored in the order in which lanes read it. The weights of its heads follow, if it has any.
+  Words4 query[PACKS * RUNS][WARP];
+
+  DEVICE float* head_weights() { return (float*)(this + 1); }
 };
 
 // Scores blocks below `blocks` for `rows` rows from `row`. This is thread block `part` of the `parts` that share them.
 template <class S>
 DEVICE void score(const Args& args, Shared<S>& shared, int row, int rows, int sequence, int blocks, int part, int parts,
                   u32* scores) {
-  constexpr int RUNS = Shared<S>::RUNS, WARPS = S::THREADS / WARP;
+  constexpr int RUNS = Shared<S>::RUNS, PACKS = Shared<S>::PACKS, PACKED = S::PACKED_HEADS, WARPS = S::THREADS / WARP;
   const int stride = 16 * WARPS * parts;
   u32 next[2];
   Words4 keys[2][RUNS];
@@ -66,25 +68,39 @@ DEVICE void score(const Args& args, Shared<S>& shared, int row, int rows, int se
     pdl_wait();
   }
   if (first < blocks) load_keys(first);
-  for (int i = warp_index(); i < S::HEADS * RUNS; i += WARPS) {
-    const bf16* query = args.query + ((i64)(row + fragment_row()) * S::HEADS + i / RUNS) * S::HEAD_SIZE;
-    shared.query[i][lane_index()] = load_run<S::HEAD_SIZE>(query, i % RUNS * 32, fragment_row() < rows);
+  const auto head_of = [&](int pack, int column) {
+    return (i64)(row + column / PACKED) * S::HEADS + pack * PACKED + column % PACKED;
+  };
+  for (int i = warp_index(); i < PACKS * RUNS; i += WARPS) {
+    const bf16* query = args.query + head_of(i / RUNS, fragment_row()) * S::HEAD_SIZE;
+    shared.query[i][lane_index()] = load_run<S::HEAD_SIZE>(query, i % RUNS * 32, fragment_row() / PACKED < rows);
+  }
+  for (int i = thread_index(); S::WEIGHTED && i < PACKS * 8; i += S::THREADS) {
+    shared.head_weights()[i] = i % 8 / PACKED < rows ? args.head_weights[head_of(i / 8, i % 8)] : 0.0f;
   }
   sync_block();
 
   while (first < blocks) {
     float sums[4] = {};
-    NO_UNROLL for (int head = 0; head < S::HEADS; head++) {
+    NO_UNROLL for (int pack = 0; pack < PACKS; pack++) {
       float dots[4] = {};
       UNROLL for (int k = 0; k < RUNS; k++) {
-        const Words4 query = shared.query[head * RUNS + k][lane_index()];
+        const Words4 query = shared.query[pack * RUNS + k][lane_index()];
         multiply_runs(dots, keys[0][k], keys[1][k], query);
       }
-      UNROLL for (int i = 0; i < 4; i++) sums[i] += S::score(dots[i]);
+      UNROLL for (int i = 0; i < 4; i++) {
+        sums[i] += S::score(dots[i]) * (S::WEIGHTED ? shared.head_weights()[8 * pack + fragment_column() + i % 2] : 1.0f);
+      }
+    }
+    UNROLL for (int i = 0; i < 4 && PACKED > 1; i += 2) {
+      sums[i] += sums[i + 1];
+      UNROLL for (int mask = 1; mask < PACKED / 2; mask *= 2) sums[i] += shuffle_xor(sums[i], mask);
     }
     UNROLL for (int i = 0; i < 4; i++) {
-      const int block = first + fragment_row() + i / 2 * 8, own_row = fragment_column() + i % 2;
-      if (block < blocks && own_row < rows) scores[own_row * S::MAX_BLOCKS + block] = ordered_key(sums[i]);
+      const int block = first + fragment_row() + i / 2 * 8, column = fragment_column() + i % 2;
+      if (block < blocks && column % PACKED == 0 && column / PACKED < rows) {
+        scores[column / PACKED * S::MAX_BLOCKS + block] = ordered_key(sums[i]);
+      }
     }
     first += stride;
     if (first < blocks) load_keys(first);
@@ -154,7 +170,7 @@ DEVICE void choose(Workspace& space, const u32* scores, int blocks, i64* output)
 
 template <class S>
 DEVICE void run(const Args& args) {
-  static_assert(sizeof(Shared<S>) <= S::SHARED_BYTES, "");
+  static_assert(sizeof(Shared<S>) + S::WEIGHTED * Shared<S>::PACKS * 8 * sizeof(float) <= S::SHARED_BYTES, "");
   Shared<S>& shared = *(Shared<S>*)shared_memory();
   pdl_launch_dependents();
 
@@ -173,6 +189,7 @@ DEVICE void run(const Args& args) {
     }
     choose<S>(shared.space, scores, blocks, args.output + row * S::COUNT);
   } else {
+    constexpr int GROUP_ROWS = 8 / S::PACKED_HEADS;
     const Row place = args.step_rows[0];
     pdl_wait();
     u32* scores = args.scores + (i64)block_x() * GROUP_ROWS * S::MAX_BLOCKS;

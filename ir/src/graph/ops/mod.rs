@@ -8,6 +8,7 @@ mod whole_attention;
 use std::ops::{Deref, DerefMut};
 
 use super::{DType, Graph, Op, ValueId};
+pub use attention::Summaries;
 pub use select_blocks::Selection;
 
 /// All that the graph knows of a sequence op.
@@ -28,20 +29,65 @@ pub trait Definition {
 }
 
 /// What a sequence op keeps of a sequence's earlier tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SequenceState {
     /// The floats of a recurrent state, which each token reads and rewrites.
     pub fixed_elements: usize,
-    /// The KV cache gains an entry of this many floats with every `entry_tokens` tokens.
-    pub entry_elements: usize,
+    pub caches: Vec<Cache>,
+}
+
+impl SequenceState {
+    pub const NONE: SequenceState = SequenceState { fixed_elements: 0, caches: Vec::new() };
+}
+
+/// A KV cache, which gains the operand's value as an entry with every `entry_tokens` tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cache {
+    pub kind: CacheKind,
+    pub operand: ValueId,
     pub entry_tokens: usize,
+    /// Only the entries of this many of the last tokens are ever read.
+    pub window: Option<usize>,
     /// The most tokens whose entries one token reads, if it does not read them all.
     pub max_tokens_read: Option<usize>,
 }
 
-impl SequenceState {
-    pub const NONE: SequenceState =
-        SequenceState { fixed_elements: 0, entry_elements: 0, entry_tokens: 1, max_tokens_read: None };
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CacheKind {
+    Keys,
+    Values,
+    Summaries,
+    BlockKeys,
+}
+
+impl Cache {
+    fn of_blocks(kind: CacheKind, operand: ValueId, block_tokens: usize) -> Cache {
+        Cache { kind, operand, entry_tokens: block_tokens, window: None, max_tokens_read: None }
+    }
+
+    /// The window, if the cache is a ring for each sequence. One that holds a whole context is better kept in pages,
+    /// which sequences share and can resume from at any token.
+    pub fn ring_tokens(&self, context_tokens: usize) -> Option<usize> {
+        self.window.filter(|&window| window < context_tokens)
+    }
+}
+
+impl Graph {
+    /// The first node whose KV caches would hold the same as this node's, which therefore shares them.
+    pub fn cache_owner(&self, value: ValueId) -> ValueId {
+        let contents = |value| {
+            let caches = self.sequence_state(self.node(value)).caches.into_iter();
+            Vec::from_iter(caches.map(|cache| Cache { max_tokens_read: None, ..cache }))
+        };
+        let own = contents(value);
+        let from = own.first().map_or(value, |cache| cache.operand);
+        (from.0..value.0).map(ValueId).find(|&earlier| contents(earlier) == own).unwrap_or(value)
+    }
+
+    /// The KV caches of a node, unless they are an earlier node's.
+    pub fn own_caches(&self, value: ValueId) -> Vec<Cache> {
+        if self.cache_owner(value) == value { self.sequence_state(self.node(value)).caches } else { Vec::new() }
+    }
 }
 
 macro_rules! sequence_ops {

@@ -2,7 +2,7 @@
 
 use sinter_quant::Formula;
 
-use super::{Definition, SequenceOp, SequenceState};
+use super::{Cache, CacheKind, Definition, SequenceOp, SequenceState};
 use crate::graph::typing::{MAX_WINDOW_TOKENS, Type, heads, require, shaped};
 use crate::graph::{DType, Graph, Op, ValueId};
 
@@ -15,6 +15,8 @@ pub struct SelectBlocks {
     pub key: ValueId,
     pub block_tokens: usize,
     pub score: Formula,
+    /// `[heads]`: a factor for each head's part of a score.
+    pub weights: Option<ValueId>,
 }
 
 /// The sizes of a `SelectBlocks` node's result.
@@ -35,15 +37,17 @@ impl Selection {
 
 impl Definition for SelectBlocks {
     fn operands(&self) -> Vec<ValueId> {
-        vec![self.query, self.key]
+        [self.query, self.key].into_iter().chain(self.weights).collect()
     }
 
     fn operands_mut(&mut self) -> Vec<&mut ValueId> {
-        vec![&mut self.query, &mut self.key]
+        [&mut self.query, &mut self.key].into_iter().chain(&mut self.weights).collect()
     }
 
     fn infer(&self, graph: &Graph, declared: &[usize]) -> Result<Type, String> {
-        shaped("key", graph.node(self.key), &[heads("query", graph.node(self.query))?.1])?;
+        let (query_heads, size) = heads("query", graph.node(self.query))?;
+        shaped("key", graph.node(self.key), &[size])?;
+        self.weights.map_or(Ok(()), |weights| shaped("weights", graph.node(weights), &[query_heads]))?;
         let fits = (1..=MAX_WINDOW_TOKENS).contains(&self.block_tokens);
         require!(fits, "expected 1 to {MAX_WINDOW_TOKENS} tokens in a block, found {}", self.block_tokens);
         require!(has_one_input(&self.score), "a score has one input");
@@ -54,9 +58,9 @@ impl Definition for SelectBlocks {
         format!("SelectBlocks({} tokens, {:?})", self.block_tokens, self.score)
     }
 
-    fn state(&self, graph: &Graph) -> SequenceState {
-        let entry_elements = graph.node(self.key).elements();
-        SequenceState { entry_elements, entry_tokens: self.block_tokens, ..SequenceState::NONE }
+    fn state(&self, _: &Graph) -> SequenceState {
+        let caches = vec![Cache::of_blocks(CacheKind::BlockKeys, self.key, self.block_tokens)];
+        SequenceState { caches, ..SequenceState::NONE }
     }
 }
 

@@ -1,9 +1,9 @@
 //! Softmax attention among the tokens of one step.
 
-use super::attention::attended;
+use super::attention::grouped_heads;
 use super::{Definition, SequenceState};
-use crate::graph::typing::Type;
-use crate::graph::{Graph, ValueId};
+use crate::graph::typing::{Type, shaped};
+use crate::graph::{DType, Graph, ValueId};
 
 /// Each token sees all those of its step, and no others. The op keeps no state, and its result depends on where steps
 /// are cut, so it belongs in entries that run in one step.
@@ -25,7 +25,9 @@ impl Definition for WholeAttention {
     }
 
     fn infer(&self, graph: &Graph, _: &[usize]) -> Result<Type, String> {
-        attended(graph, [self.query, self.key, self.value], self.scale)
+        let (query_heads, key_heads, size) = grouped_heads(graph, self.query, self.key, self.scale)?;
+        shaped("value", graph.node(self.value), &[key_heads, size])?;
+        Ok((DType::F32, vec![query_heads, size]))
     }
 
     fn describe(&self) -> String {

@@ -38,3 +38,8 @@ pub(super) fn history_of(node: &Node) -> Option<Box<dyn History>> {
 fn every_row(operand: ValueId, positions: &Range<usize>) -> (ValueId, Vec<usize>) {
     (operand, (0..positions.len()).collect())
 }
+
+/// The rows of a step that complete a block.
+fn block_ends(start: usize, length: usize, block_tokens: usize) -> impl Iterator<Item = usize> {
+    (0..length).filter(move |row| (start + row + 1).is_multiple_of(block_tokens))
+}

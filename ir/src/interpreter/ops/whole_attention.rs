@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::attention::attend;
+use super::attention::{Logits, attend};
 use super::{History, every_row};
 use crate::interpreter::{Inputs, Row};
 use crate::{Graph, Node, ValueId, WholeAttention};
@@ -19,8 +19,8 @@ impl History for WholeAttention {
         let all: Vec<_> =
             (0..inputs.length).map(|row| [key, value].map(|input| inputs.row(input, row).clone())).collect();
         let seen: Vec<_> = all.iter().collect();
-        let attend_row =
-            |&row: &usize| attend(inputs.row(query, row), &seen, &node.shape, scale.into(), inputs.roundoff);
+        let logits = Logits { scale: scale.into(), soft_cap: None, sinks: None };
+        let attend_row = |&row: &usize| attend(inputs.row(query, row), &seen, &node.shape, logits, inputs.roundoff);
         rows.par_iter().map(|row| Row::from_floats(&attend_row(row))).collect()
     }
 }

@@ -153,7 +153,7 @@ impl PlanBuilder<'_> {
     }
 
     fn goes_to_kv_cache(&self, user: ValueId, operand: ValueId) -> bool {
-        let operands = planned(self.graph, user).map(|op| op.operands(user)).unwrap_or_default();
+        let operands = planned(self.graph, user).map(|op| op.operands(self.cx.site(user))).unwrap_or_default();
         operands.iter().any(|&(value, place)| value == operand && matches!(place, Place::KvCache(_)))
     }
 

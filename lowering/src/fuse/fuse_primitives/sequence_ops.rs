@@ -12,6 +12,7 @@ use crate::{Storage, Work};
 fn request((value, place): (ValueId, Place)) -> Request {
     let sink = match place {
         Place::Buffer(storage) => Sink::Buffer(storage),
+        Place::Window(_) => Sink::Buffer(Storage::Bf16),
         Place::KvCache(kv_cache) => Sink::KvCache(kv_cache),
     };
     Request { value, sink }
@@ -24,19 +25,24 @@ impl PlanBuilder<'_> {
             return self.add_heads(launch);
         }
         let op = planned(graph, node).expect("`order_ops` lists no other op here");
-        let operands = op.operands(node);
+        let operands = op.operands(self.cx.site(node));
         // A sequence op that reads this one can have its other operands from the same launch.
         let readers = self.cx.flow.users(node).filter_map(|user| Some((user, planned(graph, user)?)));
-        let later = readers.filter(|(_, op)| !op.decodes_by_heads()).flat_map(|(user, op)| op.operands(user));
+        let later =
+            readers.filter(|(_, op)| !op.decodes_by_heads()).flat_map(|(user, op)| op.operands(self.cx.site(user)));
         let ready = later.filter(|&(value, _)| self.order.of(value) < self.wave);
         self.add_fusions(operands.iter().copied().chain(ready).map(request).collect());
-        let inputs = operands.into_iter().filter_map(|(value, place)| match place {
-            Place::Buffer(storage) => Some(self.operands([(value, storage)])[0]),
-            Place::KvCache(_) => None,
-        });
-        let (inputs, kv_caches) = (inputs.collect(), op.kv_caches_read(node));
+        let (mut inputs, mut kv_caches, mut windows) = (Vec::new(), Vec::new(), Vec::new());
+        for (value, place) in operands {
+            inputs.extend(place.storage().map(|storage| self.operands([(value, storage)])[0]));
+            match place {
+                Place::KvCache(kv_cache) => kv_caches.push(kv_cache),
+                Place::Window(ring) => windows.push(ring),
+                Place::Buffer(_) => {}
+            }
+        }
         let output = self.allocate(node, op.result());
-        self.push(node, Work::Sequence { node, inputs, kv_caches, output }, Vec::new());
+        self.push(node, Work::Sequence { node, inputs, kv_caches, windows, output }, Vec::new());
     }
 
     /// One block for each head gets that head's inputs, steps its state, and finishes its output.

@@ -2,7 +2,7 @@
 
 use sinter_ir::{DeltaRule, ValueId};
 
-use super::{Place, Planned};
+use super::{Place, Planned, Site};
 use crate::plan::{Phase, Storage};
 
 impl Planned for DeltaRule {
@@ -10,7 +10,7 @@ impl Planned for DeltaRule {
         if phase == Phase::Prefill { "chunked delta rule" } else { "delta rule step" }
     }
 
-    fn operands(&self, _: ValueId) -> Vec<(ValueId, Place)> {
+    fn operands(&self, _: Site) -> Vec<(ValueId, Place)> {
         let [narrow, wide] = [Storage::Bf16, Storage::F32].map(Place::Buffer);
         vec![(self.query, narrow), (self.key, narrow), (self.value, narrow), (self.beta, wide), (self.log_decay, wide)]
     }

@@ -14,6 +14,41 @@ use super::{KvCache, Phase, Storage};
 pub(crate) enum Place {
     Buffer(Storage),
     KvCache(KvCache),
+    /// In a bf16 buffer, from which the op copies the last rows of each span into this ring.
+    Window(KvCache),
+}
+
+impl Place {
+    pub fn storage(self) -> Option<Storage> {
+        match self {
+            Place::Buffer(storage) => Some(storage),
+            Place::Window(_) => Some(Storage::Bf16),
+            Place::KvCache(_) => None,
+        }
+    }
+}
+
+/// A node in one plan.
+#[derive(Clone, Copy)]
+pub(crate) struct Site<'a> {
+    pub graph: &'a Graph,
+    pub node: ValueId,
+    pub phase: Phase,
+    pub context_tokens: usize,
+}
+
+impl Site<'_> {
+    /// The operands that the node's KV caches hold.
+    fn cached_operands(self) -> impl Iterator<Item = (ValueId, Place)> {
+        let (owner, caches) =
+            (self.graph.cache_owner(self.node), self.graph.sequence_state(self.graph.node(self.node)).caches);
+        let Site { phase, context_tokens, .. } = self;
+        caches.into_iter().map(move |cache| {
+            let is_beside = phase == Phase::Prefill && cache.ring_tokens(context_tokens).is_some();
+            let place = if is_beside { Place::Window } else { Place::KvCache };
+            (cache.operand, place(KvCache { node: owner, kind: cache.kind }))
+        })
+    }
 }
 
 /// All that the passes know of a sequence op.
@@ -21,13 +56,8 @@ pub(crate) trait Planned {
     /// Its name in a printed plan.
     fn label(&self, phase: Phase) -> &'static str;
 
-    /// What has to be stored before the launch of `node`, unless that is a `Work::Heads`.
-    fn operands(&self, node: ValueId) -> Vec<(ValueId, Place)>;
-
-    fn kv_caches_read(&self, node: ValueId) -> Vec<KvCache> {
-        let cached = |(_, place)| if let Place::KvCache(kv_cache) = place { Some(kv_cache) } else { None };
-        self.operands(node).into_iter().filter_map(cached).collect()
-    }
+    /// What has to be stored before the node's launch, unless that is a `Work::Heads`.
+    fn operands(&self, site: Site) -> Vec<(ValueId, Place)>;
 
     fn result(&self) -> Storage {
         Storage::Bf16

@@ -2,16 +2,17 @@
 
 use sinter_ir::{SelectBlocks, ValueId};
 
-use super::{Place, Planned};
-use crate::plan::{KvCache, Phase, Storage};
+use super::{Place, Planned, Site};
+use crate::plan::{Phase, Storage};
 
 impl Planned for SelectBlocks {
     fn label(&self, _: Phase) -> &'static str {
         "select blocks"
     }
 
-    fn operands(&self, node: ValueId) -> Vec<(ValueId, Place)> {
-        vec![(self.query, Place::Buffer(Storage::Bf16)), (self.key, Place::KvCache(KvCache::BlockKeys(node)))]
+    fn operands(&self, site: Site) -> Vec<(ValueId, Place)> {
+        let weights = self.weights.map(|weights| (weights, Place::Buffer(Storage::F32)));
+        [(self.query, Place::Buffer(Storage::Bf16))].into_iter().chain(site.cached_operands()).chain(weights).collect()
     }
 
     fn result(&self) -> Storage {

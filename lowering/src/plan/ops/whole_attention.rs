@@ -2,7 +2,7 @@
 
 use sinter_ir::{ValueId, WholeAttention};
 
-use super::{Place, Planned};
+use super::{Place, Planned, Site};
 use crate::plan::{Phase, Storage};
 
 impl Planned for WholeAttention {
@@ -10,7 +10,7 @@ impl Planned for WholeAttention {
         "attention"
     }
 
-    fn operands(&self, _: ValueId) -> Vec<(ValueId, Place)> {
+    fn operands(&self, _: Site) -> Vec<(ValueId, Place)> {
         [self.query, self.key, self.value].map(|operand| (operand, Place::Buffer(Storage::Bf16))).into()
     }
 }

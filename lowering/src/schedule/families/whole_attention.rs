@@ -21,7 +21,7 @@ pub(super) fn of_node(
 ) -> Result<OpLaunches, String> {
     let (sinter_ir::WholeAttention { key, scale, .. }, (node, inputs, output)) = (*op, buffers_of(launch));
     let (own, kv_heads) = (&scope.graph.node(node).shape, scope.graph.node(key).shape[0]);
-    let shape = AttentionShape { heads: own[0], kv_heads, head_size: own[1], scale, blocks: None, fp8_kv_cache: false };
+    let shape = AttentionShape::plain(own[0], kv_heads, own[1], scale);
     let operands = [inputs[0], inputs[1], inputs[2], output];
     whole_attention(&scope.context(), &shape, scope.options.has_wgmma(), operands)
 }

@@ -13,6 +13,7 @@ pub struct SelectShape {
     pub count: usize,
     /// One head's share of a score, from its dot product.
     pub score: Formula,
+    pub is_weighted: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -20,12 +21,14 @@ pub struct SelectBlocks {
     pub shape: SelectShape,
     pub paging: Paging,
     pub decode: bool,
+    /// The heads of a row that are columns of one `mma`.
+    pub packed_heads: usize,
     /// The most blocks of tokens in a sequence, and those that one thread block scores in decode.
     pub max_blocks: usize,
     pub part_blocks: usize,
     /// The query `bf16[row][heads][d]`; keys `bf16[paged token / block_tokens][d]`, with this step's already written;
-    /// and the output `i64[row][count]`.
-    pub operands: [Operand; 3],
+    /// the output `i64[row][count]`; and the weights `f32[row][heads]`, if the shape has any.
+    pub operands: [Operand; 4],
 }
 
 impl Described for SelectBlocks {

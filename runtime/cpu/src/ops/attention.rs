@@ -1,105 +1,170 @@
-//! Causal softmax attention over paged keys and values.
+//! Causal softmax attention over keys and values in pages or, for a window, in a ring.
+//!
+//! A page or a ring is `[kv_head, entry, size]` for each of the op's caches in turn, so that a head reads whole
+//! stretches. A long run would overwrite what its first rows see, so a step's rows enter a ring after its last reader.
 
-use std::ops::Range;
+use sinter_ir::{Attention, Cache, CacheKind};
 
 use super::Call;
-use crate::Isa;
-use crate::pool::Pool;
-use crate::state::{Paged, State, Step};
-use crate::tensor::View;
+use crate::state::{State, Step, ring_entries};
+use crate::tensor::{Element, View};
 use crate::vector::{add_rows, dot_rows, exponentiate};
 
-pub(super) fn run(call: Call, op: &sinter_ir::Attention, state: &mut State, out: &mut [f32]) {
-    let [query, key, value] = [op.query, op.key, op.value].map(|operand| call.view(operand));
-    let blocks = op.blocks.map(|blocks| call.view(blocks)).zip(op.selection(call.graph).map(|own| own.block_tokens));
-    let attention =
-        Attention { query, key, value, kv_heads: call.graph.node(op.key).shape[0], scale: op.scale, blocks };
-    attention.run(call.isa, call.pool, call.step, &mut state.paged, out);
+/// One of the op's caches, and this step's rows of its operand.
+#[derive(Clone, Copy)]
+struct Part<'a> {
+    rows: View<'a, f32>,
+    size: usize,
+    entry_tokens: usize,
+    is_ring: bool,
+    /// The entries that a page or a ring has, and where the first lies in it.
+    entries: usize,
+    offset: usize,
 }
 
-struct Attention<'a> {
-    query: View<'a, f32>,
-    key: View<'a, f32>,
-    value: View<'a, f32>,
-    kv_heads: usize,
-    scale: f32,
-    /// The selected blocks, and the tokens in each.
-    blocks: Option<(View<'a, i64>, usize)>,
-}
-
-impl Attention<'_> {
-    /// A page is `[kv_head, token, d]` of keys and then the same of values, so that a head reads whole stretches.
-    fn run(&self, isa: Isa, pool: &Pool, step: Step, paged: &mut Paged, out: &mut [f32]) {
-        let (key_dim, value_dim) = (self.key.width / self.kv_heads, self.value.width / self.kv_heads);
-        let key_at = |head: usize, place: usize| (head * step.page_tokens + place) * key_dim;
-        let value_at =
-            |head: usize, place: usize| key_at(self.kv_heads, 0) + (head * step.page_tokens + place) * value_dim;
-        for (index, &row) in step.rows.iter().enumerate() {
-            let (page, place) = step.locate(row, row.position);
-            let page = paged.page_mut(page);
-            let heads = self.key.row(index).chunks_exact(key_dim).zip(self.value.row(index).chunks_exact(value_dim));
-            for (head, (key, value)) in heads.enumerate() {
-                page[key_at(head, place)..][..key_dim].copy_from_slice(key);
-                page[value_at(head, place)..][..value_dim].copy_from_slice(value);
-            }
-        }
-        let stretches: Vec<_> = (0..step.rows.len()).map(|index| self.stretches(step, index)).collect();
-        let heads = self.query.width / key_dim;
-        let longest = step.rows.iter().map(|row| row.position + 1).max().unwrap_or(1);
-        pool.fill(out, value_dim, longest * key_dim, |slot, out| {
-            let (index, head) = (slot / heads, slot % heads);
-            let (query, kv_head) =
-                (&self.query.row(index)[head * key_dim..][..key_dim], head / (heads / self.kv_heads));
-            let mut scores = vec![0.0; stretches[index].last().map_or(0, |last| last.scores.end)];
-            for Stretch { page, place, scores: range } in &stretches[index] {
-                dot_rows(isa, query, &paged.pages[*page][key_at(kv_head, *place)..], &mut scores[range.clone()]);
-            }
-            let total = exponentiate(isa, &mut scores, self.scale);
-            out.fill(0.0);
-            for Stretch { page, place, scores: range } in &stretches[index] {
-                add_rows(isa, &scores[range.clone()], &paged.pages[*page][value_at(kv_head, *place)..], out);
-            }
-            out.iter_mut().for_each(|value| *value /= total);
-        });
+impl Part<'_> {
+    fn at(&self, head: usize, entry: usize) -> usize {
+        self.offset + (head * self.entries + entry) * self.size
     }
 
-    /// The tokens that a row sees.
-    fn stretches(&self, step: Step, index: usize) -> Vec<Stretch> {
-        let row = step.rows[index];
-        let mut stretches: Vec<Stretch> = Vec::new();
-        let mut see = |mut from: usize, end: usize| {
-            while from < end {
-                let (page, place) = step.locate(row, from);
-                let len = (end - from).min(step.page_tokens - place);
-                match stretches.last_mut() {
-                    Some(last) if (last.page, last.place + last.scores.len()) == (page, place) => {
-                        last.scores.end += len
-                    }
-                    last => {
-                        let seen = last.map_or(0, |last| last.scores.end);
-                        stretches.push(Stretch { page, place, scores: seen..seen + len });
-                    }
-                }
-                from += len;
-            }
-        };
-        let end = row.position + 1;
-        match self.blocks {
-            None => see(0, end),
-            Some((blocks, block_tokens)) => {
-                for block in blocks.row(index).iter().filter_map(|&block| usize::try_from(block).ok()) {
-                    see(block * block_tokens, (block + 1) * block_tokens);
-                }
-                see(end - end % block_tokens, end);
-            }
+    fn store(&self, index: usize, entry: usize, memory: &mut [f32]) {
+        for (head, own) in self.rows.row(index).chunks_exact(self.size).enumerate() {
+            memory[self.at(head, entry)..][..self.size].copy_from_slice(own);
         }
-        stretches
     }
 }
 
-/// Consecutive tokens within one page, and where their scores go.
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Page(usize),
+    SummaryPage(usize),
+    /// By sequence.
+    Ring(usize),
+    /// One row of the step.
+    Step,
+}
+
+/// Neighbouring entries that a row sees.
+#[derive(Clone, Copy)]
 struct Stretch {
-    page: usize,
-    place: usize,
-    scores: Range<usize>,
+    source: Source,
+    first: usize,
+    entries: usize,
+}
+
+pub(super) fn run(call: Call, op: &Attention, state: &mut State, out: &mut [f32]) {
+    let Call { isa, pool, graph, step, .. } = call;
+    let (caches, query) = (sinter_ir::Definition::state(op, graph).caches, call.view::<f32>(op.query));
+    let (heads, kv_heads) = (graph.node(op.query).shape[0], graph.node(op.key).shape[0]);
+    let parts = lay_out(call, &caches, kv_heads);
+    let part = |kind| caches.iter().position(|cache| cache.kind == kind).map_or(parts[0], |at| parts[at]);
+    let [keys, values, summaries] = [CacheKind::Keys, CacheKind::Values, CacheKind::Summaries].map(part);
+    let ring_floats = state.ring_floats();
+    for own in parts.iter().filter(|own| !own.is_ring && call.sharing.is_first) {
+        for (index, &row) in step.rows.iter().enumerate() {
+            if (row.position + 1).is_multiple_of(own.entry_tokens) {
+                let (page, place) = step.locate(row, row.position);
+                own.store(index, place / own.entry_tokens, state.paged.page_mut(page));
+            }
+        }
+    }
+
+    let (pages, rings) = (&state.paged.pages, f32::of(&state.fixed));
+    let entries_of = |own: &Part<'_>, stretch: &Stretch, head: usize, visit: &mut dyn FnMut(&[f32])| {
+        let at = own.at(head, stretch.first);
+        visit(match stretch.source {
+            Source::Page(page) => &pages[page][at..],
+            Source::SummaryPage(page) => &pages[page][summaries.at(head, stretch.first)..],
+            Source::Ring(sequence) => &rings[sequence * ring_floats + at..],
+            Source::Step => &own.rows.row(stretch.first)[head * own.size..],
+        })
+    };
+    let stretches = Vec::from_iter((0..step.rows.len()).map(|index| visible(call, op, &keys, index)));
+    let seen = |index: usize| stretches[index].iter().map(|stretch| stretch.entries).sum::<usize>();
+    let (sinks, value_size) = (op.sinks.map(|sinks| call.view::<f32>(sinks)), out.len() / step.rows.len() / heads);
+    pool.fill(out, value_size, (0..step.rows.len()).map(seen).max().unwrap_or(1) * keys.size, |slot, out| {
+        let (index, head) = (slot / heads, slot % heads);
+        let (query, kv_head) = (&query.row(index)[head * keys.size..][..keys.size], head / (heads / kv_heads));
+        let (mut scores, mut done) = (vec![0.0; seen(index)], 0);
+        for stretch in &stretches[index] {
+            let scores = &mut scores[done..][..stretch.entries];
+            entries_of(&keys, stretch, kv_head, &mut |entries| dot_rows(isa, query, entries, scores));
+            done += stretch.entries;
+        }
+        scores.iter_mut().for_each(|score| *score *= op.scale);
+        if let Some(cap) = op.soft_cap {
+            scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
+        }
+        scores.extend(sinks.map(|sinks| sinks.row(index)[head]));
+        let total = exponentiate(isa, &mut scores, 1.0);
+        // Latent values are the start of each key, and the rest of the sums is dropped.
+        let (mut sums, mut done) = (vec![0.0; values.size], 0);
+        for stretch in &stretches[index] {
+            let weights = &scores[done..][..stretch.entries];
+            entries_of(&values, stretch, kv_head, &mut |entries| add_rows(isa, weights, entries, &mut sums));
+            done += stretch.entries;
+        }
+        out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / total);
+    });
+
+    for own in parts.iter().filter(|own| own.is_ring && call.sharing.is_last) {
+        for (index, row) in step.rows.iter().enumerate() {
+            let ring = &mut f32::of_mut(&mut state.fixed)[step.runs[row.run].sequence * ring_floats..];
+            own.store(index, row.position % own.entries, ring);
+        }
+    }
+}
+
+fn lay_out<'a>(call: Call<'a>, caches: &[Cache], kv_heads: usize) -> Vec<Part<'a>> {
+    let (Step { page_tokens, context_tokens, .. }, mut offsets) = (call.step, [0; 2]);
+    let part = |cache: &Cache| {
+        let (rows, ring) = (call.view(cache.operand), ring_entries(cache, context_tokens));
+        let (entries, end) =
+            (ring.unwrap_or(page_tokens.div_ceil(cache.entry_tokens)), &mut offsets[usize::from(ring.is_some())]);
+        let offset = std::mem::replace(end, *end + entries * rows.width);
+        let size = rows.width / kv_heads;
+        Part { rows, size, entry_tokens: cache.entry_tokens, is_ring: ring.is_some(), entries, offset }
+    };
+    caches.iter().map(part).collect()
+}
+
+/// The entries that a row of the step sees.
+fn visible(call: Call, op: &Attention, keys: &Part, index: usize) -> Vec<Stretch> {
+    let (step, mut stretches) = (call.step, Vec::<Stretch>::new());
+    let (row, run) = (step.rows[index], step.runs[step.rows[index].run]);
+    let mut see = |source, first, entries| match stretches.last_mut() {
+        Some(last) if source != Source::Step && (last.source, last.first + last.entries) == (source, first) => {
+            last.entries += entries
+        }
+        _ => stretches.push(Stretch { source, first, entries }),
+    };
+    let (end, mut runs) = (row.position + 1, Vec::new());
+    let listed = op.blocks.map(|blocks| call.view::<i64>(blocks).row(index));
+    let listed = listed.map(|blocks| Vec::from_iter(blocks.iter().filter_map(|&block| usize::try_from(block).ok())));
+    let mut recent = op.window_start(row.position)..end;
+    if let Some(size) = op.summaries.map(|summaries| summaries.block_tokens) {
+        for block in listed.unwrap_or_else(|| (0..end / size).collect()) {
+            let (page, place) = step.locate(row, (block + 1) * size - 1);
+            see(Source::SummaryPage(page), place / size, 1);
+        }
+    } else if let Some((listed, size)) = listed.zip(op.selection(call.graph).map(|blocks| blocks.block_tokens)) {
+        runs.extend(listed.into_iter().map(|block| block * size..(block + 1) * size));
+        recent.start = end - end % size;
+    }
+    for mut positions in runs.into_iter().chain([recent]) {
+        while !positions.is_empty() {
+            let (position, in_ring) = (positions.start, positions.start % keys.entries);
+            let (source, first, room) = if !keys.is_ring {
+                let (page, place) = step.locate(row, position);
+                (Source::Page(page), place, step.page_tokens - place)
+            } else if position < run.start {
+                (Source::Ring(run.sequence), in_ring, (keys.entries - in_ring).min(run.start - position))
+            } else {
+                (Source::Step, index - (row.position - position), 1)
+            };
+            see(source, first, room.min(positions.len()));
+            positions.start += room;
+        }
+    }
+    stretches
 }

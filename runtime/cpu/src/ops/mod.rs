@@ -9,7 +9,7 @@ use sinter_ir::{Data, Graph, SequenceOp, ValueId};
 
 use crate::Isa;
 use crate::pool::Pool;
-use crate::schedule::Schedule;
+use crate::schedule::{Schedule, Sharing};
 use crate::state::{State, Step};
 use crate::tensor::{Element, View};
 
@@ -22,6 +22,7 @@ pub(crate) struct Call<'a> {
     pub schedule: &'a Schedule,
     pub values: &'a [Option<Data>],
     pub step: Step<'a>,
+    pub sharing: Sharing,
 }
 
 impl<'a> Call<'a> {

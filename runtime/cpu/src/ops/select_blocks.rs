@@ -19,6 +19,7 @@ pub(super) fn run(call: Call, op: &SelectBlocks, State { paged, .. }: &mut State
         }
     }
     let (count, heads) = (out.len() / step.rows.len(), query.width / dim);
+    let weights = op.weights.map(|weights| call.view::<f32>(weights));
     pool.fill(out, count, count * query.width, |index, out| {
         let row = step.rows[index];
         let complete = (row.position + 1) / block_tokens;
@@ -31,6 +32,9 @@ pub(super) fn run(call: Call, op: &SelectBlocks, State { paged, .. }: &mut State
             }
             let mut scores = vec![0.0; dots.len()];
             Evaluator::default().evaluate(isa, &op.score, &|_, out| out.copy_from_slice(&dots), &mut scores);
+            if let Some(weights) = weights.map(|weights| weights.row(index)) {
+                scores.iter_mut().zip(weights.iter().cycle()).for_each(|(score, weight)| *score *= weight);
+            }
             let totals: Vec<f32> = scores.chunks_exact(heads).map(|scores| scores.iter().sum()).collect();
             chosen = largest(&totals, count);
             chosen.sort_unstable();

@@ -124,7 +124,15 @@ impl Fixture {
 
     pub fn machine(&self, graph: &Graph, isa: Isa) -> Machine {
         let pages = 3 * PAGES_PER_SEQUENCE;
-        let options = Options { sequences: 3, page_tokens: PAGE_TOKENS, pages, holds_tables: false, threads: 3, isa };
+        let options = Options {
+            sequences: 3,
+            page_tokens: PAGE_TOKENS,
+            context_tokens: 1000,
+            pages,
+            holds_tables: false,
+            threads: 3,
+            isa,
+        };
         Machine::load(graph, Arc::new(self.clone()), options).unwrap()
     }
 

@@ -1,5 +1,5 @@
 use sinter_cpu::{Isa, Run};
-use sinter_ir::{Attention, Binary, Data, DeltaRule, Formula, Op, Reduction, SelectBlocks, Unary, ValueId};
+use sinter_ir::{Attention, Binary, Data, DeltaRule, Formula, Op, Reduction, SelectBlocks, Summaries, Unary, ValueId};
 
 use crate::fixture::{Fixture, PAGE_TOKENS, pages, run};
 
@@ -67,15 +67,25 @@ fn stateful(f: &mut Fixture) -> Vec<ValueId> {
         f.float(Op::Past { x, stride: 3, fill: 0.5 }, &[4, 2, 3]),
         f.integer(Op::Past { x: token, stride: 1, fill: 7.0 }, &[3]),
     ];
-    let (query, key) = (f.input(&[2, 20]), f.input(&[20]));
+    let (query, key, weights) = (f.input(&[2, 20]), f.input(&[20]), Some(f.input(&[2])));
     let score = Formula::Binary(Binary::Max, Formula::Input(0).into(), Formula::Const(0.0).into());
-    let selected = f.integer(SelectBlocks { query, key, block_tokens: 3, score }.into(), &[4]);
+    let selected = f.integer(SelectBlocks { query, key, block_tokens: 3, score, weights }.into(), &[4]);
     let (query, key, value) = (f.input(&[4, 84]), f.input(&[2, 84]), f.input(&[2, 84]));
     results.push(selected);
-    results.extend(
-        [None, Some(selected)]
-            .map(|blocks| f.float(Attention { query, key, value, scale: 0.3, blocks }.into(), &[4, 84])),
-    );
+    let (plain, blocks, window) = (Attention::plain(query, key, Some(value), 0.3), Some(selected), Some(5));
+    let (sinks, narrow) = (Some(f.input(&[4])), Some(f.input(&[2, 21])));
+    let summaries = Some(Summaries { key: value, block_tokens: 3 });
+    for (op, value_size) in [
+        (plain, 84),
+        (Attention { blocks, ..plain }, 84),
+        (Attention { window, sinks, value: narrow, ..plain }, 21),
+        (Attention { window, soft_cap: Some(0.7), value: narrow, ..plain }, 21),
+        (Attention { window: Some(1000), value: None, ..plain }, 40),
+        (Attention { window, summaries, value: None, ..plain }, 40),
+        (Attention { blocks, summaries, value: None, ..plain }, 84),
+    ] {
+        results.push(f.float(op.into(), &[4, value_size]));
+    }
     let (query, key, value, gate) = (f.input(&[2, 3]), f.input(&[2, 3]), f.input(&[4, 21]), f.input(&[4]));
     let beta = f.float(Op::Unary(Unary::Sigmoid, gate), &[4]);
     let log_decay = f.float(Op::Unary(Unary::Neg, beta), &[4]);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use sinter_engine::{EngineError, PlanSummary, StageSummary, size};
-use sinter_ir::{MatrixId, Op, SequenceOp};
+use sinter_ir::{Cache, MatrixId, Op, SequenceOp};
 use sinter_weights::Model;
 
 /// A description of the machine, and the plan for it or the reason that there is none.
@@ -32,6 +32,9 @@ fn architecture(model: &Model) -> Vec<(&'static str, usize)> {
         _ => None,
     });
     let weights = graph.matrices.iter().map(|matrix| matrix.experts.unwrap_or(1) * matrix.rows * matrix.cols);
+    let caches = Vec::from_iter(graph.values().flat_map(|value| graph.own_caches(value)));
+    // A KV cache in bf16.
+    let bytes = |cache: &Cache| 2 * graph.node(cache.operand).elements();
     let counts = [
         ("parameters", weights.chain(graph.params.iter().map(|param| param.shape.iter().product())).sum()),
         ("vocabulary", graph.node(graph.output).elements()),
@@ -45,6 +48,15 @@ fn architecture(model: &Model) -> Vec<(&'static str, usize)> {
             "sparse_attention_layers",
             count(|op| matches!(op, Op::Sequence(SequenceOp::Attention(own)) if own.blocks.is_some())),
         ),
+        (
+            "layers_with_a_window",
+            count(|op| matches!(op, Op::Sequence(SequenceOp::Attention(own)) if own.window.is_some())),
+        ),
+        (
+            "kv_bytes_per_token",
+            caches.iter().filter(|own| own.window.is_none()).map(|own| bytes(own) / own.entry_tokens).sum(),
+        ),
+        ("window_bytes_per_request", caches.iter().filter_map(|own| Some(own.window? * bytes(own))).sum()),
         ("delta_rule_layers", count(|op| matches!(op, Op::Sequence(SequenceOp::DeltaRule(_))))),
         ("experts_per_layer", route.map_or(0, |route| route.0)),
         ("experts_per_token", route.map_or(0, |route| route.1)),
