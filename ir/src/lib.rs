@@ -13,6 +13,7 @@ mod gguf;
 mod graph;
 mod interpreter;
 mod library;
+mod lifts;
 mod primitive;
 mod print;
 mod scheme;
@@ -24,13 +25,14 @@ mod verify;
 mod weights;
 
 pub use dialect::{
-    Dialect, Facts, Layout, ManifestFormat, ManifestPart, Matching, ModuleList, Recipe, TableManifest, Tie, Trust,
+    Dialect, Facts, Layout, ManifestFormat, ManifestPart, Matching, ModuleList, Recipe, StackOrder, TableManifest, Tie,
+    Trust,
 };
 pub use elaborate::ElaborateOptions;
 pub use gguf::{GGUF_DIALECTS, GgufDialect, TensorChange, TensorTable, TokenizerKind, TokenizerRules};
 pub use graph::*;
 pub use interpreter::{Candidate, InterpretError, Interpreter, Pin, Roundoff, Row};
-pub use library::Library;
+pub use library::{Library, Sketch};
 pub use scheme::{
     Codec, CodecPart, EncoderInput, EncoderStep, Origin, Scheme, StoredPlane, parse_formula, parse_table,
 };

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::elaborate::{DEFAULTS, Definitions, ElaborateOptions, elaborate};
 use crate::source::Fault;
+use crate::spelling::hint;
 use crate::syntax::File;
 use crate::verify::check_draft_entry;
 use crate::{Diagnostic, Graph, Settings, Source};
@@ -13,6 +14,18 @@ use crate::{Diagnostic, Graph, Settings, Source};
 const MAX_IMPORT_DEPTH: usize = 32;
 /// Folders whose files describe checkpoints or text rather than graphs.
 const STORAGE_FOLDERS: [&str; 3] = ["schemes/", "dialects/", "chat/"];
+
+/// This file `ignores` the keys that no model has a use for, so that they are not reported as unread.
+const METADATA: &str = "checks/metadata.ron";
+
+/// What a model file makes of a config that it was not written for.
+pub struct Sketch {
+    pub path: String,
+    /// The first of the types that the file serves.
+    pub model_type: String,
+    pub graph: Graph,
+    pub unread_keys: Vec<String>,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Library {
@@ -45,25 +58,54 @@ impl Library {
         config: &Value,
         options: &ElaborateOptions,
     ) -> Result<(Graph, Settings), Diagnostic> {
-        let mut merged = config.as_object().cloned().unwrap_or_default();
-        for (key, value) in config["text_config"].as_object().into_iter().flatten() {
-            if !value.is_null() || !merged.contains_key(key) {
-                merged.insert(key.clone(), value.clone());
-            }
-        }
-        let source = match &options.graph {
-            Some(path) => self.file(path).ok_or_else(|| Diagnostic::new(format!("there is no graph file `{path}`")))?,
-            None => self.matching(config)?,
-        };
-        let (mut definitions, mut seen) = (Definitions::default(), BTreeSet::new());
-        for file in self.file(DEFAULTS).into_iter().chain([source]) {
-            self.import(file, 0, &mut seen, &mut definitions)?;
-        }
+        let source = self.chosen(config, options)?;
+        let (definitions, merged) = (self.definitions(&[source])?, merged(config));
         if definitions.main.is_empty() {
             return Err(source.error("", "expected a `Model` with at least one node in `main`"));
         }
         let (graph, settings) = elaborate(&definitions, &merged, options).map_err(|fault| self.locate(fault))?;
         check_draft_entry(&graph).map(|()| (graph, settings)).map_err(|message| source.error("", message))
+    }
+
+    /// The keys of the config that the model's files neither read nor say that they ignore.
+    pub fn unread_keys(&self, config: &Value, options: &ElaborateOptions) -> Result<Vec<String>, Diagnostic> {
+        self.keys_unknown_to(self.chosen(config, options)?, config, true)
+    }
+
+    /// If no model file serves the config's `model_type`, what each file that can read the config would make of it.
+    pub fn sketches(&self, config: &Value) -> Vec<Sketch> {
+        if self.matching(config).is_ok() {
+            return Vec::new();
+        }
+        let sketch = |(source, model_types): (&Source, Vec<&str>)| {
+            let (model_type, mut definitions) = (model_types.first()?.to_string(), self.definitions(&[source]).ok()?);
+            definitions.waive_conditions();
+            let (graph, _) = elaborate(&definitions, &merged(config), &ElaborateOptions::default()).ok()?;
+            let unread_keys = self.keys_unknown_to(source, config, false).ok()?;
+            Some(Sketch { path: source.name().into(), model_type, graph, unread_keys })
+        };
+        self.models().flatten().filter_map(sketch).collect()
+    }
+
+    fn keys_unknown_to(&self, model: &Source, config: &Value, is_checked: bool) -> Result<Vec<String>, Diagnostic> {
+        let definitions = self.definitions(&Vec::from_iter([model].into_iter().chain(self.file(METADATA))))?;
+        let is_unread = |(key, value): &(String, Value)| !value.is_null() && !definitions.knows_key(key, is_checked);
+        Ok(merged(config).into_iter().filter(is_unread).map(|(key, _)| key).collect())
+    }
+
+    fn chosen(&self, config: &Value, options: &ElaborateOptions) -> Result<&Source, Diagnostic> {
+        match &options.graph {
+            Some(path) => self.file(path).ok_or_else(|| Diagnostic::new(format!("there is no graph file `{path}`"))),
+            None => self.matching(config),
+        }
+    }
+
+    fn definitions<'a>(&'a self, files: &[&'a Source]) -> Result<Definitions<'a>, Diagnostic> {
+        let (mut definitions, mut seen) = (Definitions::default(), BTreeSet::new());
+        for file in self.file(DEFAULTS).into_iter().chain(files.iter().copied()) {
+            self.import(file, 0, &mut seen, &mut definitions)?;
+        }
+        Ok(definitions)
     }
 
     fn file(&self, path: &str) -> Option<&Source> {
@@ -77,20 +119,25 @@ impl Library {
         }
     }
 
+    /// The files that may hold a model, the last added first, each with the model types that it serves.
+    fn models(&self) -> impl Iterator<Item = Result<(&Source, Vec<&str>), Diagnostic>> {
+        let is_graph = |file: &&Source| !STORAGE_FOLDERS.iter().any(|folder| file.name().starts_with(folder));
+        self.files.iter().rev().filter(is_graph).map(|source| match source.parse()? {
+            File::Model { matches, .. } => Ok((source, matches.iter().map(|name| name.0).collect())),
+            File::Blocks { .. } => Ok((source, Vec::new())),
+        })
+    }
+
     fn matching(&self, config: &Value) -> Result<&Source, Diagnostic> {
         let wanted: Vec<&str> =
             [config, &config["text_config"]].iter().filter_map(|layer| layer["model_type"].as_str()).collect();
         let mut known = BTreeSet::new();
-        for (path, source) in self.files().rev() {
-            if STORAGE_FOLDERS.iter().any(|folder| path.starts_with(folder)) {
-                continue;
+        for model in self.models() {
+            let (source, model_types) = model?;
+            if model_types.iter().any(|name| wanted.contains(name)) {
+                return Ok(source);
             }
-            if let File::Model { matches, .. } = source.parse()? {
-                if matches.iter().any(|name| wanted.contains(&name.0)) {
-                    return Ok(source);
-                }
-                known.extend(matches.iter().map(|name| name.0));
-            }
+            known.extend(model_types);
         }
         let problem = match wanted.first() {
             Some(name) => format!("unknown model_type {name:?}"),
@@ -115,9 +162,21 @@ impl Library {
             if depth >= MAX_IMPORT_DEPTH {
                 return Err(source.error(path.0, format!("imports may nest at most {MAX_IMPORT_DEPTH} deep")));
             }
-            let missing = || source.error(path.0, format!("there is no file `{}` to import", path.0));
+            let hint = || hint(path.0, self.files.iter().map(Source::name));
+            let missing = || source.error(path.0, format!("there is no file `{}` to import{}", path.0, hint()));
             self.import(self.file(path.0).ok_or_else(missing)?, depth + 1, seen, definitions)?;
         }
         definitions.add(source, file).map_err(|fault| source.locate(fault))
     }
+}
+
+/// The config as expressions see it, with the keys of `text_config` over those of the top level.
+fn merged(config: &Value) -> Map<String, Value> {
+    let mut merged = config.as_object().cloned().unwrap_or_default();
+    for (key, value) in config["text_config"].as_object().into_iter().flatten() {
+        if !value.is_null() || !merged.contains_key(key) {
+            merged.insert(key.clone(), value.clone());
+        }
+    }
+    merged
 }

@@ -21,6 +21,8 @@ pub(crate) enum File<'a> {
         #[serde(default)]
         requires: Entries<'a, Text<'a>>,
         #[serde(default)]
+        lifts: Vec<Text<'a>>,
+        #[serde(default)]
         functions: Entries<'a, Text<'a>>,
         #[serde(default)]
         blocks: Entries<'a, Block<'a>>,
@@ -43,6 +45,8 @@ pub(crate) enum File<'a> {
         #[serde(default)]
         requires: Entries<'a, Text<'a>>,
         #[serde(default)]
+        lifts: Vec<Text<'a>>,
+        #[serde(default)]
         functions: Entries<'a, Text<'a>>,
         #[serde(default)]
         blocks: Entries<'a, Block<'a>>,
@@ -61,6 +65,7 @@ pub(crate) struct Contents<'a> {
     pub imports: Vec<Text<'a>>,
     pub params: Entries<'a, Text<'a>>,
     pub requires: Entries<'a, Text<'a>>,
+    pub lifts: Vec<Text<'a>>,
     pub functions: Entries<'a, Text<'a>>,
     pub blocks: Entries<'a, Block<'a>>,
     pub entries: Entries<'a, Entry<'a>>,
@@ -80,6 +85,7 @@ impl<'a> File<'a> {
             imports,
             params,
             requires,
+            lifts,
             functions,
             blocks,
             entries,
@@ -92,6 +98,7 @@ impl<'a> File<'a> {
             imports,
             params,
             requires,
+            lifts,
             functions,
             blocks,
             entries,
@@ -105,6 +112,7 @@ impl<'a> File<'a> {
             imports,
             params,
             requires,
+            lifts,
             functions,
             blocks,
             entries,
@@ -239,6 +247,9 @@ pub(crate) enum Step<'a> {
         block: Text<'a>,
         at: Option<Text<'a>>,
         args: Vec<Text<'a>>,
+        /// Params that have another value within this call.
+        #[serde(default, rename = "with")]
+        params: Entries<'a, Text<'a>>,
     },
     Repeat {
         block: Text<'a>,
@@ -275,7 +286,9 @@ impl<'a> Step<'a> {
             Step::TopK { x, k } => vec![x, k],
             Step::Past { x, taps, stride, fill } => with(&[x, taps], &[stride, fill]),
             $(Step::$op { $($field,)* $($optional,)* } => with(&[$($field),*], &[$($optional),*]),)*
-            Step::Call { ref args, .. } => args.clone(),
+            Step::Call { ref args, ref params, .. } => {
+                args.iter().copied().chain(params.0.iter().map(|set| set.1)).collect()
+            }
             Step::Repeat { times, carry, .. } => vec![times, carry],
             Step::If { condition, .. } => vec![condition],
             Step::Match { on, .. } => vec![on],

@@ -307,3 +307,67 @@ fn an_entry_drafts_by_its_role_or_else_by_its_name() {
     assert_eq!(build(&by_role), build(&by_name));
     assert!(build(&format!("{by_role}, {by_name}")).unwrap_err().contains("the same role"));
 }
+
+#[test]
+fn lists_strings_and_objects_of_a_config_can_be_indexed_and_sliced() {
+    let config = json!({ "sizes": [3, 5, 7], "pattern": "M*é-", "layers": { "05": { "width": 9 } },
+        "limit": { "__float__": "Infinity" } });
+    for (expression, expected) in [
+        ("config.sizes[-1]", &[7.0][..]),
+        ("slice(config.sizes, 1, 2)", &[5.0, 7.0]),
+        ("slice(config.sizes, 1, 2)[0] + size(slice(config.sizes, 3, 0))", &[5.0]),
+        ("[size(config.pattern), config.pattern[2] == 'é', find(slice(config.pattern, 1, 3), '-')]", &[4.0, 1.0, 2.0]),
+        ("[config.layers[5]['width'], config.layers[4]['width'] ?? -1]", &[9.0, -1.0]),
+        ("config.limit > 1e38", &[1.0]),
+    ] {
+        assert_eq!(constant(expression, &config), expected, "{expression}");
+    }
+    for (expression, cause) in [
+        ("[1, 2][-3]", "an index below 2"),
+        ("slice([1, 2], 1, 2)", "do not lie within 2"),
+        ("config.name == 'other' ? refuse('no others') : x", "this config is not supported: no others"),
+    ] {
+        assert!(error(&format!(r#""y": Let("{expression}")"#), "").contains(cause), "{expression}");
+    }
+}
+
+#[test]
+fn a_call_sets_params_for_its_own_duration() {
+    let definitions = r#"params: { "n": "1", "twice": "2.0 * n" }, blocks: {
+        "inner": Block(inputs: {}, nodes: { "y": Let("twice") }),
+        "outer": Block(inputs: {}, nodes: { "y": Call(block: "inner", args: []) }) }"#;
+    let nodes = r#""a": Let("twice"), "b": Call(block: "outer", args: [], with: { "n": "n + 4" }),
+        "c": Call(block: "outer", args: []), "y": Let("flat([a, b, c])")"#;
+    let graph = build(&model(nodes, definitions), &Value::Null, None).unwrap();
+    assert_eq!(graph.node(graph.output).op, Op::Const(Data::F32(vec![2.0, 10.0, 2.0])));
+    let error = error(&nodes.replace(r#"{ "n":"#, r#"{ "twise":"#), definitions);
+    assert!(error.contains("expected a param, found `twise`; the nearest is `twice`"), "{error}");
+}
+
+#[test]
+fn an_importer_lifts_only_the_conditions_that_it_names() {
+    let elaborate = |lifts: &str| {
+        let mut library = Library::new();
+        let base = r#"Blocks(version: 1, requires: { "1 == 2": "one is odd", "2 == 3": "two is even" })"#;
+        library.add("base.ron", base);
+        library.add("m.ron", &model("", &format!(r#"imports: ["base.ron"], lifts: [{lifts}]"#)));
+        let options = ElaborateOptions { graph: Some("m.ron".into()), ..ElaborateOptions::default() };
+        library.elaborate(&Value::Null, &options).map_err(|error| error.to_string())
+    };
+    assert!(elaborate(r#""one is""#).unwrap_err().contains("not supported: two is even"));
+    assert!(elaborate(r#""one is", "two is even""#).is_ok());
+    assert!(elaborate(r#""one iz""#).unwrap_err().contains("starts with this; the nearest is `one is`"));
+}
+
+#[test]
+fn unknown_names_get_the_nearest_known_one() {
+    let definitions = r#"params: { "width": "4" }, blocks: { "layer": Block(inputs: {}, nodes: { "y": Let("1") }) }"#;
+    for (node, meant) in [
+        (r#"Let("x * widht")"#, "width"),
+        (r#"Let("sigmiod(x)")"#, "sigmoid"),
+        (r#"Call(block: "layers", args: [])"#, "layer"),
+    ] {
+        let error = error(&format!(r#""y": {node}"#), definitions);
+        assert!(error.contains(&format!("; the nearest is `{meant}`")), "{error}");
+    }
+}

@@ -69,6 +69,10 @@ impl PackedPlane {
         if self.transposed { [self.words[1], self.words[0]] } else { self.words }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.words[0] * self.words[1] * self.word_bytes
+    }
+
     /// Fills `out` with some rows of the plane. `read` fills a buffer from a byte of the tensor on.
     pub fn read<E>(
         &self,

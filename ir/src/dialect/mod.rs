@@ -6,6 +6,7 @@ mod manifest;
 
 use std::borrow::Cow;
 use std::num::NonZeroU16;
+use std::ops::Range;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -44,6 +45,9 @@ struct DialectSyntax<'a> {
     skip: Vec<Text<'a>>,
     #[serde(default)]
     layers: Vec<Text<'a>>,
+    extra_layers: Option<ExtraLayersSyntax<'a>>,
+    #[serde(default)]
+    merged_axes: Entries<'a, u8>,
     #[serde(default)]
     layouts: Vec<LayoutSyntax<'a>>,
     #[serde(default)]
@@ -60,6 +64,15 @@ struct DialectSyntax<'a> {
     trust: Entries<'a, Trust>,
     #[serde(default)]
     fused_names: Vec<(Text<'a>, Text<'a>)>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename = "ExtraLayers", deny_unknown_fields)]
+struct ExtraLayersSyntax<'a> {
+    #[serde(borrow)]
+    from: Text<'a>,
+    count: Text<'a>,
+    at: Text<'a>,
 }
 
 #[derive(Deserialize)]
@@ -83,6 +96,10 @@ enum LayoutSyntax<'a> {
         matrix: Text<'a>,
         at: Text<'a>,
         part: Option<(u8, u8)>,
+        #[serde(default)]
+        interleaved: bool,
+        #[serde(default)]
+        transposed: bool,
     },
     Joined {
         matrices: Vec<Text<'a>>,
@@ -100,12 +117,32 @@ enum LayoutSyntax<'a> {
 pub enum Layout {
     /// One module per matrix. In a bank, `{e}` stands for the expert.
     Separate(String),
-    /// A bank whose tensors have a leading axis of experts. Each expert's rows are `parts` matrices, one after another.
-    Stacked { module: String, part: usize, parts: usize },
+    /// A bank whose tensors have a leading axis of experts. Each expert's rows are `parts` matrices.
+    Stacked { module: String, part: usize, parts: usize, order: StackOrder },
     /// One module with the rows of several of the graph's matrices, then padding up to a multiple of `row_multiple`.
     Joined { module: String, matrices: Vec<String>, row_multiple: usize },
     /// Modules that each hold a run of the rows. `{s}` stands for the shard.
     Sharded(String),
+}
+
+/// How the rows of one expert lie in a stack. By default its matrices come one after another, row by row.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct StackOrder {
+    /// The matrices take turns, a row each.
+    pub interleaved: bool,
+    /// The last two axes of the tensors are swapped.
+    pub transposed: bool,
+}
+
+impl Layout {
+    /// The module that shows whether the layout is in use.
+    pub fn first_module(&self) -> String {
+        let (Layout::Separate(module)
+        | Layout::Stacked { module, .. }
+        | Layout::Joined { module, .. }
+        | Layout::Sharded(module)) = self;
+        module.replace("{e}", "0").replace("{s}", "0")
+    }
 }
 
 /// When the config's declaration of a matrix is held against its tensors.
@@ -161,6 +198,9 @@ pub struct Dialect {
     ties: Vec<Tie>,
     skip: Vec<Pattern>,
     layers: Vec<String>,
+    /// Stored layers that the main graph does not run, each run of them with the prefix that it gets instead.
+    extra_layers: Vec<(Range<u64>, String)>,
+    merged_axes: Vec<(Pattern, usize)>,
     layouts: Vec<(Pattern, Layout)>,
     fixes: Vec<(Pattern, Formula)>,
     groups: Vec<(Pattern, String)>,
@@ -213,6 +253,11 @@ impl Dialect {
             {
                 extended.manifests.push((matrix, TableManifest { file, modes: modes.clone() }));
             }
+            if let Some(ExtraLayersSyntax { from, count, at }) = syntax.extra_layers
+                && let (Some(from), Some(count)) = (value(from.0)?.as_u64(), value(count.0)?.as_u64())
+            {
+                extended.extra_layers.push((from..from.saturating_add(count), at.0.to_owned()));
+            }
             if let Some(declaration) = &syntax.declares {
                 let nothing = Facts { config: &Value::Null, declared: &Value::Null, tensors: &[] };
                 extended.declarations.push(declaration.read(if applies { facts } else { nothing })?);
@@ -230,8 +275,23 @@ impl Dialect {
         while let Some(rest) = self.prefixes.iter().find_map(|prefix| name.strip_prefix(prefix)) {
             name = rest;
         }
-        let renamed = self.renames.iter().find_map(|(from, to)| Some(to.replacen('*', from.capture(name)?, 1)));
-        renamed.map_or(name.into(), Cow::Owned)
+        let name = self.in_extra_layer(name).map_or(name.into(), Cow::Owned);
+        let renamed = self.renames.iter().find_map(|(from, to)| Some(to.replacen('*', from.capture(&name)?, 1)));
+        renamed.map_or(name, Cow::Owned)
+    }
+
+    /// The name that a tensor gets if it belongs to one of the `extra_layers`.
+    fn in_extra_layer(&self, name: &str) -> Option<String> {
+        self.extra_layers.iter().find_map(|(layers, at)| {
+            let (number, rest) = self.layers.iter().find_map(|prefix| name.strip_prefix(prefix))?.split_once('.')?;
+            let layer = number.parse().ok().filter(|layer| layers.contains(layer))?;
+            Some(format!("{at}{}.{rest}", layer - layers.start))
+        })
+    }
+
+    /// The axis of a stored tensor that counts as one with the axis after it.
+    pub fn merged_axis(&self, stored_name: &str) -> Option<usize> {
+        self.merged_axes.iter().find(|(pattern, _)| pattern.capture(stored_name).is_some()).map(|&(_, axis)| axis)
     }
 
     /// The manifest that describes a graph's matrix, if the checkpoint's own index does not.
@@ -359,6 +419,9 @@ impl Dialect {
         for &pattern in &syntax.skip {
             self.skip.push(Pattern::parse(pattern)?);
         }
+        for &(pattern, axis) in &syntax.merged_axes.0 {
+            self.merged_axes.push((Pattern::parse(Text(pattern))?, axis.into()));
+        }
         self.layers.extend(syntax.layers.iter().map(|prefix| prefix.0.to_owned()));
         for layout in &syntax.layouts {
             self.layouts.extend(parse_layout(layout)?);
@@ -384,12 +447,13 @@ fn parse_fix(text: &str) -> Result<Formula, Fault<'_>> {
 fn parse_layout<'a>(syntax: &LayoutSyntax<'a>) -> Result<Vec<(Pattern, Layout)>, Fault<'a>> {
     let (matrix, layout) = match *syntax {
         LayoutSyntax::Renamed { matrix, at } => (matrix, Layout::Separate(Pattern::parse(at)?.0)),
-        LayoutSyntax::Stacked { matrix, at, part } => {
+        LayoutSyntax::Stacked { matrix, at, part, interleaved, transposed } => {
             let (part, parts) = part.unwrap_or((0, 1));
             if part >= parts {
                 return Err(Fault::new(at.0, "`part` is (index, count), with the index below the count"));
             }
-            (matrix, Layout::Stacked { module: Pattern::parse(at)?.0, part: part.into(), parts: parts.into() })
+            let (module, order) = (Pattern::parse(at)?.0, StackOrder { interleaved, transposed });
+            (matrix, Layout::Stacked { module, part: part.into(), parts: parts.into(), order })
         }
         LayoutSyntax::Joined { ref matrices, at, row_multiple } => {
             if matrices.len() > MAX_JOINED {

@@ -5,6 +5,7 @@ use super::value::{Kind, Value};
 use super::{At, Elaborator, Outcome};
 use crate::primitive::Wide;
 use crate::source::Fault;
+use crate::spelling::hint;
 use crate::{Binary, DType, Op, Reduction, Unary};
 
 const MAX_PRIME_BASE: usize = 1 << 32;
@@ -33,10 +34,11 @@ enum Builtin {
     Only,
     Keys,
     Primes,
+    Refuse,
 }
 
 /// Each name with its inputs; an input in brackets may be left out.
-const BUILTINS: [(&str, &str, Builtin); 35] = [
+const BUILTINS: &[(&str, &str, Builtin)] = &[
     ("exp", "x", Builtin::Float(Unary::Exp)),
     ("log", "x", Builtin::Float(Unary::Log)),
     ("sqrt", "x", Builtin::Float(Unary::Sqrt)),
@@ -72,18 +74,31 @@ const BUILTINS: [(&str, &str, Builtin); 35] = [
     ("only", "list, x", Builtin::Only),
     ("keys", "object", Builtin::Keys),
     ("primes", "from, count", Builtin::Primes),
+    ("refuse", "reason", Builtin::Refuse),
 ];
 
 impl<'a> Elaborator<'a> {
     pub fn builtin(&mut self, name: &'a str, args: &[Value<'a>], at: &'a str) -> Outcome<'a, Value<'a>> {
         let Some(&(_, inputs, builtin)) = BUILTINS.iter().find(|entry| entry.0 == name) else {
-            return Err(Fault::new(name, format!("expected a built-in or imported function, found `{name}`")));
+            let hint =
+                hint(name, BUILTINS.iter().map(|entry| entry.0).chain(self.definitions.functions.keys().copied()));
+            return Err(Fault::new(name, format!("expected a built-in or imported function, found `{name}`{hint}")));
         };
         let most = inputs.split(',').count();
         if !(most - inputs.matches('[').count()..=most).contains(&args.len()) {
             return Err(Fault::new(at, format!("expected `{name}({inputs})`, found {} arguments", args.len())));
         }
+        let has_items = matches!(args[0].kind, Kind::List(_) | Kind::Str(_));
         let (op, declared) = match builtin {
+            Builtin::Slice if has_items && args.len() == 3 => return self.slice_items(args, at),
+            Builtin::Size if has_items && args.len() == 1 => {
+                let count = self.items(&args[0])?.len();
+                return self.int_value(count as i64, at);
+            }
+            Builtin::Refuse => {
+                let Kind::Str(reason) = args[0].kind else { return Err(self.mismatch(&args[0], "a string")) };
+                return Err(Fault::new(at, format!("this config is not supported: {reason}")));
+            }
             Builtin::Float(kind) => (Op::Unary(kind, self.float_tensor(&args[0])?), vec![]),
             Builtin::Abs => (Op::Unary(Unary::Abs, self.tensor(&args[0])?), vec![]),
             Builtin::Cast(dtype) => {

@@ -5,6 +5,7 @@ use super::{At, Elaborator, Locals, Outcome};
 use crate::expr::{Expr, ExprKind, Infix};
 use crate::primitive::Wide;
 use crate::source::{Fault, Text};
+use crate::spelling::hint;
 use crate::{Binary, Op, Unary};
 
 impl<'a> Elaborator<'a> {
@@ -99,7 +100,7 @@ impl<'a> Elaborator<'a> {
     }
 
     fn named(&mut self, name: &'a str, locals: &Locals<'a>) -> Outcome<'a, Value<'a>> {
-        if let Some(value) = locals.get(name) {
+        if let Some(value) = locals.get(name).or(self.set_params.get(name)) {
             return Ok(value.clone());
         }
         if let Some(expr) = self.definitions.params.get(name) {
@@ -116,7 +117,11 @@ impl<'a> Elaborator<'a> {
             "token" => self.emit(Op::Token, &[], name),
             "position" => self.emit(Op::Position, &[], name),
             "absent" => Ok(Value { kind: Kind::Absent(name), at: name }),
-            _ => Err(Fault::new(name, format!("expected an input, an earlier node or a param, found `{name}`"))),
+            _ => {
+                let defined = locals.keys().chain(self.definitions.params.keys()).copied();
+                let hint = hint(name, defined.chain(["config", "token", "position", "absent"]));
+                Err(Fault::new(name, format!("expected an input, an earlier node or a param, found `{name}`{hint}")))
+            }
         }
     }
 
@@ -130,15 +135,6 @@ impl<'a> Elaborator<'a> {
             return Err(Fault::new(at, format!("expected `{name}({expected})`, found {} arguments", args.len())));
         }
         self.evaluate(&function.body, &function.inputs.iter().copied().zip(args).collect())
-    }
-
-    fn index(&mut self, list: Value<'a>, index: &Value<'a>) -> Outcome<'a, Value<'a>> {
-        if let Kind::Absent(_) = list.kind {
-            return Ok(list);
-        }
-        let items = self.list(&list)?;
-        let item = items.get(self.at_least(0, index)?).cloned();
-        item.ok_or_else(|| self.mismatch(index, &format!("an index below {}", items.len())))
     }
 
     pub fn binary(&mut self, kind: Binary, operands: &[Value<'a>], at: &'a str) -> Outcome<'a, Value<'a>> {

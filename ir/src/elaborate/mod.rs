@@ -6,6 +6,7 @@
 
 mod builder;
 mod builtins;
+mod collections;
 mod config;
 mod evaluate;
 mod outline;
@@ -18,6 +19,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use serde_json::{Map, Value as Json};
 
 use crate::expr::{Expr, ExprKind};
+use crate::lifts::{check_lifts, is_lifted};
 use crate::source::{Fault, Text};
 use crate::syntax::{Block, Contents, Entry, Images, Step};
 use crate::verify::type_of;
@@ -53,6 +55,8 @@ pub(crate) struct Definitions<'a> {
     params: HashMap<&'a str, Expr<'a>>,
     /// Conditions, each with what to say if it fails.
     requires: Vec<(&'a str, Text<'a>)>,
+    /// The messages of all `requires` and `context_limits`, lifted ones included.
+    messages: Vec<&'a str>,
     functions: HashMap<&'a str, Function<'a>>,
     blocks: HashMap<&'a str, Block<'a>>,
     /// By their role's key or else their name, each with its name.
@@ -88,6 +92,11 @@ impl<'a> Definitions<'a> {
             }
             self.entries.insert(key, (name, entry));
         }
+        check_lifts(&file.lifts, &self.messages)?;
+        for conditions in [&mut self.requires, &mut self.context_limits] {
+            conditions.retain(|(_, message)| !is_lifted(message.0, &file.lifts));
+        }
+        self.messages.extend(file.requires.0.iter().chain(&file.context_limits.0).map(|(_, message)| message.0));
         self.requires.extend(file.requires.0);
         self.blocks.extend(file.blocks.0);
         self.neutral.extend(file.config_keys.into_iter().flat_map(|keys| keys.neutral.0));
@@ -97,6 +106,17 @@ impl<'a> Definitions<'a> {
             self.main = file.main.0;
         }
         Ok(())
+    }
+
+    /// Drops every condition on the config, so that a graph is built for one that the files would refuse.
+    pub fn waive_conditions(&mut self) {
+        self.requires.clear();
+        self.neutral.clear();
+    }
+
+    /// Whether some file reads or ignores a key. One that only has to be neutral counts if `is_checked`.
+    pub fn knows_key(&self, key: &str, is_checked: bool) -> bool {
+        self.outlines.0.iter().any(|file| file.answers_for(key)) || (is_checked && self.neutral.contains_key(key))
     }
 }
 
@@ -128,6 +148,8 @@ struct Elaborator<'a> {
     builder: Builder,
     /// Params are evaluated when first used; `None` marks one under way.
     params: HashMap<&'a str, Option<Value<'a>>>,
+    /// The params that the `with` of an enclosing `Call` has set.
+    set_params: Locals<'a>,
     depth: usize,
     /// The keys and the names of the entries that are being built.
     entries: Vec<&'a str>,
@@ -175,10 +197,20 @@ pub(crate) fn elaborate<'a>(
     options: &ElaborateOptions,
 ) -> Outcome<'a, (Graph, Settings)> {
     definitions.outlines.check()?;
-    let (params, entries, exports, layer_starts) = Default::default();
+    let (params, set_params, entries, exports, layer_starts) = Default::default();
     let (layers, builder) = (options.layers, Builder::new());
-    let mut elaborator =
-        Elaborator { definitions, config, layers, builder, params, depth: 0, entries, exports, layer_starts };
+    let mut elaborator = Elaborator {
+        definitions,
+        config,
+        layers,
+        builder,
+        params,
+        set_params,
+        depth: 0,
+        entries,
+        exports,
+        layer_starts,
+    };
     elaborator.check_config()?;
     let (mut built, mut settings) = (Vec::new(), Settings::default());
     let is_wanted = |key: &str| options.entries.iter().any(|wanted| wanted == key || wanted == "*");

@@ -22,7 +22,7 @@ pub(super) struct Outline<'a> {
     imports: Vec<&'a str>,
     defined: Vec<Definition<'a>>,
     used: HashSet<Definition<'a>>,
-    /// Every name that follows a dot, in order: the config keys that the file reads.
+    /// Every name that follows a dot or is a quoted index, in order: the config keys that the file reads.
     keys: Vec<&'a str>,
     /// Whether the file has `config_keys`.
     pub states_keys: bool,
@@ -100,6 +100,11 @@ impl<'a> Outline<'a> {
                 let mut words = name.split('.');
                 self.used.extend(words.next().map(|first| ("param", first)));
                 self.keys.extend(words);
+            }
+            ExprKind::Index(_, ref index) => {
+                if let ExprKind::Str(key) = index.kind {
+                    self.keys.push(key);
+                }
             }
             ExprKind::Call(name, _) => _ = self.used.insert(("function", name)),
             _ => {}

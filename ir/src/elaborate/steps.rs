@@ -3,6 +3,7 @@
 use super::value::{Kind, Value};
 use super::{At, Elaborator, Locals, Outcome, plain_name};
 use crate::source::{Fault, Text};
+use crate::spelling::hint;
 use crate::syntax::Step;
 use crate::{Binary, DType, Matrix, MatrixView, Op, Param, ValueId};
 
@@ -92,13 +93,13 @@ impl<'a> Elaborator<'a> {
         let Site { key, locals, place } = site;
         self.nested(key, |this| match step {
             Step::Let(text) => this.text(*text, locals),
-            Step::Call { block, at, args } => {
+            Step::Call { block, at, args, params } => {
                 let args = args.iter().map(|arg| this.text(*arg, locals)).collect::<Outcome<_>>()?;
                 let inner = match at {
                     Some(at) => place.enter(at.0, at.0)?,
                     None => Place { module: place.module.clone(), path: this.builder.path.clone() },
                 };
-                this.call_block(*block, args, &inner)
+                this.with_params(&params.0, locals, |this| this.call_block(*block, args, &inner))
             }
             Step::Repeat { block, times, at, carry } => {
                 let count = this.text(*times, locals)?;
@@ -137,9 +138,35 @@ impl<'a> Elaborator<'a> {
         })
     }
 
+    /// Runs `body` with other values for some params. Those that depend on them are evaluated anew.
+    fn with_params(
+        &mut self,
+        params: &[(&'a str, Text<'a>)],
+        locals: &Locals<'a>,
+        body: impl FnOnce(&mut Self) -> Outcome<'a, Value<'a>>,
+    ) -> Outcome<'a, Value<'a>> {
+        if params.is_empty() {
+            return body(self);
+        }
+        let mut set = self.set_params.clone();
+        for &(name, text) in params {
+            if !self.definitions.params.contains_key(name) {
+                let hint = hint(name, self.definitions.params.keys().copied());
+                return Err(Fault::new(name, format!("expected a param, found `{name}`{hint}")));
+            }
+            set.insert(name, self.text(text, locals)?);
+        }
+        self.builder.charge(set.len()).at(params[0].0)?;
+        let outer = (std::mem::replace(&mut self.set_params, set), std::mem::take(&mut self.params));
+        let result = body(self);
+        (self.set_params, self.params) = outer;
+        result
+    }
+
     fn call_block(&mut self, name: Text<'a>, args: Vec<Value<'a>>, place: &Place) -> Outcome<'a, Value<'a>> {
         let Some(block) = self.definitions.blocks.get(name.0) else {
-            return Err(Fault::new(name.0, format!("expected a defined or imported block, found `{}`", name.0)));
+            let hint = hint(name.0, self.definitions.blocks.keys().copied());
+            return Err(Fault::new(name.0, format!("expected a defined or imported block, found `{}`{hint}", name.0)));
         };
         if args.len() != block.inputs.0.len() {
             let inputs: Vec<&str> = block.inputs.0.iter().map(|input| input.0).collect();

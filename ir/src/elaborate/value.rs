@@ -109,6 +109,8 @@ impl<'a> Elaborator<'a> {
                 let items = items.collect::<Outcome<_>>()?;
                 return self.list_value(items, at);
             }
+            // Transformers saves an infinite float as an object. This is the number that a bare `Infinity` is read as.
+            Json::Object(_) if json["__float__"] == "Infinity" => return self.float_value(1e308, at),
             Json::Object(fields) => Kind::Object(fields),
         };
         Ok(Value { kind, at })

@@ -33,7 +33,7 @@ pub(super) struct Scope<'s, 'a> {
 #[derive(Clone, Copy)]
 pub(super) struct Locals<'l> {
     pub tensors: &'l dyn TensorTable,
-    /// The number in a tensor's name.
+    /// The number in a tensor's name, or the index of the item within `each`.
     pub i: Option<u64>,
     /// The item within `each`.
     x: Option<&'l Value>,
@@ -90,9 +90,11 @@ impl<'s, 'a> Scope<'s, 'a> {
             },
             ExprKind::Call("each", arguments) if arguments.len() == 2 => match value(&arguments[0])?.as_array() {
                 Some(items) => {
-                    let of_item =
-                        |item| self.evaluate(&arguments[1], Locals { x: Some(item), ..locals }).map(Cow::into_owned);
-                    items.iter().map(of_item).collect::<Result<_, _>>()?
+                    let of_item = |(i, item)| {
+                        self.evaluate(&arguments[1], Locals { x: Some(item), i: Some(i), ..locals })
+                            .map(Cow::into_owned)
+                    };
+                    (0..).zip(items).map(of_item).collect::<Result<_, _>>()?
                 }
                 None => Value::Null,
             },
@@ -186,6 +188,7 @@ fn call(name: &str, arguments: &[&Value], tensors: &dyn TensorTable) -> Result<V
             let distinct = Vec::from_iter(items.iter().filter(|item| !item.is_null() && seen.insert(*item)).cloned());
             Some(distinct).filter(|items| !items.is_empty()).into()
         }
+        ("min" | "max", [number @ Value::Number(_)]) => (*number).clone(),
         ("min", [Value::Array(items)]) => integers(items).into_iter().min().into(),
         ("max", [Value::Array(items)]) => integers(items).into_iter().max().into(),
         ("object", _) if arguments.len().is_multiple_of(2) && !arguments.contains(&&Value::Null) => {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Deserialize;
 
 use crate::expr::Expr;
+use crate::lifts::{check_lifts, is_lifted};
 use crate::source::{Entries, Fault, Text, Version};
 
 #[derive(Deserialize)]
@@ -20,6 +21,8 @@ pub(super) struct File<'a> {
     params: Entries<'a, Text<'a>>,
     #[serde(default)]
     requires: Entries<'a, Text<'a>>,
+    #[serde(default)]
+    lifts: Vec<Text<'a>>,
     #[serde(default)]
     ignores: Vec<Text<'a>>,
     #[serde(default)]
@@ -87,6 +90,8 @@ pub enum TokenizerKind {
     ByteLevel,
     /// BPE over characters, with a score for each token and a fallback to bytes.
     SentencePiece,
+    /// The same, with a list of merges in place of the scores.
+    MergedPieces,
 }
 
 #[derive(Default)]
@@ -108,6 +113,8 @@ impl<'a> Rules<'a> {
             entries.0.into_iter().map(|(key, text)| Ok((key, Expr::parse(text.0)?))).collect::<Result<Vec<_>, _>>()
         };
         self.params.extend(parsed(file.params)?);
+        check_lifts(&file.lifts, &Vec::from_iter(self.requires.iter().map(|(complaint, _)| *complaint)))?;
+        self.requires.retain(|(complaint, _)| !is_lifted(complaint, &file.lifts));
         self.requires.extend(parsed(file.requires)?);
         self.ignores.extend(file.ignores.iter().map(|key| key.0));
         for (name, keys) in file.files.0 {

@@ -130,6 +130,17 @@ impl Checkpoint {
         &self.tensors
     }
 
+    /// Counts two neighbouring axes of a tensor as one, where `first_axis` names one that is not its last.
+    pub fn merge_axes(&mut self, first_axis: impl Fn(&str) -> Option<usize>) {
+        // The gaps of a strided tensor follow its last axis, so its shape has to stay.
+        for tensor in self.tensors.iter_mut().filter(|tensor| tensor.row_stride.is_none()) {
+            if let Some(axis) = first_axis(&tensor.name).filter(|axis| axis + 1 < tensor.shape.len()) {
+                let inner = tensor.shape.remove(axis + 1);
+                tensor.shape[axis] = tensor.shape[axis].saturating_mul(inner);
+            }
+        }
+    }
+
     /// What was given to `PreparedWriter::finish`, if this is a prepared checkpoint.
     pub fn prepared_model(&self) -> Option<&Value> {
         self.prepared_model.as_ref()

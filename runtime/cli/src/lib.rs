@@ -11,6 +11,7 @@ mod cache;
 mod chat;
 mod check;
 mod checkpoint;
+mod compare;
 mod compile;
 mod disk_cache;
 mod doctor;
@@ -89,6 +90,9 @@ enum Command {
     /// Measure what --quantize costs in quality, on a text
     #[command(after_help = "Examples:\n  sinter eval DIR --text sample.txt --quantize dense=SCHEME")]
     Eval(eval::Flags),
+    /// Hold a model file to transformers, and name the first value that differs
+    #[command(after_help = "Examples:\n  sinter compare --model DIR --models-dir mine --python .venv/bin/python")]
+    Compare(compare::Flags),
     /// Check the driver, memory, PCIe link and disk, and say what to do about each problem
     #[command(after_help = "Examples:\n  sinter doctor --folder ~/models")]
     Doctor(doctor::Flags),
@@ -153,6 +157,7 @@ fn run((command, matches): (Command, ArgMatches)) -> Result<bool> {
         Command::Inspect(flags) => inspect::run(flags),
         Command::Checkpoint(flags) => checkpoint::run(flags).map(|()| true),
         Command::Eval(flags) => eval::run(flags),
+        Command::Compare(flags) => compare::run(flags),
         Command::Doctor(flags) => doctor::run(flags),
         Command::Completions { shell } => completions(shell).map(|()| true),
         Command::Bench(flags) => bench::run(flags).map(|()| true),

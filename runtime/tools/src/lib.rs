@@ -1,6 +1,6 @@
-//! What measures or checks an executor: `bench`, `ir-check`, `eval` and `doctor`.
+//! What measures or checks an executor: `bench`, `ir-check`, `compare`, `eval` and `doctor`.
 //!
-//! In goes an executor; out comes a report, which the command line prints. Those four modules are independent, and
+//! In goes an executor; out comes a report, which the command line prints. Those five modules are independent, and
 //! `reports` lays their results out.
 //!
 //! Internal to Sinter's commands: any item may change in any release.
@@ -8,11 +8,13 @@
 
 mod bench;
 mod check;
+mod compare;
 mod doctor;
 mod quality;
 pub mod reports;
 
 pub use bench::*;
 pub use check::{CheckOptions, CheckReport, check, check_entry};
+pub use compare::{Comparison, Recording, compare};
 pub use doctor::{Finding, examine};
 pub use quality::{Quality, Reference};

@@ -7,13 +7,14 @@ use std::collections::HashSet;
 
 use rayon::prelude::*;
 use sinter_checkpoint::{Checkpoint, Dtype, Tensor};
-use sinter_ir::{Dialect, Format, Graph, Layout, Matrix, MatrixId, Scheme};
+use sinter_ir::{Dialect, Format, Graph, Layout, Matrix, MatrixId, Scheme, StackOrder};
 
 use crate::binding::{Binding, BoundMatrix, BoundPlane, Unbound, bind_params, blame};
 use crate::declared::Declared;
 use crate::definitions::Definitions;
 use crate::error::{Error, Result};
 use crate::fit::{Fitter, Grid, Misfit, Piece};
+use crate::leftovers::{Leftovers, listed, without_numbers};
 use crate::names::{Names, TensorId, describe};
 
 /// How many tensors an error lists.
@@ -45,17 +46,25 @@ pub(crate) fn bind(
     let fitter = Fitter { names: &names, definitions, rows };
     let candidates: Vec<_> = graph.matrices.par_iter().map(|matrix| bind_matrix(&fitter, matrix)).collect();
 
+    // A weight that is missing is often stored under another name.
+    let with_hint = |mut unbound: Unbound| {
+        let left = unbound.entry.is_none().then(|| Leftovers::new(graph, dialect, checkpoint.tensors()));
+        if let Some(left) = left.filter(|left| !left.missing.is_empty() && !left.unused.is_empty()) {
+            unbound.error.0 += &format!("\n  Tensors that the model does not name: {}", listed(&left.unused));
+        }
+        unbound
+    };
     let declared = Declared::new(definitions);
     let mut claimed = vec![false; checkpoint.tensors().len()];
     let mut binding = Binding { matrices: Vec::new(), params: Vec::new() };
     for ((id, matrix), candidate) in (0..).map(MatrixId).zip(&graph.matrices).zip(candidates) {
         let needs = |graph: &Graph| graph.used_matrices().contains(&id);
-        let candidate = candidate.map_err(|reason| blame(graph, explain(&fitter, matrix, reason), needs))?;
+        let candidate = candidate.map_err(|reason| with_hint(blame(graph, explain(&fitter, matrix, reason), needs)))?;
         declared.check(&names, matrix, &candidate.matrix)?;
         candidate.claims.iter().for_each(|id| claimed[id.0] = true);
         binding.matrices.push(candidate.matrix);
     }
-    binding.params = bind_params(graph, &names, dialect)?;
+    binding.params = bind_params(graph, &names, dialect).map_err(with_hint)?;
     graph.matrices.iter().try_for_each(|table| check_row_ranges(checkpoint, &names, dialect, table))?;
     binding.params.iter().for_each(|param| claimed[param.tensor.0] = true);
 
@@ -70,7 +79,9 @@ pub(crate) fn bind(
     if unclaimed.is_empty() {
         return Ok(binding);
     }
-    let listed = &unclaimed[..unclaimed.len().min(LISTED_TENSORS)];
+    let mut kinds = HashSet::new();
+    let listed =
+        Vec::from_iter(unclaimed.iter().filter(|name| kinds.insert(without_numbers(name))).take(LISTED_TENSORS));
     Err(Error(format!(
         "nothing in the model or its schemes claims {} of the checkpoint's tensors: {listed:?}. Without them it would \
          be another model: check that config.json belongs to these weights, or add what reads them to the model file \
@@ -111,19 +122,10 @@ fn check_row_ranges(checkpoint: &Checkpoint, names: &Names, dialect: &Dialect, t
     Ok(())
 }
 
-/// The module that shows whether a layout is in use.
-pub(crate) fn first_module(layout: &Layout) -> String {
-    let (Layout::Separate(module)
-    | Layout::Stacked { module, .. }
-    | Layout::Joined { module, .. }
-    | Layout::Sharded(module)) = layout;
-    module.replace("{e}", "0").replace("{s}", "0")
-}
-
 fn bind_matrix(fitter: &Fitter, matrix: &Matrix) -> std::result::Result<Candidate, String> {
     let (mut fitting, mut closest) = (Vec::new(), None::<Rejection>);
     for layout in fitter.definitions.dialect.layouts(&matrix.name) {
-        let module = first_module(&layout);
+        let module = layout.first_module();
         let schemes = fitter.definitions.schemes.iter();
         for scheme in schemes.filter(|scheme| fitter.find_codes(&module, scheme).is_some()) {
             match fit_scheme(fitter, matrix, &layout, scheme) {
@@ -160,7 +162,8 @@ fn bind_matrix(fitter: &Fitter, matrix: &Matrix) -> std::result::Result<Candidat
 }
 
 fn explain(fitter: &Fitter, matrix: &Matrix, reason: String) -> Error {
-    let modules: Vec<String> = fitter.definitions.dialect.layouts(&matrix.name).iter().map(first_module).collect();
+    let modules: Vec<String> =
+        fitter.definitions.dialect.layouts(&matrix.name).iter().map(Layout::first_module).collect();
     let found = modules.iter().flat_map(|module| fitter.names.below(module)).take(LISTED_TENSORS);
     let found: String = found.map(|(_, tensor)| format!("\n  {}", describe(tensor))).collect();
     let found = if found.is_empty() { format!("; looked for the modules {modules:?}") } else { found };
@@ -196,8 +199,9 @@ fn fit_scheme(fitter: &Fitter, matrix: &Matrix, layout: &Layout, scheme: &Scheme
     let mut attempt = Attempt { fitter, scheme, matrix, planes, plane_cols, column_groups, claims, progress: 1 };
     match (layout, matrix.experts) {
         (Layout::Separate(module), experts) => attempt.separate(module, experts.unwrap_or(1))?,
-        (Layout::Stacked { module, part, parts }, Some(experts)) => {
-            attempt.within(module, Some(experts), part * matrix.rows, parts * matrix.rows)?
+        (Layout::Stacked { module, part, parts, order }, Some(_)) => {
+            let first_row = if order.interleaved { *part } else { part * matrix.rows };
+            attempt.within(module, first_row, parts * matrix.rows, *order)?
         }
         (Layout::Joined { module, matrices, row_multiple }, None) => attempt.joined(module, matrices, *row_multiple)?,
         (Layout::Sharded(module), None) => attempt.sharded(module, &format)?,
@@ -216,7 +220,7 @@ impl Attempt<'_> {
         for expert in 0..experts {
             let module = module.replace("{e}", &expert.to_string());
             for plane in 0..self.planes.len() {
-                let piece = self.claim(&module, plane, None, self.planes[plane].shard_ends[0])?;
+                let piece = self.claim(&module, plane, self.planes[plane].shard_ends[0])?;
                 self.planes[plane].pieces.push(piece);
             }
             self.claim_column_groups(&module, expert)?;
@@ -234,25 +238,23 @@ impl Attempt<'_> {
             let absent = || self.reject(format!("{module:?} also holds {name:?}, which the model does not have"));
             all_rows += self.fitter.rows.get(&**name).ok_or_else(absent)?;
         }
-        self.within(module, None, first_row, all_rows.next_multiple_of(row_multiple))
+        self.within(module, first_row, all_rows.next_multiple_of(row_multiple), StackOrder::default())
     }
 
     /// The matrix starts at `first_row` of a module that has `all_rows`, for each expert if it is a stack.
-    fn within(&mut self, module: &str, experts: Option<usize>, first_row: usize, all_rows: usize) -> Fitted<()> {
-        let whole = self.scheme.format(all_rows, self.matrix.cols).map_err(|reason| self.reject(reason))?;
+    fn within(&mut self, module: &str, first_row: usize, all_rows: usize, order: StackOrder) -> Fitted<()> {
+        let Matrix { experts, rows: own_rows, cols, .. } = *self.matrix;
+        let whole = self.scheme.format(all_rows, cols).map_err(|reason| self.reject(reason))?;
+        let step = if order.interleaved { all_rows / own_rows } else { 1 };
         for (number, plane) in whole.planes.iter().enumerate() {
-            let rows = plane.rows(all_rows);
-            let whole = self.claim(module, number, experts, rows)?;
-            if rows > 1 && !first_row.is_multiple_of(plane.tile_rows) {
+            let grid = Grid { experts, transposed: order.transposed, ..self.grid(number, plane.rows(all_rows)) };
+            let whole = self.claim_grid(module, number, grid)?;
+            if grid.rows > 1 && plane.tile_rows > 1 && (step > 1 || !first_row.is_multiple_of(plane.tile_rows)) {
                 return Err(self.reject(format!("a tile of plane `{}` straddles two fused matrices", plane.name)));
             }
-            let row_bytes = self.planes[number].row_bytes;
-            let start_byte = |expert: usize| ((expert * rows + first_row / plane.tile_rows) * row_bytes) as u64;
-            let pieces: Option<_> =
-                (0..experts.unwrap_or(1)).map(|expert| whole.starting_at(start_byte(expert))).collect();
-            let is_coded = || {
-                self.reject(format!("{module:?} is fused, which a codec cannot decode and a `Packed` plane cannot be"))
-            };
+            let part = |expert| whole.part(grid, expert, first_row / plane.tile_rows, step);
+            let pieces: Option<_> = (0..experts.unwrap_or(1)).map(part).collect();
+            let is_coded = || self.reject(format!("{module:?} is fused, which a codec cannot decode"));
             self.planes[number].pieces = pieces.ok_or_else(is_coded)?;
         }
         self.claim_unused(module);
@@ -274,22 +276,30 @@ impl Attempt<'_> {
             };
             let rows = self.fitter.names.tensor(codes).shape.first().copied().unwrap_or(1);
             for &plane in &in_shards {
-                let piece = self.claim(&module, plane, None, rows)?;
+                let piece = self.claim(&module, plane, rows)?;
                 self.planes[plane].pieces.push(piece);
             }
             shard_ends.push(end + rows);
         }
         in_shards.iter().for_each(|&plane| self.planes[plane].shard_ends.clone_from(&shard_ends));
         for plane in shared {
-            let piece = self.claim(&matrix.name, plane, None, self.planes[plane].shard_ends[0])?;
+            let piece = self.claim(&matrix.name, plane, self.planes[plane].shard_ends[0])?;
             self.planes[plane].pieces.push(piece);
         }
         self.claim_unused(&matrix.name);
         Ok(())
     }
 
-    fn claim(&mut self, module: &str, plane: usize, experts: Option<usize>, rows: usize) -> Fitted<Piece> {
-        let grid = Grid { experts, rows, cols: self.plane_cols[plane], row_bytes: self.planes[plane].row_bytes };
+    fn grid(&self, plane: usize, rows: usize) -> Grid {
+        let (cols, row_bytes) = (self.plane_cols[plane], self.planes[plane].row_bytes);
+        Grid { experts: None, rows, cols, row_bytes, transposed: false }
+    }
+
+    fn claim(&mut self, module: &str, plane: usize, rows: usize) -> Fitted<Piece> {
+        self.claim_grid(module, plane, self.grid(plane, rows))
+    }
+
+    fn claim_grid(&mut self, module: &str, plane: usize, grid: Grid) -> Fitted<Piece> {
         match self.fitter.plane(module, self.scheme, plane, grid) {
             Ok(piece) => {
                 self.progress += 4;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use regex_lite::{Regex, RegexBuilder};
 use serde_json::Value;
 use sinter_checkpoint::SmallFiles;
-use sinter_ir::{Dialect, Format, Matching, Matrix, ModuleList, Recipe, Trust};
+use sinter_ir::{Dialect, Format, Matching, Matrix, ModuleList, Recipe, Scheme, Trust};
 
 use crate::binding::BoundMatrix;
 use crate::definitions::Definitions;
@@ -129,7 +129,10 @@ impl<'a> Declared<'a> {
     }
 
     fn disagreement(&self, recipe: &Recipe, matrix: &Matrix, bound: &BoundMatrix) -> Option<String> {
+        // The built-in dialects cannot name a user's own scheme. It may stand for any quantised one, in the same sizes.
+        let is_own = self.definitions.own_schemes.contains(&bound.format.scheme);
         let (schemes, codec, bits, group) = match recipe {
+            Recipe::Refused(_) if is_own => return None,
             Recipe::Stored { schemes, codec, bits, group } => (schemes, codec, bits, group),
             Recipe::Refused(complaint) => return Some(format!("in a way that is not supported: {complaint}")),
             Recipe::Unknown => return None,
@@ -138,16 +141,16 @@ impl<'a> Declared<'a> {
         // Schemes can coincide on a small matrix, such as one scale per block and one per tensor.
         let coincides = |other: Format| (&other.planes, &other.value) == (&format.planes, &format.value);
         let mut declared = self.definitions.schemes.iter().filter(|scheme| schemes.contains(&scheme.name));
-        if !declared.any(|scheme| scheme.format(matrix.rows, matrix.cols).is_ok_and(coincides)) {
+        let stands_in = |scheme: &Scheme| is_own && scheme.planes.len() > 1;
+        if !declared.any(|scheme| stands_in(scheme) || scheme.format(matrix.rows, matrix.cols).is_ok_and(coincides)) {
             return Some(format!("as `{}`, but its tensors are `{}`", schemes.join("` or `"), format.scheme));
         }
         let scales = format.planes.get(1)?;
         let found_codec = bound.planes.iter().find_map(|plane| match plane.pieces.first()? {
             Piece::Coded { codec, .. } => self.definitions.codec_name(codec),
-            Piece::Packed { .. } => None,
-            Piece::Stored { .. } | Piece::Cut { .. } => None,
+            _ => None,
         });
-        if found_codec != codec.as_deref() {
+        if found_codec != codec.as_deref() && !is_own {
             let [declared, found] = [codec.as_deref(), found_codec].map(|name| name.unwrap_or("none"));
             return Some(format!("with the codec `{declared}`, but its tensors have `{found}`"));
         }

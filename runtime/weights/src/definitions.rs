@@ -14,9 +14,12 @@ const CODECS: &str = "schemes/codecs/";
 const TABLES: &str = "schemes/tables/";
 const DIALECTS: &str = "dialects/";
 
+#[derive(Default)]
 pub(crate) struct Definitions {
     /// Unquantised schemes come first, and those of blocks last.
     pub schemes: Vec<Scheme>,
+    /// The names of the schemes that are not built in.
+    pub own_schemes: Vec<String>,
     pub codecs: HashMap<String, Arc<Codec>>,
     pub dialect: Dialect,
 }
@@ -57,7 +60,7 @@ impl Definitions {
     /// The other arguments decide which dialects apply.
     pub fn parse(library: &Library, config: &Value, declared: &Value, tensors: &[Tensor]) -> Result<Definitions> {
         let tensors = names_and_shapes(tensors);
-        let mut all = Definitions { schemes: Vec::new(), codecs: HashMap::new(), dialect: Dialect::default() };
+        let mut all = Definitions::default();
         let mut tables = HashMap::new();
         for (path, source) in library.files() {
             if let Some(name) = path.trim_end_matches(".ron").strip_prefix(TABLES) {
@@ -70,6 +73,9 @@ impl Definitions {
                 all.codecs.insert(name.to_owned(), Arc::new(Codec::parse(source)?));
             } else if let Some(name) = stem.strip_prefix(SCHEMES) {
                 all.schemes.extend(Scheme::parse(name, source, &|table| tables.get(table).cloned())?);
+                if !sinter_models::FILES.iter().any(|file| file.0 == path) {
+                    all.own_schemes.push(name.to_owned());
+                }
             } else if is_dialect(path) {
                 // A built-in dialect meets every config, some of which have misspelt keys of their own.
                 if !sinter_models::FILES.contains(&(path, source.text())) {

@@ -22,7 +22,14 @@ const MAX_PART_BYTES_PER_PLANE_BYTE: usize = 16;
 pub(crate) enum Piece {
     Packed {
         tensor: TensorId,
+        start_byte: u64,
         plane: Arc<PackedPlane>,
+    },
+    /// Every `step`-th row of another piece, from its row `first` on.
+    Rows {
+        of: Box<Piece>,
+        first: usize,
+        step: usize,
     },
     Stored {
         tensor: TensorId,
@@ -45,16 +52,22 @@ impl Piece {
         match self {
             Piece::Stored { tensor, .. } | Piece::Cut { tensor, .. } => std::slice::from_ref(tensor),
             Piece::Packed { tensor, .. } => std::slice::from_ref(tensor),
+            Piece::Rows { of, .. } => of.tensors(),
             Piece::Coded { parts, .. } => parts,
         }
     }
 
-    /// The same piece from a byte of its plane on, unless a codec must decode it whole.
-    pub fn starting_at(&self, byte: u64) -> Option<Piece> {
+    /// Every `step`-th row of one expert's `grid`, from row `first` on, unless a codec must decode the piece whole.
+    pub fn part(&self, grid: Grid, expert: usize, mut first: usize, step: usize) -> Option<Piece> {
         let mut piece = self.clone();
-        let (Piece::Stored { start_byte, .. } | Piece::Cut { start_byte, .. }) = &mut piece else { return None };
-        *start_byte += byte;
-        Some(piece)
+        match &mut piece {
+            Piece::Stored { start_byte, .. } | Piece::Cut { start_byte, .. } => {
+                *start_byte += ((expert * grid.rows + std::mem::take(&mut first)) * grid.row_bytes) as u64;
+            }
+            Piece::Packed { start_byte, plane, .. } => *start_byte += (expert * plane.bytes()) as u64,
+            Piece::Rows { .. } | Piece::Coded { .. } => return None,
+        }
+        Some(if (first, step) == (0, 1) { piece } else { Piece::Rows { of: piece.into(), first, step } })
     }
 }
 
@@ -67,6 +80,8 @@ pub(crate) struct Grid {
     /// The elements in a row.
     pub cols: usize,
     pub row_bytes: usize,
+    /// The last two axes of the tensors are swapped.
+    pub transposed: bool,
 }
 
 pub(crate) struct Misfit {
@@ -107,6 +122,9 @@ impl Fitter<'_> {
     /// The plane, from the first origin that exists. The tensors of any other are left unclaimed, which is an error.
     pub fn plane(&self, module: &str, scheme: &Scheme, number: usize, grid: Grid) -> Result<Piece, Misfit> {
         let (plane, is_codes) = (&scheme.planes[number], number == 0);
+        if grid.transposed && !matches!(plane.from.first(), Some(Origin::Tensor(_))) {
+            return Err(Misfit { closeness: 1, reason: "only a plane that is a `Tensor` can be transposed".into() });
+        }
         if let Some((cut, block)) = plane.cut.clone().zip(scheme.block) {
             let missing = || Misfit { closeness: 0, reason: format!("tensor \"{module}.{BLOCKS}\" is missing") };
             let tensor = self.find_codes(module, scheme).ok_or_else(missing)?;
@@ -116,13 +134,15 @@ impl Fitter<'_> {
         for origin in &plane.from {
             let piece = match origin {
                 Origin::Tensor(suffix) => self.find(module, suffix, is_codes).map(|tensor| {
+                    if grid.transposed {
+                        return self.packed(tensor, plane, &Packing { transposed: true, ..Packing::default() }, grid);
+                    }
                     check_tensor(self.names.tensor(tensor), plane, grid)?;
                     Ok(Piece::Stored { tensor, start_byte: 0 })
                 }),
                 Origin::Packed { tensor, transposed, along, order } => self.find(module, tensor, false).map(|tensor| {
                     let packing = Packing { transposed: *transposed, along: *along, order: order.clone() };
-                    let plane = Arc::new(check_packed(self.names.tensor(tensor), plane, &packing, grid)?);
-                    Ok(Piece::Packed { tensor, plane })
+                    self.packed(tensor, plane, &packing, grid)
                 }),
                 Origin::Codec(suffix, codec) => {
                     let piece = self.coded(&[module, suffix].join("."), codec, grid);
@@ -136,6 +156,11 @@ impl Fitter<'_> {
         let (Origin::Tensor(suffix) | Origin::Codec(suffix, _) | Origin::Packed { tensor: suffix, .. }) =
             &plane.from[0];
         Err(Misfit { closeness: 0, reason: format!("tensor \"{module}.{suffix}\" is missing") })
+    }
+
+    fn packed(&self, tensor: TensorId, plane: &StoredPlane, packing: &Packing, grid: Grid) -> Result<Piece, Misfit> {
+        let plane = Arc::new(check_packed(self.names.tensor(tensor), plane, packing, grid)?);
+        Ok(Piece::Packed { tensor, start_byte: 0, plane })
     }
 
     fn coded(&self, stem: &str, codec: &str, grid: Grid) -> Option<Result<Piece, String>> {
@@ -174,11 +199,8 @@ fn check_packed(tensor: &Tensor, plane: &StoredPlane, packing: &Packing, grid: G
     let misfit = |why: String| Misfit { closeness: 2, reason: format!("{}, {why}", describe(tensor)) };
     let packed = PackedPlane::new(packing, [grid.rows, grid.cols], plane.elem.bits(), tensor.dtype.bitsize());
     let packed = packed.map_err(|why| misfit(format!("and {why}")))?;
-    match grid.experts {
-        Some(_) => Err(misfit("but a `Packed` plane cannot be stacked".into())),
-        None if tensor.shape != packed.shape() => Err(misfit(format!("not {:?}", packed.shape()))),
-        None => Ok(packed),
-    }
+    let shape = Vec::from_iter(grid.experts.into_iter().chain(packed.shape()));
+    if tensor.shape == shape { Ok(packed) } else { Err(misfit(format!("not {shape:?}"))) }
 }
 
 fn check_dtype(tensor: &Tensor, plane: &StoredPlane) -> Result<(), Misfit> {

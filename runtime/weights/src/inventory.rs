@@ -14,6 +14,8 @@ pub struct Inventory {
     pub stored: Tally,
     /// The tensors that are never read, by a pattern of their names.
     pub skipped: BTreeMap<String, Tally>,
+    /// The keys of the config that the model file neither reads nor says that it ignores.
+    pub unread_keys: Vec<String>,
     /// The group of each of the graph's matrices.
     pub groups: Vec<String>,
     /// The scheme that a draft head is narrowed to by default.

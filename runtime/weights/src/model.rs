@@ -18,7 +18,7 @@ use crate::prepared::{Description, bind_prepared};
 use crate::random::RandomWeights;
 use crate::source::open_source;
 use crate::stored::StoredWeights;
-use crate::{column_order, config, declared, library, manifest, ties, views};
+use crate::{closest, column_order, config, declared, library, manifest, ties, views};
 
 #[derive(Clone, Debug, Default)]
 pub struct ModelOptions {
@@ -72,12 +72,18 @@ impl Model {
         };
         overrides.iter().for_each(|(key, value)| config::set(&mut config, key, value.clone()));
         let mut definitions = Definitions::parse(&library, &config, &declared, checkpoint.tensors())?;
+        if prepared.is_none() {
+            checkpoint.merge_axes(|name| definitions.dialect.merged_axis(name));
+        }
         ties::resolve(&checkpoint, &mut definitions.dialect, &mut config)?;
 
         let mut wanted = ElaborateOptions { layers, graph, entries: options.entries.clone() };
         let (mut graph, mut settings) =
             library.elaborate_with_settings(&config, &wanted).map_err(|cause| match source.files {
-                SmallFiles::Folder(_) => cause.into(),
+                SmallFiles::Folder(_) if wanted.graph.is_some() => cause.into(),
+                SmallFiles::Folder(_) => {
+                    Error(format!("{cause}{}", closest::advice(&library, &config, checkpoint.tensors())))
+                }
                 // The user has no config to look at, so the error names the file that this one was made from.
                 SmallFiles::Derived { .. } => Error(format!("{}: {cause}", source.path.display())),
             })?;
@@ -106,6 +112,7 @@ impl Model {
         inventory.origin = Origin { definitions: own_files, graph: own_graph, layers, overrides };
         let readers = String::from_iter(library.files().map(|(_, source)| source.text()));
         inventory.provenance = format!("{} {} {declared} {readers}", checkpoint.file_stamps()?, options.dummy_weight);
+        inventory.unread_keys = library.unread_keys(&config, &wanted)?;
         inventory.count(&checkpoint, &binding, &definitions.dialect);
         // A prepared checkpoint holds each view as a matrix of its own.
         let (graph, has_views) = (Arc::new(graph), prepared.is_none());

@@ -7,7 +7,7 @@ use sinter_checkpoint::{Memory, ModelSource, Support, find_gguf, resolve};
 use sinter_ir::{Diagnostic, ElaborateOptions, GgufDialect, Library};
 
 use crate::error::Result;
-use crate::{config, definitions, gguf, library};
+use crate::{closest, config, definitions, gguf, library};
 
 /// Opens a path or a hub id. Weights are downloaded only if the definitions can run them. `memory` is asked only for
 /// the list of a repository's quantisations.
@@ -43,12 +43,15 @@ fn refusal(cause: Diagnostic) -> sinter_checkpoint::Error {
 
 impl Support for Known<'_> {
     fn check_config(&self, config: &Value) -> std::result::Result<(), sinter_checkpoint::Error> {
-        let options = ElaborateOptions { graph: self.graph.clone(), layers: Some(1), ..ElaborateOptions::default() };
+        let options = ElaborateOptions { graph: self.graph.clone(), ..ElaborateOptions::default() };
         // A fault in a dialect is reported when the model opens.
         let overrides = definitions::overrides(self.library, config, &Value::Null, &[]).unwrap_or_default();
         let mut config = config.clone();
         overrides.into_iter().for_each(|(key, value)| config::set(&mut config, &key, value));
-        self.library.elaborate(&config, &options).map(drop).map_err(refusal)
+        self.library.elaborate(&config, &options).map(drop).map_err(|cause| match self.graph {
+            Some(_) => refusal(cause),
+            None => sinter_checkpoint::Error(format!("{cause}{}", closest::advice(self.library, &config, &[]))),
+        })
     }
 
     fn check_architecture(&self, architecture: &str) -> std::result::Result<(), sinter_checkpoint::Error> {

@@ -94,8 +94,16 @@ impl StoredWeights {
                 let read = self.blocks.read(&self.checkpoint, *tensor, cut, start_byte + offset as u64, out);
                 read.map_err(|error| WeightError(error.0))
             }
-            Piece::Packed { tensor, plane } => {
-                let read = |start: usize, out: &mut [u8]| self.checkpoint.read(self.tensor(*tensor), start as u64, out);
+            Piece::Rows { of, first, step } => {
+                let mut span = vec![0; out.len().saturating_sub(row_bytes) * step + row_bytes];
+                self.read_piece(of, [rows, row_bytes], first + first_row * step, &mut span)?;
+                let picked = span.chunks(step * row_bytes).map(|run| &run[..row_bytes]);
+                out.chunks_mut(row_bytes).zip(picked).for_each(|(out, row)| out.copy_from_slice(row));
+                Ok(())
+            }
+            Piece::Packed { tensor, start_byte, plane } => {
+                let tensor = self.tensor(*tensor);
+                let read = |start: usize, out: &mut [u8]| self.checkpoint.read(tensor, start_byte + start as u64, out);
                 plane
                     .read(first_row..first_row + out.len() / row_bytes, read, out)
                     .map_err(|error| WeightError(error.0))

@@ -4,9 +4,8 @@
 
 use serde_json::Value;
 use sinter_checkpoint::{Checkpoint, Tensor};
-use sinter_ir::Dialect;
+use sinter_ir::{Dialect, Layout};
 
-use crate::bind::first_module;
 use crate::config;
 use crate::error::Result;
 use crate::names::Names;
@@ -37,7 +36,7 @@ pub(crate) fn resolve(checkpoint: &Checkpoint, dialect: &mut Dialect, config: &m
 }
 
 fn find<'a>(names: &'a Names, dialect: &Dialect, matrix: &str) -> Option<Module<'a>> {
-    dialect.layouts(matrix).iter().map(first_module).find_map(|name| {
+    dialect.layouts(matrix).iter().map(Layout::first_module).find_map(|name| {
         let tensors =
             Vec::from_iter(names.below(&name).into_iter().map(|(full, tensor)| (&full[name.len()..], tensor)));
         // A bias or an activation scale alone is no matrix.

@@ -6,6 +6,7 @@ mod broken_kernel;
 mod check;
 mod cpu;
 mod element_types;
+mod families;
 mod filetests;
 mod fixtures;
 mod general_ops;

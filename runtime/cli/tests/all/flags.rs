@@ -43,6 +43,7 @@ const DECISIONS: &[(&[&str], Decision, Decision)] = &[
     (&["--columns", "--runs", "--context-sweep", "--assumed-tokens", "--verify"], Anywhere, Anywhere),
     (&["--unload-after", "--dry-run", "--all"], Anywhere, Anywhere),
     (&["--text", "--window", "--max-kl", "--each", "--reference"], Anywhere, Anywhere),
+    (&["--python", "--record", "--recording", "--tolerance"], Anywhere, Anywhere),
     (&["--tokens", "--decode-steps", "--sampled-rows", "--scheme"], Anywhere, Anywhere),
     (&["--layers 3", "--quantize head=nvfp4", "--prefill-chunk 16", "--max-context 192"], Planned, Planned),
     (&["--num-tokens 192", "--kv-reserve-tokens 65600", "--max-running-requests 1"], Planned, Planned),

@@ -80,6 +80,10 @@ pub fn tables(model: &Model, (machine, plan): &Plan) -> String {
         lines.push(format!("  {pattern:<45}{:>10}  {:>6} tensors", size(tally.bytes), tally.tensors));
     }
     lines.extend(model.unbound_entries.iter().map(|(entry, reason)| format!("  `{entry}` cannot be used: {reason}")));
+    if !inventory.unread_keys.is_empty() {
+        let keys = Vec::from_iter(inventory.unread_keys.iter().map(|key| key.escape_debug().to_string()));
+        lines.push(format!("\nConfig keys that the model file does not read: {}", keys.join(", ")));
+    }
     lines.push(format!("\nPlan for {machine}"));
     let Ok(PlanSummary { device, host, limits, experts, cache_slots, stages, warnings }) = plan else {
         return lines.join("\n") + "\n  The model cannot run.";
@@ -131,6 +135,7 @@ pub fn as_json(model: &Model, (machine, plan): &Plan) -> Value {
         "stored_bytes": inventory.stored.bytes,
         "groups": Value::from_iter(groups),
         "skipped": Value::from_iter(skipped),
+        "unread_keys": inventory.unread_keys,
         "machine": machine,
         "plan": plan.as_ref().ok().map(summary),
         "error": plan.as_ref().err().map(|refusal| &refusal.0),

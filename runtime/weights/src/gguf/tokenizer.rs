@@ -56,7 +56,8 @@ pub(super) fn build(keys: &Map<String, Value>, known: &[TokenizerRules]) -> Buil
     let vocabulary = Vocabulary { keys, tokens, types, ids };
     let mut tokenizer = match rules.kind {
         TokenizerKind::ByteLevel => vocabulary.byte_level(rules)?,
-        TokenizerKind::SentencePiece => vocabulary.sentence_piece()?,
+        TokenizerKind::SentencePiece => vocabulary.sentence_piece(vocabulary.merges_by_score()?)?,
+        TokenizerKind::MergedPieces => vocabulary.sentence_piece(vocabulary.listed_merges()?)?,
     };
     let distinct = || vocabulary.tokens.iter().enumerate().filter(|(id, token)| vocabulary.ids[**token] == *id);
     let is_added = |id: usize| [UNKNOWN, CONTROL, USER_DEFINED].contains(&vocabulary.types[id]);
@@ -84,14 +85,18 @@ impl Vocabulary<'_> {
         key(self.keys, &format!("{name}_token_id"))?.map(token).transpose()
     }
 
-    fn byte_level(&self, rules: &TokenizerRules) -> Built<Value> {
+    fn listed_merges(&self) -> Built<Vec<(&str, &str)>> {
         let merges = key::<Vec<&str>>(self.keys, "merges")?.unwrap_or_default().into_iter().map(|merge| {
             let pair = merge
                 .split_once(' ')
                 .filter(|(a, b)| [*a, *b, &[*a, *b].concat()].iter().all(|part| self.ids.contains_key(part)));
             pair.ok_or_else(|| format!("the merge {merge:?} is not two tokens that make a third"))
         });
-        let merges = merges.collect::<Built<Vec<_>>>()?;
+        merges.collect()
+    }
+
+    fn byte_level(&self, rules: &TokenizerRules) -> Built<Value> {
+        let merges = self.listed_merges()?;
         let split =
             |regex| json!({"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": false});
         let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
@@ -105,7 +110,7 @@ impl Vocabulary<'_> {
     }
 
     /// Any two tokens that spell a third may merge, and those that spell a token of a higher score merge first.
-    fn sentence_piece(&self) -> Built<Value> {
+    fn merges_by_score(&self) -> Built<Vec<(&str, &str)>> {
         let scores: Vec<f64> = required(self.keys, "scores")?;
         if scores.len() != self.tokens.len() {
             return Err(format!("it has {} tokens, but {} scores", self.tokens.len(), scores.len()));
@@ -115,8 +120,10 @@ impl Vocabulary<'_> {
         let is_piece = |part: &str| self.ids.get(part).is_some_and(|&id| self.types[id] == NORMAL);
         let tokens = ranked.into_iter().map(|id| self.tokens[id]).filter(|token| token.len() <= MAX_MERGED_BYTES);
         let cuts = tokens.flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
-        let merges = Vec::from_iter(cuts.filter(|(a, b)| is_piece(a) && is_piece(b)));
+        Ok(cuts.filter(|(a, b)| is_piece(a) && is_piece(b)).collect())
+    }
 
+    fn sentence_piece(&self, merges: Vec<(&str, &str)>) -> Built<Value> {
         let adds_space = key(self.keys, "add_space_prefix")?.unwrap_or(true);
         let mut decoders = vec![
             json!({"type": "Replace", "pattern": {"String": SPACE}, "content": " "}),

@@ -1,5 +1,6 @@
 //! Binding, decoding and dummy weights, on small checkpoints written here and on the reference material.
 
+mod authoring;
 mod binding;
 mod codecs;
 mod containers;

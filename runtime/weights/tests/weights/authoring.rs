@@ -1,0 +1,105 @@
+//! What dialects can say of unusual layouts, and what an author is told of a checkpoint that does not fit.
+
+use serde_json::json;
+use sinter_weights::Model;
+
+use crate::fixture::*;
+
+fn dialect(rules: &str) -> String {
+    format!("Dialect(version: 1, {rules})")
+}
+
+fn expert_rows(model: &Model, expert: usize, rows: std::ops::Range<usize>) -> Vec<f32> {
+    let mut bytes = vec![0; rows.len() * model.graph.matrices[0].cols * 4];
+    model.weights.read_plane(sinter_ir::MatrixId(0), expert, 0, rows, &mut bytes).unwrap();
+    bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)).collect()
+}
+
+#[test]
+fn stacks_may_be_interleaved_transposed_and_split_along_a_row() {
+    // Two experts have two matrices of 3 x 4 each. An element is its place in the stack.
+    let counting = Vec::from_iter((0..48).map(|n| n as f32));
+    let cases: [(&str, &[usize], fn(usize, usize) -> usize); 4] = [
+        ("interleaved: true", &[2, 6, 4], |row, col| (2 * row + 1) * 4 + col),
+        ("interleaved: true", &[2, 6, 2, 2], |row, col| (2 * row + 1) * 4 + col),
+        ("transposed: true", &[2, 4, 6], |row, col| col * 6 + 3 + row),
+        ("interleaved: true, transposed: true", &[2, 4, 6], |row, col| col * 6 + 2 * row + 1),
+    ];
+    for (order, shape, place) in cases {
+        let fixture = Fixture::new(&bank("{e}.w", 2, 3, 4), &[floats("pairs", shape, &counting)]);
+        let layout = format!(r#"Stacked(matrix: "{{e}}.w", at: "pairs", part: (1, 2), {order})"#);
+        fixture
+            .write("models/dialects/d.ron", dialect(&format!(r#"merged_axes: {{"pairs": 2}}, layouts: [{layout}]"#)));
+        let model = fixture.open();
+        for (expert, rows) in [(0, 0..3), (1, 0..3), (1, 1..2), (1, 2..3)] {
+            let expected = rows.clone().flat_map(|row| (0..4).map(move |col| (24 * expert + place(row, col)) as f32));
+            assert_eq!(expert_rows(&model, expert, rows), Vec::from_iter(expected), "{order} in {shape:?}");
+        }
+    }
+}
+
+#[test]
+fn only_the_declared_extra_layers_are_skipped() {
+    let tensors = [0, 1, 2].map(|layer| floats(&format!("model.layers.{layer}.w.weight"), &[2, 2], &[1.0]));
+    let fixture = Fixture::new(&table("layers.0.w", 2, 2), &tensors);
+    let config = |count| json!({"model_type": "tiny", "num_hidden_layers": 1, "num_nextn_predict_layers": count});
+    assert_eq!(fixture.write("config.json", config(2).to_string()).open().inventory.skipped["mtp.*"].tensors, 2);
+    fixture.write("config.json", config(1).to_string()).assert_refused(&["claims 1", "model.layers.2.w.weight"]);
+}
+
+#[test]
+fn a_declaration_accepts_a_users_own_scheme_in_the_declared_sizes() {
+    let tensors = [tensor("w.weight_packed", "I32", &[16, 4], &[7]), floats("w.weight_scale", &[16, 1], &[1.0])];
+    let fixture = Fixture::new(&table("w", 16, 64), &tensors);
+    let scheme = r#"Scheme(version: 1, value: "(q - 2) * s", planes: {
+        "q": Plane(elem: "u2", dtype: "I32", from: [Tensor("weight_packed")]),
+        "s": Plane(elem: "f32", per: "[1, 64]", from: [Tensor("weight_scale")]) })"#;
+    fixture.write("models/schemes/two_bits.ron", scheme);
+    let declare = |bits: u32, ignore: &[&str]| {
+        let groups = json!({"0": {"targets": ["Linear"], "weights": {"type": "int", "num_bits": bits}}});
+        let declared = json!({"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ignore});
+        fixture.write("config.json", json!({"model_type": "tiny", "quantization_config": declared}).to_string())
+    };
+    assert_eq!(declare(2, &[]).open().weights.format(sinter_ir::MatrixId(0)).scheme, "two_bits");
+    declare(4, &[]).assert_refused(&["with 4 bits, but its tensors have 2"]);
+    declare(2, &["w"]).assert_refused(&["as `plain`, but its tensors are `two_bits`"]);
+}
+
+/// The dense golden model under another type, with one more key and with one kind of tensor renamed.
+fn stranger(model_type: &str) -> Fixture {
+    let folder = repository("tests/golden/relatives/qwen3_5");
+    let mut config = sinter_checkpoint::read_json(&folder.join("config.json")).unwrap().unwrap();
+    (config["model_type"], config["gate_temperature"]) = (model_type.into(), 2.into());
+    let mut tensors = load(&folder.join("model.safetensors"));
+    tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace("q_norm", "query_norm"));
+    let fixture = Fixture::new(&table("w", 2, 2), &tensors);
+    fixture.write("config.json", config.to_string());
+    fixture
+}
+
+#[test]
+fn an_unknown_model_type_is_told_the_closest_file_and_what_is_left_over() {
+    stranger("novel").assert_refused(&[
+        "unknown model_type \"novel\"",
+        "The closest model file is qwen3_5.ron",
+        "does not use: layers.N.self_attn.query_norm.weight\n",
+        "the checkpoint lacks: layers.N.self_attn.q_norm.weight\n",
+        "gate_temperature",
+    ]);
+}
+
+#[test]
+fn a_missing_weight_is_reported_with_the_tensors_that_might_be_it() {
+    stranger("qwen3_5")
+        .assert_refused(&["q_norm.weight\" is missing", "not name: layers.N.self_attn.query_norm.weight"]);
+}
+
+#[test]
+fn keys_that_the_model_file_does_not_read_are_listed() {
+    let config = json!({"model_type": "tiny", "rows": 2, "alibi": true, "unset": null, "torch_dtype": "float32"});
+    let main = r#""y": Gather(index: "token", at: "w", table: "[config.rows, 2]")"#;
+    let fixture = Fixture::new(main, &[floats("w.weight", &[2, 2], &[1.0])]);
+    fixture.write("config.json", config.to_string());
+    let model = fixture.open();
+    assert_eq!(model.inventory.unread_keys, ["alibi"]);
+}

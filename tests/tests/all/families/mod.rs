@@ -1,0 +1,189 @@
+//! Every folder of `tests/golden/families` against transformers, so that a new family needs no Rust.
+//!
+//! `SINTER_FAMILIES=a,b` keeps the tests to those folders. `SINTER_MODELS_DIR` acts as `--models-dir` does, so that an
+//! edited RON file needs no rebuild.
+
+mod golden;
+
+use std::panic::catch_unwind;
+use std::path::Path;
+use std::sync::mpsc::channel;
+
+use sinter_engine::*;
+use sinter_ir::{DRAFT_ENTRY, Data, HIDDEN, Interpreter, Pin, Roundoff};
+use sinter_tools::CheckOptions;
+use sinter_weights::{Model, ModelOptions};
+
+use self::golden::Golden;
+use crate::fixtures::golden_dir;
+use crate::kernels::devices;
+
+/// The relative error of logits that are computed in f32, as for the other goldens.
+const F32_TOLERANCE: f64 = 1e-4;
+/// The prompt runs in two chunks, which end here, and then token by token.
+const CHUNK_ENDS: [usize; 2] = [27, 72];
+const SNAPSHOT_TOKENS: usize = 70;
+
+/// Hands `test` each golden, with a folder that holds its checkpoint.
+fn for_each_family(test: impl Fn(&Golden, &Path) + std::panic::RefUnwindSafe) {
+    let wanted = std::env::var("SINTER_FAMILIES").ok();
+    let entries = golden_dir("families").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+    let mut names = Vec::from_iter(entries.map(|name| name.into_string().unwrap()));
+    names.retain(|name| golden_dir("families").join(name).join("recipe.json").exists());
+    names.retain(|name| wanted.as_ref().is_none_or(|wanted| wanted.split(',').any(|other| other == name)));
+    names.sort();
+    assert!(!names.is_empty());
+    let fails = |name: &&String| {
+        eprintln!("{name}:");
+        let run = || {
+            let (golden, folder) = (Golden::open(&golden_dir("families").join(name)), tempfile::tempdir().unwrap());
+            golden.write_checkpoint(folder.path());
+            test(&golden, folder.path());
+        };
+        catch_unwind(run).is_err()
+    };
+    let failed = Vec::from_iter(names.iter().filter(fails));
+    assert!(failed.is_empty(), "these families fail: {failed:?}");
+}
+
+fn open(path: &Path, entries: &[&str]) -> Model {
+    let entries = entries.iter().map(|&entry| entry.into()).collect();
+    let models_dir = std::env::var_os("SINTER_MODELS_DIR").map(Into::into);
+    Model::open(path, &ModelOptions { entries, models_dir, ..ModelOptions::default() }).unwrap_or_else(|e| panic!("{e}"))
+}
+
+/// The relative L2 error at each recorded position, least first. `found` has a row for every token.
+fn errors(golden: &Golden, found: &[Vec<f32>], expected: &[Vec<f32>]) -> Vec<f64> {
+    let error = |(&position, expected): (&usize, &Vec<f32>)| {
+        assert_eq!(found[position].len(), expected.len());
+        let error: f64 = found[position].iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+        (error / expected.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>()).sqrt()
+    };
+    let errors = Vec::from_iter(golden.positions.iter().zip(expected).map(error));
+    assert!(errors.len() == golden.positions.len() && errors.iter().all(|error| error.is_finite()), "{errors:?}");
+    sorted(errors)
+}
+
+fn sorted(mut numbers: Vec<f64>) -> Vec<f64> {
+    numbers.sort_by(f64::total_cmp);
+    numbers
+}
+
+fn assert_exact(golden: &Golden, found: &[Vec<f32>], expected: &[Vec<f32>], case: &str) {
+    let worst = errors(golden, found, expected).pop().unwrap();
+    eprintln!("  {case} is off by {worst:.1e}");
+    assert!(worst <= F32_TOLERANCE, "{case} is off by {worst}");
+}
+
+fn interpret(golden: &Golden, path: &Path, has_draft: bool) {
+    let model = open(path, &[DRAFT_ENTRY]);
+    let start = |graph| Interpreter::new(graph, &*model.weights, Roundoff::NONE).unwrap();
+    assert_exact(golden, &start(&model.graph).logits(&golden.tokens).unwrap(), &golden.logits, "the interpreter");
+
+    assert_eq!(model.graph.entry(DRAFT_ENTRY).is_some(), has_draft, "{:?}", model.unbound_entries);
+    let Some(head) = model.graph.entry(DRAFT_ENTRY) else { return };
+    let every_row = |value| Vec::from_iter((0..golden.tokens.len()).map(|row| (value, row)));
+    let hidden = start(&model.graph).step(&golden.tokens, &[], &every_row(model.graph.export(HIDDEN).unwrap())).unwrap();
+    let hidden = Data::F32(hidden.iter().flat_map(|row| row.floats()).copied().collect());
+    let pin = Pin { value: head.input(HIDDEN).unwrap(), first_row: 0, is_narrow: false, data: &hidden };
+    let next = [&golden.tokens[1..], &golden.tokens[..1]].concat();
+    let drafted = start(head).step(&next, &[pin], &every_row(head.output)).unwrap();
+    let drafted = Vec::from_iter(drafted.iter().map(|row| row.floats().to_vec()));
+    assert_exact(golden, &drafted, &golden.logits[golden.positions.len()..], "the draft head");
+}
+
+#[test]
+fn the_interpreter_matches_transformers() {
+    for_each_family(|golden, folder| interpret(golden, folder, !golden.recipe["draft"].is_null()));
+}
+
+#[test]
+fn gguf_files_of_the_converter_match_transformers() {
+    for_each_family(|golden, folder| {
+        if let Some(file) = golden.write_gguf(folder) {
+            interpret(golden, &file, golden.recorded["gguf"]["keys"]["nextn_predict_layers"].as_u64() > Some(0));
+        }
+    });
+}
+
+/// The logits after each token.
+fn run_in_steps(golden: &Golden, executor: &mut dyn Executor) -> Vec<Vec<f32>> {
+    let pages = Vec::from_iter((0..golden.tokens.len().div_ceil(executor.limits().page_tokens) as u32).rev());
+    let mut logits = Vec::new();
+    for end in CHUNK_ENDS.into_iter().chain(CHUNK_ENDS[1] + 1..=golden.tokens.len()) {
+        let start = logits.len();
+        executor.step(&[Span::new(1, &golden.tokens[..end], start, &pages)]).unwrap();
+        logits.extend((0..end - start).map(|row| executor.logits(row).unwrap()));
+    }
+    logits
+}
+
+/// Runs the prompt, then another, and then the first again from the prefix cache. Gives the log-probabilities after it.
+fn run_through_a_hit(golden: &Golden, executor: Box<dyn Executor>) -> Logprobs {
+    let engine = Engine::start(executor, SchedulerOptions { prefix_cache_bytes: 16 << 20, ..Default::default() });
+    let run = |prompt: &[u32]| {
+        let (sender, events) = channel();
+        let request = Request {
+            reuse_prefix: true,
+            snapshot_at: Vec::from_iter((prompt.len() > SNAPSHOT_TOKENS).then_some(SNAPSHOT_TOKENS)),
+            logprobs: Some(20),
+            ..Request::new(prompt.to_vec(), 1)
+        };
+        let _ticket = engine.submit(request, Box::new(move |event| sender.send(event).is_ok())).unwrap();
+        match [events.recv().unwrap(), events.recv().unwrap()] {
+            [Event::Token { logprobs, .. }, Event::Finished(finish)] => (logprobs.unwrap(), finish.cached_tokens),
+            other => panic!("{other:?}"),
+        }
+    };
+    let (cold, _) = run(&golden.tokens);
+    run(&golden.tokens[60..]);
+    assert_eq!(run(&golden.tokens), (cold.clone(), SNAPSHOT_TOKENS));
+    cold
+}
+
+fn options(device: Device) -> EngineOptions {
+    EngineOptions { device, sequences: 3, context_tokens: Some(128), ..EngineOptions::default() }
+}
+
+#[test]
+fn the_cpu_matches_transformers_also_through_a_prefix_cache_hit() {
+    for_each_family(|golden, folder| {
+        let mut executor = sinter_backend::load(&open(folder, &[]), &options(Device::Cpu)).unwrap();
+        let logits = run_in_steps(golden, &mut *executor);
+        assert_exact(golden, &logits, &golden.logits, "the CPU");
+
+        let last = &golden.logits[golden.positions.len() - 1];
+        let log_total = last.iter().map(|&x| f64::from(x).exp()).sum::<f64>().ln();
+        let norm = last.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
+        for (token, found) in run_through_a_hit(golden, executor).top {
+            let expected = f64::from(last[token as usize]) - log_total;
+            assert!((f64::from(found) - expected).abs() <= 2.0 * F32_TOLERANCE * norm, "{found} is not {expected}");
+        }
+    });
+}
+
+/// In bf16 a router's near tie may fall the other way, and that position is then far off, in transformers too. So a model
+/// with experts is held to transformers at its median position, and `check`, which knows about ties, holds each launch
+/// to the interpreter.
+#[test]
+fn kernels_match_transformers_with_experts_offloaded_and_through_a_prefix_cache_hit() {
+    for_each_family(|golden, folder| {
+        let model = open(folder, &[]);
+        let experts = model.graph.matrices.iter().find_map(|matrix| matrix.experts);
+        for device in devices() {
+            let offloaded = EngineOptions { moe_cache_slots: experts.map(|count| count / 2), ..options(device) };
+            let mut executor = sinter_backend::load_unchecked(&model, &offloaded).unwrap();
+            let found = errors(golden, &run_in_steps(golden, &mut *executor), &golden.logits);
+            let of_bf16 = sorted(serde_json::from_value(golden.recorded["bf16_errors"].clone()).unwrap());
+            let rank = if experts.is_some() { found.len() / 2 } else { found.len() - 1 };
+            eprintln!("  {device:?} is off by {:.4} of the {:.4} allowed", found[rank], 2.0 * of_bf16[rank]);
+            assert!(found[rank] <= 2.0 * of_bf16[rank], "{found:?} against {of_bf16:?}");
+            assert_eq!(executor.expert_counts().unwrap().is_some_and(|counts| counts.misses > 0), experts.is_some());
+
+            let short = CheckOptions { tokens: 20, sampled_rows: 4, ..CheckOptions::default() };
+            let report = sinter_tools::check(&model.graph, &*model.weights, &mut *executor, &short).unwrap();
+            assert!(report.passed(), "{report}");
+            run_through_a_hit(golden, executor);
+        }
+    });
+}
