@@ -62,6 +62,7 @@ def check(server: Server, folder: Path, exact: bool) -> None:
 
 if __name__ == "__main__":
     binary, *flags = sys.argv[1:]
+    flags += ["--cpu-activations", "f32"]
     flags += ["--max-context", "256", "--prefill-chunk", "30", "--allowed-local-media-path", str(IMAGE.parent)]
     for name in ["flash-next-bf16", "flash-next-fp4-local"]:
         with serve(Path(binary), str(GOLDEN / name), flags) as running:

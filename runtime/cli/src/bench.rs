@@ -14,7 +14,7 @@ use sinter_tools::{BenchReport, Column};
 use crate::flags::{BatchFlags, EngineFlags, MAX_TOKENS, ModelFlags, count, one_of};
 use crate::images::ImageFlags;
 use crate::speculation::SpeculationFlags;
-use crate::{Result, freetoken, images, terminal};
+use crate::{Result, cpu_kernels, freetoken, images, terminal};
 
 const COLUMNS: &[(&str, Column)] = &[
     ("decode", Column::Decode),
@@ -57,6 +57,9 @@ pub struct Flags {
     #[arg(long, value_name = "WIDTHxHEIGHT", value_parser = images::image_size)]
     #[arg(conflicts_with_all = ["profile", "context_sweep", "routing_trace"])]
     image: Option<[usize; 2]>,
+    /// Instead, time the CPU's kernel for each of the model's schemes, beside merely reading the same memory
+    #[arg(long, conflicts_with_all = ["columns", "runs", "profile", "context_sweep", "routing_trace", "image", "speculate"])]
+    cpu_kernels: bool,
     /// With --speculate N, which times rounds: the tokens that a round is taken to give [default: 1]
     #[arg(long, value_name = "TOKENS")]
     assumed_tokens: Option<f64>,
@@ -84,6 +87,9 @@ pub fn run(flags: Flags) -> Result<()> {
     let options = flags.images.options(drafts.options(options));
     let entries = if flags.image.is_some() { &IMAGE_ENTRIES[..] } else { &[] };
     let opened = drafts.open(&flags.model.definitions, &flags.model.source()?, entries)?;
+    if flags.cpu_kernels {
+        return cpu_kernels::run(&opened, &options, flags.json);
+    }
     let mut executor = sinter_backend::load(&opened, &options)?;
     let _measuring = Progress::waiting("measuring");
     if let Some(size) = flags.image {

@@ -96,6 +96,7 @@ pub fn run(flags: Flags) -> Result<bool> {
     let tokens = flags.tokens.unwrap_or_else(|| default_tokens(&model.graph));
     // A ragged step then has more spans than a decode step has rows.
     let mut options = EngineOptions { sequences: DECODE_ROWS + 2, ..flags.engine.options() };
+    options.cpu_int8 = flags.engine.cpu_activations == Some(true);
     let chunk_tokens = *options.chunk_tokens.get_or_insert(CheckOptions::default().chunk_tokens);
     options.context_tokens.get_or_insert(tokens + decode_steps);
     let mut executor = sinter_backend::load_unchecked(&model, &options)?;

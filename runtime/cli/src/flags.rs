@@ -216,6 +216,12 @@ pub struct EngineFlags {
     /// Threads that compute on the host: for --device cpu, experts on the CPU, loading and compiling [default: one for each core]
     #[arg(long, alias = "moe-cpu-threads", value_name = "N", value_parser = count(1, 1024))]
     cpu_threads: Option<usize>,
+    /// Hold the CPU's kernels to this instruction set [default: the processor's widest]
+    #[arg(long, value_name = "SET", value_parser = ["portable", "avx2", "avx-vnni", "avx512"])]
+    cpu_isa: Option<String>,
+    /// What the CPU multiplies quantised weights by; f32 is exact, and slower [default: int8, or f32 in ir-check]
+    #[arg(long, value_name = "TYPE", value_parser = one_of(&[("int8", true), ("f32", false)]))]
+    pub cpu_activations: Option<bool>,
     /// Run the kernels that an older GPU would get, from their PTX
     #[arg(long, value_name = "SM", value_parser = one_of(&[("sm_86", 86u32), ("sm_89", 89)]))]
     target: Option<u32>,
@@ -306,6 +312,8 @@ impl EngineFlags {
             disabled_passes: self.plan.no_pass.clone(),
             older_sm: self.target,
             cpu_threads: self.cpu_threads,
+            cpu_isa: self.cpu_isa.clone(),
+            cpu_int8: self.cpu_activations.unwrap_or(true),
             ..EngineOptions::default()
         }
     }

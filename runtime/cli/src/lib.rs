@@ -14,6 +14,7 @@ mod checkpoint;
 mod compare;
 mod compile;
 mod disk_cache;
+mod cpu_kernels;
 mod doctor;
 mod eval;
 mod flags;

@@ -19,7 +19,7 @@ const KERNEL_FLAGS: &[(&str, &[&str], &str)] = &[
     ("pin-limit", &[], "the CPU pins no memory; --ram-limit caps what it does use"),
     ("embed-weights", &["host"], "the CPU keeps every weight in host memory"),
     ("kv-cache-dtype", &["auto"], "the CPU keeps its KV cache in f32"),
-    ("dtype", &["auto"], "the CPU computes in f32"),
+    ("dtype", &["auto"], "the CPU has --cpu-activations instead"),
     ("moe-strategy", &["auto", "cpu"], NO_EXPERT_CACHE),
     ("moe-cache-size", &[], NO_EXPERT_CACHE),
     ("moe-cache-rate", &[], NO_EXPERT_CACHE),

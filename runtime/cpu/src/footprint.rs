@@ -20,7 +20,7 @@ impl Footprint {
     pub fn of(graph: &Graph, weights: &dyn Weights, options: &Options) -> Footprint {
         let held = (0..).zip(&graph.matrices).filter(|(_, matrix)| options.holds_tables || !matrix.streamed);
         let bytes = held.map(|(id, matrix)| {
-            held_bytes(graph, MatrixId(id), weights.format(MatrixId(id)))
+            held_bytes(graph, MatrixId(id), weights.format(MatrixId(id)), options.arithmetic)
                 .saturating_mul(matrix.experts.unwrap_or(1) as u64)
         });
         // The draft head keeps state and KV pages of its own.

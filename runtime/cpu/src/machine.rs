@@ -2,19 +2,19 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use sinter_engine::MAX_DRAFTS;
-use sinter_ir::{Data, Graph, MatrixId, Node, ValueId, WeightError, Weights};
-use sinter_progress::Progress;
+use sinter_ir::{Data, Graph, Node, ValueId, WeightError, Weights};
 
 use crate::dispatch::Dispatch;
+use crate::loading::load_matrices;
 use crate::matrix::PackedMatrix;
 use crate::pool::Pool;
 use crate::schedule::{Phase, Schedule};
 use crate::state::{Row, Run, State, Step, fixed_bytes, recurrent_elements};
 use crate::tensor::{Element, Spares, kind, pick_rows};
-use crate::{Footprint, Options, bandwidth, footprint};
+use crate::{Options, bandwidth, footprint};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -68,34 +68,6 @@ pub struct Machine {
 
 fn is_recurrent(graph: &Graph, node: &Node) -> bool {
     recurrent_elements(graph, node) > 0
-}
-
-fn load_matrices(
-    graph: &Graph,
-    weights: &dyn Weights,
-    options: &Options,
-    pool: &Pool,
-) -> Result<Vec<PackedMatrix>, Error> {
-    let describe = |id| PackedMatrix::describe(graph, id, weights.format(id));
-    let mut matrices: Vec<PackedMatrix> = (0..graph.matrices.len() as u32).map(MatrixId).map(describe).collect();
-    let held = graph.matrices.iter().enumerate().filter(|(_, matrix)| options.holds_tables || !matrix.streamed);
-    let mut parts: Vec<_> = held
-        .flat_map(|(index, matrix)| (0..matrix.experts.unwrap_or(1)).map(move |expert| (index, expert, Vec::new())))
-        .collect();
-    let failure = OnceLock::new();
-    let progress = Progress::bytes("loading the weights", Footprint::of(graph, weights, options).weight_bytes);
-    pool.fill(&mut parts, 1, usize::MAX, |_, part| {
-        let (index, expert, planes) = &mut part[0];
-        if failure.get().is_none() {
-            match matrices[*index].load(weights, *expert) {
-                Ok(read) => *planes = read,
-                Err(error) => drop(failure.set(error)),
-            }
-            progress.advance(planes.iter().map(|plane: &Vec<u8>| plane.len() as u64).sum());
-        }
-    });
-    parts.into_iter().for_each(|(index, _, planes)| matrices[index].experts.push(planes));
-    failure.into_inner().map_or(Ok(matrices), |error| Err(error.into()))
 }
 
 impl Machine {
@@ -171,7 +143,7 @@ impl Machine {
             let (index, node) = (task.value.0 as usize, self.graph.node(task.value));
             let mut out = self.spares.take(node.dtype, rows.len() * node.elements());
             let dispatch = Dispatch {
-                isa: self.options.isa,
+                isa: self.options.arithmetic.isa,
                 pool: &pool,
                 graph: &self.graph,
                 schedule: &self.schedule,
@@ -352,6 +324,6 @@ impl Machine {
 
     /// How fast this machine's threads read main memory, in bytes per second.
     pub fn measure_bandwidth(&self) -> f64 {
-        bandwidth::measure(self.options.isa, &self.pool.lock().unwrap_or_else(PoisonError::into_inner))
+        bandwidth::measure(self.options.arithmetic.isa, &self.pool.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }

@@ -1,8 +1,8 @@
-//! The inner loops of `Linear`: a few packed rows against a few tokens, decoded in registers.
+//! The inner loops of `Linear` for codes that are floats of 8 bits or more: a few stored rows against a few tokens, decoded in registers.
 //!
 //! Each dot product adds its terms in one order whatever the tile, so a token's result does not depend on its batch.
 
-use crate::simd::{MAX_LANES, Simd, vectorised};
+use crate::simd::{MAX_LANES, Simd, prefetch, vectorised};
 
 /// With up to 4 tokens, 4 rows fill the registers and give a decode step four streams of loads.
 pub(crate) const TILE_ROWS: usize = 4;
@@ -17,7 +17,6 @@ pub(crate) enum Code {
         shift: u32,
         factor: f32,
     },
-    Nibble([f32; 16]),
 }
 
 /// Consecutive rows of a matrix.
@@ -55,11 +54,11 @@ trait Loader: Copy {
 }
 
 macro_rules! loader {
-    ($name:ident $(<$life:lifetime>)? ($($field:ident: $type:ty),*), $bits:literal, |$at:ident| $load:expr) => {
+    ($name:ident ($($field:ident: $type:ty),*), $bits:literal, |$at:ident| $load:expr) => {
         #[derive(Clone, Copy)]
-        struct $name $(<$life>)? ($($type),*);
+        struct $name ($($type),*);
 
-        impl $(<$life>)? Loader for $name $(<$life>)? {
+        impl Loader for $name {
             const BITS: usize = $bits;
             #[inline(always)]
             unsafe fn load<S: Simd>(self, $at: *const u8) -> S {
@@ -74,7 +73,6 @@ loader!(F32(), 32, |at| S::load(at.cast()));
 loader!(Bf16(), 16, |at| S::load_bf16(at));
 loader!(F16(), 16, |at| S::load_f16(at));
 loader!(Minifloat(shift: u32, by: f32), 8, |at| S::load_widened_f16(at, shift).mul_add(S::splat(by), S::splat(-0.0)));
-loader!(Nibble<'a>(table: &'a [f32; 16]), 4, |at| S::load_nibbles(at, table));
 
 macro_rules! with_loader {
     ($code:expr, |$loader:ident| $body:expr) => {
@@ -93,10 +91,6 @@ macro_rules! with_loader {
             }
             &Code::Minifloat { shift, factor } => {
                 let $loader = Minifloat(shift, factor);
-                $body
-            }
-            Code::Nibble(table) => {
-                let $loader = Nibble(table);
                 $body
             }
         }
@@ -127,7 +121,7 @@ fn tiles<S: Simd, L: Loader, const SCALED: bool, const T: usize>(
                 // Rows are too short for the hardware to see their streams, so the next tile is asked for by hand.
                 if L::BITS < 32 {
                     for line in 0..(TILE_ROWS * S::LANES * L::BITS / 8).div_ceil(64) {
-                        S::prefetch(ahead.wrapping_add(64 * line));
+                        prefetch(ahead.wrapping_add(64 * line));
                     }
                     ahead = ahead.wrapping_add(TILE_ROWS * S::LANES * L::BITS / 8);
                 }

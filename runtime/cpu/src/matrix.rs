@@ -1,16 +1,16 @@
 //! A matrix as its packed planes, and how to turn a row of it into floats.
 
+use std::sync::Arc;
+
 use sinter_ir::{Elem, Format, Formula, Graph, MatrixId, Op, Plane, WeightError, Weights};
 use sinter_quant::{Layout, linear_terms, read_bits};
 
-use crate::Isa;
+use crate::arithmetic::Arithmetic;
 use crate::formula::Evaluator;
+use crate::huge_pages::HugePages;
 use crate::matmul::Code;
 use crate::records::RecordMatrix;
-use crate::simd::MAX_LANES;
-
-/// A matrix is packed in parts of this size, so that its planes are never in memory whole beside it.
-const PART_BYTES: usize = 1 << 20;
+use crate::simd::{Isa, MAX_LANES};
 
 fn exponent_bias(exp: u8) -> i32 {
     (1 << exp >> 1) - 1
@@ -73,7 +73,6 @@ impl VectorForm {
             Elem::Float { exp: exp @ 1..=4, man } if exp + man == 7 => {
                 Code::Minifloat { shift: 10 - u32::from(man), factor: 2f32.powi(15 - exponent_bias(exp)) }
             }
-            elem @ Elem::E2M1 => Code::Nibble(std::array::from_fn(|bits| elem.value(bits as u32))),
             _ => return None,
         };
         let (scale, offset) = linear_terms(&format.value)?;
@@ -85,6 +84,15 @@ impl VectorForm {
 /// The bytes of each plane of one matrix, or of one expert in a bank.
 pub(crate) type Planes = Vec<Vec<u8>>;
 
+pub(crate) enum Held {
+    /// A table whose rows are read as they are needed.
+    InFiles,
+    /// By expert.
+    Planes(Vec<Planes>),
+    /// The experts follow one another in the packed layout, from `start` of the records of all matrices.
+    Records { kernel: Box<RecordMatrix>, all: Arc<HugePages>, start: usize },
+}
+
 pub(crate) struct PackedMatrix {
     id: MatrixId,
     pub rows: usize,
@@ -93,27 +101,31 @@ pub(crate) struct PackedMatrix {
     value: Formula,
     /// `None` if the scheme or the shape needs the general decoder.
     pub vector_form: Option<VectorForm>,
-    /// With this, the matrix is held in the packed layout, as if that were its only plane.
-    pub records: Option<RecordMatrix>,
-    /// Empty for a table that stays in its files.
-    pub experts: Vec<Planes>,
+    /// 1 for a dense matrix.
+    pub experts: usize,
+    pub held: Held,
 }
 
 /// The kernel on records, unless the codes are floats that `matmul` can read as they are stored, which is quicker.
-fn record_form(graph: &Graph, id: MatrixId, format: &Format) -> Option<RecordMatrix> {
+pub(crate) fn record_form(
+    graph: &Graph,
+    id: MatrixId,
+    format: &Format,
+    arithmetic: Arithmetic,
+) -> Option<RecordMatrix> {
     let (matrix, mut nodes) = (graph.matrix(id), graph.with_entries().flat_map(|graph| &graph.nodes));
     if VectorForm::of(format, matrix.cols).is_some()
         || !nodes.any(|node| matches!(node.op, Op::Linear { matrix, .. } if matrix == id))
     {
         return None;
     }
-    RecordMatrix::new(&Layout::new(matrix.rows, matrix.cols, format).ok()?)
+    RecordMatrix::new(&Layout::new(matrix.rows, matrix.cols, format).ok()?, arithmetic)
 }
 
 /// What one expert of a matrix takes in memory.
-pub(crate) fn held_bytes(graph: &Graph, id: MatrixId, format: &Format) -> u64 {
+pub(crate) fn held_bytes(graph: &Graph, id: MatrixId, format: &Format, arithmetic: Arithmetic) -> u64 {
     let stored = || format.bytes(graph.matrix(id).rows, graph.matrix(id).cols);
-    record_form(graph, id, format).map_or_else(stored, |records| records.layout().bytes()) as u64
+    record_form(graph, id, format, arithmetic).map_or_else(stored, |records| records.layout().bytes()) as u64
 }
 
 impl PackedMatrix {
@@ -126,25 +138,20 @@ impl PackedMatrix {
             readers: format.planes.iter().map(|plane| PlaneReader::new(plane, matrix.cols)).collect(),
             value: format.value.clone(),
             vector_form: VectorForm::of(format, matrix.cols),
-            records: record_form(graph, id, format),
-            experts: Vec::new(),
+            experts: matrix.experts.unwrap_or(1),
+            held: Held::InFiles,
         }
     }
 
     pub fn has_vector_kernel(&self) -> bool {
-        self.records.is_some() || self.vector_form.is_some()
+        matches!(self.held, Held::Records { .. }) || self.vector_form.is_some()
     }
 
-    /// Reads a whole expert, in the form that it is held in.
-    pub fn load(&self, weights: &dyn Weights, expert: usize) -> Result<Planes, WeightError> {
-        let Some(layout) = self.records.as_ref().map(RecordMatrix::layout) else {
-            return self.read(weights, expert, 0, self.rows);
-        };
-        let (mut bytes, source) = (vec![0; layout.bytes()], &|plane, rows, out: &mut [u8]| {
-            weights.read_plane(self.id, expert, plane, rows, out)
-        });
-        layout.parts(PART_BYTES).try_for_each(|part| layout.pack_part(source, part.start, &mut bytes[part]))?;
-        Ok(vec![bytes])
+    /// The kernel and the bytes of an expert that is held in records.
+    pub fn records(&self, expert: usize) -> Option<(&RecordMatrix, &[u8])> {
+        let Held::Records { kernel, all, start } = &self.held else { return None };
+        let len = kernel.layout().bytes();
+        Some((kernel, &all[start + expert * len..][..len]))
     }
 
     pub fn code_row_bytes(&self) -> usize {
@@ -178,10 +185,7 @@ impl PackedMatrix {
 
     /// The general decoder: any scheme and any shape.
     pub fn decode(&self, at: RowOf, evaluator: &mut Evaluator, out: &mut [f32]) {
-        match &self.records {
-            Some(records) => records.layout().unpack_row(&at.planes[0], at.row, out),
-            None => self.evaluate(at, &self.value, 1, evaluator, out),
-        }
+        self.evaluate(at, &self.value, 1, evaluator, out);
     }
 }
 

@@ -1,6 +1,6 @@
 //! The sizes and threads that a `Machine` is loaded with.
 
-use crate::Isa;
+use crate::Arithmetic;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -13,5 +13,5 @@ pub struct Options {
     /// Whether streamed tables are read into memory as well.
     pub holds_tables: bool,
     pub threads: usize,
-    pub isa: Isa,
+    pub arithmetic: Arithmetic,
 }

@@ -87,6 +87,10 @@ impl Pool {
         Pool { workers: (1..threads).filter_map(spawn).collect(), board, one_caller: PhantomData }
     }
 
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
     pub fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
         if count <= 1 || self.workers.is_empty() {
             return (0..count).for_each(task);

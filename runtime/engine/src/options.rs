@@ -93,6 +93,10 @@ pub struct EngineOptions {
     /// Runs the kernels of this older compute capability, times ten, in place of the card's own.
     pub older_sm: Option<u32>,
     pub cpu_threads: Option<usize>,
+    /// The instruction set of the CPU's kernels, by name, in place of the processor's widest.
+    pub cpu_isa: Option<String>,
+    /// The CPU rounds the inputs of quantised matrices to 8 bits. The commands ask for that unless they check a model.
+    pub cpu_int8: bool,
     /// For timing generated kernels: the routers still run, but this chooses the experts.
     pub routing_trace: Option<Arc<RoutingTrace>>,
     /// Where generated kernels' choices of experts are written, as such a trace.
@@ -127,6 +131,8 @@ impl Default for EngineOptions {
             disabled_passes: Vec::new(),
             older_sm: None,
             cpu_threads: None,
+            cpu_isa: None,
+            cpu_int8: false,
             routing_trace: None,
             routing_record: None,
         }
@@ -175,6 +181,11 @@ impl EngineOptions {
             return Ok(());
         };
         Err(EngineError(problem))
+    }
+
+    /// The threads that compute on the host.
+    pub fn threads(&self) -> usize {
+        self.cpu_threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
     }
 
     /// The flag that fixes the size of the expert cache, if one does.

@@ -3,7 +3,7 @@
 //! The CPU does only the products. The GPU's epilogues take its sums in place of their own, so any graph works.
 
 use sinter_codegen::{Arg, Bank, DECODE_ROWS, ExpertUse, Program};
-use sinter_cpu::{Isa, RecordMatrix, RecordMultiplier, RecordProduct};
+use sinter_cpu::{Arithmetic, RecordMatrix, RecordMultiplier, RecordProduct};
 use sinter_device::{Buffer, Command, Device, HostMemory};
 use sinter_engine::EngineError;
 use sinter_weights::Model;
@@ -14,14 +14,15 @@ use crate::host_experts::HostExpertStore;
 #[derive(Clone, Copy, Debug)]
 pub struct CpuPlan {
     pub threads: usize,
+    pub arithmetic: Arithmetic,
     /// The share of misses that is fetched. The CPU takes the others.
     pub fetched_share: f64,
 }
 
 /// A bank's matrices, or an error if the CPU has no kernel for one of them.
-pub fn matrices_of(model: &Model, bank: &Bank) -> Result<Vec<RecordMatrix>, EngineError> {
+pub fn matrices_of(model: &Model, bank: &Bank, arithmetic: Arithmetic) -> Result<Vec<RecordMatrix>, EngineError> {
     let matrices = bank.matrices.iter().map(|(id, layout, _)| {
-        RecordMatrix::new(layout).ok_or_else(|| {
+        RecordMatrix::new(layout, arithmetic).ok_or_else(|| {
             let (name, scheme) = (&model.graph.matrix(*id).name, &model.weights.format(*id).scheme);
             EngineError(format!("{name}: the CPU cannot share experts of scheme {scheme}. Use --moe-strategy offload"))
         })
@@ -44,13 +45,17 @@ fn place_of_input(used: &ExpertUse, input: Arg) -> usize {
 }
 
 impl CpuExperts {
-    pub fn new(device: &dyn Device, model: &Model, program: &Program, threads: usize) -> Result<Self, EngineError> {
+    pub fn new(device: &dyn Device, model: &Model, program: &Program, plan: CpuPlan) -> Result<Self, EngineError> {
         let most = |of: &dyn Fn(&Bank) -> usize| program.banks.iter().map(of).max().unwrap_or(0);
         let cols = |bank: &Bank| bank.matrices.iter().map(|(id, ..)| model.graph.matrix(*id).cols).max().unwrap_or(0);
         let input_bytes = most(&|bank| 2 * DECODE_ROWS * bank.chosen * cols(bank));
         Ok(CpuExperts {
-            multiplier: RecordMultiplier::new(Isa::widest(), threads),
-            matrices: program.banks.iter().map(|bank| matrices_of(model, bank)).collect::<Result<_, _>>()?,
+            multiplier: RecordMultiplier::new(plan.threads),
+            matrices: program
+                .banks
+                .iter()
+                .map(|bank| matrices_of(model, bank, plan.arithmetic))
+                .collect::<Result<_, _>>()?,
             inputs: device.alloc_host((most(&|bank| bank.matrices.len()) * input_bytes) as u64)?,
             input_bytes,
             sums: device.alloc_host(4 * most(&|bank| bank.sums_before(bank.matrices.len())) as u64)?,

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use sinter_codegen::Bank;
-use sinter_cpu::{Isa, RecordMatrix, RecordMultiplier, RecordProduct};
+use sinter_cpu::{Arithmetic, RecordMatrix, RecordMultiplier, RecordProduct};
 use sinter_device::Device;
 use sinter_engine::{EngineError, EngineOptions, MoeStrategy};
 use sinter_weights::Model;
@@ -49,15 +49,15 @@ pub fn settle_cpu_share(
     options: &EngineOptions,
     machines: &[Machine],
 ) -> Result<Vec<MemoryPlan>, EngineError> {
-    let threads = options.cpu_threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+    let (threads, arithmetic) = (options.threads(), Arithmetic::of(options)?);
     let cached_banks = plans.iter().filter(|own| own.cache.is_some()).flat_map(|own| &own.program.banks);
     let Some(bank) = cached_banks.max_by_key(|bank| bank.expert_bytes) else { return Ok(plans) };
     let measure = || {
-        let (cpu, mut all) = (time_cpu(model, bank, threads)?, Vec::new());
+        let (cpu, mut all) = (time_cpu(model, bank, threads, arithmetic)?, Vec::new());
         for device in devices {
             let seconds = Seconds { fetch: time_fetch(&**device, bank)?, cpu };
             let [fetch, cpu] = [seconds.fetch, seconds.cpu].map(|seconds| bank.expert_bytes as f64 / seconds / 1e9);
-            let isa = Isa::widest().name();
+            let isa = arithmetic.isa.name();
             tracing::info!(
                 "experts cross PCIe at {fetch:.1} GB/s; {threads} threads with {isa} use them at {cpu:.1} GB/s"
             );
@@ -79,7 +79,7 @@ pub fn settle_cpu_share(
     };
     for (plan, fetched_share) in plans.iter_mut().zip(fetched_shares).filter(|(plan, _)| plan.cache.is_some()) {
         tracing::info!("the CPU computes {:.0}% of the experts that decoding misses", 100.0 * (1.0 - fetched_share));
-        plan.cpu = Some(CpuPlan { threads, fetched_share });
+        plan.cpu = Some(CpuPlan { threads, arithmetic, fetched_share });
     }
     Ok(plans)
 }
@@ -99,8 +99,8 @@ fn time_fetch(device: &dyn Device, bank: &Bank) -> Result<f64, EngineError> {
 }
 
 /// The CPU's time for an expert, given one matrix at a time as in a step.
-fn time_cpu(model: &Model, bank: &Bank, threads: usize) -> Result<f64, EngineError> {
-    let (matrices, multiplier) = (matrices_of(model, bank)?, RecordMultiplier::new(Isa::widest(), threads));
+fn time_cpu(model: &Model, bank: &Bank, threads: usize, arithmetic: Arithmetic) -> Result<f64, EngineError> {
+    let (matrices, multiplier) = (matrices_of(model, bank, arithmetic)?, RecordMultiplier::new(threads));
     let experts = (MEASURED_BYTES / bank.expert_bytes).clamp(1, MAX_MEASURED_EXPERTS);
     let all = vec![ORDINARY_BYTE; experts * bank.expert_bytes];
     let x = vec![1.0; matrices.iter().map(RecordMatrix::cols).max().unwrap_or(0)];

@@ -81,7 +81,7 @@ impl Memory {
             return Err(EngineError("--record-routing would miss drafted tokens. Add --speculate off".into()));
         }
         let recorder = recorder.map(|path| RoutingRecorder::new(device, path, &program.banks, max_rows)).transpose()?;
-        let cpu = plan.cpu.map(|cpu| CpuExperts::new(device, model, program, cpu.threads)).transpose()?;
+        let cpu = plan.cpu.map(|cpu| CpuExperts::new(device, model, program, cpu)).transpose()?;
         let inputs = [inputs(max_rows)?, inputs(HEAD_STEP_ROWS)?];
         let sampled = device.alloc_host(size_of::<[u32; DECODE_ROWS]>() as u64)?;
         let outbox = Some(outbox_bytes(program) as u64).filter(|&bytes| bytes > 0);

@@ -169,7 +169,12 @@ fn no_type_takes_a_twentieth_more_than_in_its_file_or_lacks_a_fast_kernel() {
             let (layout, in_file) = (Layout::new(rows, cols, &format).unwrap(), rows * cols / block.cols * block.bytes);
             assert_eq!(format.bytes(rows, cols), in_file, "{}", scheme.name);
             assert!(100 * layout.bytes() <= 105 * in_file, "{}: {} for {in_file}", scheme.name, layout.bytes());
-            assert!(layout.is_affine() && sinter_cpu::RecordMatrix::new(&layout).is_some(), "{}", scheme.name);
+            let arithmetic = sinter_cpu::Arithmetic::float32(sinter_cpu::Isa::widest());
+            assert!(
+                layout.is_affine() && sinter_cpu::RecordMatrix::new(&layout, arithmetic).is_some(),
+                "{}",
+                scheme.name
+            );
         }
     }
 }

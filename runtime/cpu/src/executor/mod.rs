@@ -15,7 +15,7 @@ use sinter_weights::Model;
 
 use self::drafting::Head;
 use self::images::CpuImages;
-use crate::{Footprint, Isa, Machine, Options, Run};
+use crate::{Arithmetic, Footprint, Machine, Options, Run};
 
 const PAGE_TOKENS: usize = 64;
 /// Enough tokens to reuse each decoded weight, and few enough that their activations stay in cache.
@@ -88,17 +88,17 @@ fn usable_bytes(options: &EngineOptions, host_bytes: Option<u64>) -> u64 {
     host_bytes.into_iter().chain(options.host_bytes).fold(u64::MAX, u64::min)
 }
 
-fn machine_options(model: &Model, options: &EngineOptions) -> Options {
+fn machine_options(model: &Model, options: &EngineOptions) -> Result<Options, EngineError> {
     let asked_tokens = options.context_tokens.or(options.capacity_tokens).or(options.reserved_tokens);
-    Options {
+    Ok(Options {
         sequences: options.sequences,
         page_tokens: PAGE_TOKENS,
         context_tokens: asked_tokens.unwrap_or(DEFAULT_CONTEXT_TOKENS.min(model.context_tokens.unwrap_or(usize::MAX))),
         pages: 0,
         holds_tables: options.table_backend == TableBackend::Pinned,
-        threads: options.cpu_threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from)),
-        isa: Isa::widest(),
-    }
+        threads: options.threads(),
+        arithmetic: Arithmetic::of(options)?,
+    })
 }
 
 /// The plan that loading the model on the CPU would follow with this much memory, or the error that it would give.
@@ -108,7 +108,7 @@ pub fn plan_for_cpu(
     host_bytes: Option<u64>,
 ) -> Result<PlanSummary, EngineError> {
     options.validate()?;
-    let footprint = Footprint::of(&model.graph, model.weights.as_ref(), &machine_options(model, options));
+    let footprint = Footprint::of(&model.graph, model.weights.as_ref(), &machine_options(model, options)?);
     let (context_tokens, pages) = plan_pages(model, options, footprint, usable_bytes(options, host_bytes))?;
     let chunk_tokens = options.chunk_tokens.unwrap_or(DEFAULT_CHUNK_TOKENS);
     let (step_rows, draft_rows) = row_limits(options.sequences, chunk_tokens, model.graph.entry(DRAFT_ENTRY).is_some());
@@ -145,11 +145,11 @@ impl CpuExecutor {
         let plan = plan_for_cpu(model, options, host_bytes)?;
         let prefix_cache_bytes = (usable_bytes(options, host_bytes).saturating_sub(plan.host.bytes()) / 2) as usize;
         let (limits, host) = (plan.limits, &plan.host);
-        let machine_options = Options { pages: limits.pages, ..machine_options(model, options) };
+        let machine_options = Options { pages: limits.pages, ..machine_options(model, options)? };
         tracing::info!(
             "CPU: {} threads with {}, {host} of memory, a context of {} tokens",
             machine_options.threads,
-            machine_options.isa.name(),
+            machine_options.arithmetic,
             limits.context_tokens,
         );
         let images = Tower::of(model, options, limits.context_tokens)?.map(CpuImages::new);

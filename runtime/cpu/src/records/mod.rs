@@ -1,188 +1,154 @@
 //! Multiplies vectors by matrices in the packed `Layout`, in place, so that offloaded experts need no second copy.
 //!
-//! The kernel follows the scheme's normal form. For each tile, `sections` evaluates the scale and the offset, and
-//! `codes` takes the dot products of the codes alone and applies both to those.
+//! The kernels follow the scheme's normal form. `tiles` walks the records, `factors` evaluates the scale and the offset,
+//! and `integers` or `floats` takes the dot products of the codes alone and applies both to those. Nothing here starts a
+//! thread: callers share out the tiles.
 
-mod codes;
-mod sections;
+mod block;
+mod factors;
+mod fields;
+mod floats;
+mod grid;
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused))]
+mod integers;
+mod prefetch;
+mod rounding;
+mod tiles;
 
-use std::cell::RefCell;
+use std::ops::Range;
 
-use sinter_quant::{Affine, Elem, Formula, Inner, LANE_COLS, Layout, RECORD_COLS, RECORD_LANES, TILE_ROWS};
+use sinter_quant::{Elem, Formula, Inner, Layout, TILE_ROWS};
 
-use self::codes::{Decoder, INPUT_FLOATS, Operands, SUM_FLOATS, accumulate};
-use self::sections::{Entries, Fetch, read_entries, read_plane};
-use crate::formula::Evaluator;
-use crate::pool::{Disjoint, Pool};
-use crate::simd::Isa;
+use self::block::Block;
+use self::factors::{Factor, Spread};
+use self::prefetch::Prefetcher;
+use self::tiles::Tiles;
+use crate::Arithmetic;
+use crate::simd::Line;
 
-/// A few microseconds of work.
-const TASK_BYTES: usize = 16 << 10;
-/// The tokens that meet a record together. Their sums and their inputs for it fit a first-level cache.
-const BLOCK_TOKENS: usize = 24;
-
+/// The kernel for one matrix, or for every expert of one. It holds no weights.
 pub struct RecordMatrix {
-    layout: Layout,
-    affine: Affine,
+    tiles: Tiles,
     decoder: Decoder,
-    fetches: Vec<Fetch>,
-    arrangement: Arrangement,
+    form: InputForm,
 }
 
-/// All that the form of an input depends on.
+enum Decoder {
+    Integers(integers::Decoder),
+    Floats(floats::Decoder),
+}
+
 #[derive(Clone, Copy, PartialEq)]
-struct Arrangement {
-    /// By column of a lane, what makes up for the place of its code.
-    factors: [f32; LANE_COLS],
-    zero: f32,
-    runs: usize,
+enum Arrangement {
+    Integers(rounding::Arrangement),
+    Floats(floats::Arrangement),
+}
+
+/// All that a prepared input depends on.
+#[derive(Clone, Copy, PartialEq)]
+struct InputForm {
+    arrangement: Arrangement,
+    cols: usize,
+    /// The runs and the groups of the offsets, if there are any.
+    offsets: Option<(usize, usize)>,
+}
+
+/// One input vector, in the form that a matrix's kernel reads. Preparing it again allocates nothing.
+#[derive(Clone, Default)]
+pub struct Prepared {
+    lines: Vec<Line>,
+    form: Option<InputForm>,
+    widened: Vec<f32>,
 }
 
 impl RecordMatrix {
-    /// `None` if there is no kernel for such a format.
-    pub fn new(layout: &Layout) -> Option<RecordMatrix> {
+    /// `None` if there is no kernel for such a format, which does not depend on the arithmetic.
+    pub fn new(layout: &Layout, Arithmetic { isa, int8 }: Arithmetic) -> Option<RecordMatrix> {
         let Inner::Affine(affine) = &layout.form.inner else { return None };
-        let is_readable = |&plane: &usize| {
-            layout.planes[plane].table.is_none() && !matches!(layout.planes[plane].elem, Elem::Float { exp: 6 | 7, .. })
+        let (decoder, arrangement) = match int8.then(|| integers::Decoder::new(layout, affine, isa)).flatten() {
+            Some((decoder, arrangement)) => (Decoder::Integers(decoder), Arrangement::Integers(arrangement)),
+            None => {
+                let (decoder, arrangement) = floats::Decoder::new(layout, affine, isa)?;
+                (Decoder::Floats(decoder), Arrangement::Floats(arrangement))
+            }
         };
-        affine.factor_planes().iter().all(is_readable).then_some(())?;
-        let (decoder, bias) = Decoder::new(layout, affine)?;
-        let factors = std::array::from_fn(|col| 0.5f32.powi(decoder.place(layout.planes[0].elem.bits(), col) as i32));
-        let arrangement = Arrangement { factors, zero: affine.zero + bias, runs: LANE_COLS / affine.run_cols };
-        let (layout, affine, fetches) = (layout.clone(), affine.clone(), sections::fetches(layout));
-        Some(RecordMatrix { layout, affine, decoder, fetches, arrangement })
+        let spread = Spread::new(layout, affine, isa.lanes());
+        let factor = |formula| Factor::new(layout, &spread, isa.lanes(), formula);
+        let scale = factor(affine.scale.as_ref().unwrap_or(&Formula::Const(1.0)))?;
+        let offset = if let Some(offset) = &affine.offset { Some(factor(offset)?) } else { None };
+        let form = InputForm {
+            arrangement,
+            cols: layout.cols,
+            offsets: offset.is_some().then_some((spread.runs, spread.groups)),
+        };
+        let input_lines =
+            if matches!(decoder, Decoder::Integers(_)) { rounding::INPUT_LINES } else { floats::INPUT_LINES };
+        Some(RecordMatrix {
+            tiles: Tiles { isa, layout: layout.clone(), spread, scale, offset, input_lines },
+            decoder,
+            form,
+        })
     }
 
-    pub(crate) fn layout(&self) -> &Layout {
-        &self.layout
+    pub fn layout(&self) -> &Layout {
+        &self.tiles.layout
+    }
+
+    pub fn tiles(&self) -> usize {
+        self.layout().tiles()
     }
 
     /// With those that pad the last tile.
     pub fn rows(&self) -> usize {
-        self.layout.tiles() * TILE_ROWS
+        self.tiles() * TILE_ROWS
     }
 
     pub fn cols(&self) -> usize {
-        self.layout.cols
+        self.layout().cols
     }
 
-    pub(crate) fn arranged_len(&self) -> usize {
-        self.layout.tile_records() * INPUT_FLOATS
+    /// Whether inputs are rounded to 8 bits. Codes that are wide floats keep f32 inputs with any arithmetic.
+    pub fn rounds_inputs(&self) -> bool {
+        matches!(self.decoder, Decoder::Integers(_))
     }
 
-    /// Fills `arranged_len` floats with the input as the kernel reads it.
-    pub(crate) fn arrange(&self, x: &[f32], out: &mut [f32]) {
-        let Arrangement { factors, zero, runs } = self.arrangement;
-        for (x, out) in x.chunks(RECORD_COLS).zip(out.chunks_exact_mut(INPUT_FLOATS)) {
-            let mut padded = [0.0; RECORD_COLS];
-            padded[..x.len()].copy_from_slice(x);
-            let (cols, sums) = out.as_chunks_mut::<4>().0.split_at_mut(LANE_COLS);
-            let mut eights = [[0.0; 4]; 2];
-            for (col, out) in cols.iter_mut().enumerate() {
-                for (t, out) in out.iter_mut().enumerate() {
-                    *out = padded[t * LANE_COLS + col] * factors[col];
-                    eights[col / 8][t] += padded[t * LANE_COLS + col];
-                }
-            }
-            let first = if runs == 1 { std::array::from_fn(|t| eights[0][t] + eights[1][t]) } else { eights[0] };
-            let [low, high] = eights.map(|sums| sums.map(|sum| -zero * sum));
-            sums.copy_from_slice(&[first, eights[1], low, high]);
+    /// Whether an input that was prepared for one serves the other.
+    pub fn shares_inputs_with(&self, other: &RecordMatrix) -> bool {
+        self.form == other.form
+    }
+
+    pub fn prepare(&self, x: &[f32], out: &mut Prepared) {
+        assert_eq!(x.len(), self.cols());
+        let Tiles { isa, layout, spread, input_lines, .. } = &self.tiles;
+        out.lines.resize(layout.tile_records() * input_lines, Line::default());
+        out.form = Some(self.form);
+        match &self.form.arrangement {
+            Arrangement::Integers(arrangement) => rounding::arrange(*isa, arrangement, spread, x, &mut out.lines),
+            Arrangement::Floats(arrangement) => arrangement.arrange(spread, x, &mut out.lines),
         }
     }
 
-    /// Hands `take` each token's products with the rows of one tile. `inputs` come from `arrange`.
-    pub(crate) fn multiply_tile(
-        &self,
-        isa: Isa,
-        bytes: &[u8],
-        tile: usize,
-        inputs: &[&[f32]],
-        take: &mut dyn FnMut(usize, &[f32; TILE_ROWS]),
-    ) {
-        let (layout, runs) = (&self.layout, self.arrangement.runs);
-        let own = &bytes[tile * layout.tile_bytes()..][..layout.tile_bytes()];
-        let outer: [f32; TILE_ROWS] = std::array::from_fn(|row| layout.outer_factor(bytes, tile * TILE_ROWS + row));
-        SCRATCH.with_borrow_mut(|Scratch { evaluator, entries, factors, sums }| {
-            read_entries(isa, layout, &self.fetches, own, entries);
-            let formulas =
-                [Some(self.affine.scale.as_ref().unwrap_or(&Formula::Const(1.0))), self.affine.offset.as_ref()];
-            for (formula, values) in formulas.into_iter().flatten().zip(&mut *factors) {
-                values.resize(2 * runs * entries.len(), 0.0);
-                evaluator.evaluate(isa, formula, &|plane, out| read_plane(isa, layout, plane, entries, out), values);
-            }
-            let (scales, offsets) = (&factors[0][..], self.affine.offset.as_ref().map(|_| &factors[1][..]));
-            for (block, inputs) in inputs.chunks(BLOCK_TOKENS).enumerate() {
-                sums.clear();
-                sums.resize(inputs.len() * SUM_FLOATS, 0.0);
-                accumulate(
-                    isa,
-                    &self.decoder,
-                    &Operands { layout, tile: own, inputs, entries, runs, scales, offsets },
-                    sums,
-                );
-                for (token, sums) in sums.as_chunks::<4>().0.chunks_exact(2 * RECORD_LANES / 4).enumerate() {
-                    let total =
-                        |row: usize| ((sums[row][0] + sums[row][1]) + (sums[row][2] + sums[row][3])) * outer[row];
-                    take(block * BLOCK_TOKENS + token, &std::array::from_fn(total));
-                }
-            }
-        });
-    }
-}
-
-#[derive(Default)]
-struct Scratch {
-    evaluator: Evaluator,
-    entries: Entries,
-    factors: [Vec<f32>; 2],
-    sums: Vec<f32>,
-}
-
-thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
-
-/// One matrix, or one expert's, times one vector.
-pub struct RecordProduct<'a> {
-    pub matrix: &'a RecordMatrix,
-    pub bytes: &'a [u8],
-    pub x: &'a [f32],
-}
-
-pub struct RecordMultiplier {
-    isa: Isa,
-    pool: Pool,
-}
-
-impl RecordMultiplier {
-    pub fn new(isa: Isa, threads: usize) -> RecordMultiplier {
-        RecordMultiplier { isa, pool: Pool::new(threads) }
+    /// As `prepare`, from little-endian bf16.
+    pub fn prepare_bf16(&self, x: &[u8], out: &mut Prepared) {
+        let mut widened = std::mem::take(&mut out.widened);
+        widened.clear();
+        widened.extend(x.as_chunks().0.iter().map(|&half| Elem::BF16.value(u16::from_le_bytes(half).into())));
+        self.prepare(&widened, out);
+        out.widened = widened;
     }
 
-    /// The rows of each product in turn. Results do not depend on the threads.
-    pub fn multiply(&self, products: &[RecordProduct]) -> Vec<f32> {
-        let (mut arranged, mut tasks, mut rows) = (Vec::<(&RecordProduct, Vec<f32>)>::new(), Vec::new(), 0);
-        for product @ &RecordProduct { matrix, x, .. } in products {
-            let meets =
-                |other: &RecordProduct| std::ptr::eq(other.x, x) && other.matrix.arrangement == matrix.arrangement;
-            let input = arranged.iter().position(|(other, _)| meets(other)).unwrap_or_else(|| {
-                let mut input = vec![0.0; matrix.arranged_len()];
-                matrix.arrange(x, &mut input);
-                arranged.push((product, input));
-                arranged.len() - 1
-            });
-            let (tiles, each) = (matrix.layout.tiles(), TASK_BYTES.div_ceil(matrix.layout.tile_bytes()));
-            tasks.extend((0..tiles).step_by(each).map(|first| (product, input, rows, first..tiles.min(first + each))));
-            rows += matrix.rows();
-        }
-        let (mut all, isa) = (vec![0.0; rows], self.isa);
-        let out = Disjoint::new(&mut all);
-        self.pool.run(tasks.len(), &|task| {
-            let (&RecordProduct { matrix, bytes, .. }, input, first_row, ref tiles) = tasks[task];
-            for tile in tiles.clone() {
-                // SAFETY: each tile of each product belongs to one task.
-                let out = unsafe { out.part(first_row + tile * TILE_ROWS, TILE_ROWS) };
-                matrix.multiply_tile(isa, bytes, tile, &[&arranged[input].1], &mut |_, rows| out.copy_from_slice(rows));
-            }
-        });
-        all
+    /// Asks the caches for the start of a range that `multiply` will soon be given.
+    pub fn prefetch(&self, bytes: &[u8], tiles: Range<usize>) {
+        self.tiles.prefetch(bytes, &tiles);
+    }
+
+    /// Fills `out[input][row]` for the rows of these tiles. `bytes` starts with the whole packed matrix.
+    pub fn multiply(&self, bytes: &[u8], tiles: Range<usize>, inputs: &[&Prepared], out: &mut [f32]) {
+        assert!(inputs.iter().all(|input| input.form == Some(self.form)));
+        let kernel = |block: &Block, ahead: &mut Prefetcher| match &self.decoder {
+            Decoder::Integers(decoder) => integers::run(self.tiles.isa, decoder, block, ahead),
+            Decoder::Floats(decoder) => floats::run(self.tiles.isa, decoder, block, ahead),
+        };
+        self.tiles.multiply((bytes, tiles), (inputs.len(), |token| &inputs[token].lines), kernel, out);
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use sinter_cpu::{Isa, Machine, Options, Run};
+use sinter_cpu::{Arithmetic, Isa, Machine, Options, Run};
 use sinter_ir::*;
 
 pub const PAGE_TOKENS: usize = 5;
@@ -123,6 +123,10 @@ impl Fixture {
     }
 
     pub fn machine(&self, graph: &Graph, isa: Isa) -> Machine {
+        self.machine_with(graph, Arithmetic::float32(isa))
+    }
+
+    pub fn machine_with(&self, graph: &Graph, arithmetic: Arithmetic) -> Machine {
         let pages = 3 * PAGES_PER_SEQUENCE;
         let options = Options {
             sequences: 3,
@@ -131,7 +135,7 @@ impl Fixture {
             pages,
             holds_tables: false,
             threads: 3,
-            isa,
+            arithmetic,
         };
         Machine::load(graph, Arc::new(self.clone()), options).unwrap()
     }

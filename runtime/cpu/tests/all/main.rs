@@ -2,4 +2,5 @@
 
 mod fixture;
 mod ops;
+mod records;
 mod schemes;

@@ -242,7 +242,8 @@ impl Planner<'_> {
     /// Gives what is spare to the expert cache, then to staging, and half of the rest to pages for the other sequences.
     fn spend_spare(&self, candidate: &mut Candidate) -> Result<Option<CacheSize>, EngineError> {
         if candidate.offload && self.options.moe_strategy.uses_cpu() {
-            candidate.program.banks.iter().try_for_each(|bank| matrices_of(self.model, bank).map(drop))?;
+            let arithmetic = sinter_cpu::Arithmetic::of(self.options)?;
+            candidate.program.banks.iter().try_for_each(|bank| matrices_of(self.model, bank, arithmetic).map(drop))?;
         }
         let (mut spare, slot_bytes) = (candidate.usable_bytes - candidate.min_bytes(), candidate.needs.slot_bytes);
         let mut take_slots = |wanted: usize| {

@@ -2,7 +2,7 @@
 
 use sinter_backend::load;
 use sinter_codegen::{CompileOptions, Static};
-use sinter_cpu::{Isa, RecordMatrix, RecordMultiplier, RecordProduct};
+use sinter_cpu::{Arithmetic, Isa, Prepared, RecordMatrix};
 use sinter_engine::{Device, EngineOptions, MoeStrategy, Span};
 use sinter_weights::Model;
 
@@ -29,7 +29,6 @@ fn every_scheme_gives_the_same_product_in_the_gpus_layout() {
             }
             let mut bytes = vec![0; layout.bytes()];
             layout.pack(&|plane, rows, out| model.weights.read_plane(*id, 0, plane, rows, out), &mut bytes).unwrap();
-            let matrix = &RecordMatrix::new(layout).expect(&format.scheme);
 
             let mut plain = load(&model, &EngineOptions { device: Device::Cpu, ..EngineOptions::default() }).unwrap();
             plain.step(&[Span::new(0, &[3], 0, &[0])]).unwrap();
@@ -37,7 +36,10 @@ fn every_scheme_gives_the_same_product_in_the_gpus_layout() {
             let x: Vec<f32> = (0..cols).map(|col| ((col * 37 + 3) % 101) as f32 - 50.0).collect();
             let bound = cols as f32 * f32::EPSILON * expected.iter().fold(0f32, |largest, sum| largest.max(sum.abs()));
             for isa in Isa::available() {
-                let sums = RecordMultiplier::new(isa, 2).multiply(&[RecordProduct { matrix, bytes: &bytes, x: &x }]);
+                let matrix = RecordMatrix::new(layout, Arithmetic::float32(isa)).expect(&format.scheme);
+                let (mut input, mut sums) = (Prepared::default(), vec![0.0; matrix.rows()]);
+                matrix.prepare(&x, &mut input);
+                matrix.multiply(&bytes, 0..matrix.tiles(), &[&input], &mut sums);
                 let agree = sums.iter().zip(&expected).all(|(sum, expected)| (sum - expected).abs() < bound);
                 assert!(agree, "{}, {cols} columns, {isa:?}", format.scheme);
             }

@@ -1,0 +1,126 @@
+//! Reads the fields of a record's sections a vector at a time, and turns elements into floats.
+
+use sinter_quant::{Elem, Layout, Plane, Section};
+
+use crate::simd::{Line, Simd, bits};
+
+/// Where each lane of a vector finds some bits of a section. It reads only within a record and its span's shared part.
+pub(super) struct Fetch {
+    /// Integers: the number of each lane's word in the window, or without one its offset in bytes.
+    places: Line,
+    /// Integers: the shift that moves each lane's bits to the top.
+    shifts: Line,
+    /// The offset of one vector's worth of words that holds all the bits. A permutation of those is several times
+    /// quicker than a gather.
+    window: Option<usize>,
+}
+
+impl Fetch {
+    /// `first_bit` gives each lane's place in the section. `None` if `width` bits from there span five bytes.
+    pub fn new(
+        layout: &Layout,
+        section: &Section,
+        lanes: usize,
+        width: usize,
+        first_bit: &dyn Fn(usize) -> usize,
+    ) -> Option<Fetch> {
+        let (start, end) = match section.is_shared {
+            true => (layout.own_bytes + section.offset, layout.record_bytes),
+            false => (section.offset, layout.own_bytes),
+        };
+        let bit = |lane: usize| 8 * start + first_bit(lane % lanes);
+        let fetch = |window, place: &dyn Fn(usize) -> usize, byte: &dyn Fn(usize) -> usize| {
+            let shift = |lane| (8 * byte(lane) + 32).checked_sub(bit(lane) + width);
+            (0..lanes).all(|lane| shift(lane).is_some()).then(|| Fetch {
+                places: Line::of_integers(place),
+                shifts: Line::of_integers(|lane| shift(lane).unwrap_or(0)),
+                window,
+            })
+        };
+        let in_window = (end / 4).checked_sub(lanes).and_then(|last| {
+            let first = (0..lanes).map(|lane| bit(lane) / 32).fold(last, usize::min);
+            (0..lanes).all(|lane| bit(lane) / 32 < first + lanes).then_some(())?;
+            fetch(Some(4 * first), &|lane| bit(lane) / 32 - first, &|lane| bit(lane) / 32 * 4)
+        });
+        let byte = |lane| (bit(lane) / 8).min(end - 4);
+        in_window.or_else(|| fetch(None, &byte, &byte))
+    }
+
+    /// The bits at the top of each lane, with others below them.
+    ///
+    /// # Safety
+    /// `record` points at a whole record. For a shared section that is the last of a span, with the shared part after it.
+    #[inline(always)]
+    pub unsafe fn top<S: Simd>(&self, record: *const u8) -> S {
+        let places: S = self.places.load();
+        // SAFETY: `new` kept the window and the offsets within what the caller provides.
+        let words = unsafe {
+            match self.window {
+                Some(window) => places.pick(record.add(window).cast()),
+                None => places.gather(record),
+            }
+        };
+        words.shift_left(self.shifts.load())
+    }
+}
+
+/// How elements become floats. This is the one place in the crate that tells element types apart, and a type of up to
+/// 8 bits that it does not know is looked up.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Conversion {
+    Unsigned,
+    Signed,
+    /// The top bits of an f32.
+    Truncated,
+    /// A float whose exponent, of this many bits, fits that of an f16.
+    Narrow(u8),
+    PowerOfTwo,
+    /// Through a table of the plane's values.
+    LookedUp,
+}
+
+impl Conversion {
+    pub fn of(plane: &Plane) -> Option<Conversion> {
+        Some(match plane.elem {
+            _ if plane.table.is_some() => Conversion::LookedUp,
+            Elem::UInt { .. } => Conversion::Unsigned,
+            Elem::Int8 => Conversion::Signed,
+            Elem::PowerOfTwo => Conversion::PowerOfTwo,
+            Elem::Float { exp: 8, .. } => Conversion::Truncated,
+            Elem::Float { exp: exp @ 1..=5, man: ..=10 } => Conversion::Narrow(exp),
+            elem => (elem.bits() <= 8).then_some(Conversion::LookedUp)?,
+        })
+    }
+
+    /// What `values` are too small by: for a narrow float, the difference of its exponent's bias from an f16's.
+    pub fn factor(self) -> f32 {
+        if let Conversion::Narrow(exp) = self { (1 << (16 - (1 << (exp - 1)))) as f32 } else { 1.0 }
+    }
+
+    /// The values of the elements of `width` bits at the top of each lane.
+    ///
+    /// # Safety
+    /// If they are looked up, `table` has a value for every element.
+    #[inline(always)]
+    pub unsafe fn values<S: Simd>(self, top: S, width: u32, table: &[f32]) -> S {
+        match self {
+            Conversion::Unsigned => top.shift_right(bits(32 - width)).integer_value(),
+            Conversion::Signed => top.shift_right_signed(bits(32 - width)).integer_value(),
+            Conversion::Truncated => top.and(bits(u32::MAX << (32 - width))),
+            Conversion::Narrow(exp) => {
+                let sign_to_magnitude = u32::from(5 - exp);
+                let magnitude = ((1 << (width - 1)) - 1) << (16 - width - sign_to_magnitude);
+                top.shift_right_signed(bits(16 + sign_to_magnitude)).and(bits(0x8000 | magnitude)).f16_value()
+            }
+            // The least power is a subnormal, and negative floats order as their magnitudes do, reversed.
+            Conversion::PowerOfTwo => {
+                let negated = top.shift_right(bits(1)).select(bits(0xFF << 23), bits(1 << 31));
+                negated.min(bits(1 << 31 | 1 << 22)).xor(bits(1 << 31))
+            }
+            // SAFETY: the caller provides the values.
+            Conversion::LookedUp => unsafe {
+                top.shift_right(bits(32 - width)).shift_left(bits(2)).gather(table.as_ptr().cast())
+            },
+        }
+    }
+}

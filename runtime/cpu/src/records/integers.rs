@@ -1,0 +1,262 @@
+//! The kernel for 8-bit activations. Codes become unsigned bytes in registers, and meet each token in integer dot
+//! products, which are exact.
+
+use sinter_quant::{Affine, CodeOrder, Layout, RECORD_LANES};
+
+use super::block::{Block, Kernel, Operands, Place, SUM_FLOATS, accumulate};
+use super::fields::Conversion;
+use super::grid::Grid;
+use super::prefetch::Prefetcher;
+use super::rounding::{Arrangement, INPUT_LINES, SCALES, STARTS};
+use crate::simd::{Dots, Isa, bits, vectorised};
+
+/// The largest code with which AVX2 adds all of a lane's products as 16 bits.
+const SMALL_CODE: u8 = 32;
+
+/// How a lane's codes become bytes.
+pub(crate) enum Decoder {
+    /// Codes of this many bits, which are their own values.
+    Integers(usize),
+    /// Codes of 4 bits, and their values as bytes. Scattered codes have a table for each of `SCATTERED_BITS`, and then
+    /// `LOW_THEN_HIGH`: were that a constant, the compiler would merge it with the loads into three times the shuffles.
+    Nibbles {
+        is_scattered: bool,
+        tables: [[u8; 16]; 4],
+    },
+    Grid(Grid),
+}
+
+/// The bit of a scattered code that each bit of its index holds: in the first vector, the second, and the other two.
+const SCATTERED_BITS: [[usize; 4]; 3] = [[2, 0, 1, 3], [3, 0, 1, 2], [0, 1, 2, 3]];
+/// Sorts each half's 8 bytes into the low and the high bytes of its four half-words.
+const LOW_THEN_HIGH: [u8; 16] = [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15];
+
+impl Decoder {
+    /// `None` if the codes are not a byte's worth of integers times a power of two, if scales change within a lane, or
+    /// if the instruction set has no dot products of bytes.
+    pub(super) fn new(layout: &Layout, affine: &Affine, isa: Isa) -> Option<(Decoder, Arrangement)> {
+        isa.has_dots().then_some(())?;
+        let scale_planes = Affine { offset: None, ..affine.clone() }.factor_planes();
+        scale_planes
+            .iter()
+            .all(|&plane| layout.field(plane).is_some_and(|(_, field)| field.count == 1))
+            .then_some(())?;
+        let (codes, width) = (&layout.planes[0], layout.planes[0].elem.bits());
+        let (decoder, bias, unit) = match (layout.code_order, Conversion::of(codes)?) {
+            (None, _) => {
+                let grid = Grid::new(layout, affine, isa.lanes())?;
+                (!grid.has_signs() || grid.table.iter().all(|&byte| byte < 128)).then_some(())?;
+                let bias = if grid.has_signs() { 128.0 + grid.bias } else { grid.bias };
+                (Decoder::Grid(grid), bias, 1.0)
+            }
+            _ if affine.signs.is_some() => return None,
+            (_, Conversion::Unsigned) if width <= 8 => (Decoder::Integers(width), 0.0, 1.0),
+            (_, Conversion::Signed) if width == 8 => (Decoder::Integers(width), 128.0, 1.0),
+            (Some(order), _) if width == 4 => {
+                let values: [f32; 16] = std::array::from_fn(|code| codes.value(code as u32, 0));
+                let mut units = (0..8).map(|power| 0.5f32.powi(power));
+                let unit = units.find(|unit| values.iter().all(|value| (value / unit).fract() == 0.0))?;
+                let bias = -values.into_iter().fold(0.0, f32::min) / unit;
+                values.iter().all(|value| value / unit + bias < 256.0).then_some(())?;
+                let is_scattered = order == CodeOrder::Scattered;
+                let [first, second, rest] = SCATTERED_BITS.map(|places| {
+                    let moved = |index: usize| (0..4).map(|bit| (index >> bit & 1) << places[bit]).sum();
+                    std::array::from_fn(|index| {
+                        (values[if is_scattered { moved(index) } else { index }] / unit + bias) as u8
+                    })
+                });
+                (Decoder::Nibbles { is_scattered, tables: [first, second, rest, LOW_THEN_HIGH] }, bias, unit)
+            }
+            _ => return None,
+        };
+        let zero = affine.zero / unit + bias;
+        (zero.fract() == 0.0 && zero.abs() <= 1024.0).then_some(())?;
+        let columns = std::array::from_fn(|at| column(layout.code_order, width, at / 4, at % 4) as u8);
+        let zero = zero - isa.centre(decoder.max_code());
+        Some((decoder, Arrangement { columns, zero, unit }))
+    }
+
+    /// No less than the largest byte.
+    fn max_code(&self) -> u8 {
+        match self {
+            &Decoder::Integers(width) => u8::MAX >> (8 - width),
+            Decoder::Nibbles { tables, .. } if tables[0].iter().all(|&byte| byte <= SMALL_CODE) => SMALL_CODE,
+            _ => u8::MAX,
+        }
+    }
+}
+
+/// The column, among a lane's, whose code the decoders below leave in this byte of this vector.
+fn column(order: Option<CodeOrder>, width: usize, vector: usize, byte: usize) -> usize {
+    match (order, width) {
+        (None, _) => 4 * vector + byte,
+        (Some(CodeOrder::Consecutive), _) => 8 * (vector / 2) + 2 * byte + vector % 2,
+        (Some(CodeOrder::Scattered), _) => 8 * (byte / 2) + 2 * vector + byte % 2,
+        (_, 2) => 8 * (byte % 2) + 2 * vector + byte / 2,
+        (_, 4) => 8 * (vector / 2) + 4 * (byte % 2) + 2 * (vector % 2) + byte / 2,
+        _ => 4 * vector + 2 * (byte % 2) + byte / 2,
+    }
+}
+
+/// Decodes one half of a vector's lanes.
+trait Codes: Copy {
+    /// # Safety
+    /// The record's codes are of this kind.
+    unsafe fn decode<S: Dots>(self, at: Place, half: usize) -> [S; 4];
+}
+
+/// The same byte in every byte.
+#[inline(always)]
+fn bytes<S: Dots>(byte: u32) -> S {
+    bits(byte * 0x0101_0101)
+}
+
+#[derive(Clone, Copy)]
+struct Integers<const BITS: usize>;
+
+impl<const BITS: usize> Integers<BITS> {
+    #[inline(always)]
+    unsafe fn vector<S: Dots>(at: Place, half: usize, vector: usize) -> S {
+        let mask = (1 << BITS) - 1;
+        // SAFETY: these are among the lane's words.
+        unsafe {
+            if let 2 | 4 | 8 = BITS {
+                let (word, shift) = (half * BITS / 2 + vector * BITS / 8, vector * BITS % 8);
+                return at.word::<S, BITS>(word, None).shift_right(bits(shift as u32)).and(bytes(mask));
+            }
+            // Each 16 bits get two codes from their stream, and then the second moves up to its own byte.
+            let first = (4 * half + vector) * 2 * BITS;
+            let (word, shift) = (at.word::<S, BITS>(first / 16, None), first as u32 % 16);
+            let two = match first % 16 + 2 * BITS {
+                ..=16 => word.shift_right(bits(shift)),
+                _ => word.funnel_halves(at.word::<S, BITS>(first / 16 + 1, None), shift),
+            };
+            two.and(bits(mask * 0x0001_0001)).xor(two.shift_left(bits(8 - BITS as u32)).and(bits(mask * 0x0100_0100)))
+        }
+    }
+}
+
+impl<const BITS: usize> Codes for Integers<BITS> {
+    #[inline(always)]
+    unsafe fn decode<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
+        // SAFETY: the caller provides the record.
+        unsafe {
+            [Self::vector(at, half, 0), Self::vector(at, half, 1), Self::vector(at, half, 2), Self::vector(at, half, 3)]
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Nibbles<'a, const IS_SCATTERED: bool>(&'a [[u8; 16]; 4]);
+
+impl<const IS_SCATTERED: bool> Codes for Nibbles<'_, IS_SCATTERED> {
+    #[inline(always)]
+    unsafe fn decode<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
+        // SAFETY: the caller provides the record, and the tables have 16 bytes.
+        unsafe {
+            let mut indices: [S; 4] = if IS_SCATTERED {
+                let shuffle = Some(S::load_fours(self.0[3].as_ptr().cast()));
+                let (low, high) = (at.word::<S, 4>(2 * half, shuffle), at.word::<S, 4>(2 * half + 1, shuffle));
+                // The low byte has the magnitudes of pairs 2 and 1, and two bits of pair 0's. The high byte has the rest.
+                let top = high.shift_right(bits(4));
+                [
+                    low.shift_right(bits(5)).and(bytes(6)).xor(high.and(bytes(1))).xor(top.and(bytes(8))),
+                    low.shift_right(bits(2)).and(bytes(14)).xor(top.and(bytes(1))),
+                    low.and(bytes(7)).xor(high.shift_left(bits(2)).and(bytes(8))),
+                    high.shift_right(bits(5)).and(bytes(3)).xor(high.and(bytes(12))),
+                ]
+            } else {
+                Codes::decode(Integers::<4>, at, half)
+            };
+            for (vector, indices) in indices.iter_mut().enumerate() {
+                let table = &self.0[if IS_SCATTERED { vector.min(2) } else { 0 }];
+                *indices = S::load_fours(table.as_ptr().cast()).shuffle_bytes(*indices);
+            }
+            indices
+        }
+    }
+}
+
+impl Codes for &Grid {
+    #[inline(always)]
+    unsafe fn decode<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
+        /// For four signs, a word with ones in the bytes that they negate.
+        const MASKS: [f32; 16] = {
+            let (mut masks, mut signs) = ([0.0; 16], 0);
+            while signs < 16 {
+                masks[signs as usize] = f32::from_bits(((signs * 0x0020_4081) & 0x0101_0101) * 0xFF);
+                signs += 1;
+            }
+            masks
+        };
+        // SAFETY: the caller provides the record.
+        let (mut words, signs) = unsafe { self.read::<S>(at, half) };
+        if let Some(signs) = signs {
+            for (four, word) in words.iter_mut().enumerate() {
+                let mask = signs[four / 2].shift_right(bits(four as u32 % 2 * 4)).look_up(&MASKS);
+                *word = word.xor(bytes(0x80)).xor(mask).add_integers(mask.and(bytes(1)));
+            }
+        }
+        words
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Products<C, const MAX_CODE: u8>(C);
+
+impl<S: Dots, C: Codes, const MAX_CODE: u8> Kernel<S> for Products<C, MAX_CODE> {
+    const INPUT_LINES: usize = INPUT_LINES;
+
+    #[inline(always)]
+    unsafe fn accumulate(self, at: Place, operands: Operands<S>) {
+        // SAFETY: the caller provides the record and the operands.
+        unsafe {
+            let codes: [[S; 4]; 2] = [self.0.decode(at, 0), self.0.decode(at, 1)];
+            for (token, input) in operands.inputs.iter().enumerate() {
+                let (input, sums) = (input.add(operands.input_at), operands.sums.add(token * SUM_FLOATS));
+                macro_rules! part {
+                    ($at:expr) => {
+                        S::load_fours(input.add($at))
+                    };
+                }
+                let x = [part!(0), part!(4), part!(8), part!(12)];
+                for half in 0..2 {
+                    let (dots, sums) =
+                        (part!(STARTS).add_dots::<MAX_CODE>(codes[half], x), sums.add(half * RECORD_LANES));
+                    let scales = operands.scales[half][0].mul(part!(SCALES));
+                    dots.integer_value().mul_add(scales, S::load(sums)).store(sums);
+                }
+            }
+        }
+    }
+}
+
+vectorised! {
+    /// The decoder is that of the block's layout.
+    fn run<S: Dots>(decoder: &Decoder, block: &Block, ahead: &mut Prefetcher) {
+        // Each arm names its decoder, so that the inner loop has no choice left to make.
+        macro_rules! with {
+            ($codes:expr, $max_code:expr) => {
+                match (Products::<_, { $max_code }>($codes), block.inputs.len()) {
+                    (kernel, 1) => accumulate::<S, _, true>(kernel, block, ahead),
+                    (kernel, _) => accumulate::<S, _, false>(kernel, block, ahead),
+                }
+            };
+        }
+        match (decoder, decoder.max_code()) {
+            (Decoder::Integers(1), _) => with!(Integers::<1>, 1),
+            (Decoder::Integers(2), _) => with!(Integers::<2>, 3),
+            (Decoder::Integers(3), _) => with!(Integers::<3>, 7),
+            (Decoder::Integers(4), _) => with!(Integers::<4>, 15),
+            (Decoder::Integers(5), _) => with!(Integers::<5>, 31),
+            (Decoder::Integers(6), _) => with!(Integers::<6>, 63),
+            (Decoder::Integers(7), _) => with!(Integers::<7>, 127),
+            (Decoder::Integers(_), _) => with!(Integers::<8>, u8::MAX),
+            (Decoder::Nibbles { is_scattered: true, tables }, SMALL_CODE) => with!(Nibbles::<true>(tables), SMALL_CODE),
+            (Decoder::Nibbles { is_scattered: true, .. }, _) => unreachable!("only small floats are scattered"),
+            (Decoder::Nibbles { tables, .. }, SMALL_CODE) => with!(Nibbles::<false>(tables), SMALL_CODE),
+            (Decoder::Nibbles { tables, .. }, _) => with!(Nibbles::<false>(tables), u8::MAX),
+            (Decoder::Grid(grid), _) => with!(grid, u8::MAX),
+        }
+    }
+}
