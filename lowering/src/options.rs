@@ -24,7 +24,7 @@ pub struct CompileOptions {
     pub context_tokens: usize,
     /// Experts live in host memory behind a cache, instead of all on the device.
     pub offload_experts: bool,
-    /// With `offload_experts`: decoding may take the sums of a missing expert from the host.
+    /// With `offload_experts`: a launch may take the sums of a missing expert from the host.
     pub cpu_experts: bool,
     /// The host fetches the rows of streamed tables for each step, instead of holding the whole table.
     pub stage_tables: bool,

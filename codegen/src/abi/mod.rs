@@ -6,6 +6,8 @@ pub use declare::{Pointer, PointerMut};
 
 /// A step carries this many changed counts, which is what a round adds. For more, the host uploads the whole table.
 pub const MAX_COUNT_EDITS: usize = 8;
+/// The most routed linears in one launch whose experts the CPU may share.
+pub const MAX_CPU_PRODUCTS: usize = 4;
 
 declare::shared! {
     constants {
@@ -13,8 +15,10 @@ declare::shared! {
         IN_PROMPT: u32 = 1 << 31;
         /// What the sampler gives for logits that are not numbers.
         NO_TOKEN: u32 = u32::MAX;
-        /// `ExpertCache::fetched_share` when every miss is fetched.
-        WHOLE_SHARE: u32 = 1 << 16;
+        /// Requests to the host are numbered in steps of this. The launches that the CPU shares take the numbers between.
+        REQUEST_STEP: u32 = 16;
+        /// The device waits this long for the host, and then fails the step.
+        HOST_WAIT_SECONDS: u32 = 5;
     }
 
     /// The header of a step. Its `Row`s follow it directly. Offsets are in bytes from the header's start.
@@ -96,56 +100,150 @@ declare::shared! {
         padding: u32,
     }
 
-    /// What became of one pick of a decode step, in a bank that needs the host.
+    /// An expert that a layer lacks.
     #[repr(align(16))]
-    struct ExpertRequest {
-        expert: u32,
-        /// The expert's place among the step's distinct misses, or -1 for a hit.
-        miss: i32,
-        /// 1 if the CPU multiplies by the expert.
-        on_cpu: u32,
+    struct Miss {
+        /// Within its bank.
+        expert: i32,
+        /// The slot that it is given, and the expert that leaves that slot. Either may be -1.
+        slot: i32,
+        evicted: i32,
         padding: u32,
+    }
+
+    /// A pick whose expert the CPU multiplies by.
+    #[repr(align(8))]
+    struct CpuPick {
+        /// `row * chosen + rank`.
+        pick: i32,
+        /// An index into the request's `Miss`es.
+        miss: i32,
+    }
+
+    /// One routed linear of a launch.
+    struct CpuProduct {
+        /// An index into the bank's matrices.
+        matrix: u32,
+        /// Where `bf16[row][vectors][cols]` starts in `ExpertCache::cpu_inputs`, in bytes.
+        input_offset: u32,
+        /// 1, or one for each pick of a row.
+        vectors: u32,
+    }
+
+    /// What the device asks of the host, in host memory. The first `fetches` misses are copied at once, and the host
+    /// brings the next `admissions` when the link has time.
+    #[repr(align(16))]
+    struct HostRequest {
+        /// Written last. A multiple of `REQUEST_STEP`, plus the launch's turn if the request has products.
+        number: u32,
+        /// 1 once a wait for the host has failed.
+        gave_up: u32,
+        /// The bank's first expert.
+        first_expert: u32,
+        misses: u32,
+        fetches: u32,
+        admissions: u32,
+        cpu_picks: u32,
+        /// 1 if no later launch multiplies by these experts.
+        is_last: u32,
+        /// `ExpertCache::fetched_bytes`.
+        fetched_bytes: u64,
+        product_count: u32,
+        padding: u32,
+        products: [CpuProduct; MAX_CPU_PRODUCTS],
+    }
+
+    /// The host's answer, in host memory. The device reads it whole.
+    #[repr(align(16))]
+    struct HostReply {
+        /// Written last: the latest `HostRequest::number` that is done.
+        number: u32,
+        failed: u32,
+        /// As the fields of `ExpertCache`.
+        arrived: u32,
+        cpu_cost: f32,
     }
 
     /// An expert on its way into a slot of the cache.
     struct ExpertCopy {
         from: Pointer<u8>,
         to: PointerMut<u8>,
+        /// Where the slot's old contents go, or 0. It may be `from`.
+        write_back: PointerMut<u8>,
+    }
+
+    /// The slots of one size.
+    #[repr(align(8))]
+    struct SlotRange {
+        first: i32,
+        end: i32,
     }
 
     /// The cache of offloaded experts, which are numbered across all banks. Its `ExpertCopy`s follow it directly.
     struct ExpertCache {
         /// By expert: where kernels read it.
         addresses: PointerMut<u64>,
-        /// By expert: its pinned host copy, or 0.
+        /// By expert: its pinned host copy, or 0 if the host has to be asked.
         host_addresses: Pointer<u64>,
+        /// By expert: the slots that fit it.
+        size_class: Pointer<SlotRange>,
         /// By expert: its slot, or -1.
         slot_of: PointerMut<i32>,
+        /// By expert: 0, or `2 * ticket + 1` if the host was asked to fill its slot.
+        ticket_of: PointerMut<u32>,
         /// By slot: its expert, or -1.
         owner: PointerMut<i32>,
         /// By slot: a reading of `clock`.
         last_used: PointerMut<u32>,
-        /// `[slot][slot_bytes]`.
-        pool: PointerMut<u8>,
-        slot_bytes: u64,
-        slots: u64,
-        /// `[miss][bytes of an expert]`: where the host puts the misses that have no pinned copy.
-        bounce: Pointer<u8>,
-        /// By pick, in host memory.
-        requests: PointerMut<ExpertRequest>,
-        cpu_sums: Pointer<f32>,
+        slot_addresses: Pointer<u64>,
         /// The address of an expert that the CPU multiplies by.
         stand_in: Pointer<u8>,
-        /// Of `WHOLE_SHARE`: the misses that are fetched. The CPU takes the others.
-        fetched_share: u64,
+        /// The device's own copy of `host_picks`.
+        cpu_picks: PointerMut<CpuPick>,
+
+        /// From here to `cpu_sums`, everything is in host memory.
+        request: PointerMut<HostRequest>,
+        reply: Pointer<HostReply>,
+        host_misses: PointerMut<Miss>,
+        host_picks: PointerMut<CpuPick>,
+        /// By miss: `from` and `write_back`, where the host had to be asked.
+        sources: Pointer<ExpertCopy>,
+        cpu_inputs: PointerMut<u8>,
+        /// `[pick][product][row of its tiles]`.
+        cpu_sums: Pointer<f32>,
+
         hits: u64,
         misses: u64,
-        missed_bytes: u64,
+        cpu_misses: u64,
+        /// What kernels have read over the link, and what the host was asked to bring.
+        fetched_bytes: u64,
+        admitted_bytes: u64,
+        /// For benchmarks: 0, or the least time that a byte takes on the link, in femtoseconds.
+        limit_fs: u64,
+        /// The layer's copies of bytes 0 to n end no sooner than `held_since_ns` plus n times `held_fs`.
+        held_since_ns: u64,
+        held_fs: u64,
+
         /// Counts launches of `assign_slots`. Wrapping only blurs the order of eviction for a while.
         clock: u32,
-        /// The fraction of a fetch that earlier layers left over.
-        credit: u32,
         copy_count: u32,
+        /// The copies that a failed step may not have made.
+        doubtful_copies: u32,
+        cpu_pick_count: u32,
+        /// Counts admissions: those that were asked for, and those that have arrived.
+        tickets: u32,
+        arrived: u32,
+        /// The most admissions that may be on their way. With 0, the cache never changes.
+        max_pending: u32,
+        /// The CPU's time for an expert, over the link's.
+        cpu_cost: f32,
+        /// Request numbers: the last layer's, and the latest that a block has posted, polled for, and seen answered.
+        number: u32,
+        posted: u32,
+        polled: u32,
+        answered: u32,
+        /// 1 from a failed wait until the host has repaired the cache.
+        failed: u32,
         padding: u32,
     }
 }

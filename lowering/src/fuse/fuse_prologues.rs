@@ -37,8 +37,11 @@ pub(super) fn fuse_prologues(cx: &Context, mut partition: Partition) -> Partitio
         wave.sequence_ops.iter().for_each(|op| forecast.pass_sequence_op(op));
         let by_input = wave.linears_by_input(cx.graph);
         for matmul in wave.matmuls_mut() {
-            let tiles = tile_count(cx.graph, &by_input[&matmul.operands(cx.graph).x]);
-            matmul.has_prologue = tiles <= MAX_TILES_PER_MULTIPROCESSOR * cx.options.multiprocessors
+            let linears = &by_input[&matmul.operands(cx.graph).x];
+            // The CPU needs the input of its experts stored.
+            let is_routed = |&linear: &_| Linear::of(cx.graph, linear).route.is_some();
+            matmul.has_prologue = !(cx.options.cpu_experts && linears.iter().any(is_routed))
+                && tile_count(cx.graph, linears) <= MAX_TILES_PER_MULTIPROCESSOR * cx.options.multiprocessors
                 && prologue(cx, &forecast.stored, matmul).is_some_and(|fusion| is_affordable(&fusion));
         }
         forecast.pass_matmuls(wave);

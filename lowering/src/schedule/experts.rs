@@ -2,14 +2,20 @@
 
 use std::collections::HashSet;
 
-use super::kernel::{AssignSlots, ExpertCopy, GroupPicks, Kernel, Route};
+use super::kernel::{AssignSlots, CpuLinear, CpuProducts, ExpertCopy, GroupPicks, Kernel, Matmul, Route};
 use super::launch::{ExpertUse, Grid, Launch, OpLaunches, RoutedLinear};
 use super::memory::Arg;
 use super::scope::Scope;
-use crate::{BufferId, MatmulInput, WARP};
+use crate::{BufferId, MatmulGroup, MatmulInput, TILE_ROWS, WARP};
 
 /// The most experts that one launch brings into the cache.
 pub const MAX_COPIES: usize = 256;
+
+/// `MAX_CPU_PRODUCTS` and `REQUEST_STEP` of the ABI.
+const MAX_CPU_LINEARS: usize = 4;
+const MAX_CPU_TURNS: usize = 15;
+/// The size of `Tally` in `expert_cache.cuh`.
+const ASSIGN_WORDS: usize = 6;
 
 const GROUPING_THREADS: usize = 1024;
 const REPLAY_THREADS: usize = 256;
@@ -63,7 +69,7 @@ pub(super) fn replay_routes(ops: &mut [OpLaunches]) {
 /// copies the matrices that the next GEMV reads. Extra blocks of that GEMV copy the rest while its others compute.
 ///
 /// Before: `gemv gate, up; gemv down`. After: `assign_slots; fetch_experts; gemv gate, up (copies down); gemv down`.
-pub(super) fn fetch_experts(ops: &mut [OpLaunches], max_rows: usize, with_cpu: bool) {
+pub(super) fn fetch_experts(ops: &mut [OpLaunches], max_rows: usize) {
     // Fetching for another route may evict the experts of the last, so only that one counts as fetched.
     let (mut fetched, mut is_copying) = (None, false);
     for op in ops {
@@ -87,8 +93,8 @@ pub(super) fn fetch_experts(ops: &mut [OpLaunches], max_rows: usize, with_cpu: b
         launch.grid.x = launch.kernel.blocks_of_parts();
 
         let replays = matches!(op.launches[0].kernel, Kernel::ReplayRoute(_));
-        let shared_bytes = 4 * (2 * MAX_COPIES + WARP + 1 + 2 * route.experts + max_rows * route.chosen);
-        let assign = Kernel::AssignSlots(AssignSlots { route, replays, with_cpu });
+        let shared_bytes = 4 * (2 * MAX_COPIES + WARP + ASSIGN_WORDS + 2 * route.experts + max_rows * route.chosen);
+        let assign = Kernel::AssignSlots(AssignSlots { route, replays, cpu: None });
         let first_matrices = copy(0..needed_bytes, FETCH_THREADS, FETCH_BLOCKS, 4);
         let grid = Grid::fixed(first_matrices.blocks, 1);
         let launches = [
@@ -99,47 +105,85 @@ pub(super) fn fetch_experts(ops: &mut [OpLaunches], max_rows: usize, with_cpu: b
     }
 }
 
-/// Tells the executor how each op reads the banks, so that the host can do its part.
-pub(super) fn describe_expert_uses(
-    scope: Scope,
-    ops: &mut [OpLaunches],
-    place: impl Fn(BufferId) -> Arg,
-) -> Result<(), String> {
-    let mut used_banks = HashSet::new();
-    for (op, planned) in ops.iter_mut().zip(&scope.plan.launches) {
-        let fetched = op.launches.iter().find_map(|launch| match &launch.kernel {
-            Kernel::AssignSlots(assign) => Some(assign.route.value),
-            _ => None,
-        });
-        let (mut uses, mut linears) = (Vec::<ExpertUse>::new(), Vec::new());
-        for group in planned.matmuls() {
-            let Some(route) = group.route.map(|route| scope.resources.route(route)) else { continue };
-            let Arg::Bank(bank) = route.bank else { continue };
-            let at = uses.iter().position(|used| used.bank == bank).unwrap_or_else(|| {
-                let (is_first, follows_fetch) = (used_banks.insert(bank), fetched == Some(route.value));
-                uses.push(ExpertUse { bank, route: place(route.buffer), is_first, follows_fetch, linears: Vec::new() });
-                uses.len() - 1
-            });
-            for tile in group.tiles.iter().filter(|_| scope.options.cpu_experts && !scope.is_prefill()) {
-                let matrix = scope.resources.bank(route.value).position_of(tile.matrix);
-                let is_new = uses[at].linears.iter().all(|known| known.matrix != matrix);
-                match group.input {
-                    _ if linears.contains(&tile.linear) => {}
-                    MatmulInput::Buffer { buffer, per_pick } if is_new && at == 0 => {
-                        let vectors = if per_pick { route.chosen } else { 1 };
-                        uses[at].linears.push(RoutedLinear { matrix, input: place(buffer), vectors });
-                        linears.push(tile.linear);
-                    }
-                    _ => {
-                        let path = &scope.graph.node(planned.value).path;
-                        return Err(format!(
-                            "{path}: the CPU cannot share the experts of this launch. Use --moe-strategy offload"
-                        ));
-                    }
+/// Lets the CPU work out the products of the experts that the cache lacks. Requires that a route's launches have no
+/// other route's among them.
+pub(super) fn share_with_cpu(scope: Scope, ops: &mut [OpLaunches]) -> Result<(), String> {
+    let cached_route = |group: &MatmulGroup| Some(scope.resources.route(group.route?)).filter(|route| route.is_cached);
+    let sharing = ops.iter_mut().zip(&scope.plan.launches);
+    let sharing = sharing.filter_map(|(op, own)| Some((op, own, own.matmuls().iter().find_map(cached_route)?)));
+    let (mut sharing, mut routes) = (Vec::from_iter(sharing), HashSet::new());
+    for run in sharing.chunk_by_mut(|a, b| a.2 == b.2) {
+        let (turns, is_new) = (run.len(), routes.insert(run[0].2.value));
+        for ((op, planned, route), turn) in run.iter_mut().zip(1..) {
+            let groups = Vec::from_iter(planned.matmuls().iter().filter(|group| cached_route(group).is_some()));
+            let found = cpu_linears(scope, &groups, route).filter(|_| is_new && turns <= MAX_CPU_TURNS);
+            let (linears, pick_sums) = found.ok_or_else(|| {
+                let path = &scope.graph.node(planned.value).path;
+                format!("{path}: the CPU cannot share the experts of this launch. Use --moe-strategy offload")
+            })?;
+            let products = CpuProducts { linears, pick_sums, turn, is_last: turn == turns };
+            let share = |own: &mut Matmul| own.cpu = (own.route.as_ref() == Some(route)).then(|| products.clone());
+            for launch in &mut op.launches {
+                match &mut launch.kernel {
+                    Kernel::AssignSlots(assign) => assign.cpu = Some(products.clone()),
+                    Kernel::Gemv(gemv) => gemv.matmuls.iter_mut().for_each(|own| share(&mut own.matmul)),
+                    Kernel::Gemm(gemm) => gemm.matmuls.iter_mut().for_each(|own| share(&mut own.matmul)),
+                    _ => {}
                 }
             }
         }
-        op.last_mut().experts = uses;
     }
     Ok(())
+}
+
+/// With the sums of one pick. `None` unless the groups are all on `route`, and use each matrix on one stored input.
+fn cpu_linears(scope: Scope, groups: &[&MatmulGroup], route: &Route) -> Option<(Vec<CpuLinear>, usize)> {
+    let (mut linears, mut sums) = (Vec::<CpuLinear>::new(), 0);
+    for group in groups {
+        let MatmulInput::Buffer { buffer: input, per_pick } = group.input else { return None };
+        group.route.filter(|own| own.0 == route.value)?;
+        for tile in &group.tiles {
+            if let Some(known) = linears.iter().find(|known| known.matrix == tile.matrix) {
+                (known.input == input).then_some(())?;
+                continue;
+            }
+            let (layout, vectors) = (scope.resources.layout(tile.matrix), if per_pick { route.chosen } else { 1 });
+            let position = scope.resources.bank(route.value).position_of(tile.matrix);
+            linears.push(CpuLinear { matrix: tile.matrix, position, input, vectors, cols: layout.cols, first_sum: sums });
+            sums += layout.tiles() * TILE_ROWS;
+        }
+    }
+    (linears.len() <= MAX_CPU_LINEARS).then_some((linears, sums))
+}
+
+/// Tells the executor how each op reads the banks, so that the host can do its part.
+pub(super) fn describe_expert_uses(scope: Scope, ops: &mut [OpLaunches], place: impl Fn(BufferId) -> Arg) {
+    let (mut used_banks, mut fetched) = (HashSet::new(), None);
+    for op in ops {
+        for launch in &op.launches {
+            if let Kernel::AssignSlots(assign) = &launch.kernel {
+                fetched = Some(assign.route.value);
+            }
+        }
+        let launch = op.last_mut();
+        let matmuls = match &launch.kernel {
+            Kernel::Gemv(gemv) => Vec::from_iter(gemv.matmuls.iter().map(|own| &own.matmul)),
+            Kernel::Gemm(gemm) => Vec::from_iter(gemm.matmuls.iter().map(|own| &own.matmul)),
+            _ => continue,
+        };
+        for Matmul { route, cpu, .. } in matmuls {
+            let Some(&Route { bank: Arg::Bank(bank), buffer, value, .. }) = route.as_ref() else { continue };
+            if launch.experts.iter().any(|used| used.bank == bank) {
+                continue;
+            }
+            let linears = cpu.iter().flat_map(|cpu| &cpu.linears).map(|own| RoutedLinear {
+                matrix: own.position,
+                input: place(own.input),
+                vectors: own.vectors,
+                is_interleaved: scope.plan.buffer(own.input).interleaved,
+            });
+            let (is_first, is_fetched) = (used_banks.insert(bank), fetched == Some(value));
+            launch.experts.push(ExpertUse { bank, route: place(buffer), is_first, is_fetched, linears: linears.collect() });
+        }
+    }
 }

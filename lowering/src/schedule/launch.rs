@@ -233,8 +233,8 @@ pub struct ExpertUse {
     pub route: Arg,
     /// No earlier launch of the list reads this bank.
     pub is_first: bool,
-    /// The two launches before this one give the route's misses their slots, and start to fetch them.
-    pub follows_fetch: bool,
+    /// In a decode step: this route is the last whose misses were given slots.
+    pub is_fetched: bool,
     /// Only where `CompileOptions::cpu_experts` applies.
     pub linears: Vec<RoutedLinear>,
 }
@@ -246,6 +246,8 @@ pub struct RoutedLinear {
     /// `bf16[row][vectors][cols]`, with one vector, or one for each pick.
     pub input: Arg,
     pub vectors: usize,
+    /// The input's elements lie at their `interleaved_position`.
+    pub is_interleaved: bool,
 }
 
 /// The bytes of weights and state that a launch moves for one row.

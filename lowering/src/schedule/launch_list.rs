@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::experts::{describe_expert_uses, fetch_experts, group_picks, replay_routes};
+use super::experts::{describe_expert_uses, fetch_experts, group_picks, replay_routes, share_with_cpu};
 use super::families::{choose_kernels, sample};
 use super::kernel::Operand;
 use super::launch::{Cut, LaunchList, LiveRows, OpLaunches};
@@ -31,7 +31,10 @@ pub(super) fn schedule_plan(
     if options.replay_routing {
         replay_routes(&mut ops);
     }
-    fetch_experts(&mut ops, rows, options.cpu_experts);
+    fetch_experts(&mut ops, rows);
+    if options.cpu_experts {
+        share_with_cpu(scope, &mut ops).map_err(LoweringError)?;
+    }
     let (log_bytes, mut commit) = log_updates(&mut ops, bucket.log_rows, options.cut_layers);
     let arena = plan_memory(plan, rows, &Vec::from_iter(ops.iter().map(|op| op.scratch_bytes)));
     let (batches_offset, log_offset) = (arena.bytes, arena.bytes + batches_bytes);
@@ -41,7 +44,7 @@ pub(super) fn schedule_plan(
         Region { offset: arena.offsets[id.0 as usize], storage, elements, parts, interleaved }
     };
     let place = |id: BufferId| fed.get(&id).copied().unwrap_or(Arg::Arena(region(id).offset));
-    describe_expert_uses(scope, &mut ops, place).map_err(LoweringError)?;
+    describe_expert_uses(scope, &mut ops, place);
     // The sampler is the one op that the plan lacks.
     let all_bindings = bindings.into_iter().chain([Bindings::default()]);
     for (at, (op, bindings)) in ops.iter_mut().zip(all_bindings).enumerate() {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use sinter_ir::{DType, Data, Format, MatrixId, ParamId, ValueId};
 use sinter_quant::Layout;
 
-use crate::{Buffer, BufferId, DECODE_ROWS, HostIndex, KvCache, Source, Storage, TILE_ROWS};
+use crate::{Buffer, BufferId, HostIndex, KvCache, Source, Storage};
 
 /// The words behind `Arg::Tickets`.
 pub const TICKETS: usize = 4096;
@@ -113,12 +113,6 @@ pub struct Bank {
 }
 
 impl Bank {
-    /// Where a matrix starts among the CPU's sums, which are `f32[matrix][pick of DECODE_ROWS rows][row of its tiles]`.
-    pub fn sums_before(&self, matrix: usize) -> usize {
-        let rows: usize = self.matrices[..matrix].iter().map(|(_, layout, _)| layout.tiles() * TILE_ROWS).sum();
-        DECODE_ROWS * self.chosen * rows
-    }
-
     pub(crate) fn position_of(&self, matrix: MatrixId) -> usize {
         self.matrices.iter().position(|known| known.0 == matrix).expect("a bank holds all the matrices of its route")
     }

@@ -135,7 +135,7 @@ fn describe(kernel: &Kernel) -> Vec<String> {
                     (own.early_weights, "early weights"),
                     (own.early_epilogue, "early epilogue"),
                     (own.only_last_rows, "only last rows"),
-                    (own.cpu_sums.is_some(), "may take the CPU's sums"),
+                    (own.matmul.cpu.is_some(), "may take the CPU's sums"),
                 ]);
                 lines.extend([format!("{}: {}{flags}", own.matmul, own.part), format!("  {:?}", own.tiling)]);
                 if let GemvInput::Prologue(prologue) = &own.input {
@@ -160,7 +160,7 @@ fn describe(kernel: &Kernel) -> Vec<String> {
         Kernel::Sample(own) => vec![format!("{} logits in {} groups", own.vocabulary, own.groups)],
         Kernel::ReplayRoute(route) => vec![format!("route %{}", route.buffer.0)],
         Kernel::AssignSlots(own) => {
-            let flags = flags(&[(own.replays, "replays a trace"), (own.with_cpu, "may leave misses to the CPU")]);
+            let flags = flags(&[(own.replays, "replays a trace"), (own.cpu.is_some(), "may leave misses to the CPU")]);
             vec![format!("route %{} into {:?}{flags}", own.route.buffer.0, own.route.bank)]
         }
         Kernel::FetchExperts(copy) => vec![copy.to_string()],

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use sinter_engine::{EngineOptions, IMAGE_ENTRIES, MoeStrategy, RoutingTrace, Speculation};
 use sinter_progress::Progress;
 use sinter_tools::reports::bench::{
-    agent_figures, as_json, as_table, replayed, rounds, sweep_json, sweep_table, trace_figures,
+    agent_figures, as_json, as_table, replayed, rounds, sweep_json, sweep_table, trace_figures, with_pcie_limit,
 };
 use sinter_tools::reports::perfetto;
 use sinter_tools::{BenchReport, Column};
 
-use crate::flags::{BatchFlags, EngineFlags, MAX_TOKENS, ModelFlags, count, one_of};
+use crate::flags::{BatchFlags, EngineFlags, MAX_TOKENS, ModelFlags, count, one_of, size};
 use crate::images::ImageFlags;
 use crate::speculation::SpeculationFlags;
 use crate::{Result, cpu_kernels, freetoken, images, terminal};
@@ -63,6 +63,9 @@ pub struct Flags {
     /// With --speculate N, which times rounds: the tokens that a round is taken to give [default: 1]
     #[arg(long, value_name = "TOKENS")]
     assumed_tokens: Option<f64>,
+    /// Emulate a slower link: offloaded experts cross PCIe no faster than this, as in 25GB/s
+    #[arg(long, value_name = "RATE", value_parser = rate, conflicts_with_all = ["profile", "image"])]
+    pcie_limit: Option<u64>,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -73,6 +76,12 @@ pub struct Flags {
     speculation: SpeculationFlags,
     #[command(flatten)]
     images: ImageFlags,
+}
+
+/// Bytes a second. A slower link than the least would keep one kernel waiting for seconds.
+fn rate(text: &str) -> std::result::Result<u64, &'static str> {
+    let rate = size(text.strip_suffix("/s").unwrap_or(text)).ok().filter(|&rate| rate >= 100_000_000);
+    rate.ok_or("give a rate of at least 100MB/s, such as 25GB/s")
 }
 
 pub fn run(flags: Flags) -> Result<()> {
@@ -91,6 +100,8 @@ pub fn run(flags: Flags) -> Result<()> {
         return cpu_kernels::run(&opened, &options, flags.json);
     }
     let mut executor = sinter_backend::load(&opened, &options)?;
+    flags.pcie_limit.map(|rate| executor.limit_link(rate as f64)).transpose()?;
+    let print = |report| terminal::result(with_pcie_limit(report, flags.pcie_limit));
     let _measuring = Progress::waiting("measuring");
     if let Some(size) = flags.image {
         images::bench(executor.as_mut(), size, flags.runs, flags.json)?;
@@ -103,7 +114,7 @@ pub fn run(flags: Flags) -> Result<()> {
             terminal::note(sinter_tools::profile_round(executor.as_mut(), depth)?);
         }
         let report = rounds(executor.as_mut(), &options, (depth, flags.assumed_tokens), flags.runs, flags.json)?;
-        return Ok(terminal::result(report)?);
+        return Ok(print(report)?);
     }
     let mut profiles = Vec::new();
     for &prompt_tokens in &flags.profile {
@@ -121,7 +132,7 @@ pub fn run(flags: Flags) -> Result<()> {
     }
     if flags.context_sweep {
         let rates = sinter_tools::sweep_context(executor.as_mut())?;
-        return Ok(terminal::result(if flags.json { sweep_json(&rates) } else { sweep_table(&rates) })?);
+        return Ok(print(if flags.json { sweep_json(&rates) } else { sweep_table(&rates) })?);
     } else if !profiles.is_empty() && flags.columns.is_empty() && !flags.json && flags.routing_trace.is_none() {
         return Ok(());
     }
@@ -139,7 +150,7 @@ pub fn run(flags: Flags) -> Result<()> {
         };
         let shares = executor.expert_counts()?.is_some_and(|counts| counts.cpu_misses > 0);
         let strategy = if shares && strategy == "offload" { "hybrid" } else { strategy };
-        return Ok(terminal::result(replayed(&model, strategy, figures, flags.json))?);
+        return Ok(print(replayed(&model, strategy, figures, flags.json))?);
     }
     let is_wanted = |column: &Column| flags.columns.is_empty() || flags.columns.contains(column);
     let columns: Vec<Column> = Column::ALL.into_iter().filter(is_wanted).collect();
@@ -148,7 +159,7 @@ pub fn run(flags: Flags) -> Result<()> {
         distinct_experts = sinter_tools::distinct_experts(executor.as_mut(), &opened.graph)?;
     }
     let report = BenchReport { distinct_experts, ..sinter_tools::bench(executor, &columns, flags.runs)? };
-    Ok(terminal::result(if flags.json {
+    Ok(print(if flags.json {
         as_json(&model, strategy, &report)
     } else {
         as_table(&model, strategy, &report)

@@ -9,9 +9,11 @@
 
 mod arithmetic;
 mod bandwidth;
+mod crew;
 mod dispatch;
 mod elementwise;
 mod executor;
+mod expert_products;
 mod footprint;
 mod formula;
 mod huge_pages;
@@ -35,7 +37,9 @@ mod vector;
 
 pub use arithmetic::Arithmetic;
 pub use bandwidth::{KernelRate, measure_kernels};
+pub use crew::{AWAKE_TIME, Crew};
 pub use executor::{CpuExecutor, plan_for_cpu};
+pub use expert_products::{ExpertProduct, ExpertWork, warm_experts};
 pub use footprint::Footprint;
 pub use machine::{Error, Machine, Observer};
 pub use multiplier::{RecordMultiplier, RecordProduct};

@@ -62,6 +62,18 @@ pub struct Transfer {
 /// How many sets of transfers may be under way beside the commands.
 pub const TRANSFER_LANES: usize = 2;
 
+/// How many moves of a `Mover` may be unfinished.
+pub const MAX_MOVES: usize = 2;
+
+/// Copies that any one thread starts, whatever the device's commands are doing or waiting for. They end in order.
+pub trait Mover: Send {
+    /// `write_back` has ended before `fetch` begins.
+    fn start(&mut self, write_back: Option<Transfer>, fetch: Transfer) -> Result<()>;
+
+    /// If the oldest unfinished move has ended, the seconds that its fetch took. There must be such a move.
+    fn finished(&mut self) -> Result<Option<f64>>;
+}
+
 /// Zeroed host memory that kernels and copies can reach. It is freed when dropped.
 ///
 /// Commands use it while they run: synchronize before touching bytes that a queued command names.
@@ -147,6 +159,18 @@ pub trait Device: Send + Sync {
     /// Makes later commands wait for the lane's transfers.
     fn await_transfers(&self, _lane: usize) -> Result<()> {
         Ok(())
+    }
+
+    /// For benchmarks: from now on, the transfers of all lanes together move no more than this.
+    fn limit_transfers(&self, _bytes_per_second: f64) -> Result<()> {
+        Err(DeviceError("this device cannot limit its transfers".into()))
+    }
+
+    /// # Safety
+    ///
+    /// The buffers of each move must stay allocated until it has finished.
+    unsafe fn mover(&self) -> Result<Box<dyn Mover>> {
+        Err(DeviceError("this device cannot copy beside its commands".into()))
     }
 
     /// Compiles in parallel whatever the disk cache lacks. Names are unique within a call.

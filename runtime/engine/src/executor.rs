@@ -9,11 +9,32 @@ use crate::{
 pub struct ExpertCounts {
     pub hits: u64,
     pub misses: u64,
+    /// What decoding has brought over the link, at once or beside later layers.
     pub missed_bytes: u64,
-    /// The misses that the CPU computed. Their bytes are not counted.
+    /// The misses that the CPU computed.
     pub cpu_misses: u64,
-    /// What prefills have copied to the device.
+    /// What prefills have copied to the device, and the experts that the CPU computed for them instead.
     pub streamed_bytes: u64,
+    pub prompt_cpu_experts: u64,
+    /// The experts that were read from the checkpoint since loading, and that were written back to host memory.
+    pub disk_reads: u64,
+    pub write_backs: u64,
+}
+
+impl ExpertCounts {
+    /// Combines each count with the other's.
+    pub fn zip(self, other: ExpertCounts, combine: fn(u64, u64) -> u64) -> ExpertCounts {
+        ExpertCounts {
+            hits: combine(self.hits, other.hits),
+            misses: combine(self.misses, other.misses),
+            missed_bytes: combine(self.missed_bytes, other.missed_bytes),
+            cpu_misses: combine(self.cpu_misses, other.cpu_misses),
+            streamed_bytes: combine(self.streamed_bytes, other.streamed_bytes),
+            prompt_cpu_experts: combine(self.prompt_cpu_experts, other.prompt_cpu_experts),
+            disk_reads: combine(self.disk_reads, other.disk_reads),
+            write_backs: combine(self.write_backs, other.write_backs),
+        }
+    }
 }
 
 pub trait Executor: StateCopies + Send {

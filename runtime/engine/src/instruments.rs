@@ -66,6 +66,11 @@ pub trait Benchmark {
 
     /// In the next step, rows from `first_row` on take the routing trace's row `offset` further on.
     fn detour_routing(&mut self, _first_row: usize, _offset: usize) {}
+
+    /// From now on, experts cross each GPU's link no faster than this, as they would on a slower machine.
+    fn limit_link(&mut self, _bytes_per_second: f64) -> Result<(), EngineError> {
+        Err(needs_kernels("have a link to limit"))
+    }
 }
 
 /// An executor with all its instruments, which is what loading a model gives.

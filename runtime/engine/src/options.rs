@@ -22,7 +22,7 @@ pub enum Device {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum MoeStrategy {
-    /// `Fused` if the experts fit. Otherwise `Offload`, or `Hybrid` if the CPU is measured to outrun PCIe.
+    /// `Fused` if the experts fit. Otherwise `Hybrid`, or `Offload` where the CPU cannot share them.
     #[default]
     Auto,
     /// Every expert in device memory.
@@ -87,7 +87,7 @@ pub struct EngineOptions {
     pub image_min_tokens: Option<usize>,
     pub image_max_tokens: Option<usize>,
     pub table_backend: TableBackend,
-    /// The GPU leaves the model's draft head out where it would displace experts, or does not fit.
+    /// The GPU leaves the model's draft head out where it would displace many experts, or does not fit.
     pub draft_head_is_optional: bool,
     pub disabled_passes: Vec<String>,
     /// Runs the kernels of this older compute capability, times ten, in place of the card's own.

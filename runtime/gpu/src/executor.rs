@@ -151,13 +151,7 @@ impl Executor for GpuExecutor {
 
     fn expert_counts(&mut self) -> Result<Option<ExpertCounts>, EngineError> {
         let counts = self.loaded().into_iter().filter_map(|own| Some(own.memory.cache.as_ref()?.counts(&*own.device)));
-        Ok(counts.collect::<Result<Vec<_>, _>>()?.into_iter().reduce(|sum, own| ExpertCounts {
-            hits: sum.hits + own.hits,
-            misses: sum.misses + own.misses,
-            missed_bytes: sum.missed_bytes + own.missed_bytes,
-            cpu_misses: sum.cpu_misses + own.cpu_misses,
-            streamed_bytes: sum.streamed_bytes + own.streamed_bytes,
-        }))
+        Ok(counts.collect::<Result<Vec<_>, _>>()?.into_iter().reduce(|sum, own| sum.zip(own, |a, b| a + b)))
     }
 
     fn sampler(&mut self) -> Option<&mut dyn Sampler> {
@@ -320,5 +314,14 @@ impl Benchmark for GpuExecutor {
 
     fn detour_routing(&mut self, first_row: usize, offset: usize) {
         self.stages.iter_mut().for_each(|stage| stage.detour = (first_row, offset));
+    }
+
+    fn limit_link(&mut self, bytes_per_second: f64) -> Result<(), EngineError> {
+        if self.plan.cache_slots.is_none() {
+            return Err(EngineError("--pcie-limit needs offloaded experts, and all of them are on the GPU".into()));
+        }
+        self.stages.iter_mut().try_for_each(|Stage { loaded: Loaded { memory, device, .. }, .. }| {
+            memory.cache.iter_mut().try_for_each(|cache| cache.limit_link(&**device, bytes_per_second))
+        })
     }
 }

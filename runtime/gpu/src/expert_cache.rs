@@ -1,13 +1,20 @@
-//! Sets up the `abi::ExpertCache`, which the device then manages alone, and lends its memory to prefills.
+//! Sets up the `abi::ExpertCache`, which the device then manages, lends its memory to prefills, and repairs it after a
+//! step that failed.
 
-use sinter_codegen::abi::{self, ExpertCopy, ExpertRequest, WHOLE_SHARE};
-use sinter_codegen::{Bank, DECODE_ROWS, MAX_COPIES};
-use sinter_device::{Buffer, Device, HostMemory};
+use sinter_codegen::abi::{self, CpuPick, ExpertCopy, SlotRange};
+use sinter_codegen::{Bank, MAX_COPIES};
+use sinter_device::{Buffer, Device, Transfer};
 use sinter_engine::{EngineError, ExpertCounts};
 use sinter_weights::Model;
 
+use crate::admissions::MAX_PENDING;
 use crate::allocation::{ALIGN, allocate, allocate_zeroed};
-use crate::host_experts::HostExpertStore;
+use crate::cpu_share::CpuShare;
+use crate::host_experts::{HostExpertStore, max_picks};
+use crate::mailbox::Mailbox;
+use crate::miss_server::{CpuSide, MissServer};
+use crate::server_thread::ServerThread;
+use crate::size_classes::{SlotLayout, bytes_of_slots, class_of, largest_expert_bytes};
 
 /// An empty entry of `owner` or of `slot_of`.
 const NONE: u32 = u32::MAX;
@@ -16,150 +23,144 @@ const NONE: u32 = u32::MAX;
 #[derive(Clone, Copy, Debug)]
 pub struct CacheSize {
     pub slots: usize,
-    /// Further slots that only a prefill uses. If it needs more, it borrows from the cache.
+    /// Further slots, of the largest size, that only a prefill uses. If it needs more, it borrows from the cache.
     pub staging: usize,
 }
 
-/// What became of one pick of a decode step, in a bank that needs the host.
-#[derive(Clone, Copy)]
-pub struct Request {
-    pub expert: usize,
-    /// Its place among the step's distinct misses. `None` for a hit.
-    pub miss: Option<usize>,
-    pub on_cpu: bool,
+impl CacheSize {
+    pub fn bytes(self, banks: &[Bank]) -> usize {
+        bytes_of_slots(banks, self.slots) as usize + self.staging * largest_expert_bytes(banks)
+    }
 }
 
 /// The end of the pool, lent to a prefill.
 pub struct Loan {
-    /// A buffer of `buffer_slots` for each lane.
+    /// One for each lane.
     pub buffers: Vec<Buffer>,
-    pub buffer_slots: usize,
-    /// By expert: its slot, or else its host copy, or else 0.
+    /// By expert: its slot, or else its pinned host copy, or else 0.
     pub addresses: Vec<u64>,
     pub is_absent: Vec<bool>,
 }
 
 pub struct ExpertCache {
+    pub server: ServerThread,
     pub header: Buffer<abi::ExpertCache>,
     copies: Buffer<ExpertCopy>,
     pub addresses: Buffer<u64>,
     /// Stands in for `addresses` in a prefill.
     pub prefill_addresses: Buffer<u64>,
-    pub host_experts: HostExpertStore,
-    pub size: CacheSize,
+    /// As `abi::ExpertCache::stand_in`.
+    pub stand_in: u64,
+    pub are_all_pinned: bool,
+    pub uses_cpu: bool,
+    pub is_link_limited: bool,
+    /// A step stopped half way, so some slots may not hold their experts.
+    pub is_spoiled: bool,
     pub streamed_bytes: u64,
-    pub cpu_misses: u64,
+    pub prompt_cpu_experts: u64,
     slot_of: Buffer<u32>,
+    ticket_of: Buffer<u32>,
     owner: Buffer<u32>,
     last_used: Buffer<u32>,
     pool: Buffer,
-    slot_bytes: usize,
-    /// By expert. It is 0 where the device cannot read the host copy.
+    layout: SlotLayout,
+    /// As `abi::ExpertCache::host_addresses`.
     host_addresses: Vec<u64>,
-    requests: HostMemory,
 }
 
-fn slot_bytes(banks: &[Bank]) -> usize {
-    banks.iter().map(|bank| bank.expert_bytes).max().unwrap_or(0)
+fn table<T: bytemuck::Pod>(device: &dyn Device, values: &[T]) -> Result<u64, EngineError> {
+    let table = allocate(device, values.len())?;
+    table.write(device, values)?;
+    Ok(table.address())
 }
 
 impl ExpertCache {
     /// The memory of the slots, which `new` takes.
     pub fn allocate_pool(device: &dyn Device, banks: &[Bank], size: CacheSize) -> Result<Buffer, EngineError> {
-        allocate(device, (size.slots + size.staging).max(1) * slot_bytes(banks) + ALIGN)
+        allocate(device, size.bytes(banks).max(largest_expert_bytes(banks)) + ALIGN)
     }
 
-    /// Starts full, with an equal share of each bank: prefill uses the cache but never fills it. `cpu` has the
-    /// CPU's sums, and the share of misses that is fetched instead.
+    /// Starts full, with an equal share of each bank: prefill uses the cache but never fills it.
     pub fn new(
         device: &dyn Device,
         model: &Model,
-        banks: &[Bank],
-        host_experts: HostExpertStore,
+        (mut store, mailbox): (HostExpertStore, Mailbox),
         (size, pool): (CacheSize, Buffer),
-        cpu: Option<(Buffer<f32>, f64)>,
+        cpu: Option<CpuShare>,
     ) -> Result<ExpertCache, EngineError> {
-        let slot_bytes = slot_bytes(banks);
-        let host_addresses = banks.iter().enumerate().flat_map(|(number, bank)| {
-            let pinned = host_experts.pinned(number);
-            (0..bank.experts).map(move |expert| pinned.map_or(0, |all| all.entry(expert, bank.expert_bytes).address()))
-        });
-        let host_addresses: Vec<u64> = host_addresses.collect();
+        let banks = &store.banks.clone();
+        let (layout, host_addresses) = (SlotLayout::new(banks, size.slots), store.fixed_addresses());
+        let slots = Vec::from_iter(layout.places.iter().map(|place| pool.slice(place.clone())));
+        let first = layout.first_owners.iter().map(|&owner| owner as usize).zip(slots.iter().copied());
+        store.bring(device, &Vec::from_iter(first))?;
+        store.disk_reads = 0;
+
         let experts = host_addresses.len();
-        let (addresses, slot_of) = (allocate(device, experts)?, allocate(device, experts)?);
+        let (addresses, slot_of, ticket_of) = (allocate(device, experts)?, allocate(device, experts)?, allocate(device, experts)?);
         let (owner, last_used) = (allocate(device, size.slots)?, allocate_zeroed(device, size.slots)?);
-        let host_table = allocate(device, experts)?;
-        host_table.write(device, &host_addresses)?;
-        let max_picks = DECODE_ROWS * banks.iter().map(|bank| bank.chosen).max().unwrap_or(0);
-        let requests = device.alloc_host((max_picks * size_of::<ExpertRequest>()) as u64)?;
-        let (cpu_sums, fetched_share) = cpu.unwrap_or((Buffer::EMPTY, 1.0));
+        let size_class = banks.iter().enumerate().flat_map(|(number, bank)| {
+            let slots = &layout.classes[class_of(banks, number)];
+            std::iter::repeat_n(SlotRange { first: slots.start as i32, end: slots.end as i32 }, bank.experts)
+        });
+        let picks = banks.iter().map(max_picks).max().unwrap_or(0);
+        // The stand-in is readable for an expert's length, and is the address of no slot.
+        let stand_in = pool.part(ALIGN / 2, largest_expert_bytes(banks)).address();
         let fields = abi::ExpertCache {
             addresses: addresses.address().into(),
-            host_addresses: host_table.address().into(),
+            host_addresses: table(device, &host_addresses)?.into(),
+            size_class: table(device, &Vec::from_iter(size_class))?.into(),
             slot_of: slot_of.address().into(),
+            ticket_of: ticket_of.address().into(),
             owner: owner.address().into(),
             last_used: last_used.address().into(),
-            pool: pool.address().into(),
-            slot_bytes: slot_bytes as u64,
-            slots: size.slots as u64,
-            bounce: host_experts.bounce().address().into(),
-            requests: requests.buffer().address().into(),
-            cpu_sums: cpu_sums.address().into(),
-            // The stand-in is readable for an expert's length, and is the address of no slot.
-            stand_in: pool.part(ALIGN / 2, slot_bytes).address().into(),
-            fetched_share: (fetched_share * f64::from(WHOLE_SHARE)) as u64,
-            ..Default::default()
+            slot_addresses: table(device, &Vec::from_iter(slots.iter().map(|slot| slot.address())))?.into(),
+            stand_in: stand_in.into(),
+            cpu_picks: allocate::<CpuPick>(device, picks)?.address().into(),
+            max_pending: if cpu.as_ref().is_some_and(|cpu| cpu.takes_all) { 0 } else { MAX_PENDING as u32 },
+            ..mailbox.header()
         };
         let shared: Buffer = allocate_zeroed(device, size_of_val(&fields) + MAX_COPIES * size_of::<ExpertCopy>())?;
-        let header = shared.cast().slice(..1);
-        header.write(device, &[fields])?;
-        let mut cache = ExpertCache {
+        let (header, are_all_pinned, uses_cpu) = (shared.cast().slice(..1), store.are_all_pinned(), cpu.is_some());
+        let cpu = cpu.map(|share| CpuSide::new(device, model, &store, share)).transpose()?;
+        let server = MissServer::new(store, mailbox, slots, cpu);
+        header.write(device, &[abi::ExpertCache { cpu_cost: server.cpu_cost(), ..fields }])?;
+        let cache = ExpertCache {
+            server: ServerThread::start(server)?,
             header,
             copies: shared.slice(size_of_val(&fields)..).cast(),
             addresses,
             prefill_addresses: allocate(device, experts)?,
-            host_experts,
-            size,
+            stand_in,
+            are_all_pinned,
+            uses_cpu,
+            is_link_limited: false,
+            is_spoiled: false,
             streamed_bytes: 0,
-            cpu_misses: 0,
+            prompt_cpu_experts: 0,
             slot_of,
+            ticket_of,
             owner,
             last_used,
-            pool,
-            slot_bytes,
+            pool: pool.slice(..size.bytes(banks)),
+            layout,
             host_addresses,
-            requests,
         };
-        cache.fill(device, model, banks)?;
+        cache.set_owners(device, &mut cache.server.lock()?.store, &cache.layout.first_owners)?;
         Ok(cache)
     }
 
-    fn fill(&mut self, device: &dyn Device, model: &Model, banks: &[Bank]) -> Result<(), EngineError> {
-        let widest = banks.iter().map(|bank| bank.experts).max().unwrap_or(0);
-        let in_turn = (0..widest).flat_map(|expert| (0..banks.len()).map(move |bank| (bank, expert)));
-        let in_turn = in_turn.filter(|&(bank, expert)| expert < banks[bank].experts);
-        let (mut owners, mut wanted) = (vec![NONE; self.size.slots], vec![Vec::new(); banks.len()]);
-        for (slot, (bank, expert)) in in_turn.take(self.size.slots).enumerate() {
-            owners[slot] = (banks[bank].first_expert + expert) as u32;
-            wanted[bank].push((expert, self.slot(slot).slice(..banks[bank].expert_bytes)));
-        }
-        let mut banks = banks.iter().enumerate().zip(&wanted);
-        banks.try_for_each(|(bank, wanted)| self.host_experts.bring(device, model, bank, wanted))?;
-        self.set_owners(device, &owners)
-    }
-
     fn slot(&self, slot: usize) -> Buffer {
-        self.pool.entry(slot, self.slot_bytes)
+        self.pool.slice(self.layout.places[slot].clone())
     }
 
     /// The pool's last bytes, which `lend` has to clear before each use.
     pub fn tail(&self, bytes: usize) -> Buffer {
-        self.pool.part(self.slots_before(bytes) * self.slot_bytes, bytes)
+        self.pool.slice(self.bytes_before(bytes)..)
     }
 
-    /// How many slots lie before the pool's last bytes.
-    pub fn slots_before(&self, tail_bytes: usize) -> usize {
-        self.size.slots + self.size.staging - tail_bytes.div_ceil(self.slot_bytes)
+    /// How much of the pool lies before its last bytes.
+    pub fn bytes_before(&self, tail_bytes: usize) -> usize {
+        self.pool.len() - tail_bytes.next_multiple_of(ALIGN)
     }
 
     fn slots_of(&self, owners: &[u32]) -> Vec<u32> {
@@ -169,91 +170,136 @@ impl ExpertCache {
         slots
     }
 
-    fn addresses_of(&self, slots: &[u32]) -> Vec<u64> {
-        let address = |(&slot, &host_copy): (&u32, &u64)| {
-            if slot == NONE { host_copy } else { self.slot(slot as usize).address() }
+    fn addresses_of(&self, slots: &[u32], otherwise: impl Fn(usize) -> u64) -> Vec<u64> {
+        let address = |(expert, &slot): (usize, &u32)| match self.layout.places.get(slot as usize) {
+            Some(place) => self.pool.address() + place.start as u64,
+            None => otherwise(expert),
         };
-        slots.iter().zip(&self.host_addresses).map(address).collect()
+        slots.iter().enumerate().map(address).collect()
     }
 
-    fn set_owners(&self, device: &dyn Device, owners: &[u32]) -> Result<(), EngineError> {
+    /// No admission may be on its way.
+    fn set_owners(&self, device: &dyn Device, store: &mut HostExpertStore, owners: &[u32]) -> Result<(), EngineError> {
         let slots = self.slots_of(owners);
-        self.addresses.write(device, &self.addresses_of(&slots))?;
+        store.set_cached(|expert| slots[expert] != NONE);
+        self.addresses.write(device, &self.addresses_of(&slots, |expert| self.host_addresses[expert]))?;
         self.slot_of.write(device, &slots)?;
+        device.zero(self.ticket_of.bytes())?;
         Ok(self.owner.write(device, owners)?)
     }
 
     /// Clears the pool's last `tail_bytes`, and before them a buffer for each lane, with room for the absent experts of
-    /// any bank, up to `max_experts`. The least recently used experts go, wherever they lie.
-    pub fn lend(
-        &self,
-        device: &dyn Device,
-        banks: &[Bank],
-        tail_bytes: usize,
-        lanes: usize,
-        max_experts: usize,
-    ) -> Result<Loan, EngineError> {
+    /// any bank, up to `max_experts`. The least recently used experts of each size class go, wherever they lie.
+    pub fn lend(&self, device: &dyn Device, tail_bytes: usize, lanes: usize, max_experts: usize) -> Result<Loan, EngineError> {
         let (mut owners, mut last_used) = (self.owner.read(device)?, self.last_used.read(device)?);
-        let clock = self.header.read(device)?[0].clock;
-        let mut newest_first: Vec<usize> = (0..owners.len()).filter(|&slot| owners[slot] != NONE).collect();
-        newest_first.sort_by_key(|&slot| clock.wrapping_sub(last_used[slot]));
+        let (clock, mut server) = (self.header.read(device)?[0].clock, self.server.lock()?);
+        server.settle()?;
+        let store = &mut server.store;
+        let newest_first = Vec::from_iter(self.layout.classes.iter().map(|class| {
+            let mut owned = Vec::from_iter(class.clone().filter(|&slot| owners[slot] != NONE));
+            if tail_bytes > 0 || lanes > 0 {
+                owned.sort_by_cached_key(|&slot| clock.wrapping_sub(last_used[slot]));
+            }
+            (class, owned)
+        }));
+        let kept_of = |class: &std::ops::Range<usize>, end: usize| {
+            self.layout.places[class.clone()].partition_point(|place| place.end <= end)
+        };
 
         // Borrowing slots makes more experts absent, which may call for more slots.
-        let (all_slots, mut buffer_slots) = (self.slots_before(tail_bytes), 0);
-        let kept = loop {
-            let kept = self.size.slots.min(all_slots - lanes * buffer_slots);
-            let slots = self.slots_of(&Vec::from_iter(newest_first.iter().take(kept).map(|&slot| owners[slot])));
-            let absent =
-                |bank: &Bank| slots[bank.first_expert..][..bank.experts].iter().filter(|&&s| s == NONE).count();
-            let max_absent = banks.iter().map(absent).max().unwrap_or(0);
-            match max_absent.min(max_experts).min(all_slots.checked_div(lanes).unwrap_or(0)) {
-                needed if needed > buffer_slots => buffer_slots = needed,
-                _ => break kept,
+        let (room, mut buffer_bytes) = (self.bytes_before(tail_bytes), 0);
+        let end = loop {
+            let (end, mut is_absent) = (room - lanes * buffer_bytes, vec![true; self.host_addresses.len()]);
+            let kept = newest_first.iter().flat_map(|(class, owned)| owned.iter().take(kept_of(class, end)));
+            kept.for_each(|&slot| is_absent[owners[slot] as usize] = false);
+            let bytes = |bank: &Bank| {
+                let absent = is_absent[bank.first_expert..][..bank.experts].iter().filter(|&&absent| absent).count();
+                absent.min(max_experts) * bank.expert_bytes
+            };
+            let most = room.checked_div(lanes).unwrap_or(0) / ALIGN * ALIGN;
+            match store.banks.iter().map(bytes).max().unwrap_or(0).min(most) {
+                needed if needed > buffer_bytes => buffer_bytes = needed,
+                _ => break end,
             }
         };
-        if owners[kept..].iter().any(|&owner| owner != NONE) {
-            newest_first.iter().skip(kept).for_each(|&slot| (owners[slot], last_used[slot]) = (NONE, 0));
-            let empty: Vec<usize> = (0..kept).filter(|&slot| owners[slot] == NONE).collect();
-            for (&from, to) in newest_first.iter().take(kept).filter(|&&slot| slot >= kept).zip(empty) {
-                device.copy(self.slot(to), self.slot(from))?;
+        let (mut evicted, mut moves) = (Vec::new(), Vec::new());
+        for (class, owned) in &newest_first {
+            let first_lent = class.start + kept_of(class, end);
+            let (kept, gone) = owned.split_at(owned.len().min(first_lent - class.start));
+            for &slot in gone {
+                evicted.push((owners[slot] as usize, self.slot(slot)));
+                (owners[slot], last_used[slot]) = (NONE, 0);
+            }
+            let empty = Vec::from_iter((class.start..first_lent).filter(|&slot| owners[slot] == NONE));
+            for (&from, to) in kept.iter().filter(|&&slot| slot >= first_lent).zip(empty) {
+                moves.push((self.slot(to), self.slot(from)));
                 (owners[to], last_used[to], owners[from], last_used[from]) = (owners[from], last_used[from], NONE, 0);
             }
-            self.set_owners(device, &owners)?;
+        }
+        if !(evicted.is_empty() && moves.is_empty()) {
+            // Those with a home go first, or they could lose it to the others.
+            evicted.sort_by_key(|&(expert, _)| store.home(expert).is_none());
+            store.begin_request();
+            let write_back = |(expert, from)| Some(Transfer { to: store.evict(expert)?, from });
+            device.start_transfers(0, &Vec::from_iter(evicted.into_iter().filter_map(write_back)))?;
+            device.await_transfers(0)?;
+            moves.into_iter().try_for_each(|(to, from)| device.copy(to, from))?;
+            self.set_owners(device, store, &owners)?;
             self.last_used.write(device, &last_used)?;
         }
         let slots = self.slots_of(&owners);
-        let buffer =
-            |lane| self.pool.part((all_slots - lane * buffer_slots) * self.slot_bytes, buffer_slots * self.slot_bytes);
+        let pinned = |expert: usize| match self.host_addresses[expert] {
+            0 => store.pinned_home(expert).map_or(0, Buffer::address),
+            fixed => fixed,
+        };
         Ok(Loan {
-            buffers: (1..=lanes).map(buffer).collect(),
-            buffer_slots,
-            addresses: self.addresses_of(&slots),
+            buffers: (0..lanes).map(|lane| self.pool.part(end + lane * buffer_bytes, buffer_bytes)).collect(),
+            addresses: self.addresses_of(&slots, pinned),
             is_absent: slots.iter().map(|&slot| slot == NONE).collect(),
         })
     }
 
-    /// The picks of the last layer that stopped for the host. The device must have got that far.
-    pub fn requests(&self, picks: usize) -> Vec<Request> {
-        let request = |&ExpertRequest { expert, miss, on_cpu, .. }| Request {
-            expert: expert as usize,
-            miss: miss.try_into().ok(),
-            on_cpu: on_cpu != 0,
-        };
-        bytemuck::cast_slice(self.requests.bytes())[..picks].iter().map(request).collect()
+    /// Goes before each step. If the last one failed, it empties the slots that were given out and may not have been
+    /// filled. That fails for as long as a worker is stuck.
+    pub fn repair(&mut self, device: &dyn Device) -> Result<(), EngineError> {
+        if !(self.is_spoiled || self.server.has_failed()) {
+            return Ok(());
+        }
+        let (header, mut owners) = (self.header.read(device)?[0], self.owner.read(device)?);
+        let mut server = self.server.lock()?;
+        let (arrived, tickets) = (server.settle()? as u32, self.ticket_of.read(device)?);
+        let copies = self.copies.slice(..header.doubtful_copies as usize).read(device)?;
+        for (slot, owner) in owners.iter_mut().enumerate().filter(|(_, owner)| **owner != NONE) {
+            let ticket = tickets[*owner as usize];
+            let is_lost = ticket != 0 && ticket.wrapping_sub(arrived << 1 | 1) as i32 > 0;
+            if is_lost || copies.iter().any(|copy| copy.to.0 == self.slot(slot).address()) {
+                *owner = NONE;
+            }
+        }
+        server.store.forget_doubtful();
+        self.set_owners(device, &mut server.store, &owners)?;
+        let repaired = abi::ExpertCache { failed: 0, doubtful_copies: 0, tickets: arrived, arrived, ..header };
+        self.header.write(device, &[repaired])?;
+        self.server.start_afresh(&mut server);
+        self.is_spoiled = false;
+        Ok(())
     }
 
-    /// After a step that stopped half way: the slots that were last given out may not have been filled.
-    pub fn forget_pending_fetches(&self, device: &dyn Device) -> Result<(), EngineError> {
-        let (count, mut owners) = (self.header.read(device)?[0].copy_count, self.owner.read(device)?);
-        for copy in self.copies.slice(..count as usize).read(device)? {
-            owners[(copy.to.0 - self.pool.address()) as usize / self.slot_bytes] = NONE;
-        }
-        self.set_owners(device, &owners)
+    /// As `Benchmark::limit_link`.
+    pub fn limit_link(&mut self, device: &dyn Device, bytes_per_second: f64) -> Result<(), EngineError> {
+        let (header, mut server) = (self.header.read(device)?[0], self.server.lock()?);
+        server.cpu.iter_mut().for_each(|cpu| cpu.admissions.limit_to(bytes_per_second));
+        device.limit_transfers(bytes_per_second)?;
+        let limit_fs = (1e15 / bytes_per_second).ceil() as u64;
+        self.is_link_limited = true;
+        Ok(self.header.write(device, &[abi::ExpertCache { limit_fs, cpu_cost: server.cpu_cost(), ..header }])?)
     }
 
     pub fn counts(&self, device: &dyn Device) -> Result<ExpertCounts, EngineError> {
-        let abi::ExpertCache { hits, misses, missed_bytes, .. } = self.header.read(device)?[0];
-        let ExpertCache { streamed_bytes, cpu_misses, .. } = *self;
-        Ok(ExpertCounts { hits, misses, missed_bytes, cpu_misses, streamed_bytes })
+        let abi::ExpertCache { hits, misses, cpu_misses, fetched_bytes, admitted_bytes, .. } = self.header.read(device)?[0];
+        let HostExpertStore { disk_reads, write_backs, .. } = self.server.lock()?.store;
+        let (ExpertCache { streamed_bytes, prompt_cpu_experts, .. }, missed_bytes) = (self, fetched_bytes + admitted_bytes);
+        let (streamed_bytes, prompt_cpu_experts) = (*streamed_bytes, *prompt_cpu_experts);
+        Ok(ExpertCounts { hits, misses, missed_bytes, cpu_misses, streamed_bytes, prompt_cpu_experts, disk_reads, write_backs })
     }
 }

@@ -1,7 +1,4 @@
-//! Cuts a decode launch list into CUDA graphs, between which the host does its part.
-//!
-//! With pinned experts and no table there is one graph. No kernel ever waits for the host, so a failure there is an
-//! ordinary error.
+//! Captures a decode launch list as one CUDA graph, or as two if the host has to read the rows of tables in between.
 
 use std::collections::HashMap;
 
@@ -16,10 +13,6 @@ use crate::step::Mode;
 enum Pause {
     /// Reads the rows of streamed tables.
     Tables,
-    /// Waits to learn a bank's misses, and stages those that the device cannot reach.
-    Misses { bank: usize },
-    /// Multiplies by the experts of launch `at` that fell to the CPU.
-    Cpu { at: usize },
 }
 
 enum Piece {
@@ -50,10 +43,10 @@ impl DecodeGraphs {
     /// Enqueues a call of any mode but the prefills. After a failure the device is idle.
     pub fn enqueue(&self, loaded: &mut Loaded, call: &Call, read_tables: ReadTables) -> Result<(), EngineError> {
         let enqueued = match self.0.get(&(call.mode, call.rows)) {
-            None => pieces(loaded, call).into_iter().try_for_each(|piece| run_piece(loaded, call, piece, read_tables)),
+            None => pieces(loaded, call).into_iter().try_for_each(|piece| run_piece(loaded, piece, read_tables)),
             Some(segments) => segments.iter().try_for_each(|GraphSegment { graph, then }| {
                 graph.map_or(Ok(()), |graph| loaded.device.replay(graph))?;
-                then.map_or(Ok(()), |pause| run_piece(loaded, call, Piece::Pause(pause), read_tables))
+                then.map_or(Ok(()), |pause| run_piece(loaded, Piece::Pause(pause), read_tables))
             }),
         };
         enqueued.inspect_err(|_| abandon_step(loaded))
@@ -83,17 +76,16 @@ pub fn unbroken(loaded: &Loaded, call: &Call) -> Option<Vec<Command>> {
     pieces(loaded, call).into_iter().map(command).collect()
 }
 
-/// Records routes, and attends to a decode step's misses, before launch `at`. Returns whether there was anything to do.
-pub fn attend_to_routes(loaded: &mut Loaded, call: &Call, at: usize) -> Result<bool, EngineError> {
-    let pieces = pieces_for_experts(loaded, call, at);
-    let any = !pieces.is_empty();
-    let done = pieces.into_iter().try_for_each(|piece| run_piece(loaded, call, piece, &mut |_| Ok(())));
-    done.inspect_err(|_| abandon_step(loaded)).map(|()| any)
+/// Records routes before launch `at`. Returns whether there was anything to do.
+pub fn attend_to_routes(loaded: &Loaded, call: &Call, at: usize) -> Result<bool, EngineError> {
+    let copies = copies_of_routes(loaded, call, at);
+    copies.iter().try_for_each(|copy| loaded.device.run(copy))?;
+    Ok(!copies.is_empty())
 }
 
-fn abandon_step(loaded: &Loaded) {
+fn abandon_step(loaded: &mut Loaded) {
     _ = loaded.device.synchronize();
-    _ = loaded.memory.cache.as_ref().map(|cache| cache.forget_pending_fetches(&*loaded.device));
+    loaded.memory.cache.iter_mut().for_each(|cache| cache.is_spoiled = true);
 }
 
 fn pieces(loaded: &Loaded, call: &Call) -> Vec<Piece> {
@@ -102,7 +94,7 @@ fn pieces(loaded: &Loaded, call: &Call) -> Vec<Piece> {
     let mut pieces = vec![upload(0..layout.step_bytes)];
     let launches = &loaded.launch_list(call.mode).launches;
     for at in 0..launches.len() {
-        pieces.extend(pieces_for_experts(loaded, call, at));
+        pieces.extend(copies_of_routes(loaded, call, at).into_iter().map(Piece::Command));
         if tables_at == Some(at) {
             pieces.extend([Piece::Pause(Pause::Tables), upload(layout.step_bytes..layout.bytes)]);
         }
@@ -111,62 +103,15 @@ fn pieces(loaded: &Loaded, call: &Call) -> Vec<Piece> {
     pieces
 }
 
-fn pieces_for_experts(loaded: &Loaded, call: &Call, at: usize) -> Vec<Piece> {
-    let launches = &loaded.launch_list(call.mode).launches;
-    let (memory, mut pieces) = (&loaded.memory, Vec::new());
-    let resolve = |arg| loaded.buffer(call, arg);
-    if let Some(recorder) = &memory.recorder {
-        let copy = |used: &ExpertUse| Piece::Command(recorder.copy(used.bank, resolve(used.route), call.rows));
-        pieces.extend(launches[at].experts.iter().filter(|used| used.is_first).map(copy));
-    }
-    let Some(cache) = memory.cache.as_ref().filter(|_| !call.mode.is_prefill()) else { return pieces };
-    let inputs = |used| memory.cpu.iter().flat_map(move |cpu| cpu.copies_of_inputs(used, call.rows, &resolve));
-    // The launch before one that follows a fetch is the fetch itself, which runs while the CPU computes.
-    for used in launches.get(at + 1).iter().flat_map(|next| &next.experts).filter(|used| used.follows_fetch) {
-        if memory.cpu.is_some() || cache.host_experts.pinned(used.bank).is_none() {
-            pieces.extend(inputs(used).map(Piece::Command));
-            pieces.push(Piece::Pause(Pause::Misses { bank: used.bank }));
-        }
-    }
-    for used in launches[at].experts.iter().filter(|_| memory.cpu.is_some()) {
-        pieces.extend(inputs(used).filter(|_| !used.follows_fetch).map(Piece::Command));
-        pieces.push(Piece::Pause(Pause::Cpu { at }));
-    }
-    pieces
+fn copies_of_routes(loaded: &Loaded, call: &Call, at: usize) -> Vec<Command> {
+    let Some(recorder) = &loaded.memory.recorder else { return Vec::new() };
+    let copy = |used: &ExpertUse| recorder.copy(used.bank, loaded.buffer(call, used.route), call.rows);
+    loaded.launch_list(call.mode).launches[at].experts.iter().filter(|used| used.is_first).map(copy).collect()
 }
 
-fn run_piece(loaded: &mut Loaded, call: &Call, piece: Piece, read_tables: ReadTables) -> Result<(), EngineError> {
-    let (device, banks) = (&*loaded.device, &loaded.program.banks);
-    match (piece, &mut loaded.memory.cache, &mut loaded.memory.cpu) {
-        (Piece::Command(command), ..) => Ok(device.run(&command)?),
-        (Piece::Pause(Pause::Tables), ..) => read_tables(loaded),
-        (Piece::Pause(Pause::Misses { bank }), Some(cache), _) => {
-            device.synchronize()?;
-            let mut misses = vec![None; call.rows * banks[bank].chosen];
-            for request in cache.requests(misses.len()) {
-                request.miss.inspect(|&place| misses[place] = Some(request));
-            }
-            cache.cpu_misses += misses.iter().flatten().filter(|miss| miss.on_cpu).count() as u64;
-            let (pinned, in_memory) =
-                (cache.host_experts.pinned(bank).is_some(), cache.host_experts.is_in_memory(bank));
-            let staged = misses.iter().map(|miss| miss.filter(|miss| !(pinned || in_memory && miss.on_cpu)));
-            let staged: Vec<_> = staged.map(|miss| Some(miss?.expert)).collect();
-            match staged.iter().any(Option::is_some) {
-                true => cache.host_experts.stage(&loaded.model, (bank, &banks[bank]), 0, &staged),
-                false => Ok(()),
-            }
-        }
-        (Piece::Pause(Pause::Cpu { at }), Some(cache), Some(cpu)) => {
-            let used = &call.mode.launch_list(&loaded.program).launches[at].experts[0];
-            let requests = cache.requests(call.rows * banks[used.bank].chosen);
-            if requests.iter().any(|request| request.on_cpu) {
-                if !used.follows_fetch {
-                    device.synchronize()?;
-                }
-                cpu.multiply(banks, &cache.host_experts, used, &requests);
-            }
-            Ok(())
-        }
-        (Piece::Pause(_), ..) => unreachable!("only the cache and the CPU ask for these pauses"),
+fn run_piece(loaded: &mut Loaded, piece: Piece, read_tables: ReadTables) -> Result<(), EngineError> {
+    match piece {
+        Piece::Command(command) => Ok(loaded.device.run(&command)?),
+        Piece::Pause(Pause::Tables) => read_tables(loaded),
     }
 }

@@ -1,39 +1,97 @@
 //! Where offloaded experts live: in pinned memory, in ordinary memory, or in the checkpoint's files.
 //!
 //! The device reads only the first kind. The others reach it through a small pinned buffer that the host fills.
+//!
+//! If memory holds fewer than all experts, the pinned places change hands. An expert that leaves the cache is written
+//! back over the copy of one that is cached. Only if there is no such copy does the coldest expert lose its place, and
+//! the files then stand in for it.
+
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 use sinter_codegen::{Bank, DECODE_ROWS};
+use sinter_cpu::Crew;
 use sinter_device::{Buffer, Device, DeviceError, HostMemory, Transfer};
 use sinter_engine::{EngineError, size};
 use sinter_weights::Model;
 
-const COPY_BYTES_PER_JOB: usize = 256 << 10;
+use crate::size_classes::{class_of, in_turn, largest_expert_bytes};
+
+/// An expert is read or copied in pieces of this size, which keeps every thread and a disk's queue busy.
+const PIECE_BYTES: usize = 256 << 10;
 /// More than the token masks, the expert cache's tables and the draft head's inputs take, which come after the experts.
 const HEADROOM_BYTES: usize = 8 << 20;
 
-/// The first banks are pinned, the next are in ordinary memory, and the rest stay in the files.
+/// The first banks share some pinned places. The others are whole in ordinary memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PlacementCounts {
-    pub pinned: usize,
-    pub pageable: usize,
+    pub pinned_banks: usize,
+    pub pinned_experts: usize,
 }
 
-enum BankPlacement {
+enum Memory {
     Pinned(HostMemory),
     Pageable(Vec<u8>),
-    Files,
+}
+
+/// Room for one expert: in a bank's memory, or with the index after the last bank's, in the bounce buffer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Place {
+    memory: usize,
+    offset: usize,
+    bytes: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Expert {
+    bank: usize,
+    class: usize,
+    home: Option<Place>,
+    is_cached: bool,
+    /// A reading of `HostExpertStore::clock`.
+    used_at: u64,
+    /// The ticket of the last admission that reads or writes its home.
+    busy_until: u64,
+}
+
+/// The experts of a size class whose places can change hands, each as `(used_at, expert)`.
+#[derive(Clone, Default)]
+struct Class {
+    /// Those that are not cached, and those that are.
+    holders: [BTreeSet<(u64, usize)>; 2],
+    free: Vec<Place>,
 }
 
 pub struct HostExpertStore {
-    host_experts: Vec<BankPlacement>,
-    bounce: Option<HostMemory>,
+    model: Model,
+    pub banks: Vec<Bank>,
+    memories: Vec<Memory>,
+    experts: Vec<Expert>,
+    /// Empty if every expert is in memory.
+    classes: Vec<Class>,
+    clock: u64,
+    /// Experts that were used after this keep their places.
+    request_began: u64,
+    /// Those whose homes this request was to fill.
+    doubtful: Vec<usize>,
+    /// As `Expert::busy_until`, for each place of the bounce buffer. They are taken in turn.
+    bounce_busy_until: Vec<u64>,
+    next_bounce: usize,
+    /// The places that were handed out may be touched once this ticket has arrived. The caller resets it.
+    pub must_await: u64,
+    pub disk_reads: u64,
+    pub write_backs: u64,
+}
+
+/// The most picks that a decode step makes in one bank.
+pub fn max_picks(bank: &Bank) -> usize {
+    DECODE_ROWS * bank.chosen
 }
 
 /// Room for all that a decode step can miss in one bank, and for two experts at least.
 pub fn bounce_bytes(banks: &[Bank]) -> usize {
-    let bytes = |bank: &Bank| (DECODE_ROWS * bank.chosen).min(bank.experts).max(2) * bank.expert_bytes;
-    banks.iter().map(bytes).max().unwrap_or(0)
+    banks.iter().map(|bank| max_picks(bank).min(bank.experts).max(2)).max().unwrap_or(0) * largest_expert_bytes(banks)
 }
 
 /// Joins a copy to the last one if it carries on from it.
@@ -46,13 +104,18 @@ pub fn add_transfer(transfers: &mut Vec<Transfer>, transfer: Transfer) {
 }
 
 impl HostExpertStore {
-    /// The banks start empty. If the system pins less than was planned, the rest becomes ordinary memory.
-    pub fn new(device: &dyn Device, banks: &[Bank], counts: PlacementCounts) -> Result<HostExpertStore, EngineError> {
-        let bytes = |bank: &Bank| bank.experts * bank.expert_bytes;
-        let (mut host_experts, mut refusal) = (Vec::new(), None);
-        for bank in &banks[..counts.pinned] {
+    /// The memory starts empty. A bank's part is for its last experts, since the cache starts with the first. If the
+    /// system pins less than was planned, the rest becomes ordinary memory.
+    pub fn new(device: &dyn Device, model: &Model, banks: &[Bank], counts: PlacementCounts) -> Result<Self, EngineError> {
+        let mut held = Vec::from_iter(banks.iter().map(|bank| bank.experts));
+        held[..counts.pinned_banks].fill(0);
+        in_turn(&banks[..counts.pinned_banks]).take(counts.pinned_experts).for_each(|(bank, _)| held[bank] += 1);
+        let is_whole = held.iter().zip(banks).all(|(&held, bank)| held == bank.experts);
+        let bytes = |bank: usize| held[bank] * banks[bank].expert_bytes;
+        let (mut memories, mut refusal) = (Vec::new(), None);
+        for bank in 0..counts.pinned_banks {
             match device.alloc_host(bytes(bank) as u64) {
-                Ok(memory) => host_experts.push(BankPlacement::Pinned(memory)),
+                Ok(memory) => memories.push(Memory::Pinned(memory)),
                 Err(error) => {
                     refusal = Some(error);
                     break;
@@ -60,137 +123,271 @@ impl HostExpertStore {
             }
         }
         // Banks give way, the last one first, until there is room for the bounce buffer and for what comes later.
-        while !host_experts.is_empty() {
-            let Err(error) = check_headroom(device, banks, host_experts.len()) else { break };
+        while !memories.is_empty() {
+            let Err(error) = check_headroom(device, banks, !is_whole || memories.len() < banks.len()) else { break };
             refusal.get_or_insert(error);
-            host_experts.pop();
+            memories.pop();
         }
         if let Some(error) = refusal {
-            let staged = size(banks[host_experts.len()..counts.pinned].iter().map(bytes).sum::<usize>() as u64);
+            let staged = size((memories.len()..counts.pinned_banks).map(bytes).sum::<usize>() as u64);
             tracing::warn!("{error}: {staged} of experts stay unpinned, and are staged through a small buffer");
         }
-        let bounce =
-            (host_experts.len() < banks.len()).then(|| device.alloc_host(bounce_bytes(banks) as u64)).transpose()?;
-        let (pinned, in_memory) = (host_experts.len(), counts.pinned + counts.pageable);
-        host_experts.extend(banks[pinned..in_memory].iter().map(|bank| BankPlacement::Pageable(vec![0; bytes(bank)])));
-        host_experts.resize_with(banks.len(), || BankPlacement::Files);
-        Ok(HostExpertStore { host_experts, bounce })
+        let bounces = !is_whole || memories.len() < banks.len();
+        memories.extend((memories.len()..banks.len()).map(|bank| Memory::Pageable(vec![0; bytes(bank)])));
+        memories.extend(bounces.then(|| device.alloc_host(bounce_bytes(banks) as u64)).transpose()?.map(Memory::Pinned));
+        let mut store = HostExpertStore {
+            model: model.clone(),
+            banks: banks.to_vec(),
+            memories,
+            experts: Vec::new(),
+            classes: vec![Class::default(); if is_whole { 0 } else { banks.len() }],
+            clock: 0,
+            request_began: 0,
+            doubtful: Vec::new(),
+            bounce_busy_until: vec![0; bounce_bytes(banks) / largest_expert_bytes(banks)],
+            next_bounce: 0,
+            must_await: 0,
+            disk_reads: 0,
+            write_backs: 0,
+        };
+        for (bank, &Bank { experts, expert_bytes: bytes, .. }) in banks.iter().enumerate() {
+            let class = class_of(banks, bank);
+            for expert in 0..experts {
+                let place = |index: usize| Place { memory: bank, offset: index * bytes, bytes };
+                let (home, at) = ((expert + held[bank]).checked_sub(experts).map(place), store.experts.len());
+                store.experts.push(Expert { bank, class, ..Expert::default() });
+                store.update(at, |own| own.home = home);
+            }
+        }
+        Ok(store)
     }
 
-    /// For each bank, what the loader has to fill.
-    pub fn memories(&mut self) -> Vec<Option<&mut [u8]>> {
-        let memories = self.host_experts.iter_mut().map(|host_copy| match host_copy {
-            BankPlacement::Pinned(memory) => Some(memory.bytes_mut()),
-            BankPlacement::Pageable(bytes) => Some(&mut bytes[..]),
-            BankPlacement::Files => None,
-        });
-        memories.collect()
-    }
-
-    /// A bank as the device sees it, if it is pinned.
-    pub fn pinned(&self, bank: usize) -> Option<Buffer> {
-        if let BankPlacement::Pinned(memory) = &self.host_experts[bank] { Some(memory.buffer()) } else { None }
+    /// For each bank, what the loader has to fill with its last experts.
+    pub fn memories(&mut self) -> Vec<&mut [u8]> {
+        self.memories[..self.banks.len()].iter_mut().map(Memory::bytes_mut).collect()
     }
 
     pub fn are_all_pinned(&self) -> bool {
-        self.bounce.is_none()
+        self.memories.len() == self.banks.len()
     }
 
-    pub fn bounce(&self) -> Buffer {
-        self.bounce.as_ref().map_or(Buffer::EMPTY, HostMemory::buffer)
+    /// By expert: a pinned copy that never moves, or 0.
+    pub fn fixed_addresses(&self) -> Vec<u64> {
+        let fixed = |own: &Expert| own.home.filter(|_| self.classes.is_empty()).and_then(|home| self.buffer(home));
+        self.experts.iter().map(|own| fixed(own).map_or(0, Buffer::address)).collect()
     }
 
-    pub fn is_in_memory(&self, bank: usize) -> bool {
-        self.host_experts[bank].bytes().is_some()
+    pub fn home(&self, expert: usize) -> Option<Place> {
+        self.experts[expert].home
     }
 
-    /// An expert of a bank that is not in memory must have been staged at `place`.
-    pub fn bytes(&self, banks: &[Bank], bank: usize, expert: usize, place: usize) -> &[u8] {
-        let staged = || (self.bounce.as_ref().map_or(&[][..], HostMemory::bytes), place);
-        let (all, at) = self.host_experts[bank].bytes().map_or_else(staged, |all| (all, expert));
-        &all[at * banks[bank].expert_bytes..][..banks[bank].expert_bytes]
+    pub fn pinned_home(&self, expert: usize) -> Option<Buffer> {
+        self.buffer(self.home(expert)?)
     }
 
-    /// Fills the places of the buffer from `first_place` on with the experts that are named. The device must not be
-    /// reading those places.
-    pub fn stage(
-        &mut self,
-        model: &Model,
-        (number, bank): (usize, &Bank),
-        first_place: usize,
-        experts: &[Option<usize>],
-    ) -> Result<(), EngineError> {
-        let Some(bounce) = &mut self.bounce else { return Ok(()) };
-        let places = bounce.bytes_mut()[first_place * bank.expert_bytes..].chunks_exact_mut(bank.expert_bytes);
-        let wanted = experts.iter().zip(places).filter_map(|(&expert, place)| Some((expert?, place)));
-        if let Some(all) = self.host_experts[number].bytes() {
-            let jobs = wanted.flat_map(|(expert, place)| {
-                let from = &all[expert * bank.expert_bytes..][..bank.expert_bytes];
-                place.chunks_mut(COPY_BYTES_PER_JOB).zip(from.chunks(COPY_BYTES_PER_JOB))
-            });
-            jobs.collect::<Vec<_>>().into_par_iter().for_each(|(to, from)| to.copy_from_slice(from));
-            return Ok(());
+    /// A place as the device sees it, if it is pinned.
+    pub fn buffer(&self, Place { memory, offset, bytes }: Place) -> Option<Buffer> {
+        if let Memory::Pinned(all) = &self.memories[memory] { Some(all.buffer().part(offset, bytes)) } else { None }
+    }
+
+    pub fn bytes(&self, Place { memory, offset, bytes }: Place) -> &[u8] {
+        &self.memories[memory].bytes()[offset..][..bytes]
+    }
+
+    /// Changes an expert, and counts it as used.
+    fn update(&mut self, expert: usize, change: impl FnOnce(&mut Expert)) {
+        let own = &mut self.experts[expert];
+        let Some(class) = self.classes.get_mut(own.class) else { return change(own) };
+        class.holders[usize::from(own.is_cached)].remove(&(own.used_at, expert));
+        change(own);
+        self.clock += 1;
+        own.used_at = self.clock;
+        if own.home.is_some_and(|home| matches!(self.memories[home.memory], Memory::Pinned(_))) {
+            class.holders[usize::from(own.is_cached)].insert((own.used_at, expert));
         }
-        let mut jobs = Vec::new();
-        for (expert, mut rest) in wanted {
-            for (matrix, layout, _) in &bank.matrices {
-                let (out, later) = rest.split_at_mut(layout.bytes());
-                jobs.push((*matrix, layout, expert, out));
-                rest = later;
+    }
+
+    /// Earlier requests have ended, but for their admissions.
+    pub fn begin_request(&mut self) {
+        self.request_began = self.clock;
+        self.doubtful.clear();
+    }
+
+    /// Finds where an expert is, and keeps it there until the next request.
+    pub fn hold(&mut self, expert: usize) -> Option<Place> {
+        if !self.classes.is_empty() {
+            self.update(expert, |_| {});
+            self.must_await = self.must_await.max(self.experts[expert].busy_until);
+        }
+        self.experts[expert].home
+    }
+
+    /// Gives an expert without a home the place that is least missed, unless this request uses them all.
+    fn give_home(&mut self, expert: usize) -> Option<Place> {
+        let class = self.classes.get_mut(self.experts[expert].class)?;
+        let mut holders = class.holders.iter().rev().filter_map(|set| set.first().filter(|own| own.0 <= self.request_began));
+        let home = match class.free.pop() {
+            Some(place) => place,
+            None => {
+                let loser = holders.next()?.1;
+                let Expert { home, busy_until, .. } = self.experts[loser];
+                self.must_await = self.must_await.max(busy_until);
+                self.update(loser, |own| own.home = None);
+                home?
+            }
+        };
+        self.update(expert, |own| own.home = Some(home));
+        Some(home)
+    }
+
+    /// The place into which to read an expert that is only in the files.
+    pub fn make_room(&mut self, expert: usize) -> Place {
+        self.doubtful.push(expert);
+        self.give_home(expert).unwrap_or_else(|| self.bounce_place(expert))
+    }
+
+    pub fn bounce_place(&mut self, expert: usize) -> Place {
+        let (index, bytes) = (self.next_bounce, self.banks[self.experts[expert].bank].expert_bytes);
+        self.next_bounce = (index + 1) % self.bounce_busy_until.len();
+        self.must_await = self.must_await.max(self.bounce_busy_until[index]);
+        Place { memory: self.banks.len(), offset: index * largest_expert_bytes(&self.banks), bytes }
+    }
+
+    /// Notes that an expert takes a slot from `evicted`, coming from `source` by the admission `ticket`, or else before
+    /// the next request. Returns where the slot's contents have to go first.
+    pub fn exchange(&mut self, (expert, source): (usize, Place), evicted: Option<usize>, ticket: Option<u64>) -> Option<Buffer> {
+        let busy_until = ticket.unwrap_or(0);
+        if source.memory == self.banks.len() {
+            self.bounce_busy_until[source.offset / largest_expert_bytes(&self.banks)] = busy_until;
+        }
+        if self.classes.is_empty() {
+            return None;
+        }
+        self.update(expert, |own| (own.is_cached, own.busy_until) = (true, busy_until));
+        let evicted = evicted?;
+        // A kernel can swap the two as it goes.
+        if ticket.is_none() && self.home(evicted).is_none() && self.home(expert) == Some(source) {
+            self.update(expert, |own| own.home = None);
+            self.classes[self.experts[expert].class].free.push(source);
+        }
+        let target = self.evict(evicted)?;
+        self.experts[evicted].busy_until = busy_until;
+        self.doubtful.extend(ticket.is_none().then_some(evicted));
+        Some(target)
+    }
+
+    /// Notes that an expert leaves the cache. Returns where it has to be written back, if anywhere.
+    pub fn evict(&mut self, expert: usize) -> Option<Buffer> {
+        self.update(expert, |own| own.is_cached = false);
+        let home = self.home(expert).is_none().then(|| self.give_home(expert))??;
+        self.write_backs += 1;
+        self.buffer(home)
+    }
+
+    /// Forgets the homes that the last request may have left unfilled.
+    pub fn forget_doubtful(&mut self) {
+        for expert in std::mem::take(&mut self.doubtful) {
+            let Expert { home, class, .. } = self.experts[expert];
+            self.update(expert, |own| own.home = None);
+            self.classes[class].free.extend(home);
+        }
+    }
+
+    pub fn set_cached(&mut self, is_cached: impl Fn(usize) -> bool) {
+        for expert in 0..self.experts.len() {
+            if self.experts[expert].is_cached != is_cached(expert) {
+                self.update(expert, |own| own.is_cached = !own.is_cached);
             }
         }
-        let pack = |(matrix, layout, expert, out): (_, &sinter_codegen::Layout, _, _)| {
-            layout
-                .pack(&|plane, rows, out| model.weights.read_plane(matrix, expert, plane, rows, out), out)
-                .map_err(|error| EngineError(error.0))
-        };
-        jobs.into_par_iter().try_for_each(pack)
     }
 
-    /// Enqueues copies of a bank's experts, each to its place. Half of the buffer is filled while the other crosses.
-    pub fn bring(
-        &mut self,
-        device: &dyn Device,
-        model: &Model,
-        (number, bank): (usize, &Bank),
-        wanted: &[(usize, Buffer)],
-    ) -> Result<(), EngineError> {
-        let bytes = bank.expert_bytes;
-        let copy = |copies: &mut dyn Iterator<Item = (Buffer, Buffer)>| {
-            let mut transfers = Vec::new();
-            copies.for_each(|(to, from)| add_transfer(&mut transfers, Transfer { to, from }));
-            device.start_transfers(0, &transfers).and(device.await_transfers(0))
-        };
-        if let Some(host_copy) = self.pinned(number) {
-            return Ok(copy(&mut wanted.iter().map(|&(expert, to)| (to, host_copy.entry(expert, bytes))))?);
+    /// Fills each place with its expert, from that one's home if it has another, and else from the files. The places
+    /// differ, and the device is not using them.
+    pub fn fill(&mut self, wanted: &[(usize, Place)], crew: Option<&Crew>) -> Result<(), EngineError> {
+        let starts = Vec::from_iter(self.memories.iter_mut().map(|memory| memory.bytes_mut().as_mut_ptr()));
+        let mut pieces = Vec::new();
+        for &(expert, place) in wanted {
+            let Expert { bank, home, .. } = self.experts[expert];
+            let (bank, home) = (&self.banks[bank], home.filter(|&home| home != place));
+            self.disk_reads += u64::from(home.is_none());
+            for (matrix, layout, offset) in &bank.matrices {
+                for part in layout.parts(PIECE_BYTES) {
+                    let at = |own: Place| starts[own.memory].wrapping_add(own.offset + offset + part.start);
+                    // SAFETY: places lie within their memories. Those that are filled differ from each other and from
+                    // the homes that are read, and `self` is borrowed until the pieces are gone.
+                    let (to, from) = unsafe {
+                        let from = home.map(|home| std::slice::from_raw_parts(at(home), part.len()));
+                        (std::slice::from_raw_parts_mut(at(place), part.len()), from)
+                    };
+                    pieces.push((Mutex::new(to), from, (*matrix, expert - bank.first_expert, layout, part.start)));
+                }
+            }
         }
-        let half = self.bounce.as_ref().map_or(0, |bounce| bounce.bytes().len()) / bank.expert_bytes / 2;
-        device.synchronize()?;
-        for (batch, first_place) in wanted.chunks(half).zip([0, half].into_iter().cycle()) {
-            self.stage(model, (number, bank), first_place, &Vec::from_iter(batch.iter().map(|copy| Some(copy.0))))?;
+        let (weights, failure) = (&self.model.weights, Mutex::new(Ok(())));
+        let fill = |at: usize| {
+            let (ref to, from, (matrix, expert, layout, start)) = pieces[at];
+            let to = &mut **to.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(from) = from {
+                return to.copy_from_slice(from);
+            }
+            let read = layout.pack_part(&|plane, rows, out| weights.read_plane(matrix, expert, plane, rows, out), start, to);
+            if let Err(error) = read {
+                *failure.lock().unwrap_or_else(PoisonError::into_inner) = Err(EngineError(error.0));
+            }
+        };
+        match crew {
+            Some(crew) => crew.run(pieces.len(), &|_, run| run.for_each(fill))?,
+            None => (0..pieces.len()).into_par_iter().for_each(fill),
+        }
+        failure.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Enqueues copies of experts, each to its place on the device. Half of the bounce buffer is filled while the other
+    /// half crosses. No admission may be under way.
+    pub fn bring(&mut self, device: &dyn Device, wanted: &[(usize, Buffer)]) -> Result<(), EngineError> {
+        let copy = |transfers: &[Transfer]| device.start_transfers(0, transfers).and(device.await_transfers(0));
+        let (mut transfers, mut staged) = (Vec::new(), Vec::new());
+        for &(expert, to) in wanted {
+            match self.pinned_home(expert) {
+                Some(from) => add_transfer(&mut transfers, Transfer { to, from }),
+                None => staged.push((expert, to)),
+            }
+        }
+        if !staged.is_empty() {
             device.synchronize()?;
-            let places = (first_place..first_place + batch.len()).map(|place| self.bounce().entry(place, bytes));
-            copy(&mut batch.iter().map(|copy| copy.1).zip(places))?;
+        }
+        copy(&transfers)?;
+        for batch in staged.chunks(self.bounce_busy_until.len() / 2) {
+            let places = Vec::from_iter(batch.iter().map(|&(expert, _)| (expert, self.bounce_place(expert))));
+            self.fill(&places, None)?;
+            device.synchronize()?;
+            let transfer = |(&(_, to), &(_, place))| Some(Transfer { to, from: self.buffer(place)? });
+            copy(&Vec::from_iter(batch.iter().zip(&places).filter_map(transfer)))?;
         }
         Ok(())
     }
 }
 
-impl BankPlacement {
-    fn bytes(&self) -> Option<&[u8]> {
+impl Memory {
+    fn bytes(&self) -> &[u8] {
         match self {
-            BankPlacement::Pinned(memory) => Some(memory.bytes()),
-            BankPlacement::Pageable(bytes) => Some(bytes),
-            BankPlacement::Files => None,
+            Memory::Pinned(memory) => memory.bytes(),
+            Memory::Pageable(bytes) => bytes,
+        }
+    }
+
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        match self {
+            Memory::Pinned(memory) => memory.bytes_mut(),
+            Memory::Pageable(bytes) => bytes,
         }
     }
 }
 
-/// Fails if the `pinned` banks leave too little for later allocations, which include the next GPU's bounce buffer. Under
+/// Fails if the pinned banks leave too little for later allocations, which include the next GPU's bounce buffer. Under
 /// WSL2, pinning close to its limit also makes allocations on the device fail.
-fn check_headroom(device: &dyn Device, banks: &[Bank], pinned: usize) -> Result<(), DeviceError> {
+fn check_headroom(device: &dyn Device, banks: &[Bank], bounces: bool) -> Result<(), DeviceError> {
     let small_bytes = HEADROOM_BYTES.min(banks[0].experts * banks[0].expert_bytes);
-    let bounce_buffers = if pinned < banks.len() { 2 } else { 1 };
-    let _held = device.alloc_host((bounce_buffers * bounce_bytes(banks) + small_bytes) as u64)?;
+    let _held = device.alloc_host(((1 + usize::from(bounces)) * bounce_bytes(banks) + small_bytes) as u64)?;
     device.free(device.alloc((small_bytes as u64).min(device.info()?.free_bytes / 2))?)
 }

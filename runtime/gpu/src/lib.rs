@@ -3,14 +3,14 @@
 //! `plan` decides what goes where, and `loaded` holds a stage's memory and turns its launches into commands. Read
 //! `executor.rs` and then `stage.rs`, which runs a step in the smallest bucket of rows that holds it: decode steps are
 //! replayed from the CUDA graphs of `graph_segments`, and `prefill` launches larger ones kernel by kernel. Offloaded
-//! experts live in `host_experts`, behind `expert_cache`.
+//! experts live in `host_experts`, behind `expert_cache`, and `miss_server` does the host's part while a step runs.
 //!
 //! Internal to Sinter's commands: any item may change in any release.
 #![doc(hidden)]
 
+mod admissions;
 mod allocation;
 mod bandwidth;
-mod cpu_experts;
 mod cpu_share;
 mod drafting;
 mod executor;
@@ -21,16 +21,21 @@ mod images;
 mod load;
 mod loaded;
 mod logit_processors;
+mod mailbox;
 mod memory;
+mod miss_server;
 mod overlap;
 mod pinned_store;
 mod pipeline_transfer;
 mod plan;
 mod prefill;
 mod prefill_streaming;
+mod prompt_share;
 mod regions;
 mod routing;
 mod routing_record;
+mod server_thread;
+mod size_classes;
 mod stage;
 mod state;
 mod step;

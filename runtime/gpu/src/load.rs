@@ -6,7 +6,7 @@ use sinter_device::Device;
 use sinter_engine::{Backend, EngineError, EngineOptions};
 use sinter_weights::Model;
 
-use crate::cpu_share::settle_cpu_share;
+use crate::cpu_share::CpuShare;
 use crate::executor::GpuExecutor;
 use crate::loaded::Loaded;
 use crate::plan::{Machine, plan, with_affordable_head};
@@ -22,9 +22,13 @@ pub fn load(
 ) -> Result<Box<dyn Backend>, EngineError> {
     let (start, machines) = (Instant::now(), Machine::with_devices(&devices)?);
     let model = &with_affordable_head(model, options, &machines);
-    let plans = plan(model, options, &machines)?;
+    let mut plans = plan(model, options, &machines)?;
     await_others()?;
-    let plans = settle_cpu_share(plans, &devices, model, options, &machines)?;
+    let mut crew = None;
+    for (plan, device) in plans.iter_mut().zip(&devices).filter(|(plan, _)| plan.uses_cpu) {
+        let crew = crew.get_or_insert_with(|| CpuShare::crew(options)).clone();
+        plan.cpu = Some(CpuShare::measure(&**device, (model, &plan.program.banks), options, crew)?);
+    }
     let (summary, names) = (plans[0].summary.clone(), Vec::from_iter(machines.iter().map(|machine| &*machine.name)));
     tracing::info!("{}: {summary}; planned in {:.1?}", names.join(", "), start.elapsed());
     summary.stages.iter().for_each(|stage| tracing::info!("{stage}"));

@@ -203,6 +203,19 @@ impl Loaded {
         Ok(commands.iter().try_for_each(|(command, _)| self.device.run(command))?)
     }
 
+    /// Goes before each step.
+    pub fn begin_step(&mut self) -> Result<(), EngineError> {
+        let Some(cache) = &mut self.memory.cache else { return Ok(()) };
+        cache.repair(&*self.device).inspect(|()| cache.server.wake())
+    }
+
+    /// Waits for the commands so far, and fails if the host could not do its part in them.
+    pub fn synchronize(&self) -> Result<(), EngineError> {
+        self.device.synchronize()?;
+        let failed = self.memory.cache.as_ref().filter(|cache| cache.server.has_failed());
+        failed.map_or(Ok(()), |cache| Err(cache.server.failure()))
+    }
+
     /// Copies part of a mode's inputs to the device.
     pub fn upload(&self, mode: Mode, part: Range<usize>) -> Command {
         let inputs = self.memory.inputs(mode);

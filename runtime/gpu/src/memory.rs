@@ -6,8 +6,8 @@ use sinter_engine::{EngineError, EngineOptions, Limits};
 use sinter_weights::Model;
 
 use crate::allocation::{allocate, allocate_zeroed};
-use crate::cpu_experts::CpuExperts;
 use crate::expert_cache::ExpertCache;
+use crate::mailbox::Mailbox;
 use crate::plan::MemoryPlan;
 use crate::prefill_streaming::PrefillStreaming;
 use crate::routing::ReplayedRouting;
@@ -27,7 +27,6 @@ pub struct Inputs {
 pub struct Memory {
     pub weights: PlacedWeights,
     pub cache: Option<ExpertCache>,
-    pub cpu: Option<CpuExperts>,
     /// How experts reach the prefill that was prepared last.
     pub streaming: Option<PrefillStreaming>,
     pub routing: Option<ReplayedRouting>,
@@ -81,7 +80,7 @@ impl Memory {
             return Err(EngineError("--record-routing would miss drafted tokens. Add --speculate off".into()));
         }
         let recorder = recorder.map(|path| RoutingRecorder::new(device, path, &program.banks, max_rows)).transpose()?;
-        let cpu = plan.cpu.map(|cpu| CpuExperts::new(device, model, program, cpu)).transpose()?;
+        let mailbox = cache.map(|_| Mailbox::new(device, program)).transpose()?;
         let inputs = [inputs(max_rows)?, inputs(HEAD_STEP_ROWS)?];
         let sampled = device.alloc_host(size_of::<[u32; DECODE_ROWS]>() as u64)?;
         let outbox = Some(outbox_bytes(program) as u64).filter(|&bytes| bytes > 0);
@@ -96,7 +95,6 @@ impl Memory {
         let (weights, host_experts) = place_weights(device, model, options, program, cache.map(|_| host.host_experts))?;
         let mut memory = Memory {
             recorder,
-            cpu,
             streaming: None,
             routing,
             states,
@@ -110,9 +108,8 @@ impl Memory {
             weights,
             cache: None,
         };
-        if let Some(((size, pool), host_experts)) = cache.zip(pool).zip(host_experts) {
-            let cpu = memory.cpu.as_ref().zip(plan.cpu).map(|(cpu, plan)| (cpu.sums(), plan.fetched_share));
-            let cache = ExpertCache::new(device, model, &program.banks, host_experts, (size, pool), cpu)?;
+        if let Some((pool, host)) = cache.zip(pool).zip(host_experts.zip(mailbox)) {
+            let cache = ExpertCache::new(device, model, host, pool, plan.cpu.clone())?;
             if let Some(long) = &program.other_prefill {
                 memory.arenas[Mode::LongPrefill as usize] = cache.tail(long.arena_bytes);
             }

@@ -27,7 +27,7 @@ pub fn send(sender: &Loaded, call: &Call) -> Result<(), EngineError> {
             sender.device.copy(outbox.buffer().slice(offset..), rows)?;
         }
     }
-    Ok(sender.device.synchronize()?)
+    sender.synchronize()
 }
 
 /// Goes between preparing a step and running it. The sender is then free to run its next one.

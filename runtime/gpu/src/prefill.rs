@@ -1,7 +1,8 @@
 //! Enqueues a prefill launch by launch, since its rows vary, and overlaps what crosses PCIe: table rows are read while
 //! the first layers run, and in a long step the absent experts of the next layers arrive while this one computes.
 
-use sinter_device::{Buffer, TRANSFER_LANES};
+use sinter_codegen::ExpertUse;
+use sinter_device::TRANSFER_LANES;
 use sinter_engine::{EngineError, Span};
 
 use crate::graph_segments::attend_to_routes;
@@ -52,11 +53,13 @@ fn enqueue_launches(loaded: &mut Loaded, call: &Call, spans: &[Span]) -> Result<
 /// Does what experts need before launch `at` of any mode, and returns whether that was anything.
 pub fn attend_to_experts(loaded: &mut Loaded, call: &Call, at: usize) -> Result<bool, EngineError> {
     let any = attend_to_routes(loaded, call, at)?;
-    let uses = loaded.launch_list(call.mode).launches[at].experts.iter();
-    let routes = Vec::from_iter(uses.map(|used| (used.bank, loaded.buffer(call, used.route))));
-    let route_of = |bank| routes.iter().find(|route| route.0 == bank).map_or(Buffer::EMPTY, |route| route.1);
-    let streaming = loaded.memory.streaming.as_ref().filter(|_| call.mode.is_prefill());
-    let Some((streaming, cache)) = streaming.zip(loaded.memory.cache.as_mut()) else { return Ok(any) };
-    let model = (&loaded.model, &loaded.program.banks[..]);
-    Ok(streaming.before_launch(&*loaded.device, cache, model, (at, call.rows), &route_of)? | any)
+    let Some(mut streaming) = loaded.memory.streaming.take_if(|_| call.mode.is_prefill()) else { return Ok(any) };
+    let uses = &call.mode.launch_list(&loaded.program).launches[at].experts;
+    let args = |used: &'_ ExpertUse| Vec::from_iter(used.linears.iter().map(|own| own.input).chain([used.route]));
+    let buffers = Vec::from_iter(uses.iter().flat_map(args).map(|arg| (arg, loaded.buffer(call, arg))));
+    let resolve = |arg| buffers.iter().find(|own| own.0 == arg).expect("the launch uses the argument").1;
+    let cache = loaded.memory.cache.as_mut().expect("only a cache has streaming");
+    let outcome = streaming.before_launch(&*loaded.device, cache, &loaded.program.banks, (at, uses), &resolve);
+    loaded.memory.streaming = Some(streaming);
+    Ok(outcome? | any)
 }

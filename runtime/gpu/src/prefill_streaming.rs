@@ -1,12 +1,13 @@
 //! Brings a prefill the experts that the cache lacks. None of them joins the cache.
 
-use sinter_codegen::{Bank, LaunchList};
+use sinter_codegen::{Arg, Bank, ExpertUse, LaunchList};
 use sinter_device::{Buffer, Device, TRANSFER_LANES, Transfer};
 use sinter_engine::EngineError;
-use sinter_weights::Model;
 
 use crate::expert_cache::{ExpertCache, Loan};
 use crate::host_experts::add_transfer;
+use crate::mailbox::MAX_CPU_PROMPT_ROWS;
+use crate::prompt_share::PromptShare;
 
 /// With fewer picks than this for each expert, so many go unpicked that it pays to wait for the router.
 const STREAMING_PICKS: usize = 16;
@@ -56,8 +57,8 @@ pub fn uses_of_banks(launch_list: &LaunchList, banks: usize) -> Vec<Option<(usiz
 enum Delivery {
     /// The copy engine brings all the absent ones while earlier layers compute.
     Streamed(Vec<Transfer>),
-    /// The host waits for the router, and brings the chosen ones.
-    Chosen,
+    /// The host waits for the router, and brings the chosen ones, but for those that it leaves to the CPU.
+    Chosen(PromptShare),
 }
 
 /// The deliveries of one prefill. The kernels read whatever does not arrive from its pinned host copy.
@@ -65,13 +66,25 @@ pub struct PrefillStreaming {
     /// With each bank's number, in the order in which they are needed.
     leases: Vec<(usize, BufferLease, Delivery)>,
     loan: Loan,
+    rows: usize,
+    shares_with_cpu: bool,
 }
 
 impl Loan {
-    /// Gives the absent ones of `experts` places in a lane's buffer, while there are any.
-    fn place(&self, bank: &Bank, lane: usize, experts: impl Iterator<Item = usize>) -> Vec<(usize, Buffer)> {
-        let places = (0..self.buffer_slots).map(|place| self.buffers[lane].entry(place, bank.expert_bytes));
-        experts.filter(|expert| self.is_absent[bank.first_expert + expert]).zip(places).collect()
+    /// Gives absent experts of a bank places in a lane's buffer, while there are any. The others are read over the link,
+    /// which fails if they are not pinned, and would escape a limit.
+    fn place(
+        &self,
+        cache: &ExpertCache,
+        (bank, lane): (&Bank, usize),
+        absent: &[usize],
+    ) -> Result<Vec<(usize, Buffer)>, EngineError> {
+        let (placed, left) = absent.split_at(absent.len().min(self.buffers[lane].len() / bank.expert_bytes));
+        if left.iter().any(|expert| cache.is_link_limited || self.addresses[bank.first_expert + expert] == 0) {
+            return Err(no_room());
+        }
+        let place = |(at, expert)| (bank.first_expert + expert, self.buffers[lane].entry(at, bank.expert_bytes));
+        Ok(placed.iter().enumerate().map(place).collect())
     }
 }
 
@@ -86,50 +99,54 @@ impl PrefillStreaming {
         in_place: bool,
     ) -> Result<PrefillStreaming, EngineError> {
         let widest = banks.iter().map(|bank| bank.experts).max().unwrap_or(0);
-        let (all_pinned, room) = (cache.host_experts.are_all_pinned(), cache.slots_before(tail_bytes));
-        let streaming = !in_place && streams(banks, rows) && (all_pinned || room >= TRANSFER_LANES * widest);
-        let staging = !in_place && picks_each(banks, rows) >= STAGING_PICKS;
+        let largest_bytes = banks.iter().map(|bank| bank.experts * bank.expert_bytes).max().unwrap_or(0);
+        let may_read_in_place = cache.are_all_pinned && !cache.is_link_limited;
+        let has_room = may_read_in_place || cache.bytes_before(tail_bytes) >= TRANSFER_LANES * largest_bytes;
+        let streaming = !in_place && streams(banks, rows) && has_room;
+        let shares_with_cpu = cache.uses_cpu && !in_place && !streaming && tail_bytes == 0 && rows <= MAX_CPU_PROMPT_ROWS;
+        let staging = shares_with_cpu || cache.is_link_limited || !in_place && picks_each(banks, rows) >= STAGING_PICKS;
         let (lanes, max_experts) = match streaming {
             true => (TRANSFER_LANES, widest),
             false => {
-                (usize::from(staging || !all_pinned), banks.iter().map(|bank| rows * bank.chosen).fold(0, usize::max))
+                (usize::from(staging || !may_read_in_place), banks.iter().map(|bank| rows * bank.chosen).fold(0, usize::max))
             }
         };
-        let loan = cache.lend(device, banks, tail_bytes, lanes, max_experts)?;
-        let (mut addresses, mut leases) = (loan.addresses.clone(), Vec::new());
-        let uses = uses_of_banks(launch_list, banks.len());
+        let loan = cache.lend(device, tail_bytes, lanes, max_experts)?;
+        let (mut addresses, mut leases, mut streamed_bytes) = (loan.addresses.clone(), Vec::new(), 0);
+        let (uses, server) = (uses_of_banks(launch_list, banks.len()), cache.server.lock()?);
         for (number, (bank, lease)) in banks.iter().zip(lease_buffers(&uses, lanes)).enumerate() {
-            match (cache.host_experts.pinned(number), lease) {
-                (Some(host_copy), Some(lease)) if streaming => {
-                    let (mut transfers, bytes) = (Vec::new(), bank.expert_bytes);
-                    for (expert, to) in loan.place(bank, lease.lane, 0..bank.experts) {
-                        add_transfer(&mut transfers, Transfer { to, from: host_copy.entry(expert, bytes) });
-                        addresses[bank.first_expert + expert] = to.address();
-                        cache.streamed_bytes += bytes as u64;
+            let is_pinned = !loan.addresses[bank.first_expert..][..bank.experts].contains(&0);
+            match lease {
+                Some(lease) if streaming && is_pinned => {
+                    let absent = Vec::from_iter((0..bank.experts).filter(|own| loan.is_absent[bank.first_expert + own]));
+                    let mut transfers = Vec::new();
+                    for (expert, to) in loan.place(cache, (bank, lease.lane), &absent)? {
+                        let from = server.store.pinned_home(expert).expect("an absent expert with an address is pinned");
+                        add_transfer(&mut transfers, Transfer { to, from });
+                        (addresses[expert], streamed_bytes) = (to.address(), streamed_bytes + to.len() as u64);
                     }
                     leases.push((number, lease, Delivery::Streamed(transfers)));
                 }
-                (host_copy, Some(lease)) if staging || host_copy.is_none() => {
-                    leases.push((number, lease, Delivery::Chosen))
-                }
-                (None, None) if uses[number].is_some() => return Err(no_room()),
+                Some(lease) if staging || !is_pinned => leases.push((number, lease, Delivery::Chosen(Default::default()))),
+                None if uses[number].is_some() && (!is_pinned || cache.is_link_limited) => return Err(no_room()),
                 _ => {}
             }
         }
+        drop(server);
+        cache.streamed_bytes += streamed_bytes;
         leases.sort_by_key(|(_, lease, _)| lease.needed_at);
         cache.prefill_addresses.write(device, &addresses)?;
-        Ok(PrefillStreaming { leases, loan })
+        Ok(PrefillStreaming { leases, loan, rows, shares_with_cpu })
     }
 
-    /// Enqueues what goes before launch `at`, and says whether there was anything. `route_of` gives a bank's
-    /// picks.
+    /// Enqueues what goes before launch `at`, which has these `uses`, and says whether there was anything.
     pub fn before_launch(
-        &self,
+        &mut self,
         device: &dyn Device,
         cache: &mut ExpertCache,
-        (model, banks): (&Model, &[Bank]),
-        (at, rows): (usize, usize),
-        route_of: &dyn Fn(usize) -> Buffer,
+        banks: &[Bank],
+        (at, uses): (usize, &[ExpertUse]),
+        resolve: &dyn Fn(Arg) -> Buffer,
     ) -> Result<bool, EngineError> {
         let mut any = false;
         for (_, lease, delivery) in self.leases.iter().filter(|(_, lease, _)| lease.free_from == at) {
@@ -138,33 +155,75 @@ impl PrefillStreaming {
                 any = true;
             }
         }
-        for &(number, lease, ref delivery) in self.leases.iter().filter(|(_, lease, _)| lease.needed_at == at) {
-            any = true;
-            if let Delivery::Streamed(_) = delivery {
-                device.await_transfers(lease.lane)?;
-                continue;
+        for used in uses {
+            let Some(index) = self.leases.iter().position(|own| own.0 == used.bank) else { continue };
+            let lease = self.leases[index].1;
+            any |= lease.needed_at == at;
+            if lease.needed_at == at && matches!(self.leases[index].2, Delivery::Chosen(_)) {
+                let share = self.bring_chosen(device, cache, (&banks[used.bank], lease.lane), used, resolve(used.route))?;
+                self.leases[index].2 = Delivery::Chosen(share);
             }
-            let (bank, mut is_chosen) = (&banks[number], vec![false; banks[number].experts]);
-            for pick in route_of(number).cast::<i64>().slice(..rows * bank.chosen).read(device)? {
-                is_chosen[pick.clamp(0, bank.experts as i64 - 1) as usize] = true;
+            match &self.leases[index].2 {
+                Delivery::Streamed(_) if lease.needed_at == at => device.await_transfers(lease.lane)?,
+                Delivery::Chosen(share) if !share.experts.is_empty() => {
+                    share.multiply(device, &mut *cache.server.lock()?, (used, self.rows), resolve)?;
+                    device.await_transfers(usize::from(lease.needed_at < at))?;
+                    any = true;
+                }
+                _ => {}
             }
-            let chosen = || (0..bank.experts).filter(|&expert| is_chosen[expert]);
-            let wanted = self.loan.place(bank, lease.lane, chosen());
-            let mut addresses = self.loan.addresses[bank.first_expert..][..bank.experts].to_vec();
-            wanted.iter().for_each(|&(expert, to)| addresses[expert] = to.address());
-            if chosen().any(|expert| addresses[expert] == 0) {
-                return Err(no_room());
-            }
-            cache.prefill_addresses.slice(bank.first_expert..).write(device, &addresses)?;
-            cache.host_experts.bring(device, model, (number, bank), &wanted)?;
-            cache.streamed_bytes += (wanted.len() * bank.expert_bytes) as u64;
         }
         Ok(any)
+    }
+
+    /// Waits for the router. If the CPU takes a share, the link's share is left on its way: the matrices of the first
+    /// launch in lane 0, and the others in lane 1. Only a streaming prefill has other uses for those.
+    fn bring_chosen(
+        &self,
+        device: &dyn Device,
+        cache: &mut ExpertCache,
+        (bank, lane): (&Bank, usize),
+        used: &ExpertUse,
+        route: Buffer,
+    ) -> Result<PromptShare, EngineError> {
+        let route = route.cast::<i64>().slice(..self.rows * bank.chosen).read(device)?;
+        let route = Vec::from_iter(route.into_iter().map(|pick| pick.clamp(0, bank.experts as i64 - 1) as usize));
+        let (mut is_wanted, mut server) = (vec![false; bank.experts], cache.server.lock()?);
+        route.iter().for_each(|&expert| is_wanted[expert] = self.loan.is_absent[bank.first_expert + expert]);
+        let absent = |is_wanted: &[bool]| Vec::from_iter((0..bank.experts).filter(|&expert| is_wanted[expert]));
+        let share = match self.shares_with_cpu {
+            true => PromptShare::choose(&server, bank, &route, &absent(&is_wanted)),
+            false => PromptShare::default(),
+        };
+        let mut addresses = self.loan.addresses[bank.first_expert..][..bank.experts].to_vec();
+        share.experts.iter().for_each(|&expert| (is_wanted[expert], addresses[expert]) = (false, cache.stand_in));
+        let mut wanted = self.loan.place(cache, (bank, lane), &absent(&is_wanted))?;
+        wanted.iter().for_each(|&(expert, to)| addresses[expert - bank.first_expert] = to.address());
+        cache.prefill_addresses.slice(bank.first_expert..).write(device, &addresses)?;
+        cache.streamed_bytes += (wanted.len() * bank.expert_bytes) as u64;
+        cache.prompt_cpu_experts += share.experts.len() as u64;
+        if share.experts.is_empty() {
+            return server.store.bring(device, &wanted).map(|()| share);
+        }
+        let ends = used.linears.iter().map(|own| bank.matrices.get(own.matrix + 1).map_or(bank.expert_bytes, |next| next.2));
+        let (first_bytes, mut lanes) = (ends.max().unwrap_or(0), [Vec::new(), Vec::new()]);
+        wanted.retain(|&(expert, to)| {
+            let Some(from) = server.store.pinned_home(expert) else { return true };
+            let parts = lanes.iter_mut().zip([0..first_bytes, first_bytes..to.len()]).filter(|own| !own.1.is_empty());
+            parts.for_each(|(lane, part)| lane.push(Transfer { to: to.slice(part.clone()), from: from.slice(part) }));
+            false
+        });
+        if !wanted.is_empty() {
+            server.store.bring(device, &wanted)?;
+        }
+        let mut lanes = lanes.iter().enumerate().filter(|own| !own.1.is_empty());
+        lanes.try_for_each(|(lane, transfers)| device.start_transfers(lane, transfers))?;
+        Ok(share)
     }
 }
 
 fn no_room() -> EngineError {
-    EngineError("the GPU has no room for the unpinned experts that a layer needs. Lower --max-context".into())
+    EngineError("the GPU has no room for the absent experts that a layer needs. Lower --max-context".into())
 }
 
 #[cfg(test)]

@@ -90,6 +90,7 @@ impl Stage {
     ) -> Result<(), EngineError> {
         (self.mode, self.step, self.head_rows) =
             (Mode::of(spans, &self.loaded.program), StepRows::default(), Vec::new());
+        self.loaded.begin_step()?;
         spans.iter().try_for_each(|span| self.loaded.update_pages(span))?;
         let step = StepRows::of(spans);
         self.images.iter_mut().try_for_each(|images| images.feed(&self.loaded, &step.rows))?;
@@ -135,7 +136,7 @@ impl Stage {
             if self.mode.is_prefill() {
                 self.enqueue_head(samplings)?;
             }
-            self.loaded.device.synchronize()?;
+            self.loaded.synchronize()?;
             tokens.extend(self.loaded.memory.sampled_tokens(samplings.len()));
         }
         self.loaded.memory.recorder.iter_mut().for_each(|recorder| recorder.append(self.step.len()));
@@ -240,8 +241,7 @@ impl Stage {
         self.prepare(spans, samplings, None)?;
         let chains = chains_of(spans, samplings);
         let enqueued = self.enqueue_round(spans, &chains);
-        self.loaded.device.synchronize()?;
-        enqueued.inspect_err(|_| self.step = StepRows::default())?;
+        enqueued.and(self.loaded.synchronize()).inspect_err(|_| self.step = StepRows::default())?;
         let drafts = drafts_of(&self.loaded, &chains);
         for (span, drafts) in self.step.spans.iter().zip(&drafts) {
             let rows = self.step.rows[span.first_row as usize + 1..].iter_mut();

@@ -95,7 +95,7 @@ pub fn place_weights(
         }
     }
 
-    let mut host_experts = offloaded.map(|counts| HostExpertStore::new(device, &program.banks, counts)).transpose()?;
+    let mut host_experts = offloaded.map(|counts| HostExpertStore::new(device, model, &program.banks, counts)).transpose()?;
 
     let mut jobs = Vec::new();
     let mut host_memories = host.iter_mut();
@@ -106,10 +106,10 @@ pub fn place_weights(
             );
             continue;
         };
-        jobs.extend(allocation.targets_in(memory.bytes_mut()));
+        jobs.extend(allocation.targets_in(0, memory.bytes_mut()));
     }
     for (bank, host_copy) in banks.iter().zip(host_experts.iter_mut().flat_map(HostExpertStore::memories)) {
-        jobs.extend(host_copy.into_iter().flat_map(|host_copy| bank.targets_in(host_copy)));
+        jobs.extend(bank.targets_in(bank.bytes - host_copy.len(), host_copy));
     }
     fill_targets(device, model, jobs)?;
 
@@ -118,9 +118,10 @@ pub fn place_weights(
 }
 
 impl<'a> Allocation<'a> {
-    fn targets_in<'b>(&'b self, mut rest: &'b mut [u8]) -> Vec<(&'b Piece<'a>, Target<'b>)> {
-        let (mut targets, mut consumed) = (Vec::new(), 0);
-        for piece in &self.pieces {
+    /// `rest` is for the bytes from `start` on.
+    fn targets_in<'b>(&'b self, start: usize, mut rest: &'b mut [u8]) -> Vec<(&'b Piece<'a>, Target<'b>)> {
+        let (mut targets, mut consumed) = (Vec::new(), start);
+        for piece in self.pieces.iter().filter(|piece| piece.offset >= start) {
             let (bytes, after) = rest[piece.offset - consumed..].split_at_mut(piece.bytes);
             (rest, consumed) = (after, piece.offset + piece.bytes);
             targets.push((piece, Target::Host(bytes)));

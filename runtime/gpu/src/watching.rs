@@ -27,11 +27,10 @@ pub fn trace(loaded: &mut Loaded, call: &Call, sink: &mut dyn FnMut(Captured)) -
     Ok(())
 }
 
-/// A profile is one graph, which has no place for the host's part.
+/// A profile is one graph, in which a prefill reads absent experts where they lie.
 pub fn check_profilable(loaded: &Loaded) -> Result<(), EngineError> {
-    let has_unpinned = loaded.memory.cache.as_ref().is_some_and(|cache| !cache.host_experts.are_all_pinned());
-    match has_unpinned || loaded.memory.cpu.is_some() {
-        true => Err(EngineError("a profile needs pinned experts, and no work on the CPU".into())),
+    match loaded.memory.cache.as_ref().is_some_and(|cache| !cache.are_all_pinned) {
+        true => Err(EngineError("a profile needs pinned experts".into())),
         false => Ok(()),
     }
 }

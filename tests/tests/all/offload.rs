@@ -3,6 +3,7 @@
 mod cpu_experts;
 mod fp8_kv_cache;
 mod full_size;
+mod host_service;
 
 use std::sync::Arc;
 
@@ -86,10 +87,11 @@ fn short_of(slots: u64, model: &Model, options: EngineOptions) -> EngineOptions 
     EngineOptions { device_share: Some(usable_bytes as f64 / f64::from(1 << 30)), ..roomy }
 }
 
-/// One bank is pinned, one is in ordinary memory, and two stay in the files. The buffer is as large as a bank.
+/// Three banks share pinned memory as large as one, and the fourth is in ordinary memory. The buffer is as large as a bank.
 pub fn with_a_bank_in_each_home(model: &Model, options: EngineOptions) -> EngineOptions {
-    let bank_bytes = host_part(model, &options, "pinned experts") / LAYERS as u64;
-    let limited = EngineOptions { pinned_bytes: Some(2 * bank_bytes), host_bytes: Some(4 * bank_bytes), ..options };
+    let (bank_bytes, others) = (host_part(model, &options, "pinned experts") / LAYERS as u64, host_part(model, &options, "hand-over"));
+    let (pinned_bytes, host_bytes) = (Some(2 * bank_bytes + others), Some(4 * bank_bytes + others * 8 / 7));
+    let limited = EngineOptions { pinned_bytes, host_bytes, ..options };
     assert_eq!(["pinned experts", "unpinned experts"].map(|name| host_part(model, &limited, name)), [bank_bytes; 2]);
     limited
 }

@@ -336,6 +336,27 @@ fn two_sequences_share_a_round_and_its_expert_fetches() {
 }
 
 #[test]
+fn verified_rows_share_the_cpus_misses() {
+    let ((model, _folder), text) = (model_with_head(WITH_HEADS[1]), text(WITH_HEADS[1], 90));
+    let run = |moe_strategy| {
+        let offloaded = EngineOptions { moe_strategy, moe_cache_slots: Some(30), ..options(kernel_device()) };
+        let executor = &mut *load(&model, &offloaded).unwrap();
+        let walker = |(sequence, done, from)| Walker { sequence, text: &text[from..], done, absorbed: done - 1 };
+        let mut walkers = [(0, 5, 5), (1, 9, 20)].map(walker);
+        walkers.iter().for_each(|own| prefill(executor, own.sequence, &own.text[..own.done]));
+        // On so slow a link, the CPU takes the misses.
+        (moe_strategy == MoeStrategy::Hybrid).then(|| executor.limit_link(1e7).unwrap());
+        let rows = [[3, 0], [1, 3], [2, 2]].map(|right| walk(executor, &mut walkers, 3, &right).concat().concat());
+        (rows.concat(), executor.expert_counts().unwrap().unwrap())
+    };
+    let ((expected, _), (found, counts)) = (run(MoeStrategy::Offload), run(MoeStrategy::Hybrid));
+    let tolerance = read_json(&golden_dir(WITH_HEADS[1]).join("expected.json"))["bf16_vs_f32"]["rel_l2"].as_f64().unwrap();
+    assert!(distance(&found, &expected) < tolerance, "{}", distance(&found, &expected));
+    // In each of 3 rounds, 8 rows pick 4 of the 14 experts in each of 4 layers.
+    assert!(counts.hits + counts.misses == 24 * 16 && (1..=3 * 4 * 14).contains(&counts.cpu_misses), "{counts:?}");
+}
+
+#[test]
 fn misshapen_rounds_are_refused() {
     let ((model, _folder), text) = (model_with_head(WITH_HEADS[1]), text(WITH_HEADS[1], 200));
     for device in [Device::Cpu, kernel_device()] {

@@ -1,28 +1,30 @@
 // The cache of offloaded experts, managed on the device.
 //
-// An expert's address is its slot if it has one, and otherwise its host copy in pinned memory. So the cache changes
-// speed and never a result, and any number of slots works. A bank with no such host copies has its misses put in the
-// bounce buffer by the host. With CPU experts, a miss that the host takes gets the address `stand_in`, and its sums are
-// replaced.
+// An expert's address is its slot if it has one, and otherwise a copy in pinned memory, so any number of slots works.
+// Where that copy may be missing or may move, the host is asked for it. A miss takes one of three ways:
+//   fetched    Kernels copy it into a slot before they multiply by it.
+//   admitted   The CPU multiplies by it, and the host fills its slot beside later layers.
+//   neither    The CPU multiplies by it or, without the CPU, kernels read it over the link.
+// The CPU's experts have the address `stand_in`.
 #pragma once
 #include "replay_route.cuh"
-#include "fusion.cuh"
+#include "host_requests.cuh"
 
 DEVICE ExpertCopy* copy_list(ExpertCache* cache) { return (ExpertCopy*)(cache + 1); }
 DEVICE int copy_count(const ExpertCache* cache) { return (int)load_coherent(&cache->copy_count); }
 
 DEVICE int load_coherent(const int* global) { return (int)load_coherent((const u32*)global); }
+DEVICE u64 load_coherent(const u64* global) { return load_coherent((const u32*)global) | (u64)load_coherent((const u32*)global + 1) << 32; }
 
 // Each thread finds the least recently used of every THREADS-th slot. Thread n gets the n-th oldest of those, or -1.
-template <int THREADS> DEVICE int rank_victims(const ExpertCache& cache, u32 now, u32* ages, int* ranked) {
+template <int THREADS> DEVICE int rank_victims(const u32* last_used, SlotRange slots, u32 now, u32* ages, int* ranked) {
   constexpr int IN_FLIGHT = 16;
-  const int slots = (int)cache.slots;
   u32 oldest = 0;
   int slot = -1;
-  for (int first = thread_index(); first < slots; first += IN_FLIGHT * THREADS) {
+  for (int first = slots.first + thread_index(); first < slots.end; first += IN_FLIGHT * THREADS) {
     u32 age[IN_FLIGHT];
     UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-      age[i] = first + i * THREADS < slots ? now - load_coherent(cache.last_used + first + i * THREADS) : 0;
+      age[i] = first + i * THREADS < slots.end ? now - load_coherent(last_used + first + i * THREADS) : 0;
     UNROLL for (int i = 0; i < IN_FLIGHT; i++)
       if (age[i] > oldest) oldest = age[i], slot = first + i * THREADS;
   }
@@ -35,55 +37,88 @@ template <int THREADS> DEVICE int rank_victims(const ExpertCache& cache, u32 now
   return ranked[thread_index()];
 }
 
+// What a block's threads must agree on. Late misses have a slot that is yet to be filled.
+struct Tally { u32 fresh, late, pending, failed, cpu_picks; float cpu_cost; };
+
+// Marks on a slot's number, for an expert that was admitted.
+constexpr int ON_ITS_WAY = 1 << 30, JUST_ARRIVED = 1 << 29;
+
+DEVICE int mark_of(u32 ticket, u32 arrived) {
+  return ticket == 0 ? 0 : (int)(ticket - (2 * arrived + 1)) > 0 ? ON_ITS_WAY : JUST_ARRIVED;
+}
+
+// The link's time for `fetches` experts, which share it with the admissions. The last layer's are usually done.
+DEVICE int link_load(int fetches, const Tally& tally) { return fetches + lesser(fetches, greater((int)tally.pending - 2, 0)); }
+
+// How many misses to fetch, so that the later of the link and the CPU ends soonest.
+DEVICE int best_fetches(int misses, int most, const Tally& tally, u32 now) {
+  constexpr u32 PROBE_LAYERS = 257;
+  const auto time = [&](int fetches) { return greater((float)link_load(fetches, tally), (misses - fetches) * tally.cpu_cost); };
+  // Now and then a slow CPU gets a miss anyway, or it would never be timed again.
+  most = lesser(most, now % PROBE_LAYERS == 0 ? misses - 1 : misses);
+  int fetches = 0;
+  while (fetches < most && time(fetches + 1) <= time(fetches)) fetches++;
+  return fetches;
+}
+
 // One block. It ranks the victims while the router still runs: the launch that follows a fetch lets no later one start
-// before that fetch has ended, so the cache is at rest. No miss evicts an expert of the same step.
-template <int THREADS, int EXPERTS, int EXPERT_BYTES, bool WITH_CPU, class Route>
-DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route, int picks) {
+// before that fetch has ended, so the cache is at rest. No miss evicts an expert of the same layer.
+template <int THREADS, int EXPERTS, int EXPERT_BYTES, class Route, class Work>
+DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route, int picks, const Work& work) {
+  constexpr bool WITH_CPU = Work::TURN > 0;
   pdl_launch_dependents();
   u32* ages = (u32*)shared_memory();
   int* ranked = (int*)(ages + THREADS);
   int* free_in_warp = ranked + THREADS;
-  u32* missed = (u32*)(free_in_warp + WARP);
-  u32* times_picked = missed + 1;
+  Tally& tally = *(Tally*)(free_in_warp + WARP);
+  u32* times_picked = (u32*)(&tally + 1);
   int* slot_of = (int*)(times_picked + EXPERTS);
-  int* missing = slot_of + EXPERTS;
+  int* missing = slot_of + EXPERTS;  // Fresh misses from the front, and late ones from the back.
 
   const ExpertCache cache = *shared_cache;
   const int first_expert = (int)(bank - cache.addresses);
-  const u32 now = load_coherent(&shared_cache->clock) + 1;
-  const u32 old_credit = WITH_CPU ? load_coherent(&shared_cache->credit) : 0;
+  const u32 now = load_coherent(&shared_cache->clock) + 1, number = load_coherent(&shared_cache->number) + REQUEST_STEP;
+  const u32 tickets = load_coherent(&shared_cache->tickets), arrived = load_coherent(&shared_cache->arrived);
   const u64 first_host_address = cache.host_addresses[first_expert];
-  for (int expert = thread_index(); expert < EXPERTS; expert += THREADS)
-    times_picked[expert] = 0, slot_of[expert] = load_coherent(cache.slot_of + first_expert + expert);
-  if (thread_index() == 0) *missed = 0;
-  const int victim = rank_victims<THREADS>(cache, now, ages, ranked);
+  for (int expert = thread_index(); expert < EXPERTS; expert += THREADS) {
+    const int mark = WITH_CPU ? mark_of(load_coherent(cache.ticket_of + first_expert + expert), arrived) : 0;
+    times_picked[expert] = 0, slot_of[expert] = load_coherent(cache.slot_of + first_expert + expert) | mark;
+  }
+  if (thread_index() == 0) tally = {0, 0, tickets - arrived, 0, 0, bits_float(load_coherent((const u32*)&shared_cache->cpu_cost))};
+  const int victim = rank_victims<THREADS>(cache.last_used, cache.size_class[first_expert], now, ages, ranked);
   const int evicted = victim < 0 ? -1 : load_coherent(cache.owner + victim);
+  const u64 victim_address = victim < 0 ? 0 : cache.slot_addresses[victim];
   const u64 evicted_host_address = evicted < 0 ? 0 : cache.host_addresses[evicted];
+  const bool is_filling = WITH_CPU && evicted >= 0 && mark_of(load_coherent(cache.ticket_of + evicted), arrived) == ON_ITS_WAY;
 
   pdl_wait();
+  if (thread_index() == THREADS - 1) tally.failed = load_coherent(&shared_cache->failed);
   for (int pick = thread_index(); pick < picks; pick += THREADS) {
-    const int expert = clamp_index(route(pick), EXPERTS);
+    const int expert = clamp_index(route(pick), EXPERTS), marked = slot_of[expert], slot = marked & (JUST_ARRIVED - 1);
     if (atomic_add(times_picked + expert, 1u) > 0) continue;
-    if (slot_of[expert] >= 0) cache.last_used[slot_of[expert]] = now;
-    else missing[atomic_add(missed, 1u)] = expert;
+    if (marked < 0) {
+      missing[atomic_add(&tally.fresh, 1u)] = expert;
+      continue;
+    }
+    cache.last_used[slot] = now;
+    if (marked & ON_ITS_WAY) missing[picks - 1 - atomic_add(&tally.late, 1u)] = expert;
+    if (marked & JUST_ARRIVED) cache.addresses[first_expert + expert] = cache.slot_addresses[slot], cache.ticket_of[first_expert + expert] = 0;
   }
   sync_block();
-  const int misses = (int)*missed;
-  const u32 credit = old_credit + misses * (WITH_CPU ? (u32)cache.fetched_share : WHOLE_SHARE);
-  if constexpr (WITH_CPU) {
-    // The first misses are fetched, so their order must not depend on timing.
-    if (warp_index() == 0) {
-      for (int first = 0, count = 0; count < misses; first += WARP) {
-        const int expert = first + lane_index();
-        const bool is_miss = expert < EXPERTS && times_picked[expert] > 0 && slot_of[expert] < 0;
-        const u32 lanes = ballot(is_miss);
-        if (is_miss) missing[count + count_ones(lanes & ((1u << lane_index()) - 1))] = expert;
-        count += count_ones(lanes);
-      }
-    }
+  const int fresh = (int)tally.fresh, misses = fresh + (int)tally.late;
+  const auto expert_of = [&](int miss) { return missing[miss < fresh ? miss : picks - 1 - (miss - fresh)]; };
+  if (thread_index() == 0) {
+    shared_cache->clock = now, shared_cache->copy_count = shared_cache->cpu_pick_count = 0, shared_cache->held_fs = 0;
+    atomic_add(&shared_cache->hits, (u64)(picks - misses));
+    atomic_add(&shared_cache->misses, (u64)misses);
   }
+  const auto leave_unread = [&] {
+    for (int miss = thread_index(); miss < misses; miss += THREADS) cache.addresses[first_expert + expert_of(miss)] = (u64)cache.stand_in;
+  };
+  if (misses == 0 || tally.failed) return leave_unread();
+
   const bool in_bank = evicted >= first_expert && evicted < first_expert + EXPERTS;
-  const bool is_free = victim >= 0 && !(in_bank && times_picked[evicted - first_expert] > 0);
+  const bool is_free = victim >= 0 && !is_filling && !(in_bank && times_picked[evicted - first_expert] > 0);
   const u32 free_lanes = ballot(is_free);
   if (lane_index() == 0) free_in_warp[warp_index()] = count_ones(free_lanes);
   sync_block();
@@ -92,54 +127,97 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
     if (warp < warp_index()) turn += free_in_warp[warp];
     all_free += free_in_warp[warp];
   }
-  const int copies = lesser((int)(credit / WHOLE_SHARE), all_free);
-  const auto source = [&](int miss) {
-    return first_host_address ? first_host_address + (u64)missing[miss] * EXPERT_BYTES : (u64)cache.bounce + (u64)miss * EXPERT_BYTES;
-  };
-  if (is_free && turn < copies) {
+  const int most = cache.max_pending == 0 ? 0 : lesser(fresh, all_free);
+  const int fetches = WITH_CPU ? best_fetches(misses, most, tally, now) : most;
+  const int admissions = WITH_CPU ? lesser(most - fetches, greater((int)(cache.max_pending - tally.pending), 0)) : 0;
+  const int over_link = WITH_CPU ? fetches : misses;
+  const bool asks_for_sources = over_link > 0 && first_host_address == 0, posts = first_host_address == 0 || over_link < misses;
+
+  if (is_free && turn < fetches + admissions) {
     const int expert = first_expert + missing[turn];
-    u8* to = cache.pool + victim * cache.slot_bytes;
-    if (evicted >= 0) cache.slot_of[evicted] = -1, cache.addresses[evicted] = evicted_host_address;
-    cache.owner[victim] = expert;
-    cache.last_used[victim] = now;
-    cache.slot_of[expert] = victim;
-    cache.addresses[expert] = (u64)to;
-    copy_list(shared_cache)[turn] = {(const u8*)source(turn), to};
+    if (evicted >= 0) cache.slot_of[evicted] = -1, cache.ticket_of[evicted] = 0, cache.addresses[evicted] = evicted_host_address;
+    cache.owner[victim] = expert, cache.last_used[victim] = now, cache.slot_of[expert] = victim;
+    if (turn >= fetches) cache.ticket_of[expert] = 2 * (tickets + turn - fetches + 1) + 1;
+    else cache.addresses[expert] = victim_address;
+    copy_list(shared_cache)[turn] = {(const u8*)(first_host_address + (u64)missing[turn] * EXPERT_BYTES), (u8*)victim_address, nullptr};
+    if (posts) cache.host_misses[turn] = {missing[turn], victim, evicted, 0};
   }
   if (thread_index() == 0) {
-    shared_cache->copy_count = copies;
-    shared_cache->clock = now;
-    shared_cache->credit = credit % WHOLE_SHARE;
-    atomic_add(&shared_cache->hits, (u64)(picks - misses));
-    atomic_add(&shared_cache->misses, (u64)misses);
-    atomic_add(&shared_cache->missed_bytes, (u64)(WITH_CPU ? copies : misses) * EXPERT_BYTES);
+    shared_cache->copy_count = shared_cache->doubtful_copies = fetches, shared_cache->tickets = tickets + admissions;
+    if (cache.limit_fs) shared_cache->held_since_ns = clock_ns(), shared_cache->held_fs = link_load(over_link, tally) * cache.limit_fs;
+    atomic_add(&shared_cache->cpu_misses, (u64)(misses - over_link));
+    atomic_add(&shared_cache->admitted_bytes, (u64)admissions * EXPERT_BYTES);
+    atomic_add(&shared_cache->fetched_bytes, (u64)over_link * EXPERT_BYTES);
   }
-  if (!WITH_CPU && first_host_address) return;
+  if (!posts) return;
 
-  for (int miss = thread_index(); miss < misses; miss += THREADS) {
-    if (miss >= copies) cache.addresses[first_expert + missing[miss]] = WITH_CPU ? (u64)cache.stand_in : source(miss);
-    slot_of[missing[miss]] = -1 - miss;
+  for (int miss = fetches + thread_index(); miss < misses; miss += THREADS) {
+    if (miss >= fetches + admissions) cache.host_misses[miss] = {expert_of(miss), -1, -1, 0};
+    if (WITH_CPU) cache.addresses[first_expert + expert_of(miss)] = (u64)cache.stand_in, slot_of[expert_of(miss)] = -2 - miss;
+  }
+  if constexpr (WITH_CPU) {
+    sync_block();  // `slot_of` tells the CPU's misses from all others.
+    if (warp_index() == 0) {
+      int count = 0;
+      for (int first = 0; first < picks; first += WARP) {
+        const int pick = first + lane_index(), miss = pick < picks ? -2 - slot_of[clamp_index(route(pick), EXPERTS)] : -1;
+        const u32 lanes = ballot(miss >= 0);
+        const int at = count + count_ones(lanes & ((1u << lane_index()) - 1));
+        if (miss >= 0) cache.cpu_picks[at] = {pick, miss}, cache.host_picks[at] = {pick, miss};
+        count += count_ones(lanes);
+      }
+      if (lane_index() == 0) tally.cpu_picks = count;
+    }
+    sync_block();
+    work.template write<THREADS>(cache, (int)tally.cpu_picks);
+  }
+  if (thread_index() == 0) {
+    HostRequest& request = *cache.request;
+    request.first_expert = first_expert, request.misses = misses, request.fetches = fetches, request.admissions = admissions;
+    request.cpu_picks = shared_cache->cpu_pick_count = tally.cpu_picks;
+    if (cache.limit_fs) request.fetched_bytes = load_coherent(&shared_cache->fetched_bytes);
+    shared_cache->number = number;
+  }
+  post_request(cache, number + (tally.cpu_picks > 0));
+  if (!asks_for_sources) return;
+
+  if (thread_index() == 0) {
+    tally.failed = !poll_host(shared_cache, number);
+    if (tally.failed) shared_cache->copy_count = 0;
+    if (cache.limit_fs) shared_cache->held_since_ns = clock_ns();
   }
   sync_block();
-  for (int pick = thread_index(); pick < picks; pick += THREADS) {
-    const int expert = clamp_index(route(pick), EXPERTS), miss = greater(-1 - slot_of[expert], -1);
-    cache.requests[pick] = {(u32)expert, miss, WITH_CPU && miss >= copies, 0};
+  if (tally.failed) return leave_unread();
+  const auto load_address = [](const void* host) { return load_volatile((const u32*)host) | (u64)load_volatile((const u32*)host + 1) << 32; };
+  for (int miss = thread_index(); miss < over_link; miss += THREADS) {
+    const u64 from = load_address(&cache.sources[miss].from), write_back = load_address(&cache.sources[miss].write_back);
+    if (miss >= fetches) cache.addresses[first_expert + missing[miss]] = from;
+    else copy_list(shared_cache)[miss].from = (const u8*)from, copy_list(shared_cache)[miss].write_back = (u8*)write_back;
   }
 }
 
 // Bytes BEGIN to END of each copy. All blocks share each, with several loads in flight to cover the latency of PCIe.
+// A word that is written back has been read by the same thread, so the two may swap places.
 template <int THREADS, int BLOCKS, int IN_FLIGHT, int BEGIN, int END>
 DEVICE void copy_experts(ExpertCache* cache, int block) {
   constexpr int WORDS = END / sizeof(Words4), STRIDE = BLOCKS * THREADS;
   const int count = copy_count(cache);
+  const u64 held_fs = load_coherent(&cache->held_fs);
   NO_UNROLL for (int c = 0; c < count; c++) {
     const ExpertCopy copy = copy_list(cache)[c];
     NO_UNROLL for (int first = BEGIN / 16 + block * THREADS + thread_index(); first < WORDS; first += IN_FLIGHT * STRIDE) {
       Words4 words[IN_FLIGHT];
       UNROLL for (int i = 0; i < IN_FLIGHT; i++)
         if (first + i * STRIDE < WORDS) words[i] = load_streaming((const Words4*)copy.from + first + i * STRIDE);
-      UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-        if (first + i * STRIDE < WORDS) ((Words4*)copy.to)[first + i * STRIDE] = words[i];
+      UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+        if (first + i * STRIDE >= WORDS) break;
+        Words4& in_slot = ((Words4*)copy.to)[first + i * STRIDE];
+        if (copy.write_back) ((Words4*)copy.write_back)[first + i * STRIDE] = in_slot;
+        in_slot = words[i];
+      }
     }
   }
+  if (held_fs == 0 || block > 0 || thread_index() > 0) return;
+  const u64 until_ns = load_coherent(&cache->held_since_ns) + held_fs / 1000 * END / 1000;
+  while (clock_ns() < until_ns) pause_polling();
 }

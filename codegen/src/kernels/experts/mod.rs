@@ -1,6 +1,6 @@
-//! Calls `expert_cache.cuh` and `replay_route.cuh`.
+//! Calls `expert_cache.cuh`, `cpu_sums.cuh` and `replay_route.cuh`.
 
-use sinter_lowering::schedule::{Arg, AssignSlots, ExpertCopy, Route};
+use sinter_lowering::schedule::{Arg, AssignSlots, CpuLinear, CpuProducts, ExpertCopy, Matmul, Route};
 
 use super::builder::KernelBuilder;
 
@@ -9,14 +9,47 @@ pub(super) fn cache(out: &mut KernelBuilder) -> String {
     out.arg(Arg::ExpertCache, "ExpertCache*", "cache")
 }
 
-pub(super) fn write_assign_slots(out: &mut KernelBuilder, AssignSlots { route, replays, with_cpu }: &AssignSlots) {
+pub(super) fn write_assign_slots(out: &mut KernelBuilder, AssignSlots { route, replays, cpu }: &AssignSlots) {
     let (cache, addresses, rows) = (cache(out), out.arg(route.bank, "const u64*", "experts"), out.rows());
     let pick = if *replays { replayed_pick(out, route) } else { format!("{}[pick]", out.buffer(route.buffer)) };
     let (Route { experts, expert_bytes, chosen, .. }, threads) = (route, out.launch.threads);
     out.line(format!("const auto route = [&](int pick) {{ return {pick}; }};"));
+    let work = cpu.as_ref().map_or("NoCpu{}".into(), |cpu| cpu_work(out, route, cpu));
     out.line(format!(
-        "assign_slots<{threads}, {experts}, {expert_bytes}, {with_cpu}>({cache}, {addresses}, route, {rows} * {chosen});"
+        "assign_slots<{threads}, {experts}, {expert_bytes}>({cache}, {addresses}, route, {rows} * {chosen}, {work});"
     ));
+}
+
+/// An expression for the `CpuWork` of a launch.
+fn cpu_work(out: &mut KernelBuilder, route: &Route, CpuProducts { linears, turn, is_last, .. }: &CpuProducts) -> String {
+    let input = |&CpuLinear { position, input, vectors, cols, .. }| {
+        format!("{{{}, {position}, {vectors}, {cols}}}", out.buffer(input))
+    };
+    let inputs = Vec::from_iter(linears.iter().map(input)).join(", ");
+    format!("CpuWork<{}, {}, {turn}, {is_last}>{{{{{inputs}}}, {}}}", linears.len(), route.chosen, out.rows())
+}
+
+/// Defines `cpu_picks` in a GEMV that has waited for its inputs, and sends those to the CPU unless `assign_slots` has.
+pub(super) fn write_send_to_cpu(out: &mut KernelBuilder, matmul: &Matmul) {
+    let Some((route, cpu)) = matmul.route.as_ref().zip(matmul.cpu.as_ref()) else { return };
+    let cache = cache(out);
+    out.include("cpu_sums.cuh");
+    out.line(format!("const int cpu_picks = (int)load_coherent(&{cache}->cpu_pick_count);"));
+    if cpu.turn > 1 {
+        let (work, threads) = (cpu_work(out, route, cpu), out.launch.threads);
+        out.line(format!("if (cpu_picks > 0) send_to_cpu<{threads}>({cache}, {work}, cpu_picks, gemv.sum_of(0, 0, 0));"));
+    }
+}
+
+/// Where the matrix of each of a matmul's tiles starts among the CPU's sums for a pick.
+pub(super) fn first_sums(matmul: &Matmul, cpu: &CpuProducts) -> Vec<usize> {
+    let linear = |matrix| cpu.linears.iter().find(|own| own.matrix == matrix).expect("the CPU has every linear");
+    matmul.tiles.iter().map(|tile| linear(tile.matrix).first_sum).collect()
+}
+
+/// An expression for whether the CPU took an expert of a route.
+pub(super) fn is_on_cpu(out: &mut KernelBuilder, route: &Route, expert: &str) -> String {
+    format!("{}[{expert}] == {}->stand_in", out.arg(route.bank, "const u8* const*", "experts"), cache(out))
 }
 
 pub(super) fn write_fetch(out: &mut KernelBuilder, copy: &ExpertCopy) {

@@ -4,6 +4,7 @@ use sinter_lowering::schedule::{Arg, Gemm, GemmPart, GemmTiling, GroupPicks, Mat
 use sinter_lowering::{TILE_ROWS, WARP};
 
 use super::builder::KernelBuilder;
+use super::experts;
 use super::fusion::{FusionWriter, Holes};
 use super::matmul::{define_shape, matrix_of, plain};
 use crate::arithmetic::scalar_type;
@@ -81,8 +82,14 @@ fn multiply(out: &mut KernelBuilder, gemm: &Gemm, GemmPart { matmul, input, per_
         None => "first_row + token".into(),
         Some(route) => format!("picks[token] / {}", if *per_pick { 1 } else { route.chosen }),
     };
-    let x = out.buffer(*input);
-    out.line(format!("gemm.run({x}, tokens, [&](int token) {{ return {vector}; }});"));
+    let run = format!("gemm.run({}, tokens, [&](int token) {{ return {vector}; }});", out.buffer(*input));
+    let Some((route, cpu)) = matmul.route.as_ref().zip(matmul.cpu.as_ref()) else { return out.line(run) };
+    let (is_on_cpu, cache) = (experts::is_on_cpu(out, route, "expert"), experts::cache(out));
+    let first_sums = Vec::from_iter(experts::first_sums(matmul, cpu).iter().map(usize::to_string)).join(", ");
+    out.include("cpu_sums.cuh");
+    out.line(format!("if ({is_on_cpu}) {{\nconst int first_sums[] = {{{first_sums}}};"));
+    out.line(format!("load_cpu_sums<{}>({cache}, gemm, picks, tokens, first_sums);", cpu.pick_sums));
+    out.line(format!("}} else {{\n{run}\n}}"));
 }
 
 /// A warp takes a few tokens at a time across all the block's columns, and stores only after all their loads.

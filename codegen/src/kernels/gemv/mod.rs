@@ -1,6 +1,6 @@
 //! Fills the holes of `gemv.cuh` and `routed_gemv.cuh`.
 
-use sinter_lowering::schedule::{Arg, BEFORE_SKELETON, Gemv, GemvInput, GemvPart, GemvTiling, Route};
+use sinter_lowering::schedule::{Arg, BEFORE_SKELETON, Gemv, GemvInput, GemvPart, GemvTiling};
 use sinter_lowering::{Index, MatmulTile, TILE_ROWS};
 
 use super::builder::KernelBuilder;
@@ -22,7 +22,9 @@ pub(super) fn write(out: &mut KernelBuilder, gemv: &Gemv) {
         out.part(part.part, |out| {
             declare(out, part);
             request_weights(out, part);
-            let multiply = fetch_input(out, part);
+            let mut multiply = fetch_input(out, part);
+            experts::write_send_to_cpu(out, &part.matmul);
+            multiply.extend(take_cpu_sums(out, part));
             multiply_and_finish(out, part, &multiply);
             write_tails(out, part, ticket);
         });
@@ -132,13 +134,8 @@ fn multiply_and_finish(out: &mut KernelBuilder, part: &GemvPart, multiply: &str)
         out.line(format!("{multiply}\nFOR_OUTPUTS(item, {turns} * {outputs}, {threads}) {{"));
         out.line(format!("{locate}\nif (!({exists})) continue;"));
     }
-    let mut tile_sum = "gemv.total(own, GROUP_TILE, turn, lane)".to_owned();
-    if let (Some(route), Some(starts)) = (&matmul.route, &part.cpu_sums) {
-        define_or_from_cpu(out, part, route, starts);
-        tile_sum = format!("or_from_cpu(GROUP_TILE, group, lane, {tile_sum})");
-    }
     let store_offset = if splits > 1 { format!(" + gemv.split * {bound}") } else { String::new() };
-    let holes = Holes { tile_sum: &tile_sum, store_offset: &store_offset, ..Holes::default() };
+    let holes = Holes { tile_sum: "gemv.total(own, GROUP_TILE, turn, lane)", store_offset: &store_offset, ..Holes::default() };
     let writer = FusionWriter::new(&matmul.epilogue, holes);
     writer.write_levels(out, ..=BEFORE_SKELETON);
     if part.early_epilogue {
@@ -149,22 +146,25 @@ fn multiply_and_finish(out: &mut KernelBuilder, part: &GemvPart, multiply: &str)
     out.line(if part.early_epilogue { "}\n}" } else { "}" });
 }
 
-/// Defines a function that replaces a tile's sum with the CPU's, if the CPU took the tile's expert.
-fn define_or_from_cpu(out: &mut KernelBuilder, GemvPart { matmul, .. }: &GemvPart, route: &Route, starts: &[usize]) {
-    let (cache, ids) = (experts::cache(out), out.row_of(route.buffer, "row"));
-    let addresses = out.arg(route.bank, "const u8* const*", "experts");
-    let (Route { experts, chosen, .. }, tiles) = (route, matmul.layout.tiles());
-    let place = |(tile, start): (&MatmulTile, _)| {
-        format!("{start} + ((row * {chosen} + pick) * {tiles} + {}) * TILE_ROWS", plain(&tile.tile))
+/// The statement that puts the CPU's sums in place of those of the tiles whose experts it took.
+fn take_cpu_sums(out: &mut KernelBuilder, GemvPart { matmul, tiling, .. }: &GemvPart) -> Option<String> {
+    let (route, cpu) = matmul.route.as_ref().zip(matmul.cpu.as_ref())?;
+    let (turns, row, first_group) = match tiling.takes_turns {
+        true => ("gemv.turns", "gemv.row_of(turn)", "gemv.first_group_of(turn)"),
+        false => ("1", "0", "gemv.first_group"),
     };
+    let place = |(tile, first): (&MatmulTile, _)| format!("{first} + ({}) * TILE_ROWS", plain(&tile.tile));
+    let places = Vec::from_iter(matmul.tiles.iter().zip(experts::first_sums(matmul, cpu)).map(place));
     let pick = choose("group_tile", &Vec::from_iter(matmul.tiles.iter().map(|tile| plain(&tile.pick))));
-    let place = choose("group_tile", &Vec::from_iter(matmul.tiles.iter().zip(starts).map(place)));
-    out.line(format!(
-        "const auto or_from_cpu = [&](int group_tile, int group, int lane, float own) {{\n\
-         const int pick = {pick}, place = {place};\n\
-         const bool on_cpu = {addresses}[clamp_index({ids}[pick], {experts})] == {cache}->stand_in;\n\
-         return on_cpu ? {cache}->cpu_sums[place + lane] : own;\n}};"
-    ));
+    let expert = format!("clamp_index({}[pick], {})", out.row_of(route.buffer, "row"), route.experts);
+    let (is_on_cpu, cache) = (experts::is_on_cpu(out, route, &expert), experts::cache(out));
+    let (groups, place) = (matmul.epilogue.fusion.groups(), choose("group_tile", &places));
+    Some(format!(
+        "\nif (cpu_picks > 0) take_cpu_sums<{}>({cache}, gemv, {turns}, [&](int turn, int own, int group_tile) {{\n\
+         const int row = {row}, group = lesser({first_group} + own, {groups} - 1), pick = {pick};\n\
+         return {is_on_cpu} ? (row * {} + pick) * {} + (int)({place}) : -1;\n}});",
+        cpu.turn, route.chosen, cpu.pick_sums
+    ))
 }
 
 /// The last of the part's blocks to finish runs them, a warp to a row.

@@ -6,12 +6,16 @@
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
+DEVICE u64 clock_ns() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) :: "memory");
+  return now;
+}
+
 // Events between launches would stop them overlapping, so a profile has each launch note when its last block ended.
 DEVICE void note_end(u64* ended_ns) {
   if (ended_ns == nullptr || threadIdx.x != 0) return;
-  u64 now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now) :: "memory");
-  atomicMax(ended_ns, now);
+  atomicMax(ended_ns, clock_ns());
 }
 
 // A kernel takes one struct of 64-bit fields, by value, as `args`.
@@ -36,6 +40,11 @@ DEVICE u8* shared_memory() {
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void fence_device() { __threadfence(); }
+// The host sees this thread's earlier writes before its later ones.
+DEVICE void fence_system() { __threadfence_system(); }
+
+// Goes between two looks at a flag.
+DEVICE void pause_polling() { __nanosleep(40); }
 
 // All 32 lanes of a warp must call these together.
 DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
@@ -49,6 +58,7 @@ DEVICE u32 warp_min(u32 value) { return __reduce_min_sync(~0u, value); }
 DEVICE u32 atomic_add(u32* address, u32 value) { return atomicAdd(address, value); }
 DEVICE u64 atomic_add(u64* address, u64 value) { return atomicAdd(address, value); }
 DEVICE u32 atomic_max(u32* address, u32 value) { return atomicMax(address, value); }
+DEVICE u32 atomic_exchange(u32* address, u32 value) { return atomicExch(address, value); }
 // Adds 1 to a global counter, after this thread's earlier accesses and before its later ones.
 DEVICE u32 count_ordered(u32* global) {
   u32 old;
@@ -146,6 +156,16 @@ DEVICE Words4 load_streaming(const void* global) {
 
 // Reads through L2, and so sees what other blocks of this launch wrote before their fence.
 DEVICE u32 load_coherent(const u32* global) { return __ldcg(global); }
+
+// These bypass every cache that could hide what the host or a running block has written.
+DEVICE u32 load_volatile(const u32* global) { return *(const volatile u32*)global; }
+DEVICE void store_volatile(u32* global, u32 value) { *(volatile u32*)global = value; }
+DEVICE Words4 load_volatile(const Words4* global) {
+  Words4 v;
+  asm volatile("ld.volatile.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.w[0]), "=r"(v.w[1]), "=r"(v.w[2]), "=r"(v.w[3]) : "l"(global) : "memory");
+  return v;
+}
 
 DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
 

@@ -21,6 +21,7 @@ float sqrtf(float), cbrtf(float), expf(float), exp2f(float), expm1f(float), logf
 void sincosf(float, float*, float*);
 double sqrt(double), exp(double), log(double), sin(double), cos(double), fabs(double), floor(double), rint(double),
     pow(double, double), fma(double, double, double);
+int clock_gettime(int clock, long* seconds_and_nanoseconds), usleep(unsigned);
 }
 
 // These declarations mirror abi.rs.
@@ -82,6 +83,16 @@ CONSTANT u8* shared_memory() { return emulator::self()->shared; }
 DEVICE void sync_block(CALLER) { emulator::call(emulator::SYNC_BLOCK, line); }
 DEVICE void sync_warp(CALLER) { emulator::call(emulator::SYNC_WARP, line); }
 DEVICE void fence_device() {}
+DEVICE void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
+EMULATED u64 clock_ns() {
+  constexpr int MONOTONIC = 1;
+  long now[2];
+  clock_gettime(MONOTONIC, now);
+  return now[0] * 1000000000ull + now[1];
+}
+// Other fibres stay where they are, so only the host's threads can end a wait.
+DEVICE void pause_polling() { usleep(20); }
 
 DEVICE u32 shuffle(u32 value, int lane, CALLER) { return emulator::call(emulator::SHUFFLE, line, value, lane); }
 DEVICE u32 shuffle_xor(u32 value, int mask, CALLER) { return shuffle(value, thread_index() ^ mask, line); }
@@ -99,6 +110,11 @@ DEVICE u64 atomic_add(u64* address, u64 value) { return (*address += value) - va
 DEVICE u32 atomic_max(u32* address, u32 value) {
   const u32 old = *address;
   if (value > old) *address = value;
+  return old;
+}
+DEVICE u32 atomic_exchange(u32* address, u32 value) {
+  const u32 old = *address;
+  *address = value;
   return old;
 }
 DEVICE u32 count_ordered(u32* global) { return (*global)++; }
@@ -186,6 +202,11 @@ DEVICE void wait_copies() { emulator::call(emulator::WAIT_COPIES, 0, PENDING); }
 
 DEVICE Words4 load_streaming(const void* global) { return *(const Words4*)global; }
 DEVICE u32 load_coherent(const u32* global) { return *global; }
+DEVICE u32 load_volatile(const u32* global) { return __atomic_load_n(global, __ATOMIC_ACQUIRE); }
+DEVICE void store_volatile(u32* global, u32 value) { __atomic_store_n(global, value, __ATOMIC_RELEASE); }
+DEVICE Words4 load_volatile(const Words4* global) {
+  return {{load_volatile(global->w), load_volatile(global->w + 1), load_volatile(global->w + 2), load_volatile(global->w + 3)}};
+}
 DEVICE void prefetch_l2(const void*) {}
 
 DEVICE void pdl_wait() { emulator::call(emulator::PDL_WAIT, 0); }

@@ -5,7 +5,7 @@ use super::matmul::{heads, matmul};
 use crate::schedule::kernel::{Gemv, GemvInput, GemvPart, GemvTiling, Kernel, Part, Rows};
 use crate::schedule::launch::{Grid, Launch};
 use crate::schedule::scope::Scope;
-use crate::{Fusion, MatmulGroup, MatmulInput, MatmulTile, RECORD_COLS, TILE_ROWS, WARP};
+use crate::{Fusion, MatmulGroup, MatmulInput, RECORD_COLS, TILE_ROWS, WARP};
 
 const BLOCK_WARPS: usize = 8;
 /// Rows are sliced until each multiprocessor has this many warps. Two resident blocks then make one round.
@@ -66,10 +66,6 @@ fn part(scope: Scope, group: &MatmulGroup, block: Block, only_last_rows: bool) -
     let input_offset = sums_offset + block.warps * tiling.rows * TILE_ROWS * 4;
     let staged_bytes = tiling.staged * matmul.layout.cols.next_multiple_of(RECORD_COLS) / group.splits * 2;
     let (is_one_row, outputs) = (scope.bucket.max_rows == 1, tiling.rows * tiling.block_groups * TILE_ROWS);
-    let cpu_sums = matmul.route.as_ref().filter(|route| route.is_cached && scope.options.cpu_experts).map(|route| {
-        let bank = scope.resources.bank(route.value);
-        group.tiles.iter().map(|&MatmulTile { matrix, .. }| bank.sums_before(bank.position_of(matrix))).collect()
-    });
     let part = GemvPart {
         part: Part { blocks, rows: if is_one_row { Rows::One } else { Rows::BySkeleton } },
         input,
@@ -80,7 +76,6 @@ fn part(scope: Scope, group: &MatmulGroup, block: Block, only_last_rows: bool) -
         early_weights: false,
         early_epilogue: is_one_row || (outputs <= threads && threads <= MAX_EARLY_THREADS),
         only_last_rows: only_last_rows && tiling.takes_turns,
-        cpu_sums,
         tails: group.tails.iter().map(|tail| schedule_fusion(scope, tail, WARP)).collect(),
         matmul,
     };

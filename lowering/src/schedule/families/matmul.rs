@@ -27,6 +27,8 @@ pub(super) fn matmul(scope: Scope, group: &MatmulGroup) -> Matmul {
         tiles: group.tiles.clone(),
         route: group.route.map(|route| scope.resources.route(route)),
         heads: heads(scope, group),
+        // `share_with_cpu` decides this.
+        cpu: None,
         // Each thread finishes outputs of its own.
         epilogue: schedule_fusion(scope, &group.epilogue, 1),
         within: group.within.clone(),

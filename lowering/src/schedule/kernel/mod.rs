@@ -214,6 +214,8 @@ pub struct Matmul {
     pub route: Option<Route>,
     /// Above 1, the input has a vector for each head, which serves that head's equal share of the matrix's tiles.
     pub heads: usize,
+    /// Where the CPU may take missing experts: all that it then works out for the launch.
+    pub cpu: Option<CpuProducts>,
     pub epilogue: FusionSchedule,
     /// The epilogue runs only where this index is below this bound.
     pub within: (Index, usize),
@@ -262,8 +264,6 @@ pub struct GemvPart {
     pub early_epilogue: bool,
     /// Only the last row of each span is computed.
     pub only_last_rows: bool,
-    /// Where the CPU may take missing experts: the start of each tile's matrix among its sums.
-    pub cpu_sums: Option<Vec<usize>>,
     pub tails: Vec<FusionSchedule>,
 }
 
@@ -338,8 +338,33 @@ pub struct AssignSlots {
     pub route: Route,
     /// It first does the work of `Kernel::ReplayRoute`.
     pub replays: bool,
-    /// It may leave misses to the CPU.
-    pub with_cpu: bool,
+    /// If it may leave misses to the CPU: the products of the route's first launch, whose inputs it sends.
+    pub cpu: Option<CpuProducts>,
+}
+
+/// The routed linears of a launch. The CPU does only these products, and the launch's epilogues take its sums in place
+/// of their own, so any activation or bias works.
+#[derive(Clone, Debug)]
+pub struct CpuProducts {
+    pub linears: Vec<CpuLinear>,
+    /// The sums of one pick, over all the linears.
+    pub pick_sums: usize,
+    /// Counts the route's launches, from 1.
+    pub turn: usize,
+    pub is_last: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct CpuLinear {
+    pub matrix: MatrixId,
+    /// The matrix's index in `Bank::matrices`.
+    pub position: usize,
+    /// `bf16[row][vectors][cols]`, with one vector, or one for each pick.
+    pub input: BufferId,
+    pub vectors: usize,
+    pub cols: usize,
+    /// Where its rows start among the sums of a pick.
+    pub first_sum: usize,
 }
 
 /// Copies part of each expert that has just been given a slot.

@@ -40,7 +40,7 @@ const DECISIONS: &[(&[&str], Decision, Decision)] = &[
         Anywhere,
     ),
     (&["--dump", "--multiprocessors", "--source-only", "--out", "--shard-gib", "--folder"], Anywhere, Anywhere),
-    (&["--columns", "--runs", "--context-sweep", "--assumed-tokens", "--verify"], Anywhere, Anywhere),
+    (&["--columns", "--runs", "--context-sweep", "--assumed-tokens", "--pcie-limit", "--verify"], Anywhere, Anywhere),
     (&["--unload-after", "--dry-run", "--all"], Anywhere, Anywhere),
     (&["--text", "--window", "--max-kl", "--each", "--reference"], Anywhere, Anywhere),
     (&["--python", "--record", "--recording", "--tolerance"], Anywhere, Anywhere),

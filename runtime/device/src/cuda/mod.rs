@@ -1,6 +1,7 @@
 //! The GPU, through the driver's own calls: cudarc's safe layer lacks dependent launch and host registration.
 
 mod driver;
+mod mover;
 mod pinning;
 mod transfers;
 
@@ -12,13 +13,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
 
 use self::driver::{Context, Owned, check, exclude_captures, mark_out_of_memory, new_event, new_stream};
+use self::mover::CudaMover;
 use self::pinning::{Pinned, Pinner};
 use self::transfers::Transfers;
 use crate::error::Result;
 use crate::nvrtc::{Nvrtc, Target, Wanted};
 use crate::{
     Argument, Buffer, Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource,
-    Launch, TRANSFER_LANES, Transfer,
+    Launch, Mover, TRANSFER_LANES, Transfer,
 };
 
 /// sm_80 is the first architecture with bf16 tensor cores and asynchronous copies.
@@ -360,6 +362,15 @@ impl Device for Cuda {
     fn await_transfers(&self, lane: usize) -> Result<()> {
         let state = self.state()?;
         state.transfers.hold_back(&state.stream, lane)
+    }
+
+    fn limit_transfers(&self, bytes_per_second: f64) -> Result<()> {
+        self.state()?.transfers.limit = Some(bytes_per_second);
+        Ok(())
+    }
+
+    unsafe fn mover(&self) -> Result<Box<dyn Mover>> {
+        Ok(Box::new(CudaMover::new(&self.context)?))
     }
 
     fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>> {

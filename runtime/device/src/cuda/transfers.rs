@@ -1,6 +1,8 @@
 //! A second stream, on which the copy engine works while kernels run on the first.
 
+use std::ffi::c_void;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 
@@ -33,7 +35,29 @@ type CopyBatch = unsafe extern "C" fn(
     sys::CUstream,
 ) -> sys::CUresult;
 
+/// Keeps the stream busy for a time, counted from before its copies.
+struct Hold {
+    began: Instant,
+    time: Duration,
+}
+
+unsafe extern "C" fn begin_hold(hold: *mut c_void) {
+    // SAFETY: `Transfers::start` passes a `Hold` that only the stream's functions use, one after the other.
+    unsafe { (*hold.cast::<Hold>()).began = Instant::now() };
+}
+
+unsafe extern "C" fn end_hold(hold: *mut c_void) {
+    // SAFETY: as above, and this is the last of them.
+    let hold = unsafe { Box::from_raw(hold.cast::<Hold>()) };
+    // A sleep would overshoot by more than a small transfer takes.
+    while hold.began.elapsed() < hold.time {
+        std::thread::yield_now();
+    }
+}
+
 pub struct Transfers {
+    /// As `Device::limit_transfers`.
+    pub limit: Option<f64>,
     /// PCIe idles for some microseconds between separate copies. Drivers before 580 lack this call.
     copy_batch: Option<CopyBatch>,
     may_start: Owned<sys::CUevent>,
@@ -47,7 +71,7 @@ impl Transfers {
         let ended = (0..TRANSFER_LANES).map(|_| new_event(context)).collect::<Result<_>>()?;
         // SAFETY: the driver stays loaded, and `CopyBatch` is the symbol's type.
         let copy_batch = unsafe { sys::culib().get(b"cuMemcpyBatchAsync_v2\0") }.ok().map(|symbol| *symbol);
-        Ok(Transfers { copy_batch, may_start: new_event(context)?, ended, stream: new_stream(context)? })
+        Ok(Transfers { limit: None, copy_batch, may_start: new_event(context)?, ended, stream: new_stream(context)? })
     }
 
     fn ended(&self, lane: usize) -> Result<sys::CUevent> {
@@ -60,7 +84,14 @@ impl Transfers {
         unsafe {
             check(sys::cuEventRecord(self.may_start.handle, after.handle), DOING)?;
             check(sys::cuStreamWaitEvent(stream, self.may_start.handle, 0), DOING)?;
-            self.copy(transfers).and(check(sys::cuEventRecord(ended, stream), DOING))
+            let bytes: usize = transfers.iter().map(|transfer| transfer.from.len()).sum();
+            let Some(limit) = self.limit.filter(|_| bytes > 0) else {
+                return self.copy(transfers).and(check(sys::cuEventRecord(ended, stream), DOING));
+            };
+            let hold = Hold { began: Instant::now(), time: Duration::from_secs_f64(bytes as f64 / limit) };
+            let hold = Box::into_raw(Box::new(hold)).cast();
+            let call = |function| check(sys::cuLaunchHostFunc(stream, Some(function), hold), DOING);
+            call(begin_hold).and(self.copy(transfers)).and(call(end_hold)).and(check(sys::cuEventRecord(ended, stream), DOING))
         }
     }
 

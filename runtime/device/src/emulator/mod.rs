@@ -6,19 +6,21 @@ mod abi;
 mod block;
 mod compiler;
 mod context;
+mod mover;
 mod signals;
 mod warp;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use self::block::{Block, Failure, Fault, MAX_THREADS};
+use self::mover::EmulatedMover;
 use crate::error::{OUT_OF_MEMORY, Result};
 use crate::mapping::Mapping;
 use crate::{
     Buffer, Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource, Launch,
-    Transfer,
+    Mover, Transfer,
 };
 
 /// What the smallest supported card gives a block.
@@ -45,6 +47,8 @@ struct State {
     block: Option<Box<Block>>,
     /// The pending transfers of each lane. Their targets hold poison until they are awaited.
     transfers: BTreeMap<usize, Vec<Transfer>>,
+    /// As `Device::limit_transfers`.
+    transfer_limit: Option<f64>,
 }
 
 enum Region {
@@ -228,7 +232,18 @@ impl Device for Emulator {
 
     fn await_transfers(&self, lane: usize) -> Result<()> {
         let transfers = self.state().transfers.remove(&lane).unwrap_or_default();
+        let (bytes, limit) = (transfers.iter().map(|own| own.from.len()).sum::<usize>(), self.state().transfer_limit);
+        limit.inspect(|limit| std::thread::sleep(Duration::from_secs_f64(bytes as f64 / limit)));
         transfers.into_iter().try_for_each(|Transfer { to, from }| self.copy(to, from))
+    }
+
+    fn limit_transfers(&self, bytes_per_second: f64) -> Result<()> {
+        self.state().transfer_limit = Some(bytes_per_second);
+        Ok(())
+    }
+
+    unsafe fn mover(&self) -> Result<Box<dyn Mover>> {
+        Ok(Box::<EmulatedMover>::default())
     }
 
     fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>> {

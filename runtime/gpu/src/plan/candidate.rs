@@ -1,15 +1,44 @@
 //! One way to run the model, compiled, and the least memory that it needs.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use sinter_codegen::{Bank, CompileOptions, DECODE_ROWS, Program};
-use sinter_engine::{Device, EngineError, EngineOptions, Limits, TableBackend, Tower, row_limits};
-use sinter_ir::DRAFT_ENTRY;
+use sinter_cpu::Arithmetic;
+use sinter_device::TRANSFER_LANES;
+use sinter_engine::{Device, EngineError, EngineOptions, Limits, MoeStrategy, TableBackend, Tower, row_limits};
+use sinter_ir::{DRAFT_ENTRY, Matrix, Op};
 use sinter_weights::Model;
 
 use super::Machine;
 use super::needs::{Kind, Needs};
+use crate::cpu_share::matrices_of;
+use crate::prefill_streaming::streams;
+use crate::size_classes::{bytes_of_slots, slots_within};
 use crate::tower;
+
+/// An expert of smaller matrices crosses the link in less time than a request takes to reach the CPU and return.
+const MIN_SHARED_MATRIX_BYTES: u64 = 160 << 10;
+
+/// The count of experts of each of the main graph's routed matrices, and the bytes of one expert's codes.
+pub fn routed_matrices(model: &Model) -> impl Iterator<Item = (u64, u64)> {
+    // The graph's list of matrices has those of its other entries too.
+    let routed = model.graph.nodes.iter().filter_map(|node| match node.op {
+        Op::Linear { matrix, route: Some(_), .. } => Some(matrix),
+        _ => None,
+    });
+    routed.collect::<HashSet<_>>().into_iter().map(|id| {
+        let Matrix { experts, rows, cols, .. } = *model.graph.matrix(id);
+        (experts.unwrap_or(1) as u64, (rows * model.weights.format(id).planes[0].row_bytes(cols)) as u64)
+    })
+}
+
+/// `auto` leaves the CPU out where it could not gain. The emulator's link is no guide to that.
+fn wants_cpu(model: &Model, options: &EngineOptions) -> bool {
+    let may_gain = || routed_matrices(model).any(|(_, bytes)| bytes >= MIN_SHARED_MATRIX_BYTES);
+    options.moe_strategy.uses_cpu()
+        || options.moe_strategy == MoeStrategy::Auto && options.device != Device::Emulator && may_gain()
+}
 
 /// The sizes that a program is compiled for, in tokens.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +79,7 @@ pub struct Compiled {
     limits: Limits,
     tower: Option<Tower>,
     offload: bool,
+    uses_cpu: bool,
 }
 
 /// What one GPU would run.
@@ -58,6 +88,7 @@ pub struct Candidate {
     pub limits: Limits,
     pub needs: Needs,
     pub offload: bool,
+    pub uses_cpu: bool,
     /// The stage's part of the cache that the options ask for.
     pub asked_slots: Option<usize>,
     pub layers: Range<usize>,
@@ -88,15 +119,30 @@ impl Compiled {
             entry_rows: tower.iter().flat_map(tower::entry_rows).collect(),
             long_chunk_tokens: sizes.long_chunk,
             offload_experts: offload,
-            cpu_experts: offload && options.moe_strategy.uses_cpu(),
+            cpu_experts: false,
             stage_tables: options.table_backend == TableBackend::Disk,
             fp8_kv_cache: options.fp8_kv_cache,
             replay_routing: options.routing_trace.is_some(),
             cut_layers: machines.len() > 1,
             disabled_passes: options.disabled_passes.clone(),
         };
-        let program = sinter_codegen::compile(&model.graph, &*model.weights, &compile_options);
-        let program = program.map_err(|error| EngineError(error.to_string()))?;
+        let compile = |cpu_experts| {
+            let compile_options = CompileOptions { cpu_experts, ..compile_options.clone() };
+            let program = sinter_codegen::compile(&model.graph, &*model.weights, &compile_options);
+            let program = program.map_err(|error| EngineError(error.to_string()))?;
+            for bank in program.banks.iter().filter(|_| cpu_experts) {
+                matrices_of(model, bank, Arithmetic::of(options)?)?;
+            }
+            Ok::<_, EngineError>((program, cpu_experts))
+        };
+        let (program, uses_cpu) = match compile(offload && wants_cpu(model, options)) {
+            Err(why) if offload && options.moe_strategy == MoeStrategy::Auto && wants_cpu(model, options) => {
+                let (mut program, _) = compile(false)?;
+                program.warnings.push(why.0.replace("Use --moe-strategy offload", "Every miss is fetched"));
+                (program, false)
+            }
+            outcome => outcome?,
+        };
         let paged_tokens = options.capacity_tokens.or(options.reserved_tokens).unwrap_or(0);
         let limits = Limits {
             vocabulary: model.graph.node(model.graph.output).elements(),
@@ -109,15 +155,15 @@ impl Compiled {
             page_tokens: program.page_tokens,
             pages: program.pages_per_sequence.max(paged_tokens.div_ceil(program.page_tokens)),
         };
-        Ok(Compiled { program, limits, tower, offload })
+        Ok(Compiled { program, limits, tower, offload, uses_cpu })
     }
 
     /// A stage for each count of layers, with no memory given to it yet.
     pub fn share_out(&self, model: &Model, options: &EngineOptions, layer_split: &[usize]) -> Vec<Candidate> {
         let (banks, mut stages) = (&self.program.banks, Vec::<Candidate>::new());
-        let (all_experts, slot_bytes) = (experts_in(banks), banks.iter().map(|bank| bank.expert_bytes as u64).max());
+        let all_experts = experts_in(banks);
         let by_share = options.moe_cache_share.map(|share| (share * all_experts as f64).ceil() as usize);
-        let by_bytes = options.moe_cache_bytes.map(|bytes| (bytes / slot_bytes.unwrap_or(1)) as usize);
+        let by_bytes = options.moe_cache_bytes.map(|bytes| slots_within(banks, bytes));
         let asked = [options.moe_cache_slots, by_share, by_bytes].into_iter().flatten().min();
         for count in layer_split {
             let (first_layer, first_bank) =
@@ -134,6 +180,7 @@ impl Compiled {
             stages.push(Candidate {
                 needs: Needs::new(model, options, &program, &self.limits),
                 offload: self.offload && !program.banks.is_empty(),
+                uses_cpu: self.uses_cpu && !program.banks.is_empty(),
                 program,
                 limits: self.limits,
                 asked_slots,
@@ -163,10 +210,17 @@ impl Candidate {
         self.program.other_prefill.as_ref().map_or(0, |long| long.arena_bytes as u64)
     }
 
+    /// The slots of the largest size that a prefill may need, so as to borrow none of the cache's `slots`.
+    pub fn staging_slots(&self, slots: usize) -> usize {
+        let lanes = if streams(&self.program.banks, self.limits.chunk_tokens) { TRANSFER_LANES } else { 1 };
+        let arena_slots = self.long_arena_bytes().div_ceil(self.needs.slot_bytes.max(1)) as usize;
+        lanes * self.widest_bank().min(self.experts() - slots) + arena_slots
+    }
+
     /// The bytes of experts that must be on the device.
     pub fn expert_bytes(&self) -> u64 {
         match self.offload {
-            true => self.asked_slots.unwrap_or(0) as u64 * self.needs.slot_bytes,
+            true => bytes_of_slots(&self.program.banks, self.asked_slots.unwrap_or(0)),
             false => self.needs.expert_bytes,
         }
     }

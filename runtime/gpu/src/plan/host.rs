@@ -1,4 +1,5 @@
-//! Shares out host memory: as many experts as fit are held, and as many of those as may be are pinned.
+//! Shares out host memory: all experts are held if they fit, and as many of them as may be are pinned. Otherwise it
+//! holds those that the GPU does not.
 
 use sinter_codegen::Bank;
 use sinter_engine::{EngineError, EngineOptions, HostRoom, TableBackend, size};
@@ -8,7 +9,10 @@ use sinter_weights::Model;
 use super::Parts;
 use super::candidate::Candidate;
 use super::needs::{Kind, Needs};
+use crate::admissions::MAX_PENDING;
+use crate::expert_cache::CacheSize;
 use crate::host_experts::{PlacementCounts, bounce_bytes};
+use crate::size_classes::{bytes_of_slots, slots_within};
 use crate::tables::{MAX_HELD_BYTES, planes_to_hold};
 
 /// Left for the driver, the compiler, the loader, requests and a small prefix cache. A small host keeps an eighth
@@ -36,12 +40,21 @@ fn fitting(banks: &[Bank], room_bytes: u64) -> usize {
     (1..=banks.len()).take_while(|&count| bytes_of(&banks[..count]) <= room_bytes).count()
 }
 
+/// The bytes of a stage's experts that the GPU may lack at once, with room for those on their way in either direction.
+fn uncached_bytes(stage: &Candidate, cache: CacheSize) -> u64 {
+    let banks = &stage.program.banks;
+    let lent_bytes = stage.staging_slots(cache.slots).saturating_sub(cache.staging) as u64 * stage.needs.slot_bytes;
+    let kept = slots_within(banks, bytes_of_slots(banks, cache.slots).saturating_sub(lent_bytes));
+    let spare = banks.len() + (2 * MAX_PENDING).min(cache.slots / 8);
+    bytes_of_slots(banks, stage.experts() - kept.saturating_sub(spare))
+}
+
 /// A plan for each stage, and the parts of all together. It adds a warning for each fallback.
 pub fn plan_host(
     model: &Model,
     options: &EngineOptions,
     available: u64,
-    stages: &[Candidate],
+    (stages, caches): (&[Candidate], &[Option<CacheSize>]),
     warnings: &mut Vec<String>,
 ) -> Result<(Vec<HostPlan>, Parts), EngineError> {
     let mut needs = Needs::default();
@@ -65,9 +78,27 @@ pub fn plan_host(
         let pinnable = size(pinnable);
         return Err(EngineError(format!("the model pins {parts} of host memory, and {pinnable} is usable. {remedy}")));
     }
-    let (pinned, in_memory) = (fitting(banks, pinnable - fixed), fitting(banks, usable - fixed));
-    let [pageable_bytes, file_bytes] = [&banks[pinned..in_memory], &banks[in_memory..]].map(bytes_of);
-    needs.add(Kind::Host, "pinned experts", bytes_of(&banks[..pinned]));
+    // Only pinned places change hands, so the banks in ordinary memory are whole.
+    let leaves_room = |&pinned: &usize| {
+        bytes_of(&banks[pinned..]) + bytes_of(&banks[..pinned]).min(pinnable - fixed) <= usable - fixed
+    };
+    let pinned = (fitting(banks, pinnable - fixed)..banks.len()).find(leaves_room).unwrap_or(banks.len());
+    let own_pinned = |(stage, own): (&Candidate, &&[Bank])| pinned.saturating_sub(stage.first_bank).min(own.len());
+    let pinned_banks = Vec::from_iter(stages.iter().zip(&offloaded).map(own_pinned));
+    let wanted = Vec::from_iter((0..stages.len()).map(|at| match caches[at] {
+        Some(cache) if pinned == banks.len() && !pins_all => uncached_bytes(&stages[at], cache),
+        _ => bytes_of(&offloaded[at][..pinned_banks[at]]),
+    }));
+    let (wanted_bytes, mut pinned_bytes) = (wanted.iter().sum::<u64>(), 0);
+    let counts = Vec::from_iter((0..stages.len()).map(|at| {
+        let bytes = u128::from(wanted[at]) * u128::from(wanted_bytes.min(pinnable - fixed)) / u128::from(wanted_bytes.max(1));
+        let (own, pinned_banks) = (&offloaded[at][..pinned_banks[at]], pinned_banks[at]);
+        let pinned_experts = slots_within(own, bytes as u64);
+        pinned_bytes += bytes_of_slots(own, pinned_experts);
+        PlacementCounts { pinned_banks, pinned_experts }
+    }));
+    let (pageable_bytes, file_bytes) = (bytes_of(&banks[pinned..]), wanted_bytes.saturating_sub(pinnable - fixed));
+    needs.add(Kind::Host, "pinned experts", pinned_bytes);
     needs.add(Kind::Host, "unpinned experts", pageable_bytes);
     if pageable_bytes > 0 {
         let (pinnable, staged) = (size(pinnable), size(pageable_bytes));
@@ -76,7 +107,7 @@ pub fn plan_host(
     if file_bytes > 0 {
         let (usable, left) = (size(usable), size(file_bytes));
         warnings.push(format!(
-            "only {usable} of host memory is usable: {left} of experts are read from the checkpoint when needed, slowly"
+            "only {usable} of host memory is usable: up to {left} of the coldest experts are read from the checkpoint when needed"
         ));
     }
     let (room_bytes, mut held_bytes) = (MAX_HELD_BYTES.min((usable - needs.bytes(Kind::Host)) / 4), 0);
@@ -93,12 +124,9 @@ pub fn plan_host(
         u64::MAX
     };
     let [max_bytes, default_bytes] = [max_bytes, default_bytes].map(|bytes| bytes.try_into().unwrap_or(usize::MAX));
-    let spare_pinned_bytes = options.pinned_bytes.unwrap_or(u64::MAX) - fixed - bytes_of(&banks[..pinned]);
-    let plans = stages.iter().zip(offloaded).zip(held_planes).map(|((stage, own), held_planes)| {
-        let [pinned, in_memory] = [pinned, in_memory].map(|end| end.saturating_sub(stage.first_bank).min(own.len()));
-        let (host_experts, room) =
-            (PlacementCounts { pinned, pageable: in_memory - pinned }, HostRoom { max_bytes, default_bytes });
-        HostPlan { host_experts, held_planes, room, spare_pinned_bytes }
-    });
+    let spare_pinned_bytes = options.pinned_bytes.unwrap_or(u64::MAX) - fixed - pinned_bytes;
+    let room = HostRoom { max_bytes, default_bytes };
+    let plan = |(host_experts, held_planes)| HostPlan { host_experts, held_planes, room, spare_pinned_bytes };
+    let plans = counts.into_iter().zip(held_planes).map(plan);
     Ok((plans.collect(), needs.parts(Kind::Host).collect()))
 }

@@ -7,21 +7,19 @@ mod layer_split;
 mod needs;
 mod optional_head;
 
-use std::collections::HashSet;
-
 use sinter_codegen::Program;
 use sinter_device::{Cuda, Device, DeviceInfo, TRANSFER_LANES};
-use sinter_ir::{Matrix, Op};
 use sinter_weights::Model;
 
-use self::candidate::{Candidate, Compiled, Sizes, sizes_to_try};
+use self::candidate::{Candidate, Compiled, Sizes, routed_matrices, sizes_to_try};
 use self::host::{HostPlan, plan_host};
 use self::layer_split::{check_split, usable_bytes};
 use self::needs::Kind;
 pub use self::optional_head::with_affordable_head;
-use super::cpu_experts::{CpuPlan, matrices_of};
+use super::cpu_share::CpuShare;
 use super::expert_cache::CacheSize;
 use super::prefill_streaming::streams;
+use super::size_classes::{bytes_of_slots, slots_within};
 use sinter_engine::{EngineError, EngineOptions, Limits, MoeStrategy, Parts, PlanSummary, StageSummary, size};
 
 /// The longer prefill takes up to this many chunks at once, and may borrow one in this many of the cache's slots.
@@ -97,8 +95,9 @@ pub struct MemoryPlan {
     pub host: HostPlan,
     /// How many of the model's banks are in earlier stages.
     pub first_bank: usize,
-    /// The CPU's share of the experts, which is measured once the rest is planned.
-    pub cpu: Option<CpuPlan>,
+    /// The program may leave experts to the CPU, whose share is measured once the rest is planned.
+    pub uses_cpu: bool,
+    pub cpu: Option<CpuShare>,
     pub summary: PlanSummary,
 }
 
@@ -149,17 +148,8 @@ pub fn plan(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Res
 
 /// Whether the experts' codes alone are more than the GPUs hold. Knowing that spares a compilation, of about a second.
 fn experts_exceed(model: &Model, options: &EngineOptions, machines: &[Machine]) -> bool {
-    // The graph's list of matrices has those of its other entries too.
-    let routed = model.graph.nodes.iter().filter_map(|node| match node.op {
-        Op::Linear { matrix, route: Some(_), .. } => Some(matrix),
-        _ => None,
-    });
-    let bytes = |id| {
-        let Matrix { experts, rows, cols, .. } = *model.graph.matrix(id);
-        (experts.unwrap_or(1) * rows * model.weights.format(id).planes[0].row_bytes(cols)) as u64
-    };
     let room = machines.iter().map(|machine| usable_bytes(machine, options));
-    routed.collect::<HashSet<_>>().into_iter().map(bytes).sum::<u64>() > room.fold(0, u64::saturating_add)
+    routed_matrices(model).map(|(experts, bytes)| experts * bytes).sum::<u64>() > room.fold(0, u64::saturating_add)
 }
 
 impl Planner<'_> {
@@ -193,12 +183,12 @@ impl Planner<'_> {
     }
 
     fn finish(&self, mut stages: Vec<Candidate>) -> Result<Vec<MemoryPlan>, EngineError> {
-        let caches = stages.iter_mut().map(|stage| self.spend_spare(stage)).collect::<Result<Vec<_>, _>>()?;
+        let caches = Vec::from_iter(stages.iter_mut().map(|stage| self.spend_spare(stage)));
         let limits = Limits { pages: stages.iter().map(|own| own.limits.pages).min().unwrap_or(0), ..stages[0].limits };
         let mut parts = Vec::new();
         for (number, (stage, cache)) in stages.iter_mut().zip(&caches).enumerate() {
             stage.limits = limits;
-            let expert_bytes = cache.map_or(stage.needs.expert_bytes, |own| own.slots as u64 * stage.needs.slot_bytes);
+            let expert_bytes = cache.map_or(stage.needs.expert_bytes, |own| bytes_of_slots(&stage.program.banks, own.slots));
             parts.push(StageSummary {
                 gpu: self.options.gpus.get(number).copied().unwrap_or(0),
                 layers: stage.layers.clone(),
@@ -212,13 +202,18 @@ impl Planner<'_> {
         let taken_bytes = shared.map(|(own, _)| own.device.bytes()).sum();
         let host_bytes = [self.machines[0].host_bytes, self.options.host_bytes].into_iter().flatten().min();
         let host_bytes = host_bytes.map_or(u64::MAX, |bytes| bytes.saturating_sub(taken_bytes));
-        let (hosts, host) = plan_host(self.model, self.options, host_bytes, &stages, &mut warnings)?;
+        let (hosts, host) = plan_host(self.model, self.options, host_bytes, (&stages, &caches), &mut warnings)?;
         for (number, (stage, (cache, host))) in stages.iter().zip(caches.iter().zip(&hosts)).enumerate() {
-            let has_unpinned = host.host_experts.pinned < stage.program.banks.len();
-            if cache.is_some_and(|cache| has_unpinned && cache.slots + cache.staging < stage.widest_bank()) {
+            let Some(cache) = cache.filter(|_| host.host_experts.pinned_experts < stage.experts()) else { continue };
+            let (banks, decoding) = (&stage.program.banks, &stage.program.single.launches);
+            let largest_bytes = banks.iter().map(|bank| bank.experts * bank.expert_bytes).max().unwrap_or(0);
+            if let Some(launch) = decoding.iter().find(|launch| launch.experts.iter().any(|used| !used.is_fetched)) {
+                let remedy = "so all of them have to be pinned. Raise --ram-limit or --pin-limit";
+                return Err(EngineError(format!("{}: it reads the experts of two routes, {remedy}", launch.name)));
+            } else if cache.bytes(banks) < largest_bytes {
                 return Err(EngineError(format!(
                     "experts that are not pinned need room for {} of them on {}. Lower --max-context or --prefill-chunk",
-                    size(stage.widest_bank() as u64 * stage.needs.slot_bytes),
+                    size(largest_bytes as u64),
                     self.place(number, stage),
                 )));
             }
@@ -233,27 +228,22 @@ impl Planner<'_> {
             warnings,
         };
         let plans =
-            stages.into_iter().zip(caches).zip(hosts).map(|((Candidate { program, first_bank, .. }, cache), host)| {
-                MemoryPlan { program, limits, cache, host, first_bank, cpu: None, summary: summary.clone() }
+            stages.into_iter().zip(caches).zip(hosts).map(|((Candidate { program, first_bank, uses_cpu, .. }, cache), host)| {
+                MemoryPlan { program, limits, cache, host, first_bank, uses_cpu, cpu: None, summary: summary.clone() }
             });
         Ok(plans.collect())
     }
 
     /// Gives what is spare to the expert cache, then to staging, and half of the rest to pages for the other sequences.
-    fn spend_spare(&self, candidate: &mut Candidate) -> Result<Option<CacheSize>, EngineError> {
-        if candidate.offload && self.options.moe_strategy.uses_cpu() {
-            let arithmetic = sinter_cpu::Arithmetic::of(self.options)?;
-            candidate.program.banks.iter().try_for_each(|bank| matrices_of(self.model, bank, arithmetic).map(drop))?;
-        }
+    fn spend_spare(&self, candidate: &mut Candidate) -> Option<CacheSize> {
         let (mut spare, slot_bytes) = (candidate.usable_bytes - candidate.min_bytes(), candidate.needs.slot_bytes);
-        let mut take_slots = |wanted: usize| {
-            let slots = wanted.min((spare / slot_bytes.max(1)) as usize);
-            spare -= slots as u64 * slot_bytes;
-            slots
-        };
         let cache = candidate.offload.then(|| {
-            let slots = candidate.asked_slots.unwrap_or_else(|| take_slots(candidate.experts()));
-            CacheSize { slots, staging: take_slots(staging_slots(candidate, slots)) }
+            let banks = &candidate.program.banks;
+            let slots = candidate.asked_slots.unwrap_or_else(|| slots_within(banks, spare));
+            spare -= bytes_of_slots(banks, slots) - candidate.expert_bytes();
+            let staging = candidate.staging_slots(slots).min((spare / slot_bytes.max(1)) as usize);
+            spare -= staging as u64 * slot_bytes;
+            CacheSize { slots, staging }
         });
         if self.options.capacity_tokens.is_none() {
             let Candidate { program, limits, needs, .. } = candidate;
@@ -262,7 +252,7 @@ impl Planner<'_> {
             limits.pages += extra_pages.min(useful_pages as u64) as usize;
         }
         candidate.needs.add(Kind::Working, "staging", cache.map_or(0, |cache| cache.staging as u64 * slot_bytes));
-        Ok(cache)
+        cache
     }
 
     /// Names a stage in messages.
@@ -305,16 +295,9 @@ impl Planner<'_> {
 fn can_lend(candidate: &Candidate, bytes: u64) -> bool {
     let Some(spare) = candidate.usable_bytes.checked_sub(candidate.min_bytes()) else { return false };
     let (slot_bytes, asked) = (candidate.needs.slot_bytes, candidate.expert_bytes());
-    let cached = if asked > 0 { asked } else { spare.min(candidate.experts() as u64 * slot_bytes) };
+    let cached = if asked > 0 { asked } else { spare.min(bytes_of_slots(&candidate.program.banks, usize::MAX)) };
     let (pool, buffers) = (asked + spare, ((TRANSFER_LANES * candidate.widest_bank() + 2) as u64) * slot_bytes);
     bytes <= pool - cached + cached / SLOTS_PER_BORROWED && bytes + buffers <= pool
-}
-
-/// What a prefill may need, so as to borrow none of the cache's `slots`.
-fn staging_slots(candidate: &Candidate, slots: usize) -> usize {
-    let lanes = if streams(&candidate.program.banks, candidate.limits.chunk_tokens) { TRANSFER_LANES } else { 1 };
-    let arena_slots = candidate.long_arena_bytes().div_ceil(candidate.needs.slot_bytes.max(1)) as usize;
-    lanes * candidate.widest_bank().min(candidate.experts() - slots) + arena_slots
 }
 
 fn device_parts(Candidate { needs, limits, .. }: &Candidate, expert_bytes: u64) -> Parts {

@@ -6,6 +6,7 @@ use sinter_engine::{EngineOptions, Limits};
 use sinter_weights::Model;
 
 use crate::allocation::{ALIGN, belongs_on_host, static_bytes};
+use crate::mailbox::Mailbox;
 use crate::routing::ReplayedRouting;
 use crate::step::{InputLayout, outbox_bytes};
 
@@ -26,6 +27,7 @@ pub enum Kind {
 pub struct Needs {
     parts: Vec<(Kind, &'static str, u64)>,
     pub expert_bytes: u64,
+    /// The largest expert.
     pub slot_bytes: u64,
     pub page_bytes: u64,
 }
@@ -63,6 +65,7 @@ impl Needs {
             needs.add(Kind::Working, "routing trace", allocation(ReplayedRouting::bytes(trace, program.banks.len())));
         }
         needs.add(Kind::Host, "hand-over", outbox_bytes(program) as u64);
+        needs.add(Kind::Host, "hand-over", Mailbox::cpu_bytes(program) as u64);
         for state in &program.states {
             match *state {
                 State::PerSequence { bytes } => needs.add(Kind::Working, "state", allocation(bytes * limits.sequences)),

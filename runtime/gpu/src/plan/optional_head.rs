@@ -1,13 +1,17 @@
 //! Decides whether a draft head that nobody asked for is worth its memory.
 
-use sinter_engine::EngineOptions;
+use sinter_engine::{EngineError, EngineOptions};
 use sinter_ir::{DRAFT_ENTRY, Graph, HIDDEN};
 use sinter_weights::Model;
 
-use super::{Machine, experts_exceed, plan, sizes_to_try};
+use super::{Machine, plan, sizes_to_try};
 
-/// Leaves out an optional head if it does not fit, would shorten the context, or would take memory from the experts:
-/// with them offloaded, a smaller cache slows every step.
+/// A head may take this share of the memory that the expert cache would have. That adds about a quarter to the misses,
+/// which is as much as drafts win back when experts are offloaded.
+const MAX_SHARE_OF_CACHE: f64 = 0.2;
+
+/// Leaves out an optional head if it does not fit, would shorten the context, would push resident experts off the GPU, or
+/// would take much of their cache.
 pub fn with_affordable_head(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Model {
     if !options.draft_head_is_optional || model.graph.entry(DRAFT_ENTRY).is_none() {
         return model.clone();
@@ -17,27 +21,30 @@ pub fn with_affordable_head(model: &Model, options: &EngineOptions, machines: &[
     graph.exports.retain(|export| export.0 != HIDDEN);
     let headless = Model { graph: graph.into(), ..model.clone() };
     let room = |model| {
-        plan(model, options, machines).map(|stages| (stages[0].summary.cache_slots, stages[0].limits.context_tokens))
+        let summary = plan(model, options, machines)?.swap_remove(0).summary;
+        Ok::<_, EngineError>((summary.cache_slots, summary.limits.context_tokens, summary.warnings.len()))
     };
-    let displaces = "it would take memory from the experts; --speculate N loads it anyway";
-    let reason = if options.cache_flag().is_none() && experts_exceed(&headless, options, machines) {
-        displaces.into()
-    } else {
-        match room(model) {
-            // Nothing was given up, so a second plan would only slow the start.
-            Ok((None, context)) if context == sizes_to_try(model, options)[0].context => return model.clone(),
-            Ok((slots, context)) => match room(&headless) {
-                Ok((without, _)) if slots.is_some() && slots != without => displaces.into(),
-                Ok((_, longer)) if context < longer => format!(
-                    "it would cut the context from {longer} tokens to {context}; --max-context {context} allows that"
-                ),
-                _ => return model.clone(),
-            },
-            Err(error) => format!("with it, {error}"),
-        }
+    let reason = match room(model) {
+        // Nothing was given up, so a second plan would only slow the start.
+        Ok((None, context, _)) if context == sizes_to_try(model, options)[0].context => return model.clone(),
+        Ok((slots, context, warnings)) => match room(&headless) {
+            Ok((without, _, fewer)) if displaces(slots, without) || slots != without && warnings > fewer => {
+                "it would take too much memory from the experts; --speculate N loads it anyway".into()
+            }
+            Ok((_, longer, _)) if context < longer => format!(
+                "it would cut the context from {longer} tokens to {context}; --max-context {context} allows that"
+            ),
+            _ => return model.clone(),
+        },
+        Err(error) => format!("with it, {error}"),
     };
     tracing::info!("the draft head is left out: {reason}");
     headless
+}
+
+/// The cache's slots with the head and without it. `None` means that every expert is resident.
+fn displaces(with: Option<usize>, without: Option<usize>) -> bool {
+    with.is_some_and(|with| without.is_none_or(|without| (with as f64) < (1.0 - MAX_SHARE_OF_CACHE) * without as f64))
 }
 
 #[cfg(test)]
@@ -91,7 +98,13 @@ mod tests {
     }
 
     #[test]
-    fn an_optional_head_stays_only_if_it_displaces_no_expert() {
+    fn a_head_may_take_a_fifth_of_a_cache_but_may_not_make_one_necessary() {
+        let cases = [(Some(81), Some(100)), (Some(79), Some(100)), (Some(99), None), (None, None)];
+        assert_eq!(cases.map(|(with, without)| displaces(with, without)), [false, true, true, false]);
+    }
+
+    #[test]
+    fn an_optional_head_stays_only_if_it_displaces_few_experts() {
         let keeps = |mib: u64, draft_head_is_optional, moe_cache_slots| {
             let (chunk_tokens, context_tokens) = (Some(32), Some(64));
             let options = EngineOptions {

@@ -76,13 +76,7 @@ impl Stream {
             self.move_on(chunk_tokens);
         }
         let seconds = started.elapsed().as_secs_f64();
-        let experts = executor.expert_counts()?.zip(before).map(|(after, before)| ExpertCounts {
-            hits: after.hits - before.hits,
-            misses: after.misses - before.misses,
-            missed_bytes: after.missed_bytes - before.missed_bytes,
-            cpu_misses: after.cpu_misses - before.cpu_misses,
-            streamed_bytes: after.streamed_bytes - before.streamed_bytes,
-        });
+        let experts = executor.expert_counts()?.zip(before).map(|(after, before)| after.zip(before, |a, b| a - b));
         Ok(Timed { tokens: self.done - first, seconds, experts })
     }
 }

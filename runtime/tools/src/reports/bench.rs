@@ -45,6 +45,9 @@ pub fn trace_figures(report: &TraceReport) -> Vec<Figure> {
     let misses = decode.experts.map(|counts| counts.misses as f64 / decode.tokens as f64);
     let fetched = decode.experts.map(|counts| counts.missed_bytes as f64 / decode.seconds / 1e9);
     let streamed = prefill.and_then(|run| Some(run.experts?.streamed_bytes as f64 / run.seconds / 1e9));
+    let runs = [Some(decode), Some(turn), prefill, long_prefill].into_iter().flatten().filter_map(|run| run.experts);
+    let disk_reads = runs.map(|counts| counts.disk_reads as f64).reduce(|sum, own| sum + own);
+    let turn_streamed = turn.experts.map(|counts| counts.streamed_bytes as f64 / turn.seconds / 1e9);
     let figures = [
         ("decode_trace", "Decode, 1 stream", Some(decode.tokens as f64 / decode.seconds), "tok/s"),
         ("hit_percent", "  Hit rate", hit_rate, "%"),
@@ -55,8 +58,21 @@ pub fn trace_figures(report: &TraceReport) -> Vec<Figure> {
         ("prefill_pcie_gb_s", "  Experts over PCIe", streamed, "GB/s"),
         ("prefill_32k", "Prefill 32K", long_prefill.map(|run| run.tokens as f64 / run.seconds), "tok/s"),
         ("ttft_128_ms", "First token, 128-token turn", Some(1e3 * turn.seconds), "ms"),
+        ("ttft_pcie_gb_s", "  Experts over PCIe", turn_streamed, "GB/s"),
+        ("ttft_cpu_experts", "  Experts on the CPU", turn.experts.map(|counts| counts.prompt_cpu_experts as f64), ""),
+        ("disk_reads", "Read from the checkpoint", disk_reads, "experts"),
     ];
     figures.map(|(key, title, figure, unit)| (key.into(), title.into(), figure, unit)).into()
+}
+
+/// Marks a report, in either form, as that of an emulated link.
+pub fn with_pcie_limit(report: String, bytes_per_second: Option<u64>) -> String {
+    let Some(gb_s) = bytes_per_second.map(|rate| rate as f64 / 1e9) else { return report };
+    let Ok(Value::Object(mut object)) = serde_json::from_str(&report) else {
+        return format!("{report}\nEmulated: experts crossed PCIe at no more than {gb_s} GB/s");
+    };
+    object.insert("emulated_pcie_gb_s".into(), gb_s.into());
+    Value::Object(object).to_string()
 }
 
 /// The figures of a run on replayed routing.
@@ -71,7 +87,7 @@ pub fn replayed(model: &str, strategy: &str, figures: Vec<Figure>, as_json: bool
 }
 
 fn table_line(title: &str, figure: f64, unit: &str) -> String {
-    format!("{title:<32}{figure:>10.1} {unit}")
+    format!("{title:<32}{figure:>10.1} {unit}").trim_end().into()
 }
 
 /// A column's key in JSON, its title and its unit.

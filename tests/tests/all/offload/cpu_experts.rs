@@ -51,22 +51,27 @@ fn every_scheme_gives_the_same_product_in_the_gpus_layout() {
 #[test]
 fn misses_on_the_cpu_match_transformers() {
     let golden = Golden::open("flash-next-fp4-local");
-    let cases = [(MoeStrategy::Cpu, true), (MoeStrategy::Hybrid, false), (MoeStrategy::Hybrid, true)];
-    for (device, (moe_strategy, short_of_memory)) in devices().into_iter().flat_map(|d| cases.map(|case| (d, case))) {
-        let mut sharing = EngineOptions { moe_strategy, moe_cache_slots: Some(14), ..options(device) };
-        if short_of_memory {
+    // A slow link leaves the CPU most misses. With two slots, a layer fetches some and leaves it the others.
+    let cases = [(MoeStrategy::Cpu, 14, true), (MoeStrategy::Hybrid, 14, true), (MoeStrategy::Hybrid, 2, false)];
+    let cpu_threads = Some(2 * std::thread::available_parallelism().unwrap().get() + 1);
+    for (device, (moe_strategy, slots, is_slow)) in devices().into_iter().flat_map(|d| cases.map(|case| (d, case))) {
+        let mut sharing = EngineOptions { moe_strategy, moe_cache_slots: Some(slots), cpu_threads, ..options(device) };
+        if is_slow {
             sharing = crate::offload::with_a_bank_in_each_home(&golden.model, sharing);
         }
         let executor = &mut *load(&golden.model, &sharing).unwrap();
-        let case = format!("{moe_strategy:?} on {device:?}");
+        if is_slow {
+            executor.limit_link(1e7).unwrap();
+        }
+        let case = format!("{moe_strategy:?} with {slots} slots on {device:?}");
         golden.assert_close(0, &golden.feed(executor, 0, 0, 12, 1), &case);
+        golden.assert_close(0, &golden.feed(executor, 0, 0, 21, 7), &case);
         for (first, logits) in golden.decode_together(executor, 12) {
             golden.assert_close(first, &logits, &case);
         }
-        // The hybrid's share is measured, so all that is certain is that each miss goes one way.
         let counts = executor.expert_counts().unwrap().unwrap();
-        let all_on_cpu = counts.cpu_misses == counts.misses;
-        assert!(counts.hits > 0 && counts.misses > 0 && all_on_cpu == (counts.missed_bytes == 0), "{case}: {counts:?}");
-        assert!(all_on_cpu || moe_strategy == MoeStrategy::Hybrid, "{case}: {counts:?}");
+        assert!(counts.cpu_misses > 0 && (counts.prompt_cpu_experts > 0 || !is_slow), "{case}: {counts:?}");
+        let all_on_cpu = counts.cpu_misses == counts.misses && counts.missed_bytes == 0;
+        assert_eq!(all_on_cpu, moe_strategy == MoeStrategy::Cpu, "{case}: {counts:?}");
     }
 }
