@@ -13,7 +13,8 @@ pub fn emit(schedule: &Schedule) -> Program {
     let Memory { inputs, statics, banks, states, staged, paging } = schedule.memory.clone();
     let [single, batch, prefill, head] =
         [&schedule.single, &schedule.batch, &schedule.prefill, &schedule.head].map(|list| all.list(list));
-    let other_prefill = schedule.long_prefill.as_ref().map(|list| all.list(list));
+    let optional = [&schedule.wide, &schedule.long_prefill, &schedule.short_prefill];
+    let [wide, other_prefill, short_prefill] = optional.map(|list| list.as_ref().map(|list| all.list(list)));
     let speculation = schedule.speculation.as_ref().map(|(verifying, head)| {
         let verifying = all.list(verifying);
         let [single, batch, absorb] = [&head.single, &head.batch, &head.absorb].map(|list| all.list(list));
@@ -27,8 +28,10 @@ pub fn emit(schedule: &Schedule) -> Program {
         kernels: all.kernels,
         single,
         batch,
+        wide,
         prefill,
         other_prefill,
+        short_prefill,
         head,
         verifying,
         drafting,

@@ -23,10 +23,10 @@ use sinter_lowering::{LoweringError, lower, lower_observed};
 pub use emit::{emit, emit_launches};
 pub use program::*;
 pub use sinter_lowering::schedule::{
-    Arg, Bank, Covers, Cut, ExpertUse, Grid, HIDDEN_TOKENS, Input, Join, LiveRows, MAX_COPIES, MAX_DRAFTS, Region,
-    RoundArg, RoutedLinear, StagedRows, State, Static, TICKETS, Traffic,
+    Arg, Bank, Covers, Cut, ExpertUse, Grid, HIDDEN_TOKENS, Input, Join, KEPT_BITS, LiveRows, MAX_COPIES, MAX_DRAFTS,
+    Region, RoundArg, RoutedLinear, StagedRows, State, Static, TICKETS, Traffic,
 };
-pub use sinter_lowering::{CompileOptions, DECODE_ROWS, interleaved_position};
+pub use sinter_lowering::{CompileOptions, DECODE_ROWS, MAX_WIDE_ROWS, interleaved_position, knob};
 pub use sinter_quant::Layout;
 
 /// The name and text of every file that a kernel may include.

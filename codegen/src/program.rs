@@ -18,10 +18,14 @@ pub struct Program {
     pub single: LaunchList,
     /// Decodes and samples up to `DECODE_ROWS` rows, each of its own sequence.
     pub batch: LaunchList,
+    /// The same for up to `CompileOptions::wide_rows`.
+    pub wide: Option<LaunchList>,
     /// Runs spans of any lengths, up to the input of the head.
     pub prefill: LaunchList,
     /// The same for more rows, with a larger arena.
     pub other_prefill: Option<LaunchList>,
+    /// The same for so few rows that reading the weights takes most of the time.
+    pub short_prefill: Option<LaunchList>,
     /// Turns rows of `prefill.output`, copied into `head.input`, into logits, and samples. It touches no state, and
     /// needs a `Step` of its own for the samples and positions.
     pub head: LaunchList,
@@ -73,6 +77,8 @@ impl Program {
         let lists =
             [("single", &self.single), ("batch", &self.batch), ("prefill", &self.prefill), ("head", &self.head)];
         let mut lists = Vec::from_iter(lists.map(|(name, list)| (name, &list.launches[..])));
+        lists.extend(self.wide.iter().map(|list| ("wide", &list.launches[..])));
+        lists.extend(self.short_prefill.iter().map(|list| ("short prefill", &list.launches[..])));
         lists.extend(self.other_prefill.iter().map(|list| ("long prefill", &list.launches[..])));
         if let Some((verifying, head)) = self.verifying.as_ref().zip(self.drafting.as_ref()) {
             lists.extend([("verify", &verifying.launches[..]), ("commit", &verifying.commit)]);

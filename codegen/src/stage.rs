@@ -34,13 +34,16 @@ impl Program {
     pub fn stage(&self, layers: Range<usize>) -> Program {
         let (is_first, is_last) = (layers.start == 0, layers.end > self.single.cuts.len());
         let no_head = || LaunchList { launches: Vec::new(), arena_bytes: 0, ..self.head.clone() };
+        let if_any = |list: &Option<LaunchList>| list.as_ref().map(|list| launches_of_layers(list, &layers));
         let mut stage = Program {
             single: launches_of_layers(&self.single, &layers),
             batch: launches_of_layers(&self.batch, &layers),
             prefill: launches_of_layers(&self.prefill, &layers),
-            other_prefill: self.other_prefill.as_ref().map(|launch_list| launches_of_layers(launch_list, &layers)),
+            wide: if_any(&self.wide),
+            other_prefill: if_any(&self.other_prefill),
+            short_prefill: if_any(&self.short_prefill),
             head: if is_last { self.head.clone() } else { no_head() },
-            verifying: self.verifying.as_ref().map(|launch_list| launches_of_layers(launch_list, &layers)),
+            verifying: if_any(&self.verifying),
             drafting: self.drafting.as_ref().filter(|_| is_last).cloned(),
             entries: if is_first { self.entries.clone() } else { Vec::new() },
             warnings: self.warnings.clone(),
@@ -86,7 +89,8 @@ impl<'a> Indices<'a> {
         let mut launch_lists = vec![&mut program.single, &mut program.batch, &mut program.prefill, &mut program.head];
         launch_lists
             .extend(program.other_prefill.iter_mut().chain(program.entries.iter_mut().map(|entry| &mut entry.1)));
-        launch_lists.extend(&mut program.verifying);
+        launch_lists
+            .extend([&mut program.wide, &mut program.short_prefill, &mut program.verifying].into_iter().flatten());
         if let Some(head) = &mut program.drafting {
             launch_lists.extend([&mut head.single, &mut head.batch, &mut head.absorb]);
             all.add_launch(&mut head.recall);

@@ -1,7 +1,9 @@
 //! What the compiler is told about the card and the way of serving.
 
-/// The rows of the largest bucket for decoding. A step with more runs as a prefill.
+/// The rows of `Schedule::batch`, which are the columns of one `mma`.
 pub const DECODE_ROWS: usize = 8;
+/// The most rows of `Schedule::wide`, and the most that one launch samples from.
+pub const MAX_WIDE_ROWS: usize = 64;
 
 /// The name of the pass that joins launches by PDL.
 pub const DEPENDENT_LAUNCH: &str = "dependent_launch";
@@ -16,6 +18,10 @@ pub struct CompileOptions {
     pub chunk_tokens: usize,
     /// The same for `Schedule::long_prefill`.
     pub long_chunk_tokens: Option<usize>,
+    /// The same for `Schedule::short_prefill`.
+    pub short_chunk_tokens: Option<usize>,
+    /// The most rows of `Schedule::wide`, from above `DECODE_ROWS` to `MAX_WIDE_ROWS`.
+    pub wide_rows: Option<usize>,
     /// With a draft head: the most rows with drafts in a prefill step. It sizes the rollback log.
     pub draft_rows: usize,
     /// The most rows of each entry's launch list, for those that do not take `chunk_tokens`. They are at most 65,535.
@@ -39,7 +45,18 @@ pub struct CompileOptions {
 }
 
 impl CompileOptions {
+    /// The rows of `Schedule::head`. It reads its weights once for all that a step with few rows samples from.
+    pub(crate) fn head_rows(&self) -> usize {
+        let verified = self.short_chunk_tokens.map_or(0, |rows| rows.min(self.draft_rows));
+        verified.max(self.wide_rows.unwrap_or(0)).clamp(DECODE_ROWS, MAX_WIDE_ROWS)
+    }
+
     pub(crate) fn runs(&self, pass: &str) -> bool {
         self.disabled_passes.iter().all(|name| name != pass)
     }
 }
+
+pub fn knob(name: &str, default: usize) -> usize {
+    // KNOB
+    std::env::var(name).map_or(default, |text| text.parse().unwrap()) // KNOB
+} // KNOB

@@ -104,9 +104,10 @@ impl<'a> KernelBuilder<'a> {
                 self.include("step.cuh");
                 format!("{block}\nconst int row = row_from_span_end<{rows}>({});\nif (row < 0) return;", self.step())
             }
-            Rows::AlongX(_) => format!(
-                "const int block = (block_x() - {first}) % {blocks}, row = (block_x() - {first}) / {blocks};\n\
+            Rows::AlongX(rows) | Rows::InGroup(rows) => format!(
+                "const int block = (block_x() - {first}) % {blocks}, row = (block_x() - {first}) / {blocks}{};\n\
                  if (row >= {}) return;",
+                if part.rows == Rows::InGroup(rows) { format!(" + block_y() * {rows}") } else { String::new() },
                 self.rows()
             ),
         };

@@ -6,7 +6,7 @@ use super::partition::Bounds;
 use super::stored::Stored;
 use crate::analysis::{Dataflow, Waves, is_structured};
 use crate::plan::ops::{Place, Site, planned};
-use crate::{BufferId, CompileOptions, Phase, Storage};
+use crate::{BufferId, CompileOptions, MatmulKind, Phase, Storage};
 
 /// Values up to this size, such as gates and routing weights, cost nothing to store beside other work.
 const SMALL_ELEMENTS: usize = 64;
@@ -30,6 +30,10 @@ impl<'a> Context<'a> {
 
     pub fn site(&self, node: ValueId) -> Site<'a> {
         Site { graph: self.graph, node, phase: self.bounds.phase, context_tokens: self.options.context_tokens }
+    }
+
+    pub fn has_gemms(&self) -> bool {
+        self.bounds.matmuls == MatmulKind::Gemm
     }
 
     /// What the caller has stored before the first launch, with the buffers of the given value and the `Input` nodes.

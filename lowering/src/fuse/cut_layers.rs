@@ -18,24 +18,26 @@ use sinter_ir::{Graph, ValueId};
 use crate::{BufferId, Cut, Launch, Plan, Target, Work};
 
 /// Fills `Plan::cuts`.
-pub(super) fn cut_layers<const N: usize>(graph: &Graph, mut plans: [Plan; N]) -> [Plan; N] {
-    let mut uses: HashMap<ValueId, [Option<Range<usize>>; N]> = HashMap::new();
+pub(super) fn cut_layers(graph: &Graph, plans: &mut [&mut Plan]) {
+    let mut uses: HashMap<ValueId, Vec<Option<Range<usize>>>> = HashMap::new();
     for (number, plan) in plans.iter().enumerate() {
         for (at, launch) in plan.launches.iter().enumerate() {
             for owner in owners_of_memory(launch) {
-                uses.entry(owner).or_insert([const { None }; N])[number].get_or_insert(at..at).end = at + 1;
+                uses.entry(owner).or_insert_with(|| vec![None; plans.len()])[number].get_or_insert(at..at).end = at + 1;
             }
         }
     }
     let mut all = Vec::new();
     for &start in graph.layer_starts.iter().skip(1) {
-        let mut cuts = plans.each_ref().map(|plan| first_launch_from(plan, start));
+        let mut cuts = Vec::from_iter(plans.iter().map(|plan| first_launch_from(plan, start)));
         // Whatever any plan has begun to use belongs to the earlier side.
         loop {
-            let before = cuts;
+            let before = cuts.clone();
             for uses in uses.values() {
-                if uses.iter().zip(cuts).any(|(uses, cut)| uses.as_ref().is_some_and(|uses| uses.start < cut)) {
-                    cuts = std::array::from_fn(|plan| cuts[plan].max(uses[plan].as_ref().map_or(0, |uses| uses.end)));
+                if uses.iter().zip(&cuts).any(|(uses, &cut)| uses.as_ref().is_some_and(|uses| uses.start < cut)) {
+                    for (cut, uses) in cuts.iter_mut().zip(uses) {
+                        *cut = uses.as_ref().map_or(0, |uses| uses.end).max(*cut);
+                    }
                 }
             }
             if cuts == before {
@@ -50,7 +52,6 @@ pub(super) fn cut_layers<const N: usize>(graph: &Graph, mut plans: [Plan; N]) ->
             |launch| (0..).zip(&lives).filter(move |(_, life)| life.contains(&launch)).map(|(id, _)| BufferId(id));
         plan.cuts = all.iter().map(|cuts| Cut { launch: cuts[number], live: live(cuts[number]).collect() }).collect();
     }
-    plans
 }
 
 /// The earliest of the nodes that a launch's skeleton computes. `None` for fusions alone.

@@ -40,7 +40,7 @@ impl<'a> Forecast<'a> {
         let needed =
             operands.flat_map(|(has_prologue, own)| own.route.into_iter().chain((!has_prologue).then_some(own.x)));
         self.compute(&Vec::from_iter(needed));
-        if self.cx.is_prefill() {
+        if self.cx.has_gemms() {
             self.pass_side_fusions(wave);
         }
     }

@@ -18,6 +18,7 @@ use super::forecast::Forecast;
 use super::inline_epilogue::{InlinedEpilogue, head_epilogue, matmul_epilogue, own_tile};
 use super::partition::{Epilogue, Matmul, Partition};
 use super::stored::Stored;
+use crate::MatmulKind;
 use crate::analysis::{Linear, Waves, tile_count};
 
 /// In decode a warp takes one of a group's tiles. In prefill it holds the sums of all of them in registers.
@@ -82,16 +83,16 @@ fn furthest(
 }
 
 fn suits_kernel(cx: &Context, linears: &[ValueId], InlinedEpilogue { tiles, fusion, .. }: &InlinedEpilogue) -> bool {
-    let fits = tiles.len() <= if cx.is_prefill() { MAX_PREFILL_TILES } else { MAX_DECODE_TILES };
+    let is_grouped = cx.bounds.matmuls != MatmulKind::Gemv && Linear::of(cx.graph, linears[0]).route.is_some();
+    let fits = tiles.len() <= if cx.has_gemms() || is_grouped { MAX_PREFILL_TILES } else { MAX_DECODE_TILES };
     let reads_each_once = tiles.len() * fusion.groups() == tile_count(cx.graph, linears)
         && linears.iter().all(|&node| tiles.iter().any(|tile| tile.linear == node));
-    // A prefill block serves one expert or head, so all its tiles must be the same tile of the same pick.
+    // A block that groups rows serves one expert or head, so all its tiles must be the same tile of the same pick.
     let serves_one_expert = || {
         let own = own_tile(cx.graph, linears[0]);
         fusion.groups() == tile_count(cx.graph, &linears[..1])
             && tiles.iter().all(|tile| tile.tile == own.tile && tile.pick == own.pick)
     };
-    let has_own_inputs =
-        Linear::of(cx.graph, linears[0]).route.is_some() || cx.graph.linear_heads(cx.graph.node(linears[0])) > 1;
-    fits && reads_each_once && (!(cx.is_prefill() && has_own_inputs) || serves_one_expert())
+    let has_heads = cx.has_gemms() && cx.graph.linear_heads(cx.graph.node(linears[0])) > 1;
+    fits && reads_each_once && (!(is_grouped || has_heads) || serves_one_expert())
 }

@@ -20,7 +20,7 @@ pub fn interleaved_position(element: usize) -> usize {
 }
 
 pub(super) fn interleave_operands(cx: &Context, mut plan: Plan) -> Plan {
-    if !cx.is_prefill() {
+    if !cx.has_gemms() {
         return plan;
     }
     let (mut wanted, mut refused): (Vec<BufferId>, _) = (Vec::new(), vec![plan.output]);

@@ -14,7 +14,7 @@ pub(super) fn merge_projections(cx: &Context, mut partition: Partition) -> Parti
     let route = |matmul: &Matmul| matmul.operands(cx.graph).route;
     for wave in &mut partition.waves {
         for matmul in std::mem::take(&mut wave.launches).into_iter().flatten() {
-            match wave.launches.iter_mut().find(|launch| !cx.is_prefill() || route(&launch[0]) == route(&matmul)) {
+            match wave.launches.iter_mut().find(|launch| !cx.has_gemms() || route(&launch[0]) == route(&matmul)) {
                 Some(launch) => launch.push(matmul),
                 None => wave.launches.push(vec![matmul]),
             }

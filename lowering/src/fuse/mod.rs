@@ -29,7 +29,7 @@ pub use interleave_operands::interleaved_position;
 pub use partition::{Bounds, Epilogue, Matmul, Partition, SequenceOp, Wave};
 
 use crate::analysis::head_input;
-use crate::{CompileOptions, DEPENDENT_LAUNCH, LoweringError, Phase, Plan, Storage};
+use crate::{CompileOptions, DECODE_ROWS, DEPENDENT_LAUNCH, LoweringError, MatmulKind, Phase, Plan, Storage};
 use context::Context;
 
 type Pass<Ir> = (&'static str, fn(&Context, Ir) -> Ir);
@@ -107,6 +107,8 @@ fn lower_plan(cx: &Context, name: &str, observe: &mut dyn FnMut(Snapshot)) -> Re
 pub struct Plans {
     pub single: Plan,
     pub batch: Plan,
+    pub wide: Option<Plan>,
+    pub short_prefill: Option<Plan>,
     /// Stops at the head's input, since few of a prompt's rows need logits.
     pub prefill: Plan,
     pub head: Plan,
@@ -138,16 +140,29 @@ pub fn lower_observed(
     if let Some(name) = options.disabled_passes.iter().find(|name| !known.contains(&name.as_str())) {
         return Err(LoweringError(format!("no optional pass is called {name:?}; there are {}", known.join(", "))));
     }
-    let whole = |graph: &Graph, phase| Bounds { phase, given: None, root: (graph.output, Storage::F32) };
+    let whole = |graph: &Graph, phase| {
+        let matmuls = if phase == Phase::Prefill { MatmulKind::Gemm } else { MatmulKind::Gemv };
+        Bounds { phase, matmuls, given: None, root: (graph.output, Storage::F32) }
+    };
     let mut plan = |name: &str, graph: &Graph, options: &CompileOptions, bounds| {
         lower_plan(&Context::new(graph, weights, options, bounds), name, observe)
     };
     let cut = head_input(graph).map_or((graph.output, Storage::F32), |value| (value, Storage::Bf16));
+    let (batch, prefill) = (whole(graph, Phase::Batch), Bounds { root: cut, ..whole(graph, Phase::Prefill) });
+    let skinny = |bounds| Bounds { matmuls: MatmulKind::SkinnyGemm, ..bounds };
+    let head = Bounds { given: Some(cut), ..if options.head_rows() > DECODE_ROWS { skinny(batch) } else { batch } };
+    let grouped =
+        if crate::knob("X_GROUP8", 0) == 1 { Bounds { matmuls: MatmulKind::GroupedGemv, ..batch } } else { batch };
     let mut plans = Plans {
         single: plan("single", graph, options, whole(graph, Phase::Single))?,
-        batch: plan("batch", graph, options, whole(graph, Phase::Batch))?,
-        prefill: plan("prefill", graph, options, Bounds { root: cut, ..whole(graph, Phase::Prefill) })?,
-        head: plan("head", graph, options, Bounds { given: Some(cut), ..whole(graph, Phase::Batch) })?,
+        batch: plan("batch", graph, options, grouped)?,
+        wide: options.wide_rows.map(|_| plan("wide", graph, options, skinny(batch))).transpose()?,
+        short_prefill: options
+            .short_chunk_tokens
+            .map(|_| plan("short prefill", graph, options, skinny(prefill)))
+            .transpose()?,
+        prefill: plan("prefill", graph, options, prefill)?,
+        head: plan("head", graph, options, head)?,
         draft: None,
         entries: Vec::new(),
     };
@@ -163,9 +178,13 @@ pub fn lower_observed(
         }
     }
     if options.cut_layers {
-        [plans.single, plans.batch, plans.prefill] =
-            cut_layers::cut_layers(graph, [plans.single, plans.batch, plans.prefill]);
-        for (name, plan) in [("single", &plans.single), ("batch", &plans.batch), ("prefill", &plans.prefill)] {
+        let Plans { single, batch, wide, short_prefill, prefill, .. } = &mut plans;
+        let always = [("single", single), ("batch", batch), ("prefill", prefill)];
+        let optional = [("wide", wide), ("short prefill", short_prefill)];
+        let optional = optional.into_iter().filter_map(|(name, plan)| Some((name, plan.as_mut()?)));
+        let (names, mut all): (Vec<_>, Vec<_>) = always.into_iter().chain(optional).unzip();
+        cut_layers::cut_layers(graph, &mut all);
+        for (name, plan) in names.into_iter().zip(all) {
             observe(Snapshot { plan: name, pass: "cut_layers", graph, ir: Ir::Plan(plan) });
             plan.verify(graph)?;
         }

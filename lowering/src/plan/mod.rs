@@ -27,6 +27,19 @@ pub enum Phase {
     Prefill,
 }
 
+/// The kernels that a plan's matmuls are shaped for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MatmulKind {
+    /// For up to eight rows, each of which reads its own experts.
+    Gemv,
+    /// As `Gemv`, but the rows that picked an expert read it together.
+    GroupedGemv,
+    /// For dozens of rows, which are still bound by reading the weights. Experts are read as in `GroupedGemv`.
+    SkinnyGemm,
+    /// For enough rows to keep the tensor cores busy.
+    Gemm,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Storage {
     F32,
@@ -270,6 +283,7 @@ pub(crate) fn sorted_set<T: Ord>(mut items: Vec<T>) -> Vec<T> {
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub phase: Phase,
+    pub matmuls: MatmulKind,
     pub buffers: Vec<Buffer>,
     pub launches: Vec<Launch>,
     /// Filled by the caller before the first launch.

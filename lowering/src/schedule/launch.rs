@@ -155,7 +155,7 @@ impl Grid {
 #[derive(Clone, Debug)]
 pub struct LaunchList<L = Launch> {
     pub launches: Vec<L>,
-    /// Applies the logged updates of one span's first rows. It needs the list's arena and step.
+    /// Applies the logged updates of each span's first rows. It needs the list's arena and step.
     pub commit: Vec<L>,
     pub max_rows: usize,
     /// The rows that the rollback log has room for.

@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, HashMap};
 use sinter_ir::{DType, Data, Format, MatrixId, ParamId, ValueId};
 use sinter_quant::Layout;
 
-use crate::{Buffer, BufferId, HostIndex, KvCache, Source, Storage};
+use crate::{Buffer, BufferId, HostIndex, KvCache, MAX_WIDE_ROWS, Source, Storage};
 
-/// The words behind `Arg::Tickets`.
-pub const TICKETS: usize = 4096;
+/// The words behind `Arg::Tickets`: attention takes one for each of up to 1,024 teams of each row.
+pub const TICKETS: usize = 1024 * MAX_WIDE_ROWS;
+/// `RoundArg::Kept` has this many bits for each span.
+pub const KEPT_BITS: usize = 4;
 
 /// Everything that outlives a step. An `Arg` indexes these lists.
 #[derive(Clone, Debug, Default)]
@@ -43,7 +45,7 @@ pub enum Arg {
     Pages,
     /// `TICKETS` words, zeroed once; kernels leave them zero.
     Tickets,
-    /// `u32[DECODE_ROWS]`: the sampled tokens.
+    /// `u32[MAX_WIDE_ROWS]`: the sampled tokens.
     Sampled,
     Round(RoundArg),
     /// A byte offset into the launch list's arena.
@@ -74,11 +76,8 @@ pub enum RoundArg {
     NextRows,
     VerifiedRows,
     VerifiedStride,
-    /// By value, for the span that is committed: its first row in the step and in the rollback log, and the rows to
-    /// keep.
-    FirstRow,
-    FirstLogRow,
-    Kept,
+    /// By value: one word of the table that says how many rows each span keeps. A span with 0 is left as it is.
+    Kept(usize),
 }
 
 /// Read-only memory, filled at load.
@@ -110,9 +109,16 @@ pub struct Bank {
     pub first_expert: usize,
     /// How many experts a token uses.
     pub chosen: usize,
+    /// The most rows of a decode step.
+    pub decode_rows: usize,
 }
 
 impl Bank {
+    /// The most picks of a decode step.
+    pub fn max_picks(&self) -> usize {
+        self.decode_rows * self.chosen
+    }
+
     pub(crate) fn position_of(&self, matrix: MatrixId) -> usize {
         self.matrices.iter().position(|known| known.0 == matrix).expect("a bank holds all the matrices of its route")
     }

@@ -44,10 +44,14 @@ pub struct Schedule {
     pub single: LaunchList,
     /// Decodes and samples up to `DECODE_ROWS` rows, each of its own sequence.
     pub batch: LaunchList,
+    /// The same for up to `CompileOptions::wide_rows`.
+    pub wide: Option<LaunchList>,
     /// Runs spans of any lengths, up to the input of the head.
     pub prefill: LaunchList,
     /// The same for more rows, with a larger arena.
     pub long_prefill: Option<LaunchList>,
+    /// The same for so few rows that reading the weights takes most of the time.
+    pub short_prefill: Option<LaunchList>,
     /// Turns rows of `prefill.output` into logits, and samples.
     pub head: LaunchList,
     /// The first list is as `batch`, for spans with drafts. It logs its updates to recurrent state and applies none.
@@ -72,15 +76,21 @@ pub fn schedule(
     let (max_drafts, log_rows) = if draft.is_some() { (MAX_DRAFTS, options.draft_rows) } else { (0, 0) };
     let resources = &mut Resources::new(graph, weights, options, max_drafts + 1)?;
     let mut list = |plan, bucket| schedule_plan(resources, options, plan, bucket);
-    let ragged = |rows| Bucket { log_rows, ..Bucket::of(rows) };
+    let ragged = |rows| Bucket { log_rows: log_rows.min(rows), ..Bucket::of(rows) };
     let mut single = list(&plans.single, Bucket::of(1))?;
     let mut batch = list(&plans.batch, Bucket::of(DECODE_ROWS))?;
     let mut prefill = list(&plans.prefill, ragged(options.chunk_tokens))?;
-    let mut head = list(&plans.head, Bucket::of(DECODE_ROWS))?;
+    let mut head = list(&plans.head, Bucket::of(options.head_rows()))?;
     let mut long_prefill = options.long_chunk_tokens.map(|rows| list(&plans.prefill, ragged(rows))).transpose()?;
+    let wide = plans.wide.as_ref().zip(options.wide_rows);
+    let mut wide = wide.map(|(plan, rows)| list(plan, Bucket::of(rows))).transpose()?;
+    let short_prefill = plans.short_prefill.as_ref().zip(options.short_chunk_tokens);
+    let mut short_prefill = short_prefill.map(|(plan, rows)| list(plan, ragged(rows))).transpose()?;
 
-    let lists = [&mut single, &mut batch, &mut prefill].into_iter().chain(&mut long_prefill).collect();
-    let speculate = |draft| schedule_speculation(resources, options, (&plans.batch, lists), draft, DECODE_ROWS);
+    let decoding = [&mut single, &mut batch].into_iter().chain(&mut wide).collect();
+    let prefills = [&mut prefill].into_iter().chain(&mut long_prefill).chain(&mut short_prefill).collect();
+    let model = (&plans.batch, [decoding, prefills]);
+    let speculate = |draft| schedule_speculation(resources, options, model, draft, DECODE_ROWS);
     let mut speculation = draft.map(speculate).transpose()?;
 
     let (mut entries, entry_options) = (Vec::new(), CompileOptions { replay_routing: false, ..options.clone() });
@@ -92,6 +102,7 @@ pub fn schedule(
     }
 
     let mut lists = vec![&mut single, &mut batch, &mut prefill, &mut head];
+    lists.extend(wide.iter_mut().chain(&mut short_prefill));
     lists.extend(long_prefill.iter_mut().chain(entries.iter_mut().map(|entry| &mut entry.1)));
     let join = if options.runs(DEPENDENT_LAUNCH) { Join::Pdl } else { Join::Plain };
     if let Some((verifying, drafting)) = &mut speculation {
@@ -107,8 +118,10 @@ pub fn schedule(
     let schedule = Schedule {
         single,
         batch,
+        wide,
         prefill,
         long_prefill,
+        short_prefill,
         head,
         speculation,
         entries,
@@ -124,6 +137,8 @@ impl Schedule {
     pub fn lists(&self) -> Vec<(&str, &LaunchList)> {
         let mut lists =
             vec![("single", &self.single), ("batch", &self.batch), ("prefill", &self.prefill), ("head", &self.head)];
+        lists.extend(self.wide.iter().map(|list| ("wide", list)));
+        lists.extend(self.short_prefill.iter().map(|list| ("short prefill", list)));
         lists.extend(self.long_prefill.iter().map(|list| ("long prefill", list)));
         if let Some((verifying, drafting)) = &self.speculation {
             lists.extend([("verify", verifying), ("draft single", &drafting.single)]);

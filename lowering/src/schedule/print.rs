@@ -79,7 +79,7 @@ impl Display for Grid {
 impl Display for Part {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self.rows {
-            Rows::AlongX(rows) => write!(f, "{} blocks for each of {rows} rows", self.blocks),
+            Rows::AlongX(rows) | Rows::InGroup(rows) => write!(f, "{} blocks for each of {rows} rows", self.blocks),
             _ => write!(f, "{} blocks", self.blocks),
         }
     }

@@ -47,6 +47,7 @@ pub(crate) struct Resources<'a> {
     context_tokens: usize,
     fp8_kv_cache: bool,
     offload_experts: bool,
+    decode_rows: usize,
 }
 
 impl<'a> Resources<'a> {
@@ -77,6 +78,7 @@ impl<'a> Resources<'a> {
             context_tokens: options.context_tokens,
             fp8_kv_cache: options.fp8_kv_cache,
             offload_experts: options.offload_experts,
+            decode_rows: options.wide_rows.unwrap_or(crate::DECODE_ROWS),
         };
         resources.enter(graph, Experts::Banks)?;
         for value in graph.values().filter(|_| options.stage_tables) {
@@ -106,7 +108,17 @@ impl<'a> Resources<'a> {
             let Some(route) = route else { continue };
             let (experts, chosen) = (matrix.experts.unwrap_or(1), graph.node(route).elements());
             let at = banks.iter().position(|known| known.0 == route).unwrap_or_else(|| {
-                banks.push((route, Bank { experts, expert_bytes: 0, matrices: Vec::new(), first_expert: 0, chosen }));
+                banks.push((
+                    route,
+                    Bank {
+                        experts,
+                        expert_bytes: 0,
+                        matrices: Vec::new(),
+                        first_expert: 0,
+                        chosen,
+                        decode_rows: self.decode_rows,
+                    },
+                ));
                 banks.len() - 1
             });
             let bank = &mut banks[at].1;

@@ -6,7 +6,7 @@
 //! Before: `delta_span; delta_span`. After: `delta_span -> log[0]; delta_span -> log[n]`, and `delta_commit` of both.
 
 use super::kernel::{DeltaCommit, DeltaShape, DeltaUpdate, Kernel, SequenceKernel};
-use super::launch::{Grid, Launch, OpLaunches};
+use super::launch::{Covers, Grid, Launch, OpLaunches};
 use super::memory::Arg;
 
 const COMMIT_THREADS: usize = 256;
@@ -23,6 +23,8 @@ pub(super) fn logged_bytes(shape: &DeltaShape, max_rows: usize) -> usize {
 /// different devices, so each has a launch of its own.
 pub(super) fn log_updates(ops: &mut [OpLaunches], log_rows: usize, cut: bool) -> (usize, Vec<Launch>) {
     let (mut bytes, mut logged) = (0, Vec::new());
+    let is_step = |own: &Launch| matches!(&own.kernel, Kernel::Sequence(own) if matches!(**own, SequenceKernel::DeltaStep(_)));
+    let logs_every_row = ops.iter().flat_map(|op| &op.launches).any(is_step);
     for launch in ops.iter_mut().flat_map(|op| &mut op.launches).filter(|_| log_rows > 0) {
         let Kernel::Sequence(kernel) = &mut launch.kernel else { continue };
         let (shape, state, offset) = match &mut **kernel {
@@ -39,14 +41,15 @@ pub(super) fn log_updates(ops: &mut [OpLaunches], log_rows: usize, cut: bool) ->
     }
     let max_states = if cut { 1 } else { MAX_COMMITTED_STATES };
     let groups = logged.chunk_by(|a, b| a.0 == b.0).flat_map(|alike| alike.chunks(max_states));
-    (bytes, groups.map(|group| commit(group[0].0, group.iter().map(|own| own.1).collect())).collect())
+    (bytes, groups.map(|group| commit(group[0].0, group.iter().map(|own| own.1).collect(), logs_every_row)).collect())
 }
 
-/// The launch runs once for each span with drafts.
-fn commit(shape: DeltaShape, states: Vec<(Arg, usize)>) -> Launch {
+/// One launch serves all of a step's spans.
+fn commit(shape: DeltaShape, states: Vec<(Arg, usize)>, logs_every_row: bool) -> Launch {
     let blocks_per_state =
         shape.heads * (shape.key_size * shape.value_size / 4).div_ceil(COMMIT_THREADS * COMMIT_ITEMS);
-    let grid = Grid::fixed(blocks_per_state * states.len(), 1);
-    let kernel = DeltaCommit { shape, states, blocks_per_state, items: COMMIT_ITEMS }.into();
-    Launch::new(kernel, grid, COMMIT_THREADS, 0)
+    let grid = Grid::per_span(blocks_per_state * states.len(), 1);
+    let kernel =
+        DeltaCommit { shape, states, logs_every_row, blocks_per_state, items: COMMIT_ITEMS }.into();
+    Launch { covers: Covers::Spans, ..Launch::new(kernel, grid, COMMIT_THREADS, 0) }
 }

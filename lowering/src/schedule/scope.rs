@@ -13,6 +13,8 @@ pub(crate) const PORTABLE_SHARED_BYTES: usize = 99 * 1024;
 pub(crate) const MMA_COLUMNS: usize = 8;
 /// This many decoding rows fill any card, and each takes scratch. A prefill with more has several launches for them.
 const DECODING_RUN_ROWS: usize = 32;
+/// In a wide step, one row is spread over the card's multiprocessors divided by this. The other rows fill the rest.
+const WIDE_SHARERS: usize = 4;
 /// CUDA's limit on a grid's y.
 pub(crate) const MAX_GRID_Y: usize = 65_535;
 
@@ -61,9 +63,16 @@ impl Scope<'_> {
         self.plan.phase == Phase::Prefill
     }
 
+    /// Whether the step has so many decode rows that their kernels are bound by throughput, and not by latency.
+    pub fn is_wide(&self) -> bool {
+        !self.is_prefill() && self.bucket.max_rows > MMA_COLUMNS
+    }
+
     pub fn context(&self) -> Context {
         let Paging { page_tokens, pages_per_sequence } = self.resources.memory.paging;
-        let (max_rows, multiprocessors) = (self.bucket.max_rows, self.options.multiprocessors);
+        let (max_rows, sharers) =
+            (self.bucket.max_rows, if self.is_wide() { crate::knob("X_SHARERS", WIDE_SHARERS) } else { 1 });
+        let multiprocessors = self.options.multiprocessors.div_ceil(sharers);
         Context { decode: !self.is_prefill(), max_rows, multiprocessors, page_tokens, pages_per_sequence }
     }
 

@@ -19,11 +19,11 @@ const ABSORB_ROWS: usize = 1024;
 const THREADS: usize = 256;
 
 /// Schedules the `model`'s batch plan for verifying up to `max_rows` rows, and then the `head`'s plans. It also makes
-/// each of the model's `lists` end by keeping its hidden states. Requires that `resources` is in the main graph.
+/// each of the model's launch lists end by keeping its hidden states. Requires that `resources` is in the main graph.
 pub(super) fn schedule_speculation<'a>(
     resources: &mut Resources<'a>,
     options: &CompileOptions,
-    (model, lists): (&Plan, Vec<&mut LaunchList>),
+    (model, [decoding, prefills]): (&Plan, [Vec<&mut LaunchList>; 2]),
     (head, plans): (&'a Graph, &DraftPlans),
     max_rows: usize,
 ) -> Result<(LaunchList, Drafting), LoweringError> {
@@ -37,10 +37,11 @@ pub(super) fn schedule_speculation<'a>(
         let transfer = HiddenTransfer { ring: Arg::State(first_state), entries: HIDDEN_TOKENS, elements, direction };
         Launch::new(Kernel::Hidden(transfer), grid, THREADS, 0)
     };
-    for list in lists.into_iter().chain([&mut verify]) {
+    let decoding = decoding.into_iter().chain([&mut verify]).map(|list| (list, false));
+    for (list, has_chunks) in decoding.chain(prefills.into_iter().map(|list| (list, true))) {
         let keep = HiddenDirection::Keep { exported: Arg::Arena(list.exports[export].offset) };
         // Of a span that is longer than the ring, only the last rows stay.
-        list.launches.push(match list.max_rows > HIDDEN_TOKENS {
+        list.launches.push(match has_chunks && list.max_rows > HIDDEN_TOKENS {
             true => Launch { covers: Covers::Spans, ..transfer(keep, Grid::per_span(per_row.x, HIDDEN_TOKENS)) },
             false => transfer(keep, per_row),
         });

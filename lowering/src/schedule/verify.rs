@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::Schedule;
-use super::kernel::{DeltaUpdate, Kernel, SequenceKernel};
+use super::kernel::{DeltaUpdate, GemvPart, GemvSkeleton, Kernel, SequenceKernel};
 use super::launch::{Covers, Join, Launch, LaunchList, Release};
 use super::memory::Arg;
 use super::rollback::logged_bytes;
@@ -67,9 +67,16 @@ fn check_geometry(launch: &Launch, max_rows: usize) -> Result<(), &'static str> 
     require(x > 0 && (1..=MAX_GRID_Y).contains(&(y as usize)), "its grid is empty or too tall")?;
     require(parts == 0 || parts == launch.grid.x, "its parts do not fill its grid")?;
     let Kernel::Gemv(gemv) = &launch.kernel else { return Ok(()) };
-    require(max_rows <= MMA_COLUMNS, "a GEMV has more rows than an mma has columns")?;
-    let mut warps = gemv.matmuls.iter().map(|own| own.tiling.block_groups * own.matmul.tiles.len() * own.tiling.slices);
-    require(warps.all(|warps| warps <= launch.warps()), "its tiles need more warps than a block has")
+    gemv.matmuls.iter().try_for_each(|GemvPart { tiling, matmul, .. }| {
+        let (columns, warp_tiles) = match tiling.skeleton {
+            GemvSkeleton::Skinny { .. } => (tiling.rows, 1),
+            GemvSkeleton::Grouped { warp_tiles } => (MMA_COLUMNS, warp_tiles),
+            GemvSkeleton::Plain | GemvSkeleton::Turns => (MMA_COLUMNS, 1),
+        };
+        require(gemv.group_rows.unwrap_or(max_rows) <= columns, "a GEMV has more rows than an mma has columns")?;
+        let tiles = tiling.block_groups * matmul.tiles.len() * tiling.slices;
+        require(tiles <= launch.warps() * warp_tiles, "its tiles need more warps than a block has")
+    })
 }
 
 /// `intact` has the buffers that were written and have not been overwritten since.

@@ -22,6 +22,7 @@ const COLUMNS: &[(&str, Column)] = &[
     ("streams", Column::DecodeStreams),
     ("prefill", Column::Prefill),
     ("ttft", Column::FirstToken),
+    ("pause", Column::Pause),
 ];
 
 #[derive(clap::Args)]
@@ -30,9 +31,13 @@ pub struct Flags {
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
-    /// What to measure, separated by commas [default: everything, or nothing beside --profile]
+    /// What to measure, separated by commas [default: all but pause, or nothing beside --profile]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = one_of(COLUMNS))]
     columns: Vec<Column>,
+    /// Also time each of these counts of streams, which are at most --max-running-requests
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = count(2, 64))]
+    #[arg(conflicts_with_all = ["context_sweep", "routing_trace", "image"])]
+    streams: Vec<usize>,
     /// Each figure is the median of this many runs
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count(1, 1000))]
     runs: usize,
@@ -91,8 +96,12 @@ pub fn run(flags: Flags) -> Result<()> {
     }
     let routing_trace = flags.routing_trace.as_deref().map(RoutingTrace::read).transpose()?.map(Arc::new);
     let drafts = flags.speculation.or(Speculation::Off);
-    let options =
-        EngineOptions { routing_trace, sequences: flags.batch.max_running_requests, ..flags.engine.options() };
+    let most_streams = flags.streams.iter().copied().max();
+    let sequences = flags.batch.max_running_requests.or(most_streams).unwrap_or(EngineOptions::default().sequences);
+    if most_streams.is_some() && matches!(drafts.mode, Speculation::Depth(_)) {
+        return Err("--speculate N times the rounds of one stream, so it cannot go with --streams".into());
+    }
+    let options = EngineOptions { routing_trace, sequences, ..flags.engine.options() };
     let options = flags.images.options(drafts.options(options));
     let entries = if flags.image.is_some() { &IMAGE_ENTRIES[..] } else { &[] };
     let opened = drafts.open(&flags.model.definitions, &flags.model.source()?, entries)?;
@@ -133,7 +142,12 @@ pub fn run(flags: Flags) -> Result<()> {
     if flags.context_sweep {
         let rates = sinter_tools::sweep_context(executor.as_mut())?;
         return Ok(print(if flags.json { sweep_json(&rates) } else { sweep_table(&rates) })?);
-    } else if !profiles.is_empty() && flags.columns.is_empty() && !flags.json && flags.routing_trace.is_none() {
+    } else if !profiles.is_empty()
+        && flags.columns.is_empty()
+        && flags.streams.is_empty()
+        && !flags.json
+        && flags.routing_trace.is_none()
+    {
         return Ok(());
     }
     let model = flags.model.name();
@@ -153,9 +167,14 @@ pub fn run(flags: Flags) -> Result<()> {
         return Ok(print(replayed(&model, strategy, figures, flags.json))?);
     }
     let is_wanted = |column: &Column| flags.columns.is_empty() || flags.columns.contains(column);
-    let columns: Vec<Column> = Column::ALL.into_iter().filter(is_wanted).collect();
+    let mut columns: Vec<Column> = Column::ALL.into_iter().filter(is_wanted).collect();
+    let is_new = |&&streams: &&usize| streams != sequences || !is_wanted(&Column::DecodeStreams);
+    columns.extend(flags.streams.iter().filter(is_new).map(|&streams| Column::FewerStreams(streams)));
+    columns.extend(flags.columns.contains(&Column::Pause).then_some(Column::Pause));
     let mut distinct_experts = None;
-    if columns.contains(&Column::DecodeStreams) {
+    if (columns.contains(&Column::DecodeStreams) || most_streams.is_some())
+        && sinter_codegen::knob("X_DISTINCT", 1) == 1
+    {
         distinct_experts = sinter_tools::distinct_experts(executor.as_mut(), &opened.graph)?;
     }
     let report = BenchReport { distinct_experts, ..sinter_tools::bench(executor, &columns, flags.runs)? };

@@ -64,7 +64,7 @@ pub fn run(flags: Flags) -> Result<()> {
     if !text_model.has_chat_template() {
         return Err(format!("{} has no chat template", source.path.display()).into());
     }
-    let executor = sinter_backend::load(&model, &flags.record.options(flags.serving.options(1)))?;
+    let executor = sinter_backend::load(&model, &flags.record.options(flags.serving.options(Some(1))))?;
     let speculation = flags.serving.drafts().mode;
     let engine = Engine::start(executor, SchedulerOptions { speculation, ..SchedulerOptions::default() });
     let options = ChatOptions { system, max_tokens, temperature, top_k, top_p, seed, thinking };

@@ -94,9 +94,11 @@ pub fn run(flags: Flags) -> Result<bool> {
     let model = flags.open()?;
     let Flags { decode_steps, sampled_rows, seed, .. } = flags;
     let tokens = flags.tokens.unwrap_or_else(|| default_tokens(&model.graph));
-    // A ragged step then has more spans than a decode step has rows.
-    let mut options = EngineOptions { sequences: DECODE_ROWS + 2, ..flags.engine.options() };
+    // The wide bucket then has three groups of rows, and a ragged step is too long to be a short prefill.
+    let mut options =
+        EngineOptions { sequences: sinter_codegen::knob("X_CHECKED", 2 * DECODE_ROWS + 2), ..flags.engine.options() };
     options.cpu_int8 = flags.engine.cpu_activations == Some(true);
+    options.short_chunk_tokens = options.chunk_tokens.is_none().then_some(3 * DECODE_ROWS);
     let chunk_tokens = *options.chunk_tokens.get_or_insert(CheckOptions::default().chunk_tokens);
     options.context_tokens.get_or_insert(tokens + decode_steps);
     let mut executor = sinter_backend::load_unchecked(&model, &options)?;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use sinter_codegen::{CompileOptions, HEADERS, Program};
 use sinter_device::{Cubin, KernelSource, Nvrtc};
-use sinter_engine::{MoeStrategy, Speculation, TableBackend};
+use sinter_engine::{MAX_SEQUENCES, MoeStrategy, Speculation, TableBackend};
 use sinter_progress::Progress;
 
 use crate::flags::{ModelFlags, PlanFlags, count, one_of};
@@ -63,8 +63,8 @@ pub fn run(flags: Flags) -> Result<bool> {
     model.check_context(context_tokens)?;
     let chunk_tokens = plan.prefill_chunk.unwrap_or(DEFAULT_CHUNK_TOKENS).min(context_tokens);
     let has_head = model.graph.entry(sinter_ir::DRAFT_ENTRY).is_some();
-    let (chunk_tokens, draft_rows) =
-        sinter_engine::row_limits(sinter_engine::EngineOptions::default().sequences, chunk_tokens, has_head);
+    let (chunk_tokens, draft_rows) = sinter_engine::row_limits(MAX_SEQUENCES, chunk_tokens, has_head);
+    let offload_experts = !matches!(plan.moe_strategy, MoeStrategy::Auto | MoeStrategy::Fused);
     let options = CompileOptions {
         sm: flags.target.sm,
         multiprocessors: flags.multiprocessors.unwrap_or(flags.target.multiprocessors),
@@ -73,7 +73,9 @@ pub fn run(flags: Flags) -> Result<bool> {
         context_tokens,
         entry_rows: Vec::new(),
         long_chunk_tokens: None,
-        offload_experts: !matches!(plan.moe_strategy, MoeStrategy::Auto | MoeStrategy::Fused),
+        short_chunk_tokens: sinter_gpu::short_chunk_tokens(&model.graph, chunk_tokens).filter(|_| !offload_experts),
+        wide_rows: Some(MAX_SEQUENCES),
+        offload_experts,
         cpu_experts: plan.moe_strategy.uses_cpu(),
         stage_tables: plan.ple_backend == TableBackend::Disk,
         fp8_kv_cache: plan.kv_cache_dtype,

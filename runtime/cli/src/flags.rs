@@ -283,9 +283,9 @@ struct ExpertFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Memory")]
 pub struct BatchFlags {
-    /// Requests that decode together, up to 64
-    #[arg(long, value_name = "N", default_value_t = EngineOptions::default().sequences, value_parser = count(1, 64))]
-    pub max_running_requests: usize,
+    /// Requests that decode together, up to 64 [default: 4, or more where a GPU has memory to spare; 4 when measuring]
+    #[arg(long, value_name = "N", value_parser = count(1, 64))]
+    pub max_running_requests: Option<usize>,
 }
 
 impl EngineFlags {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use sinter_checkpoint::ModelSource;
-use sinter_engine::{EngineOptions, IMAGE_ENTRIES, Speculation};
+use sinter_engine::{Device, EngineOptions, IMAGE_ENTRIES, MAX_SEQUENCES, Speculation};
 use sinter_weights::Model;
 
 use crate::Result;
@@ -58,7 +58,13 @@ impl ServingFlags {
         Ok(model)
     }
 
-    pub(crate) fn options(&self, sequences: usize) -> EngineOptions {
-        self.images.options(self.drafts().options(EngineOptions { sequences, ..self.engine.options() }))
+    pub(crate) fn options(&self, sequences: Option<usize>) -> EngineOptions {
+        let mut options = self.engine.options();
+        match sequences {
+            Some(sequences) => options.sequences = sequences,
+            // The emulator runs a block at a time, and gains nothing by more.
+            None => options.max_sequences = (options.device != Device::Emulator).then_some(MAX_SEQUENCES),
+        }
+        self.images.options(self.drafts().options(options))
     }
 }

@@ -54,6 +54,12 @@ pub trait Executor: StateCopies + Send {
         false
     }
 
+    /// The shortest chunk that still reads a prompt at close to full speed. Chunks shrink no further for the sake of
+    /// the requests that are decoding.
+    fn min_chunk_tokens(&self) -> usize {
+        self.limits().chunk_tokens
+    }
+
     /// After a failed step: whether the executor can go on. That step has then spoilt only its own sequences.
     fn is_sound(&mut self) -> bool {
         false

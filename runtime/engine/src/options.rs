@@ -6,8 +6,8 @@ use std::sync::Arc;
 use crate::{EngineError, RoutingTrace};
 
 const MAX_STAGES: usize = 16;
-/// Nothing breaks with more, but each takes fixed-size state whether or not it runs.
-const MAX_SEQUENCES: usize = 64;
+/// All of them can decode in one step of a GPU's widest bucket.
+pub const MAX_SEQUENCES: usize = sinter_codegen::MAX_WIDE_ROWS;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Device {
@@ -59,7 +59,11 @@ pub struct EngineOptions {
     pub layer_split: Vec<usize>,
     /// Requests that run together.
     pub sequences: usize,
+    /// A GPU that has memory to spare beside all the experts runs more, up to this many.
+    pub max_sequences: Option<usize>,
     pub chunk_tokens: Option<usize>,
+    /// On a GPU with every expert resident, steps of up to this many rows have kernels of their own.
+    pub short_chunk_tokens: Option<usize>,
     pub context_tokens: Option<usize>,
     pub moe_strategy: MoeStrategy,
     /// The cache takes the least of these three that are given.
@@ -110,7 +114,9 @@ impl Default for EngineOptions {
             gpus: Vec::new(),
             layer_split: Vec::new(),
             sequences: 4,
+            max_sequences: None,
             chunk_tokens: None,
+            short_chunk_tokens: None,
             context_tokens: None,
             moe_strategy: MoeStrategy::Auto,
             moe_cache_slots: None,

@@ -72,12 +72,12 @@ pub struct PlanSummary {
 
 impl fmt::Display for PlanSummary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Limits { context_tokens, chunk_tokens, pages, page_tokens, .. } = self.limits;
+        let Limits { context_tokens, chunk_tokens, pages, page_tokens, sequences, .. } = self.limits;
         write!(f, "context {context_tokens} ({} tokens in all), chunks of {chunk_tokens}", pages * page_tokens)?;
         if let Some(slots) = self.cache_slots {
             write!(f, ", {slots} of {} experts cached", self.experts)?;
         }
-        write!(f, "; device {}; host {}", self.device, self.host)
+        write!(f, ", {sequences} at a time; device {}; host {}", self.device, self.host)
     }
 }
 

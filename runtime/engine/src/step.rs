@@ -1,8 +1,8 @@
 //! What a step takes and gives. A step is a list of spans of any lengths: decode rows, drafts and chunks of prompts.
 
 use sinter_codegen::HIDDEN_TOKENS;
-pub use sinter_codegen::MAX_DRAFTS;
 pub use sinter_codegen::abi::SamplingParams;
+pub use sinter_codegen::{DECODE_ROWS, MAX_DRAFTS};
 
 use crate::EngineError;
 
@@ -21,7 +21,7 @@ pub struct Limits {
     pub chunk_tokens: usize,
     /// The most rows in a step. Every sequence can decode in one step.
     pub step_rows: usize,
-    /// Up to this many decode rows and drafts run in the kernels for decoding. One more row costs much more.
+    /// Up to this many decode rows and drafts run in kernels for few rows. One more row costs much more.
     pub decode_rows: usize,
     /// The most rows that a step's spans with drafts have together.
     pub draft_rows: usize,

@@ -13,10 +13,15 @@ use crate::loaded::Loaded;
 use crate::logit_processors::LogitProcessorTables;
 use crate::overlap::{Overlap, prepare};
 use crate::pinned_store::PinnedStore;
+use crate::plan::rows_for_picks;
 use crate::stage::{Stage, no_head, with_drafts};
 use crate::state::StateParts;
 use crate::step::{StepRows, plain_samplings};
 use crate::{bandwidth, images, watching};
+
+/// A chunk with fewer rows, or fewer picks for each expert, spends too much of its time on reading the weights.
+const MIN_CHUNK_TOKENS: usize = 512;
+const MIN_CHUNK_PICKS: usize = 40;
 
 pub struct GpuExecutor {
     plan: PlanSummary,
@@ -138,6 +143,15 @@ impl Executor for GpuExecutor {
             self.overlap = Some(Overlap::new(span, self.plan.limits.chunk_tokens));
         }
         overlaps
+    }
+
+    fn min_chunk_tokens(&self) -> usize {
+        // Every chunk brings the absent experts over PCIe, however short it is.
+        let for_experts =
+            rows_for_picks(&self.stages[0].loaded.model.graph, sinter_codegen::knob("X_PICKS", MIN_CHUNK_PICKS))
+                .unwrap_or(0);
+        let chunk_tokens = self.plan.limits.chunk_tokens;
+        if self.plan.cache_slots.is_some() { chunk_tokens } else { for_experts.max(MIN_CHUNK_TOKENS).min(chunk_tokens) }
     }
 
     fn is_sound(&mut self) -> bool {

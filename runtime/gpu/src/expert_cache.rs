@@ -10,7 +10,7 @@ use sinter_weights::Model;
 use crate::admissions::MAX_PENDING;
 use crate::allocation::{ALIGN, allocate, allocate_zeroed};
 use crate::cpu_share::CpuShare;
-use crate::host_experts::{HostExpertStore, max_picks};
+use crate::host_experts::HostExpertStore;
 use crate::mailbox::Mailbox;
 use crate::miss_server::{CpuSide, MissServer};
 use crate::server_thread::ServerThread;
@@ -102,7 +102,7 @@ impl ExpertCache {
             let slots = &layout.classes[class_of(banks, number)];
             std::iter::repeat_n(SlotRange { first: slots.start as i32, end: slots.end as i32 }, bank.experts)
         });
-        let picks = banks.iter().map(max_picks).max().unwrap_or(0);
+        let picks = banks.iter().map(Bank::max_picks).max().unwrap_or(0);
         // The stand-in is readable for an expert's length, and is the address of no slot.
         let stand_in = pool.part(ALIGN / 2, largest_expert_bytes(banks)).address();
         let fields = abi::ExpertCache {

@@ -1,6 +1,7 @@
 //! Captures a decode launch list as one CUDA graph, or as two if the host has to read the rows of tables in between.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use sinter_codegen::{DECODE_ROWS, ExpertUse};
 use sinter_device::{Command, GraphId};
@@ -41,7 +42,11 @@ impl DecodeGraphs {
     }
 
     /// Enqueues a call of any mode but the prefills. After a failure the device is idle.
-    pub fn enqueue(&self, loaded: &mut Loaded, call: &Call, read_tables: ReadTables) -> Result<(), EngineError> {
+    pub fn enqueue(&mut self, loaded: &mut Loaded, call: &Call, read_tables: ReadTables) -> Result<(), EngineError> {
+        // Capturing every count of rows of the wide bucket would slow the start, so each waits until it is met.
+        if let (Mode::Wide, Entry::Vacant(entry)) = (call.mode, self.0.entry((call.mode, call.rows))) {
+            entry.insert(capture(loaded, call)?);
+        }
         let enqueued = match self.0.get(&(call.mode, call.rows)) {
             None => pieces(loaded, call).into_iter().try_for_each(|piece| run_piece(loaded, piece, read_tables)),
             Some(segments) => segments.iter().try_for_each(|GraphSegment { graph, then }| {

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
-use sinter_codegen::{Bank, DECODE_ROWS};
+use sinter_codegen::Bank;
 use sinter_cpu::Crew;
 use sinter_device::{Buffer, Device, DeviceError, HostMemory, Transfer};
 use sinter_engine::{EngineError, size};
@@ -84,14 +84,9 @@ pub struct HostExpertStore {
     pub write_backs: u64,
 }
 
-/// The most picks that a decode step makes in one bank.
-pub fn max_picks(bank: &Bank) -> usize {
-    DECODE_ROWS * bank.chosen
-}
-
 /// Room for all that a decode step can miss in one bank, and for two experts at least.
 pub fn bounce_bytes(banks: &[Bank]) -> usize {
-    banks.iter().map(|bank| max_picks(bank).min(bank.experts).max(2)).max().unwrap_or(0) * largest_expert_bytes(banks)
+    banks.iter().map(|bank| bank.max_picks().min(bank.experts).max(2)).max().unwrap_or(0) * largest_expert_bytes(banks)
 }
 
 /// Joins a copy to the last one if it carries on from it.

@@ -45,4 +45,4 @@ mod upload;
 mod watching;
 
 pub use load::load;
-pub use plan::{Machine, plan_for_gpus};
+pub use plan::{Machine, plan_for_gpus, short_chunk_tokens};

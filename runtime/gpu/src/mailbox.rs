@@ -10,7 +10,6 @@ use sinter_device::{Buffer, Device, HostMemory};
 use sinter_engine::EngineError;
 
 use crate::allocation::ALIGN;
-use crate::host_experts::max_picks;
 
 /// In a longer prompt, few experts have so few picks that the CPU would outrun the link.
 pub const MAX_CPU_PROMPT_ROWS: usize = 512;
@@ -78,11 +77,11 @@ pub fn input_bytes(bank: &Bank, linear: &RoutedLinear, rows: usize) -> usize {
 }
 
 fn starts(program: &Program) -> [usize; 6] {
-    let (picks, mut inputs, mut sums) = (program.banks.iter().map(max_picks).max().unwrap_or(0), 0, 0);
+    let (picks, mut inputs, mut sums) = (program.banks.iter().map(Bank::max_picks).max().unwrap_or(0), 0, 0);
     let lists: [&LaunchList; 3] = [&program.single, &program.batch, &program.prefill];
     for used in lists.iter().flat_map(|list| &list.launches).flat_map(|launch| &launch.experts) {
         let bank = &program.banks[used.bank];
-        let rows = program.prefill.max_rows.min(MAX_CPU_PROMPT_ROWS).max(max_picks(bank) / bank.chosen);
+        let rows = program.prefill.max_rows.min(MAX_CPU_PROMPT_ROWS).max(bank.decode_rows);
         let matrix_rows = |own: &RoutedLinear| bank.matrices[own.matrix].1.tiles() * sinter_lowering::TILE_ROWS;
         inputs = used.linears.iter().map(|own| input_bytes(bank, own, rows)).sum::<usize>().max(inputs);
         sums = (4 * rows * bank.chosen * used.linears.iter().map(matrix_rows).sum::<usize>()).max(sums);

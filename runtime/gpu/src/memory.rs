@@ -1,6 +1,6 @@
 //! The memory of one stage of a loaded program.
 
-use sinter_codegen::{DECODE_ROWS, LaunchList, MAX_DRAFTS, Region, State, TICKETS};
+use sinter_codegen::{DECODE_ROWS, LaunchList, MAX_DRAFTS, MAX_WIDE_ROWS, Region, State, TICKETS};
 use sinter_device::{Buffer, Device, HostMemory};
 use sinter_engine::{EngineError, EngineOptions, Limits};
 use sinter_weights::Model;
@@ -16,7 +16,7 @@ use crate::step::{InputLayout, Mode, outbox_bytes};
 use crate::upload::{PlacedWeights, place_weights};
 
 /// The most rows in a step of `StepRows::write_for_sampler`.
-pub const HEAD_STEP_ROWS: usize = DECODE_ROWS + MAX_DRAFTS;
+pub const HEAD_STEP_ROWS: usize = MAX_WIDE_ROWS + MAX_DRAFTS;
 
 /// A step's inputs. The host writes them, and the first command of a launch list copies them to the device.
 pub struct Inputs {
@@ -82,7 +82,7 @@ impl Memory {
         let recorder = recorder.map(|path| RoutingRecorder::new(device, path, &program.banks, max_rows)).transpose()?;
         let mailbox = cache.map(|_| Mailbox::new(device, program)).transpose()?;
         let inputs = [inputs(max_rows)?, inputs(HEAD_STEP_ROWS)?];
-        let sampled = device.alloc_host(size_of::<[u32; DECODE_ROWS]>() as u64)?;
+        let sampled = device.alloc_host(size_of::<[u32; MAX_WIDE_ROWS]>() as u64)?;
         let outbox = Some(outbox_bytes(program) as u64).filter(|&bytes| bytes > 0);
         let outbox = outbox.map(|bytes| device.alloc_host(bytes)).transpose()?;
         let states = program.states.iter().map(|&state| allocate(device, state_bytes(state, limits)));

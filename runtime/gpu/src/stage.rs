@@ -4,7 +4,7 @@
 //! catching up, which read none of the host's inputs.
 
 use sinter_codegen::abi::{Sampling, SpanRows, StepTables};
-use sinter_codegen::{Arg, DECODE_ROWS, Launch, RoundArg};
+use sinter_codegen::{Arg, DECODE_ROWS, KEPT_BITS, Launch, RoundArg};
 use sinter_device::Command;
 use sinter_engine::{Captured, EngineError, EngineOptions, LaunchTime, MAX_BACKLOG, Span, Tower};
 use sinter_ir::Data;
@@ -115,8 +115,11 @@ impl Stage {
         };
         enqueued.inspect_err(|_| self.step = StepRows::default())?;
         // `Mode::Verify` only logs recurrent updates, even those of a plain decode row.
-        let mut plain = self.step.spans.iter().filter(|span| self.mode == Mode::Verify && span.first_log_row < 0);
-        plain.try_for_each(|span| self.loaded.run(&self.commit_commands(span, 1)))
+        let is_plain = |span: &SpanRows| span.first_log_row < 0;
+        if self.mode == Mode::Verify && self.step.spans.iter().any(is_plain) {
+            self.loaded.run(&self.commit_commands(|span| is_plain(span).into()))?;
+        }
+        Ok(())
     }
 
     /// Follows the prepared step's launches with copies for the next stage, and waits for them.
@@ -132,7 +135,7 @@ impl Stage {
     pub fn run_and_sample(&mut self, spans: &[Span], samplings: &[Sampling]) -> Result<Vec<u32>, EngineError> {
         self.enqueue(spans)?;
         let mut tokens = Vec::new();
-        for samplings in samplings.chunks(DECODE_ROWS) {
+        for samplings in samplings.chunks(self.loaded.program.head.max_rows) {
             if self.mode.is_prefill() {
                 self.enqueue_head(samplings)?;
             }
@@ -165,7 +168,7 @@ impl Stage {
 
     /// Greedy samplings for as many rows from `first` on as the head takes at once.
     fn rows_for_head(&self, first: usize) -> Vec<Sampling> {
-        let rows = first..self.step.len().min(first + DECODE_ROWS);
+        let rows = first..self.step.len().min(first + self.loaded.program.head.max_rows);
         rows.map(|row| Sampling { row: row as i32, ..Default::default() }).collect()
     }
 
@@ -268,24 +271,22 @@ impl Stage {
         self.graphs.enqueue(&mut self.loaded, &call, &mut read_tables)
     }
 
-    /// The launches that apply the logged updates of a span's first `kept` rows.
-    fn commit_commands(&self, span: &SpanRows, kept: usize) -> Vec<(Command, &Launch)> {
-        // `Mode::Verify` logs every row of its step, and a prefill only the spans with drafts.
-        let first_log_row = if self.mode.is_prefill() { span.first_log_row } else { span.first_row };
+    /// The launches that apply the logged updates of as many of each span's first rows as `kept` says.
+    fn commit_commands(&self, kept: impl FnMut(&SpanRows) -> usize) -> Vec<(Command, &Launch)> {
+        let kept = Vec::from_iter(self.step.spans.iter().map(kept));
+        let pack = |spans: &[usize]| spans.iter().rfold(0, |word, kept| word << KEPT_BITS | kept);
+        let words = Vec::from_iter(kept.chunks(u64::BITS as usize / KEPT_BITS).map(pack));
         self.loaded.commands(&self.call(), &self.loaded.launch_list(self.mode).commit, &|arg| match arg {
-            Arg::Round(RoundArg::FirstRow) => Some(Override::Number(span.first_row as usize)),
-            Arg::Round(RoundArg::FirstLogRow) => Some(Override::Number(first_log_row as usize)),
-            Arg::Round(RoundArg::Kept) => Some(Override::Number(kept)),
+            Arg::Round(RoundArg::Kept(word)) => Some(Override::Number(words.get(word).copied().unwrap_or(0))),
             _ => None,
         })
     }
 
     /// `kept` has an entry for each span of the last step that had drafts.
     pub fn commit(&self, kept: &[usize]) -> Result<(), EngineError> {
-        self.step
-            .with_drafts()
-            .zip(kept)
-            .try_for_each(|(span, &kept)| self.loaded.run(&self.commit_commands(span, kept)))
+        let mut kept = kept.iter().copied();
+        let of_span = |span: &SpanRows| if span.first_log_row < 0 { 0 } else { kept.next().unwrap_or(0) };
+        self.loaded.run(&self.commit_commands(of_span))
     }
 
     /// As `Drafter::absorb`.
@@ -319,7 +320,7 @@ impl Stage {
         }
         // The head takes a few rows at a time, and its values are joined.
         let mut joined: Vec<Captured> = Vec::new();
-        for first in (0..call.rows).step_by(DECODE_ROWS) {
+        for first in (0..call.rows).step_by(self.loaded.program.head.max_rows) {
             let (call, mut index) = (self.prepare_head(&self.rows_for_head(first))?, 0);
             watching::trace(&mut self.loaded, &call, &mut |captured| {
                 match (joined.get_mut(index).map(|earlier| &mut earlier.data), &captured.data) {
@@ -348,7 +349,7 @@ impl Stage {
     /// Runs the last `round` again, and commits one row of each span.
     pub fn profile_round(&self) -> Result<[Vec<LaunchTime>; 3], EngineError> {
         let (loaded, head, position) = (&self.loaded, self.head.as_ref().ok_or_else(no_head)?, self.last_position());
-        let commit = self.step.spans.iter().flat_map(|span| self.commit_commands(span, 1)).collect();
+        let commit = self.commit_commands(|_| 1);
         Ok([
             head.profile(loaded, position)?,
             watching::time(loaded, &self.call(), position)?,

@@ -1,7 +1,7 @@
 //! What the host sends for a step: the tables of `abi::Step`, and the rows of streamed tables that its tokens need.
 
 use sinter_codegen::abi::{Row, Sampling, SpanRows, StepTables};
-use sinter_codegen::{Covers, DECODE_ROWS, LaunchList, Program, StagedRows};
+use sinter_codegen::{Covers, DECODE_ROWS, LaunchList, MAX_WIDE_ROWS, Program, StagedRows};
 use sinter_engine::Span;
 use sinter_weights::Model;
 
@@ -12,33 +12,49 @@ use crate::allocation::ALIGN;
 pub enum Mode {
     Single,
     Batch,
+    /// As `Batch`, for more sequences. Only a program for that many has it.
+    Wide,
     /// As `Batch`, but with drafts. Only a program that drafts has it.
     Verify,
     /// Any spans, up to the input of the head.
     Prefill,
     /// As `Prefill`, for more rows, in an arena that is borrowed from the expert cache.
     LongPrefill,
+    /// As `Prefill`, for few rows. Only a program whose experts are all resident has it.
+    ShortPrefill,
     Head,
 }
 
 impl Mode {
-    pub const ALL: [Mode; 6] = [Mode::Single, Mode::Batch, Mode::Verify, Mode::Prefill, Mode::LongPrefill, Mode::Head];
+    pub const ALL: [Mode; 8] = [
+        Mode::Single,
+        Mode::Batch,
+        Mode::Wide,
+        Mode::Verify,
+        Mode::Prefill,
+        Mode::LongPrefill,
+        Mode::ShortPrefill,
+        Mode::Head,
+    ];
 
     /// The smallest bucket of rows that can run the spans.
     pub fn of(spans: &[Span], program: &Program) -> Mode {
         let rows: usize = spans.iter().map(Span::rows).sum();
         let decodes = rows <= DECODE_ROWS && spans.iter().all(|span| span.rows() == 1 || span.drafts.is_some());
+        let holds = |mode: Mode| mode.find(program).is_some_and(|launch_list| rows <= launch_list.max_rows);
         match rows {
             1 => Mode::Single,
             _ if decodes && rows == spans.len() => Mode::Batch,
             _ if decodes => Mode::Verify,
-            _ if rows <= program.prefill.max_rows => Mode::Prefill,
+            _ if rows == spans.len() && holds(Mode::Wide) => Mode::Wide,
+            _ if holds(Mode::ShortPrefill) => Mode::ShortPrefill,
+            _ if holds(Mode::Prefill) => Mode::Prefill,
             _ => Mode::LongPrefill,
         }
     }
 
     pub fn is_prefill(self) -> bool {
-        matches!(self, Mode::Prefill | Mode::LongPrefill)
+        matches!(self, Mode::Prefill | Mode::LongPrefill | Mode::ShortPrefill)
     }
 
     /// `None` if the program lacks this mode.
@@ -46,6 +62,8 @@ impl Mode {
         match self {
             Mode::Single => Some(&program.single),
             Mode::Batch => Some(&program.batch),
+            Mode::Wide => program.wide.as_ref(),
+            Mode::ShortPrefill => program.short_prefill.as_ref(),
             Mode::Verify => program.verifying.as_ref(),
             Mode::Prefill => Some(&program.prefill),
             Mode::LongPrefill => program.other_prefill.as_ref(),
@@ -74,9 +92,9 @@ pub struct InputLayout {
     pub bytes: usize,
 }
 
-/// Enough for any step of this many rows. No launch list samples from more than `DECODE_ROWS`.
+/// Enough for any step of this many rows. No launch list samples from more than `MAX_WIDE_ROWS`.
 pub fn step_bytes(rows: usize) -> usize {
-    StepTables::bytes(rows, rows, rows.min(DECODE_ROWS)).next_multiple_of(ALIGN)
+    StepTables::bytes(rows, rows, rows.min(MAX_WIDE_ROWS)).next_multiple_of(ALIGN)
 }
 
 impl InputLayout {

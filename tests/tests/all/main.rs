@@ -16,6 +16,7 @@ mod interpreter;
 mod kernels;
 mod layer_split;
 mod lowering;
+mod many_rows;
 mod models;
 mod offload;
 mod own_definitions;

@@ -1,8 +1,9 @@
 //! Instantiates `delta_factor.cuh`, `delta_scan.cuh` and `delta_rows.cuh`, and fills the holes of `delta_step.cuh` and
 //! `delta_span.cuh`.
 
+use sinter_lowering::MAX_WIDE_ROWS;
 use sinter_lowering::schedule::{
-    Arg, BEFORE_SKELETON, DeltaChunks, DeltaCommit, DeltaRows, DeltaShape, DeltaStep, DeltaUpdate, RoundArg,
+    Arg, BEFORE_SKELETON, DeltaChunks, DeltaCommit, DeltaRows, DeltaShape, DeltaStep, DeltaUpdate, KEPT_BITS, RoundArg,
 };
 
 use super::builder::KernelBuilder;
@@ -115,11 +116,17 @@ fn write_span(out: &mut KernelBuilder, step: &DeltaStep, log_offset: usize, row_
 }
 
 pub(super) fn write_commit(out: &mut KernelBuilder, commit: &DeltaCommit) {
-    let DeltaCommit { shape, ref states, blocks_per_state: blocks, items } = *commit;
+    let DeltaCommit { shape, ref states, logs_every_row, blocks_per_state: blocks, items } = *commit;
     let (shape, step, threads) = (define_span_shape(out, shape), out.step(), out.launch.threads);
-    let first_row = out.arg(Arg::Round(RoundArg::FirstRow), "u64", "first_row");
-    let log_row = out.arg(Arg::Round(RoundArg::FirstLogRow), "u64", "first_log_row");
-    let kept = out.arg(Arg::Round(RoundArg::Kept), "u64", "kept");
+    let word_spans = u64::BITS as usize / KEPT_BITS;
+    out.line("u64 word = 0;");
+    for word in 0..MAX_WIDE_ROWS / word_spans {
+        let kept = out.arg(Arg::Round(RoundArg::Kept(word)), "u64", "kept");
+        out.line(format!("if (block_y() / {word_spans} == {word}) word = {kept};"));
+    }
+    out.line(format!("const int kept = word >> block_y() % {word_spans} * {KEPT_BITS} & {};", (1 << KEPT_BITS) - 1));
+    out.line(format!("const SpanRows span = step_spans({step})[block_y()];"));
+    let log_row = if logs_every_row { "span.first_row" } else { "span.first_log_row" };
     out.line("float* state = nullptr;\nconst u8* log = nullptr;");
     for (number, &(state, offset)) in states.iter().enumerate() {
         let state = out.arg(state, "float*", "state");
@@ -127,9 +134,10 @@ pub(super) fn write_commit(out: &mut KernelBuilder, commit: &DeltaCommit) {
         out.line(format!("if (block_x() / {blocks} == {number}) state = {state}, log = {log};"));
     }
     out.wait_for_inputs();
+    out.line("if (kept == 0) return;");
     out.line(format!("const auto* updates = (const DeltaUpdate<{shape}>*)log + {log_row} * {shape}::HEADS;"));
     out.line(format!(
-        "commit_updates<{shape}, {threads}, {items}>(state, updates, {step}, (int){first_row}, (int){kept}, \
+        "commit_updates<{shape}, {threads}, {items}>(state, updates, {step}, span.first_row, kept, \
          block_x() % {blocks});"
     ));
 }

@@ -14,8 +14,10 @@
 
 // The epilogue's loop, in a block that has more outputs than threads. Outputs are [row or turn][group][lane].
 #define FOR_OUTPUTS(ITEM, COUNT, THREADS) for (int ITEM = thread_index(); ITEM < COUNT; ITEM += THREADS)
-// The loop of a tail, which gives each of the step's rows to one warp.
-#define FOR_TAIL_ROWS(ROW, ROWS, WARPS) for (int ROW = warp_index(); ROW < ROWS; ROW += WARPS)
+// The same in batches, all of whose loads come before their stores. FIRST is declared as a batch's first output.
+#define FOR_OUTPUT_BATCHES(FIRST, COUNT, STRIDE) NO_UNROLL for (int FIRST = thread_index(); FIRST < COUNT; FIRST += STRIDE)
+// The loop of a tail, which gives each of the block's rows to one warp.
+#define FOR_TAIL_ROWS(ROW, FIRST, ROWS, WARPS) for (int ROW = FIRST + warp_index(); ROW < FIRST + ROWS; ROW += WARPS)
 
 template <class Shape> struct Gemv {
   using Format = typename Shape::Format;

@@ -41,7 +41,7 @@ impl PlanBuilder<'_> {
             }
         }
         // In decode, the side fusions ride along as extra blocks of the first launch.
-        let rides_along = !self.cx.is_prefill() && !matmuls.is_empty();
+        let rides_along = !self.cx.has_gemms() && !matmuls.is_empty();
         let (before, beside) = if rides_along { (Vec::new(), side) } else { (side, Vec::new()) };
         self.add_fusions([requests, routes, before].concat());
         let mut fusions = self.fusions(beside, &Vec::from_iter(prologues.keys().copied()));
@@ -89,7 +89,7 @@ impl PlanBuilder<'_> {
 
     fn result_storage(&self, matmul: &Matmul, value: ValueId) -> Storage {
         // Wide projections make most of a prefill's traffic.
-        let is_worth_rounding = self.cx.is_prefill() && self.graph.node(value).elements() >= WIDE_ELEMENTS;
+        let is_worth_rounding = self.cx.has_gemms() && self.graph.node(value).elements() >= WIDE_ELEMENTS;
         match self.cx.storage_for(value) {
             _ if matmul.splits > 1 => Storage::F32,
             Storage::F32 if is_worth_rounding && self.graph.is_roundable(value) => Storage::Bf16,

@@ -52,6 +52,7 @@ pub(super) fn fuse_primitives(cx: &Context, partition: &Partition) -> Plan {
         cx.bounds.exports(graph).into_iter().map(|value| builder.operands([(value, Storage::F32)])[0]).collect();
     Plan {
         phase: cx.bounds.phase,
+        matmuls: cx.bounds.matmuls,
         buffers: builder.stored.buffers,
         launches: builder.launches,
         input,

@@ -9,12 +9,13 @@ use sinter_ir::{Graph, ValueId};
 
 use crate::analysis::{Dataflow, Linear, Waves};
 use crate::plan::ops::planned;
-use crate::{Phase, Storage};
+use crate::{MatmulKind, Phase, Storage};
 
 /// The part of a graph that one plan computes, and the kind of step that it serves.
 #[derive(Clone, Copy, Debug)]
 pub struct Bounds {
     pub phase: Phase,
+    pub matmuls: MatmulKind,
     /// A value that the caller provides. Without one, the plan starts from the tokens.
     pub given: Option<(ValueId, Storage)>,
     pub root: (ValueId, Storage),

@@ -9,7 +9,7 @@ use sinter_ir::{Graph, Op, ValueId};
 
 use super::{Matmul, Partition, SequenceOp, Wave};
 use crate::analysis::{Dataflow, Linear, is_structured};
-use crate::{LoweringError, Phase, RECORD_COLS};
+use crate::{LoweringError, MatmulKind, Phase, RECORD_COLS};
 
 type Checked = Result<(), (ValueId, &'static str)>;
 
@@ -77,7 +77,7 @@ impl Partition {
         let is_own_top_k = |tail: &ValueId| graph.node(*tail).op == Op::TopK { x: first };
         require(matmul.tails.iter().all(is_own_top_k), first, "a tail must be a top k of the matmul's own result")?;
         require(phase == Phase::Single || !matmul.has_prologue, first, "only a step of one row has prologues")?;
-        if phase != Phase::Prefill {
+        if self.bounds.matmuls != MatmulKind::Gemm {
             return Ok(());
         }
         require(matmul.splits == 1 && matmul.tails.is_empty(), first, "a GEMM has neither splits nor tails")?;

@@ -128,7 +128,13 @@ fn step(
         let other_bytes = 32 + 4 * ((2 * slices + 3) * value_size + 2 * key_size + 1 + shape.decays());
         let staged = state_bytes + other_bytes <= PORTABLE_SHARED_BYTES;
         let shared_bytes = other_bytes + if staged { state_bytes } else { 0 };
-        (DeltaUpdate::InPlace { staged }, STEP_INPUT_WARPS, STEP_THREADS, 2, shared_bytes)
+        (
+            DeltaUpdate::InPlace { staged },
+            STEP_INPUT_WARPS,
+            STEP_THREADS,
+            if scope.is_wide() { crate::knob("X_DELTA", 3) } else { 2 },
+            shared_bytes,
+        )
     };
     let heads = scope.part_per_row(shape.heads);
     let inputs = std::array::from_fn(|at| (schedule_fusion(scope, &inputs[at], WARP), input_warps[at]));

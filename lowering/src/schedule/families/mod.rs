@@ -7,6 +7,7 @@ mod delta_rule;
 mod fusion;
 mod gemm;
 mod gemv;
+mod gemv_tiling;
 mod matmul;
 mod sample;
 mod select_blocks;
@@ -24,7 +25,7 @@ use super::kernel::Operand;
 use super::launch::OpLaunches;
 use super::memory::Bindings;
 use super::scope::Scope;
-use crate::Work;
+use crate::{MatmulKind, Work};
 
 /// For launch `at` of the plan. The error says why no kernel can take its sizes.
 pub(crate) fn choose_kernels(scope: Scope, at: usize, bindings: &Bindings) -> Result<OpLaunches, String> {
@@ -32,7 +33,7 @@ pub(crate) fn choose_kernels(scope: Scope, at: usize, bindings: &Bindings) -> Re
     launch.matmuls().iter().try_for_each(|group| matmul::check_heads(scope, group))?;
     match launch.work {
         Work::Fusions => Ok(fusion::fusions(scope, &launch.fusions, bindings).into()),
-        Work::Matmul(ref matmuls) if scope.is_prefill() => Ok(gemm::gemm(scope, matmuls).into()),
+        Work::Matmul(ref matmuls) if scope.plan.matmuls == MatmulKind::Gemm => Ok(gemm::gemm(scope, matmuls).into()),
         Work::Matmul(ref matmuls) => {
             let only_last_rows = scope.bucket.last_rows_from.is_some_and(|from| at >= from);
             Ok(gemv::gemv(scope, matmuls, &launch.fusions, only_last_rows).into())

@@ -1,11 +1,10 @@
 //! Sizes the kernel that chooses each row's next token.
 
-use crate::DECODE_ROWS;
-use crate::WARP;
 use crate::schedule::kernel::{Kernel, Operand, Sample};
 use crate::schedule::launch::{Grid, Launch, OpLaunches};
 use crate::schedule::memory::Arg;
 use crate::schedule::scope::{Context, RANKING_BYTES, check_size};
+use crate::{MAX_WIDE_ROWS, WARP};
 
 /// The logits that one warp summarises.
 const GROUP_TOKENS: usize = 256;
@@ -15,7 +14,7 @@ const WARPS: usize = 32;
 pub fn sample(context: &Context, vocabulary: usize, step: Arg, operands: [Operand; 2]) -> Result<OpLaunches, String> {
     context.check()?;
     let max_rows = context.max_rows;
-    check_size("the rows that are sampled", max_rows, 1, DECODE_ROWS)?;
+    check_size("the rows that are sampled", max_rows, 1, MAX_WIDE_ROWS)?;
     check_size("the vocabulary", vocabulary, 1, 1 << 20)?;
     let groups = vocabulary.div_ceil(GROUP_TOKENS);
     let kernel = Kernel::Sample(Sample { vocabulary, groups, max_rows, step, operands });

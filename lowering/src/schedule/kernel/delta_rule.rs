@@ -90,6 +90,8 @@ pub struct DeltaCommit {
     pub shape: DeltaShape,
     /// Each state, with its offset in the rollback log.
     pub states: Vec<(Arg, usize)>,
+    /// Whether the log has a place for every row of the step, and not only for those of spans with drafts.
+    pub logs_every_row: bool,
     pub blocks_per_state: usize,
     /// The runs of four columns that a thread owns.
     pub items: usize,

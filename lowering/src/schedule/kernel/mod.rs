@@ -140,7 +140,7 @@ pub struct Part {
 impl Part {
     /// The blocks that it takes along x.
     pub fn width(&self) -> usize {
-        if let Rows::AlongX(rows) = self.rows { self.blocks * rows } else { self.blocks }
+        if let Rows::AlongX(rows) | Rows::InGroup(rows) = self.rows { self.blocks * rows } else { self.blocks }
     }
 }
 
@@ -157,6 +157,8 @@ pub enum Rows {
     FromSpanEnd(usize),
     /// The part's blocks are repeated for up to this many rows.
     AlongX(usize),
+    /// As `AlongX`, in a grid whose y counts groups of that many rows.
+    InGroup(usize),
 }
 
 /// A buffer of the plan, or memory outside the arena.
@@ -238,9 +240,11 @@ pub struct Route {
     pub is_cached: bool,
 }
 
-/// The matmuls of a decode step, with whatever else can run beside them.
+/// The matmuls of a step with few rows, with whatever else can run beside them.
 #[derive(Clone, Debug)]
 pub struct Gemv {
+    /// If this is given, the grid's y counts groups of this many rows.
+    pub group_rows: Option<usize>,
     /// An earlier GEMV may still be copying experts. If it has any to copy, no weight is requested before the wait.
     pub awaits_copies: bool,
     /// The rest of the experts that were fetched for this launch, which extra blocks copy while the others compute.
@@ -284,12 +288,23 @@ pub struct GemvTiling {
     /// The records that a warp has in flight to registers, and those beyond that it asks into L2.
     pub depth: usize,
     pub prefetch: usize,
-    /// The rows have experts of their own, so blocks take them in turns, as `routed_gemv.cuh` describes.
-    pub takes_turns: bool,
+    pub skeleton: GemvSkeleton,
     /// The most rows, or turns, whose sums a block holds.
     pub rows: usize,
     /// The input vectors that a block stages in shared memory. With none, it reads them from global memory.
     pub staged: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GemvSkeleton {
+    /// `gemv.cuh`: up to eight rows share the weights.
+    Plain,
+    /// `routed_gemv.cuh`: the rows have experts of their own, and blocks take them in turns.
+    Turns,
+    /// `grouped_gemv.cuh`: the picks of one expert share its weights, and a warp takes several tiles.
+    Grouped { warp_tiles: usize },
+    /// `skinny_gemm.cuh`: dozens of rows share the weights, and pass through stages in shared memory.
+    Skinny { stages: usize },
 }
 
 /// The matmuls of a prefill step. They are all dense, or all on one route.

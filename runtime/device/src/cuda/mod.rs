@@ -31,6 +31,10 @@ const DEPENDENT_LAUNCH_CUDA: (u32, u32) = (12, 3);
 /// The share of L1 that decode kernels give to shared memory. Loads in flight take room in the rest, and with the
 /// smallest L1 an H100 streams 4-bit weights 6% more slowly.
 const GRAPH_SHARED_PERCENT: i32 = 50;
+/// That share has room for only one block that is larger than this. A launch with more than a few rows along y needs
+/// several blocks on each multiprocessor, so it keeps all the shared memory.
+const GRAPH_BLOCK_BYTES: u32 = 64 * 1024;
+const FEW_ROWS: u32 = 8;
 
 /// One GPU. Several may be open at once, and any thread may call any of them.
 pub struct Cuda {
@@ -245,6 +249,10 @@ impl State {
         let setting = Setting::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
         commands.iter().try_for_each(|command| {
             let Command::Launch(launch) = command else { return Ok(()) };
+            if launch.grid[1] > FEW_ROWS && launch.shared_bytes > GRAPH_BLOCK_BYTES && std::env::var("X_CARVE").is_err()
+            {
+                return Ok(());
+            }
             let function = self.kernel(launch.kernel)?.function.handle;
             // SAFETY: the function is live.
             check(unsafe { sys::cuFuncSetAttribute(function, setting, GRAPH_SHARED_PERCENT) }, "making room for L1")

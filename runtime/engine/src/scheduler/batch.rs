@@ -20,7 +20,7 @@ pub(super) struct Part {
 #[derive(Default)]
 pub(super) struct Batch {
     pub parts: Vec<Part>,
-    rows: usize,
+    pub rows: usize,
 }
 
 /// What a step did for one `Part`.
@@ -38,13 +38,13 @@ impl Batch {
 
     /// Adds a chunk of the oldest prompt, and later prompts that are short. Each entry of `prompts` is a job and the
     /// length at which its chunk must end at the latest.
-    pub fn add_chunks(&mut self, jobs: &[Job], prompts: &[(usize, usize)], limits: &Limits) {
+    pub fn add_chunks(&mut self, jobs: &[Job], prompts: &[(usize, usize)], chunk_tokens: usize, limits: &Limits) {
         // Decode rows ride with a chunk unless they would crowd it out.
         if 2 * self.rows > limits.step_rows {
             *self = Batch::default();
         }
         for (number, &(job, stop)) in prompts.iter().enumerate() {
-            let (start, room) = (jobs[job].computed, limits.chunk_tokens.min(limits.step_rows - self.rows));
+            let (start, room) = (jobs[job].computed, chunk_tokens.min(limits.step_rows - self.rows));
             if number > 0 && stop - start > room.min(SHARED_PROMPT_ROWS.saturating_sub(self.rows)) {
                 break;
             }

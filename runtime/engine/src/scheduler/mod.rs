@@ -1,13 +1,14 @@
 //! Turns requests into steps of an executor, on a thread of its own.
 //!
-//! This file is the handle that callers hold. `worker` has the serving loop, `batch` decides what a step holds, and
-//! `job` follows one request. `prefix_cache` keeps account of state, with `pages` and `prefix_tree`, and
-//! `persistence` carries it to the disk and back.
+//! This file is the handle that callers hold. `worker` has the serving loop, `batch` decides what a step holds,
+//! `pacing` how long a chunk is, and `job` follows one request. `prefix_cache` keeps account of state, with `pages`
+//! and `prefix_tree`, and `persistence` carries it to the disk and back.
 
 mod batch;
 mod job;
 #[cfg(test)]
 mod mock;
+mod pacing;
 mod pages;
 mod persistence;
 mod prefix_cache;

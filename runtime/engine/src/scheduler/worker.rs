@@ -12,13 +12,12 @@ use std::time::{Duration, Instant};
 use super::batch::{Batch, Outcome, Part};
 use super::job::Job;
 use super::persistence::Persistence;
+use super::pacing::{Chunk, Pacing};
 use super::prefix_cache::PrefixCache;
 use super::{Health, SchedulerOptions, Shared, Stats};
 use crate::speculation::DepthChooser;
 use crate::{EngineError, Executor, Limits, Speculation};
 
-/// After a chunk of prefill, decoding runs for the chunk's time divided by this, and at least one step.
-const PREFILL_TO_DECODE_TIME: u32 = 4;
 /// The most chunks that an executor may overlap. More chunks keep its GPUs busier, but nothing else happens until they end.
 const OVERLAPPED_CHUNKS_ALONE: usize = 8;
 const OVERLAPPED_CHUNKS: usize = 3;
@@ -36,7 +35,7 @@ struct Worker {
     cache: PrefixCache,
     caches: bool,
     disk: Option<Persistence>,
-    decode_credit: Duration,
+    pacing: Pacing,
     /// `None` when nothing is drafted.
     depths: Option<DepthChooser>,
     stats: Stats,
@@ -52,6 +51,7 @@ pub(super) fn run(
 ) {
     let drafts = executor.drafter().is_some() && options.speculation != Speculation::Off;
     let mut worker = Worker {
+        pacing: Pacing::new(executor.min_chunk_tokens(), limits.chunk_tokens),
         executor,
         limits,
         waiting: VecDeque::new(),
@@ -61,7 +61,6 @@ pub(super) fn run(
         caches: options.prefix_cache_bytes > 0,
         disk,
         depths: drafts.then(|| DepthChooser::new(options.speculation, &limits)),
-        decode_credit: Duration::ZERO,
         stats: shared.lock().stats,
     };
     let failure = match catch_unwind(AssertUnwindSafe(|| worker.serve(shared))) {
@@ -228,14 +227,13 @@ impl Worker {
     fn step(&mut self) -> Result<(), EngineError> {
         let started = Instant::now();
         self.grow_pages()?;
-        let prompts_may_run = self.decode_credit.is_zero() || !self.running.iter().any(Job::is_decoding);
+        let prompts_may_run = self.pacing.is_prompts_turn() || !self.running.iter().any(Job::is_decoding);
         let prompts = if prompts_may_run { self.prompts() } else { Vec::new() };
         if prompts.is_empty() {
             self.decode()?;
-            self.decode_credit = self.decode_credit.saturating_sub(started.elapsed());
+            self.pacing.after_decoding(started.elapsed());
         } else {
             self.prefill(&prompts)?;
-            self.decode_credit = (started.elapsed() / PREFILL_TO_DECODE_TIME).max(Duration::from_nanos(1));
         }
         Ok(())
     }
@@ -308,10 +306,17 @@ impl Worker {
     }
 
     fn prefill(&mut self, prompts: &[(usize, usize)]) -> Result<(), EngineError> {
-        if !self.overlap_chunks(prompts[0])? {
+        let (started, (oldest, stop)) = (Instant::now(), prompts[0]);
+        if self.overlap_chunks(prompts[0])? {
+            self.pacing.after_overlapped_chunks(started.elapsed());
+        } else {
             let mut batch = self.decode_rows()?;
-            batch.add_chunks(&self.running, prompts, &self.limits);
+            let Job { sequence, computed, .. } = self.running[oldest];
+            let chunk_tokens = self.pacing.chunk_tokens(sequence, (computed, stop), batch.rows);
+            batch.add_chunks(&self.running, prompts, chunk_tokens, &self.limits);
             self.run(&batch)?;
+            let end = self.running[oldest].computed;
+            self.pacing.after_chunk(Chunk { sequence, end, rows: batch.rows, elapsed: started.elapsed() });
         }
         for &(index, stop) in prompts {
             let job = &self.running[index];

@@ -7,7 +7,7 @@ use sinter_codegen::{Bank, CompileOptions, DECODE_ROWS, Program};
 use sinter_cpu::Arithmetic;
 use sinter_device::TRANSFER_LANES;
 use sinter_engine::{Device, EngineError, EngineOptions, Limits, MoeStrategy, TableBackend, Tower, row_limits};
-use sinter_ir::{DRAFT_ENTRY, Matrix, Op};
+use sinter_ir::{DRAFT_ENTRY, Graph, Matrix, Op};
 use sinter_weights::Model;
 
 use super::Machine;
@@ -56,6 +56,8 @@ const GPU_SIZES: &[Sizes] = &[
     Sizes { chunk: 512, long_chunk: None, context: 8192 },
 ];
 const EMULATOR_SIZES: &[Sizes] = &[Sizes { chunk: 128, long_chunk: None, context: 4096 }];
+/// With more rows than this, GEMMs are faster than skinny ones.
+const SHORT_CHUNK_TOKENS: usize = 256;
 
 /// The sizes to try, in order of preference.
 pub fn sizes_to_try(model: &Model, options: &EngineOptions) -> Vec<Sizes> {
@@ -70,6 +72,26 @@ pub fn sizes_to_try(model: &Model, options: &EngineOptions) -> Vec<Sizes> {
     let mut sizes: Vec<_> = defaults.iter().map(adjust).collect();
     sizes.dedup();
     sizes
+}
+
+/// The rows that give each expert `picks` on average. `None` if nothing is routed.
+pub fn rows_for_picks(graph: &Graph, picks: usize) -> Option<usize> {
+    let rows = graph.nodes.iter().filter_map(|node| match node.op {
+        Op::Linear { matrix, route: Some(route), .. } => {
+            Some(picks * graph.matrix(matrix).experts.unwrap_or(1) / graph.node(route).elements())
+        }
+        _ => None,
+    });
+    rows.min()
+}
+
+/// The most rows of a short prefill, if a program with chunks of this size gains enough by one to compile it.
+pub fn short_chunk_tokens(graph: &Graph, chunk_tokens: usize) -> Option<usize> {
+    // A grouped GEMV reads an expert again for every eight picks.
+    let rows = rows_for_picks(graph, DECODE_ROWS)
+        .unwrap_or(usize::MAX)
+        .min(sinter_codegen::knob("X_SHORT", SHORT_CHUNK_TOKENS));
+    (rows > DECODE_ROWS && chunk_tokens >= 4 * SHORT_CHUNK_TOKENS).then_some(rows)
 }
 
 /// The whole model, before it is shared out.
@@ -110,6 +132,10 @@ impl Compiled {
         let tower = Tower::of(model, options, sizes.context)?;
         let has_head = model.graph.entry(DRAFT_ENTRY).is_some();
         let (prefill_rows, draft_rows) = row_limits(options.sequences, sizes.chunk, has_head);
+        let wide_rows = Some(options.sequences).filter(|&rows| rows > DECODE_ROWS);
+        // The kernels for few rows fetch experts as decoding does, and a prompt would then flush the cache.
+        let short_chunk_tokens = options.short_chunk_tokens.or(short_chunk_tokens(&model.graph, sizes.chunk));
+        let short_chunk_tokens = short_chunk_tokens.filter(|_| !offload).map(|rows| rows.min(prefill_rows));
         let compile_options = CompileOptions {
             sm: machine.sm,
             multiprocessors: machine.multiprocessors,
@@ -118,6 +144,8 @@ impl Compiled {
             context_tokens: sizes.context,
             entry_rows: tower.iter().flat_map(tower::entry_rows).collect(),
             long_chunk_tokens: sizes.long_chunk,
+            short_chunk_tokens,
+            wide_rows,
             offload_experts: offload,
             cpu_experts: false,
             stage_tables: options.table_backend == TableBackend::Disk,
@@ -149,7 +177,7 @@ impl Compiled {
             sequences: options.sequences,
             chunk_tokens: sizes.long_chunk.unwrap_or(sizes.chunk),
             step_rows: prefill_rows.max(sizes.long_chunk.unwrap_or(0)),
-            decode_rows: DECODE_ROWS,
+            decode_rows: short_chunk_tokens.unwrap_or(0).max(DECODE_ROWS),
             draft_rows,
             context_tokens: sizes.context,
             page_tokens: program.page_tokens,

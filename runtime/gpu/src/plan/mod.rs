@@ -12,6 +12,7 @@ use sinter_device::{Cuda, Device, DeviceInfo, TRANSFER_LANES};
 use sinter_weights::Model;
 
 use self::candidate::{Candidate, Compiled, Sizes, routed_matrices, sizes_to_try};
+pub use self::candidate::{rows_for_picks, short_chunk_tokens};
 use self::host::{HostPlan, plan_host};
 use self::layer_split::{check_split, usable_bytes};
 use self::needs::Kind;
@@ -28,6 +29,9 @@ const SLOTS_PER_BORROWED: u64 = 4;
 
 /// A longer chunk only makes prompts quicker. A shorter one or less context fails an agent, so the cache gives up more.
 const MODEST_CHUNK_TOKENS: usize = 2048;
+
+/// A sequence beyond those that were asked for is only of use with pages for about this many tokens.
+const SEQUENCE_TOKENS: usize = 4096;
 
 /// What a plan is made for.
 #[derive(Clone, Debug)]
@@ -134,7 +138,7 @@ pub fn plan(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Res
             let is_last = index + 1 == sizes.len();
             let fails = |own: &Candidate| own.min_bytes() > own.usable_bytes || !is_last && planner.starves_cache(own);
             let Some(failing) = stages.iter().position(fails) else {
-                return planner.finish(planner.with_long_prefill(stages, tried)?);
+                return planner.finish(planner.with_more_sequences(planner.with_long_prefill(stages, tried)?, tried)?);
             };
             refusal = planner.refuse(failing, &stages[failing]);
             if stages.iter().map(Candidate::weight_bytes).sum::<u64>() > stages.iter().map(|own| own.usable_bytes).sum()
@@ -180,6 +184,29 @@ impl Planner<'_> {
             }
         }
         Ok(stages)
+    }
+
+    /// Gives half of what the resident experts leave to further sequences, each with pages for a short conversation.
+    fn with_more_sequences(&self, stages: Vec<Candidate>, sizes: Sizes) -> Result<Vec<Candidate>, EngineError> {
+        let Some(most) = self.options.max_sequences.filter(|_| stages.iter().all(|own| !own.offload)) else {
+            return Ok(stages);
+        };
+        let affordable = |own: &Candidate| {
+            let pages = SEQUENCE_TOKENS.min(sizes.context).div_ceil(own.limits.page_tokens) as u64;
+            ((own.usable_bytes - own.min_bytes())
+                / 2
+                / (own.needs.sequence_bytes + pages * own.needs.page_bytes).max(1)) as usize
+        };
+        let sequences =
+            most.min(self.options.sequences.saturating_add(stages.iter().map(affordable).min().unwrap_or(0)));
+        if sequences <= self.options.sequences {
+            return Ok(stages);
+        }
+        let options = &EngineOptions { sequences, ..self.options.clone() };
+        let compiled = Compiled::new(self.model, options, self.machines, sizes, false)?;
+        let more =
+            Planner { options, ..*self }.stages(&compiled, &Vec::from_iter(stages.iter().map(|own| own.layers.len())));
+        Ok(if more.iter().all(|own| own.min_bytes() <= own.usable_bytes) { more } else { stages })
     }
 
     fn finish(&self, mut stages: Vec<Candidate>) -> Result<Vec<MemoryPlan>, EngineError> {

@@ -1,7 +1,7 @@
 //! What a compiled model takes of memory, as a list of named parts. Whatever allocates has a part in `Needs::new`, and
 //! is then counted by the plan, its log line and its refusals.
 
-use sinter_codegen::{Program, State, Static};
+use sinter_codegen::{DECODE_ROWS, Program, State, Static};
 use sinter_engine::{EngineOptions, Limits};
 use sinter_weights::Model;
 
@@ -12,6 +12,8 @@ use crate::step::{InputLayout, outbox_bytes};
 
 /// The driver rounds large allocations up to this.
 const GRANULE_BYTES: u64 = 2 << 20;
+/// What is set aside for each launch of a CUDA graph that is captured after the start.
+const GRAPH_NODE_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -30,6 +32,8 @@ pub struct Needs {
     /// The largest expert.
     pub slot_bytes: u64,
     pub page_bytes: u64,
+    /// About what one more sequence would add to the parts.
+    pub sequence_bytes: u64,
 }
 
 impl Needs {
@@ -47,10 +51,14 @@ impl Needs {
         let drafting = program.drafting.iter().flat_map(|head| [&head.single, &head.batch, &head.absorb]);
         for launch_list in [&program.single, &program.batch, &program.prefill, &program.head]
             .into_iter()
-            .chain(verifying)
+            .chain([&program.wide, &program.short_prefill, verifying].into_iter().flatten())
             .chain(drafting)
         {
             needs.add(Kind::Working, "working memory", allocation(launch_list.arena_bytes));
+        }
+        if let Some(wide) = &program.wide {
+            let graphs = (wide.max_rows - DECODE_ROWS) as u64;
+            needs.add(Kind::Working, "working memory", graphs * wide.launches.len() as u64 * GRAPH_NODE_BYTES);
         }
         for input in &program.inputs {
             needs.add(Kind::Working, "working memory", allocation(input.rows * input.row_bytes));
@@ -66,9 +74,14 @@ impl Needs {
         }
         needs.add(Kind::Host, "hand-over", outbox_bytes(program) as u64);
         needs.add(Kind::Host, "hand-over", Mailbox::cpu_bytes(program) as u64);
+        // A sequence has a row in the wide bucket and in the head, each of which is mostly logits.
+        needs.sequence_bytes = (8 * limits.vocabulary + 2 * program.batch.arena_bytes / DECODE_ROWS) as u64;
         for state in &program.states {
             match *state {
-                State::PerSequence { bytes } => needs.add(Kind::Working, "state", allocation(bytes * limits.sequences)),
+                State::PerSequence { bytes } => {
+                    needs.add(Kind::Working, "state", allocation(bytes * limits.sequences));
+                    needs.sequence_bytes += bytes as u64;
+                }
                 State::PerPage { bytes } => needs.page_bytes += bytes as u64,
             }
         }

@@ -20,6 +20,8 @@ pub fn with_affordable_head(model: &Model, options: &EngineOptions, machines: &[
     graph.entries.retain(|entry| entry.0 != DRAFT_ENTRY);
     graph.exports.retain(|export| export.0 != HIDDEN);
     let headless = Model { graph: graph.into(), ..model.clone() };
+    // Further sequences get only what the head leaves.
+    let options = &EngineOptions { max_sequences: None, ..options.clone() };
     let room = |model| {
         let summary = plan(model, options, machines)?.swap_remove(0).summary;
         Ok::<_, EngineError>((summary.cache_slots, summary.limits.context_tokens, summary.warnings.len()))

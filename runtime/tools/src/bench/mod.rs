@@ -2,6 +2,7 @@
 
 mod context_sweep;
 mod image;
+mod pause;
 mod profile;
 mod routing_spread;
 mod speculation;

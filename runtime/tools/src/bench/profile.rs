@@ -8,6 +8,8 @@ use sinter_engine::{Backend, EngineError, ExpertCounts, LaunchTime, Span, median
 
 /// Each figure is the median of this many steps.
 const RUNS: usize = 9;
+/// An executor with more sequences is profiled with only this many too.
+const FEWER_STREAMS: [usize; 2] = [4, 16];
 
 #[derive(Clone, Debug)]
 pub struct StepProfile {
@@ -76,7 +78,7 @@ pub fn profile(executor: &mut dyn Backend, prompt_tokens: usize) -> Result<Profi
     let mut steps = vec![measure(executor, title, 2, |_| vec![span(0, last_chunk, prompt_tokens)])?];
     let title = format!("one stream, decoding at position {prompt_tokens}");
     steps.push(measure(executor, title, RUNS, |step| vec![span(0, prompt_tokens + step, prompt_tokens + step + 1)])?);
-    if streams > 1 {
+    for streams in FEWER_STREAMS.into_iter().filter(|&fewer| fewer < streams).chain((streams > 1).then_some(streams)) {
         steps.push(measure(executor, format!("{streams} streams, decoding"), RUNS, |step| {
             let position = |sequence| if sequence == 0 { prompt_tokens + 2 * RUNS + step } else { step };
             (0..streams).map(|sequence| span(sequence, position(sequence), position(sequence) + 1)).collect()

@@ -11,8 +11,8 @@ use super::throughput::{SHORT_DECODE_TOKENS, SHORT_PROMPT_TOKENS, random_prompt}
 const STEPS_APART: usize = 32;
 
 /// The mean count of a layer's experts that a step uses, when all sequences decode greedily as in
-/// `Column::DecodeStreams`. `None` if nothing is routed or the streams do not fit. Fails if a logit is not finite.
-pub fn distinct_experts(executor: &mut dyn Tracer, graph: &Graph) -> Result<Option<f64>, EngineError> {
+/// `Column::DecodeStreams`: for the first stream, the first two, and so on. `None` if nothing is routed or the streams do not fit. Fails if a logit is not finite.
+pub fn distinct_experts(executor: &mut dyn Tracer, graph: &Graph) -> Result<Option<Vec<f64>>, EngineError> {
     let route = |op: &Op| if let Op::Linear { route, .. } = *op { route } else { None };
     let routes: HashSet<_> = graph.nodes.iter().filter_map(|node| route(&node.op)).collect();
     let (limits, length) = (executor.limits(), SHORT_PROMPT_TOKENS + SHORT_DECODE_TOKENS);
@@ -32,7 +32,7 @@ pub fn distinct_experts(executor: &mut dyn Tracer, graph: &Graph) -> Result<Opti
         streams.push((tokens, pages));
     }
 
-    let mut counts = Vec::new();
+    let (mut totals, mut layers) = (vec![0; limits.sequences], 0);
     for step in 1..SHORT_DECODE_TOKENS {
         let numbered = streams.iter().enumerate();
         let spans =
@@ -40,7 +40,12 @@ pub fn distinct_experts(executor: &mut dyn Tracer, graph: &Graph) -> Result<Opti
         let next: Vec<u32> = if step % STEPS_APART == 0 {
             executor.trace(&spans, &mut |captured| {
                 if let (Data::I64(ids), true) = (&captured.data, routes.contains(&captured.value)) {
-                    counts.push(HashSet::<&i64>::from_iter(ids).len());
+                    let mut seen = HashSet::<i64>::new();
+                    for (total, picks) in totals.iter_mut().zip(ids.chunks(ids.len() / spans.len())) {
+                        seen.extend(picks);
+                        *total += seen.len();
+                    }
+                    layers += 1;
                 }
             })?;
             (0..spans.len()).map(|row| likeliest(&executor.logits(row)?)).collect::<Result<_, _>>()?
@@ -49,7 +54,7 @@ pub fn distinct_experts(executor: &mut dyn Tracer, graph: &Graph) -> Result<Opti
         };
         streams.iter_mut().zip(next).for_each(|((tokens, _), token)| tokens.push(token));
     }
-    Ok((!counts.is_empty()).then(|| counts.iter().sum::<usize>() as f64 / counts.len() as f64))
+    Ok((layers > 0).then(|| totals.iter().map(|&total| total as f64 / layers as f64).collect()))
 }
 
 fn likeliest(logits: &[f32]) -> Result<u32, EngineError> {

@@ -8,10 +8,14 @@ use sinter_engine::sampling::random_bits;
 use sinter_engine::{Backend, Engine, EngineError, Event, Request, SchedulerOptions, median};
 use sinter_progress::Progress;
 
+use super::pause;
+
 pub(crate) const SHORT_PROMPT_TOKENS: usize = 128;
 pub(crate) const LONG_PROMPT_TOKENS: usize = 8192;
 pub(crate) const SHORT_DECODE_TOKENS: usize = 256;
 const LONG_DECODE_TOKENS: usize = 128;
+/// The room that the stream needs beside the long prompt.
+const PAUSED_STREAM_TOKENS: usize = 2048;
 /// Tokens at the start of a stream that are not timed.
 const SETTLING_TOKENS: usize = 16;
 /// Ordinary tokens: vocabularies keep control tokens at their ends.
@@ -25,13 +29,20 @@ pub enum Column {
     DecodeLong,
     /// Tokens per second, summed over as many streams as the executor has sequences.
     DecodeStreams,
+    /// The same over only this many of them.
+    FewerStreams(usize),
     /// Prompt tokens per second, over 8,192 of them.
     Prefill,
     /// Milliseconds to the first token after a prompt of 128.
     FirstToken,
+    /// The longest pause of a stream while a prompt of 30,000 tokens is read, in milliseconds. It brings `PromptLoss`.
+    Pause,
+    /// The percentage of its speed that this prompt loses to the stream.
+    PromptLoss,
 }
 
 impl Column {
+    /// Those that are measured unless others are named.
     pub const ALL: [Column; 5] =
         [Column::Decode, Column::DecodeLong, Column::DecodeStreams, Column::Prefill, Column::FirstToken];
 
@@ -43,7 +54,10 @@ impl Column {
 
     fn tokens(self) -> (usize, usize) {
         match self {
-            Column::Decode | Column::DecodeStreams => (SHORT_PROMPT_TOKENS, SHORT_DECODE_TOKENS),
+            Column::Pause | Column::PromptLoss => (pause::PROMPT_TOKENS, PAUSED_STREAM_TOKENS),
+            Column::Decode | Column::DecodeStreams | Column::FewerStreams(_) => {
+                (SHORT_PROMPT_TOKENS, SHORT_DECODE_TOKENS)
+            }
             Column::DecodeLong => (LONG_PROMPT_TOKENS, LONG_DECODE_TOKENS),
             Column::Prefill => (LONG_PROMPT_TOKENS, 2),
             Column::FirstToken => (SHORT_PROMPT_TOKENS, 2),
@@ -57,7 +71,7 @@ pub struct BenchReport {
     pub columns: Vec<(Column, Option<f64>)>,
     pub streams: usize,
     /// For the caller to fill from `distinct_experts`, which needs the executor before the scheduler takes it.
-    pub distinct_experts: Option<f64>,
+    pub distinct_experts: Option<Vec<f64>>,
     /// In the middle of `Column::Decode`.
     pub bytes_per_token: u64,
     pub bandwidth_bytes_per_second: f64,
@@ -84,8 +98,26 @@ pub fn bench(mut executor: Box<dyn Backend>, columns: &[Column], runs: usize) ->
             measured.push((column, None));
             continue;
         }
-        let streams = if column == Column::DecodeStreams { limits.sequences } else { 1 };
         let progress = Progress::items(format!("timing runs of {column:?}"), runs);
+        let streams = match column {
+            Column::DecodeStreams => limits.sequences,
+            Column::FewerStreams(streams) => streams,
+            Column::Pause | Column::PromptLoss => 2,
+            _ => 1,
+        };
+        if streams > limits.sequences {
+            return Err(EngineError(format!("this column needs --max-running-requests of {streams} or more")));
+        }
+        if matches!(column, Column::Pause | Column::PromptLoss) {
+            let run = |_| {
+                pause::measure(&engine, |tokens| random_prompt(limits.vocabulary, tokens))
+                    .inspect(|_| progress.advance(1))
+            };
+            let pairs = (0..runs.max(1)).map(run).collect::<Result<Vec<_>, _>>()?;
+            let typical = |at: usize| Some(median(&mut Vec::from_iter(pairs.iter().map(|pair| pair[at]))));
+            measured.extend([(Column::Pause, typical(0)), (Column::PromptLoss, typical(1))]);
+            continue;
+        }
         generate(&engine, streams, column.tokens().0.min(SHORT_PROMPT_TOKENS), 2)?;
         let run = |_| measure(&engine, column, streams).inspect(|_| progress.advance(1));
         let mut figures = (0..runs.max(1)).map(run).collect::<Result<Vec<_>, _>>()?;

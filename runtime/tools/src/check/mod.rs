@@ -13,11 +13,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use captures::{Capture, Captures};
 pub use report::CheckReport;
 use report::Phase;
-use sinter_engine::{EngineError, Limits, Span, Tracer};
+use sinter_engine::{DECODE_ROWS, EngineError, Limits, Span, Tracer};
 use sinter_ir::{Data, Graph, Interpreter, Pin, Weights};
 use sinter_progress::Progress;
 
-/// The prompt's last tokens are a chunk in a ragged step.
+/// The prompt's last tokens are a chunk in a ragged step. As many before them are one in a short prefill, if the executor
+/// has kernels for that.
 const RAGGED_TOKENS: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +27,8 @@ pub struct CheckOptions {
     pub tokens: usize,
     /// The most tokens in a prefill step; the executor's own limit also applies.
     pub chunk_tokens: usize,
-    /// Single-token steps after the prompt. Every second one is in a batch, and every fourth in a ragged step.
+    /// Single-token steps after the prompt. Every second one is in a batch, and every fourth in a ragged step. Every
+    /// second batch has all the sequences, if they are more than `DECODE_ROWS`.
     pub decode_steps: usize,
     /// Random prompt rows to check, besides the first and last of each step.
     pub sampled_rows: usize,
@@ -102,7 +104,7 @@ fn check_rows(
 
     let chunk = options.chunk_tokens.min(limits.chunk_tokens);
     let spare_pages = Vec::from_iter((pages.len() as u32..limits.pages as u32).take(limits.sequences - 1));
-    let steps = plan_steps(options, chunk, !spare_pages.is_empty());
+    let steps = plan_steps(options, chunk, spare_pages.len(), &limits);
     let mut interpreter = Interpreter::new(graph, weights, tolerance::ROUNDOFF)?;
     let (mut report, mut outliers) = (CheckReport::default(), Vec::new());
     let progress = Progress::items("checking steps", steps.len());
@@ -111,11 +113,11 @@ fn check_rows(
         let rows: Vec<usize> = (start..end).filter(chosen).map(|position| position - start).collect();
         let span = Span::new(0, &tokens[..end], start, &pages);
         let captures = match phase {
-            Phase::Batch | Phase::Ragged => {
+            Phase::Batch | Phase::Wide | Phase::Ragged | Phase::Short => {
                 let others = companions(phase, &span, spare_pages.len(), &limits, options.seed);
                 // Each batch has the span in another row, starting with the last.
                 let place = match phase {
-                    Phase::Batch => others.len() - (start - options.tokens) / 2 * 3 % (others.len() + 1),
+                    Phase::Batch | Phase::Wide => others.len() - (start - options.tokens) / 2 * 3 % (others.len() + 1),
                     _ => others.len().div_ceil(2),
                 };
                 capture_among(Captures::new(graph, end - start, &rows), executor, (span, place), &others, &spare_pages)?
@@ -147,14 +149,22 @@ fn check_rows(
     Ok((report, outliers))
 }
 
-/// The kind, start and end of each step. Other sequences take part only if the executor `has_room` for them.
-fn plan_steps(options: &CheckOptions, chunk: usize, has_room: bool) -> Vec<(Phase, usize, usize)> {
-    let shared = if has_room && options.tokens > 2 * RAGGED_TOKENS { RAGGED_TOKENS.min(chunk) } else { 0 };
-    let alone = options.tokens - shared;
+/// The kind, start and end of each step. The executor has room for `others` sequences beside the checked one.
+fn plan_steps(options: &CheckOptions, chunk: usize, others: usize, limits: &Limits) -> Vec<(Phase, usize, usize)> {
+    let (has_room, shared_tokens) = (others > 0, RAGGED_TOKENS.min(chunk));
+    let shared = [(Phase::Short, limits.decode_rows > DECODE_ROWS, 3), (Phase::Ragged, true, 2)];
+    let runs = |&(_, is_wanted, chunks): &(Phase, bool, usize)| {
+        has_room && is_wanted && options.tokens > chunks * RAGGED_TOKENS
+    };
+    let shared = Vec::from_iter(shared.into_iter().filter(runs).map(|step| step.0));
+    let alone = options.tokens - shared.len() * shared_tokens;
     let mut steps =
         Vec::from_iter((0..alone).step_by(chunk).map(|start| (Phase::Prefill, start, alone.min(start + chunk))));
-    steps.extend((shared > 0).then_some((Phase::Ragged, alone, options.tokens)));
-    let turns = [Phase::Decode, Phase::Batch, Phase::Ragged, Phase::Batch].into_iter().cycle();
+    steps.extend(
+        (alone..).step_by(shared_tokens).zip(shared).map(|(start, phase)| (phase, start, start + shared_tokens)),
+    );
+    let widest = if others >= DECODE_ROWS { Phase::Wide } else { Phase::Batch };
+    let turns = [Phase::Decode, Phase::Batch, Phase::Ragged, widest].into_iter().cycle();
     for (start, phase) in (options.tokens..).zip(turns).take(options.decode_steps) {
         steps.push((if has_room { phase } else { Phase::Decode }, start, start + 1));
     }
@@ -163,10 +173,14 @@ fn plan_steps(options: &CheckOptions, chunk: usize, has_room: bool) -> Vec<(Phas
 
 /// The first tokens of up to `count` other sequences: one each in a batch, and in a ragged step a few for every third.
 fn companions(phase: Phase, span: &Span, count: usize, limits: &Limits, seed: u64) -> Vec<Vec<u32>> {
-    let max_rows = if phase == Phase::Batch { limits.decode_rows } else { limits.step_rows };
+    let max_rows = match phase {
+        Phase::Batch => DECODE_ROWS,
+        Phase::Short => limits.decode_rows,
+        _ => limits.step_rows,
+    };
     let (mut room, mut others) = (max_rows.saturating_sub(span.rows()), Vec::new());
     while others.len() < count && room > 0 {
-        let wanted = if phase == Phase::Ragged && others.len() % 3 == 0 { 3 } else { 1 };
+        let wanted = if matches!(phase, Phase::Ragged | Phase::Short) && others.len() % 3 == 0 { 3 } else { 1 };
         let length = wanted.min(room).min(limits.chunk_tokens).min(limits.context_tokens);
         others.push((0..length).map(|at| (sample(seed, "other", room - at) % limits.vocabulary) as u32).collect());
         room -= length;

@@ -10,6 +10,8 @@ pub(super) enum Phase {
     Prefill,
     Decode,
     Batch,
+    Wide,
+    Short,
     /// A step that mixes chunks and decode rows.
     Ragged,
 }
@@ -55,6 +57,8 @@ impl CheckReport {
             Phase::Prefill => "prefill",
             Phase::Decode => "decode",
             Phase::Batch => "batch",
+            Phase::Wide => "wide",
+            Phase::Short => "short",
             Phase::Ragged => "ragged",
         };
         let subject = Subject { phase, launch: launch.to_owned(), path: path.to_owned() };

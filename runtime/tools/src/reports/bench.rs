@@ -96,17 +96,27 @@ fn names(column: Column, streams: usize) -> (String, String, &'static str) {
         Column::Decode => ("decode_1".into(), "Decode, 1 stream".into(), "tok/s"),
         Column::DecodeLong => ("decode_1_at_8k".into(), "Decode at 8K context".into(), "tok/s"),
         Column::DecodeStreams => (format!("decode_{streams}"), format!("Decode, {streams} streams, summed"), "tok/s"),
+        Column::FewerStreams(fewer) => names(Column::DecodeStreams, fewer),
+        Column::Pause => ("pause_ms".into(), "Longest pause in a 30K prompt".into(), "ms"),
+        Column::PromptLoss => ("prompt_loss_percent".into(), "  That prompt's loss".into(), "%"),
         Column::Prefill => ("prefill_8k".into(), "Prefill 8K".into(), "tok/s"),
         Column::FirstToken => ("ttft_128_ms".into(), "First token, 128-token prompt".into(), "ms"),
     }
+}
+
+fn distinct_experts(report: &BenchReport, streams: usize) -> Option<f64> {
+    report.distinct_experts.as_ref()?.get(streams - 1).copied()
 }
 
 pub fn as_json(model: &str, strategy: &str, report: &BenchReport) -> String {
     let mut object = json!({ "model": model, "strategy": strategy });
     for &(column, figure) in &report.columns {
         object[names(column, report.streams).0] = json!(figure);
+        if let Column::FewerStreams(streams) = column {
+            object[format!("distinct_experts_{streams}")] = json!(distinct_experts(report, streams));
+        }
     }
-    object["distinct_experts"] = json!(report.distinct_experts);
+    object["distinct_experts"] = json!(distinct_experts(report, report.streams));
     object["bytes_per_token"] = json!(report.bytes_per_token);
     object["bandwidth_gb_s"] = json!(report.bandwidth_bytes_per_second / 1e9);
     object["bandwidth_share"] = json!(report.bandwidth_share());
@@ -119,8 +129,15 @@ pub fn as_table(model: &str, strategy: &str, report: &BenchReport) -> String {
     for &(column, figure) in &report.columns {
         let (_, title, unit) = names(column, report.streams);
         figure.into_iter().for_each(|figure| line(&title, figure, unit));
+        if let Column::FewerStreams(streams) = column {
+            distinct_experts(report, streams)
+                .into_iter()
+                .for_each(|count| line("  Distinct experts", count, "a layer"));
+        }
     }
-    report.distinct_experts.into_iter().for_each(|count| line("Distinct experts in a batch", count, "a layer"));
+    distinct_experts(report, report.streams)
+        .into_iter()
+        .for_each(|count| line("Distinct experts in a batch", count, "a layer"));
     line("Bytes per token", report.bytes_per_token as f64 / 1e6, "MB");
     line("Measured bandwidth", report.bandwidth_bytes_per_second / 1e9, "GB/s");
     line("Limit for 1 stream", report.bandwidth_bytes_per_second / report.bytes_per_token as f64, "tok/s");

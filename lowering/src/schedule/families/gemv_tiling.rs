@@ -1,0 +1,189 @@
+//! Shares one matmul group of a step with few rows out among blocks and warps. Each skeleton has a function.
+
+use sinter_quant::Layout;
+
+use super::fusion::reduction_bytes;
+use super::matmul::heads;
+use crate::schedule::kernel::{GemvSkeleton, GemvTiling};
+use crate::schedule::scope::{MMA_COLUMNS, Scope};
+use crate::{MAX_WIDE_ROWS, MatmulGroup, MatmulInput, RECORD_COLS, TILE_ROWS};
+
+pub(super) const BLOCK_WARPS: usize = 8;
+/// Rows are sliced until each multiprocessor has this many warps. Two resident blocks then make one round.
+const WARPS_PER_MULTIPROCESSOR: usize = 12;
+/// The most records in flight. An input of several rows takes 8 more registers for each.
+const MAX_DEPTH: usize = 5;
+const MAX_UNSTAGED_DEPTH: usize = 4;
+/// A turn that fits the ring may have a record for each column of the mma.
+const WHOLE_TURN_DEPTH: usize = 8;
+/// The registers in which a thread keeps weights that are on their way.
+const RING_WORDS: usize = 32;
+/// The weights that a launch asks into L2, beyond its rings. On an H100, 0 and twice this are both about 1% slower.
+const PREFETCH_BYTES: usize = 16 << 20;
+/// Inputs up to this size are staged in shared memory.
+const MAX_STAGED_BYTES: usize = 48 * 1024;
+/// Short turns share the work out evenly, but each has a cost of its own.
+const MIN_TURN_RECORDS: usize = 8;
+/// With no more turns than this, a block of one group has a thread for each of its outputs.
+const MAX_TURNS: usize = 16;
+/// A warp of a grouped GEMV takes tiles up to this many records, which pays for its block's search of the route.
+const GROUPED_RECORDS: usize = 40;
+/// Each tile takes shared memory for its sums.
+const MAX_WARP_TILES: usize = 4;
+/// The bytes of `Batch` in `grouped_gemv.cuh`, padded.
+const BATCH_BYTES: usize = 48;
+/// Two blocks of a skinny GEMM then fit the shared memory that an H100 gives the kernels of a graph.
+const MAX_PIPELINE_BYTES: usize = 64 * 1024;
+
+/// What the matmul groups of a launch have in common.
+#[derive(Clone, Copy)]
+pub(super) struct Block {
+    pub warps: usize,
+    pub resident: usize,
+    /// The launch's matmul groups, and their tiles with each split counted.
+    pub matmuls: usize,
+    pub tiles: usize,
+    /// How many blocks with other rows can be counted on to multiply by each tile.
+    pub copies: usize,
+}
+
+pub(super) struct Tiled {
+    pub blocks: usize,
+    pub tiling: GemvTiling,
+    /// As those of `GemvPart`.
+    pub sums_offset: usize,
+    pub input_offset: usize,
+    pub shared_bytes: usize,
+}
+
+/// A depth that leaves no partial round, if one is near enough.
+fn depth_up_to(max_depth: usize, records: usize, slices: usize) -> usize {
+    let whole_rounds = (max_depth / 2 + 1..=max_depth).rev().find(|depth| records.is_multiple_of(slices * depth));
+    whole_rounds.unwrap_or(max_depth).min(records.div_ceil(slices))
+}
+
+/// The records that fit a ring, in a kernel with few registers to spare.
+fn affordable_depth(layout: &Layout, block: Block) -> usize {
+    let ring_words = if block.warps > BLOCK_WARPS { RING_WORDS / 4 * 3 } else { RING_WORDS };
+    ring_words.div_ceil(layout.code_words() + 2 * layout.scale_words().saturating_sub(1))
+}
+
+/// For `gemv.cuh` and `routed_gemv.cuh`.
+pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
+    let (layout, multiprocessors) = (scope.resources.layout(group.matrix()), scope.options.multiprocessors);
+    let (records, max_rows) =
+        (layout.cols.div_ceil(RECORD_COLS) / group.splits, scope.bucket.max_rows.min(MMA_COLUMNS));
+    let (takes_turns, tile_warps) = (group.route.is_some() && max_rows > 1, block.warps / group.tiles.len());
+    let choices = (1..=tile_warps).filter(|&slices| tile_warps.is_multiple_of(slices) && slices <= records);
+    let slices = if takes_turns {
+        choices.filter(|slices| records / slices >= MIN_TURN_RECORDS).max()
+    } else {
+        let fills_card =
+            |slices: &usize| block.tiles * block.copies * slices >= WARPS_PER_MULTIPROCESSOR * multiprocessors;
+        choices.clone().find(fills_card).or(choices.max())
+    };
+    let slices = slices.unwrap_or(1);
+    let block_groups = tile_warps / slices;
+    let row_blocks = group.epilogue.groups().div_ceil(block_groups) * group.splits;
+    let (blocks, rows) = if takes_turns {
+        let items = max_rows * row_blocks;
+        let blocks = items.min(block.resident * multiprocessors).max(items.div_ceil(MAX_TURNS));
+        (blocks, items.div_ceil(blocks))
+    } else {
+        (row_blocks, max_rows)
+    };
+
+    let vectors = match (&group.input, group.route) {
+        (MatmulInput::Buffer { per_pick: true, .. }, Some((route, _))) => scope.graph.node(route).elements(),
+        _ => 1,
+    };
+    // A block needs few of the heads' vectors, so it reads them from L2.
+    let is_staged = max_rows == 1 && heads(scope, group) == 1 && vectors * records * RECORD_COLS * 2 <= MAX_STAGED_BYTES;
+    // A larger block leaves each thread fewer registers, and a launch of many matmul groups spills sooner.
+    let is_tight = block.warps > BLOCK_WARPS || (block.matmuls > 3 && is_staged);
+    let ring_words = if is_tight { RING_WORDS / 4 * 3 } else { RING_WORDS };
+    // The limits allow for one plane beside the codes. Turns leave no registers to spare for more.
+    let further_words = if takes_turns { 2 * layout.scale_words().saturating_sub(1) } else { 0 };
+    let affordable = ring_words.div_ceil(layout.code_words() + further_words);
+    let max_depth = affordable.min(match takes_turns {
+        true if records.div_ceil(slices) <= affordable.min(WHOLE_TURN_DEPTH) => WHOLE_TURN_DEPTH,
+        false if !is_staged => MAX_UNSTAGED_DEPTH,
+        _ => MAX_DEPTH,
+    });
+    let tiling = GemvTiling {
+        block_groups,
+        splits: group.splits,
+        slices,
+        depth: depth_up_to(max_depth, records, slices),
+        prefetch: records.min(PREFETCH_BYTES / (block.tiles * slices * layout.record_bytes)),
+        skeleton: if takes_turns { GemvSkeleton::Turns } else { GemvSkeleton::Plain },
+        rows,
+        staged: if is_staged { vectors } else { 0 },
+    };
+    let sums_offset = match &group.input {
+        MatmulInput::Prologue(prologue) => reduction_bytes(prologue),
+        MatmulInput::Buffer { .. } => 0,
+    };
+    let input_offset = sums_offset + block.warps * rows * TILE_ROWS * 4;
+    let shared_bytes = input_offset + tiling.staged * records * RECORD_COLS * 2;
+    Tiled { blocks, tiling, sums_offset, input_offset, shared_bytes }
+}
+
+/// For `grouped_gemv.cuh`.
+pub(super) fn grouped(scope: Scope, group: &MatmulGroup, block: Block, chosen: usize) -> Tiled {
+    let (layout, group_tiles) = (scope.resources.layout(group.matrix()), group.tiles.len());
+    let (records, groups) = (layout.cols.div_ceil(RECORD_COLS), group.epilogue.groups() / chosen);
+    // Eight rows have too few experts to fill the card with long blocks.
+    let max_records =
+        crate::knob("X_RECORDS", GROUPED_RECORDS) / if scope.bucket.max_rows > MMA_COLUMNS { 1 } else { 2 };
+    let fills_blocks = |warp_tiles: &usize| (groups * group_tiles).is_multiple_of(block.warps * warp_tiles);
+    let warp_tiles = (1..=(max_records / records).min(MAX_WARP_TILES)).rev().find(fills_blocks).unwrap_or(1);
+    let block_groups = block.warps * warp_tiles / group_tiles;
+    let input_offset = BATCH_BYTES + MMA_COLUMNS * (block_groups * group_tiles * TILE_ROWS + 4) * 4;
+    let staged_end = input_offset + MMA_COLUMNS * (records * RECORD_COLS + 8) * 2;
+    let is_staged = staged_end <= MAX_STAGED_BYTES;
+    let max_depth = affordable_depth(layout, block).min(if is_staged {
+        crate::knob("X_DEPTH", WHOLE_TURN_DEPTH)
+    } else {
+        MAX_UNSTAGED_DEPTH
+    });
+    let tiling = GemvTiling {
+        block_groups,
+        splits: 1,
+        slices: 1,
+        depth: depth_up_to(max_depth, records, 1),
+        prefetch: 0,
+        skeleton: GemvSkeleton::Grouped { warp_tiles },
+        rows: MMA_COLUMNS,
+        staged: if is_staged { MMA_COLUMNS } else { 0 },
+    };
+    let blocks = MMA_COLUMNS * chosen * groups.div_ceil(block_groups);
+    let shared_bytes = if is_staged { staged_end } else { input_offset };
+    Tiled { blocks, tiling, sums_offset: BATCH_BYTES, input_offset, shared_bytes }
+}
+
+/// For `skinny_gemm.cuh`.
+pub(super) fn skinny(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
+    let (layout, tile_warps) = (scope.resources.layout(group.matrix()), block.warps / group.tiles.len());
+    let records = layout.cols.div_ceil(RECORD_COLS) / group.splits;
+    // A second slice doubles the inputs that are read, so it is only for a launch that would leave the card half idle.
+    let is_sparse = crate::knob("X_SPARSE", 3) * block.tiles.div_ceil(block.warps) < 2 * scope.options.multiprocessors;
+    let slices = if is_sparse && tile_warps.is_multiple_of(2) && records.is_multiple_of(2) { 2 } else { 1 };
+    let (block_groups, stage_bytes) = (tile_warps / slices, slices * MAX_WIDE_ROWS * RECORD_COLS * 2);
+    // The driver keeps a KiB for each block.
+    let pipeline_bytes = MAX_PIPELINE_BYTES.min(scope.options.max_shared_bytes() / 2 - 1024);
+    let stages = (pipeline_bytes / stage_bytes).min(records / slices + 1);
+    let tiling = GemvTiling {
+        block_groups,
+        splits: group.splits,
+        slices,
+        depth: depth_up_to(affordable_depth(layout, block).min(MAX_UNSTAGED_DEPTH), records, slices),
+        prefetch: records.min((crate::knob("X_PREFETCH", 16) << 20) / (block.tiles * slices * layout.record_bytes)),
+        skeleton: GemvSkeleton::Skinny { stages },
+        rows: MAX_WIDE_ROWS,
+        staged: 0,
+    };
+    let blocks = group.epilogue.groups().div_ceil(block_groups) * group.splits;
+    let shared_bytes = (stages * stage_bytes).max(MAX_WIDE_ROWS * (block.warps * TILE_ROWS + 4) * 4);
+    Tiled { blocks, tiling, sums_offset: 0, input_offset: 0, shared_bytes }
+}
