@@ -32,7 +32,8 @@ struct CodePair {
     integer_bits: Option<usize>,
 }
 
-pub(crate) fn define(writer: &mut Writer, layout: &Layout) -> String {
+/// `scales_sums` adds what `scaled_sums.cuh` needs.
+pub(crate) fn define(writer: &mut Writer, layout: &Layout, scales_sums: bool) -> String {
     let affine = if let Inner::Affine(affine) = &layout.form.inner { Some(affine) } else { None };
     let fast = affine.and_then(|affine| pair_decoder(writer, layout, affine));
     let Decoder { factors, weights, unit } = fast.unwrap_or_else(|| single_decoder(writer, layout));
@@ -70,7 +71,49 @@ pub(crate) fn define(writer: &mut Writer, layout: &Layout) -> String {
          static DEVICE float outer(const u8* matrix, int row) {{ return {}{outer}; }}\n",
         float(unit),
     );
-    writer.define("Format", text)
+    let further = affine.filter(|_| scales_sums).and_then(|affine| bare_codes(writer, layout, affine, unit));
+    writer.define("Format", text + &further.unwrap_or_default())
+}
+
+/// The members that give codes and their factors separately.
+fn bare_codes(writer: &mut Writer, layout: &Layout, affine: &Affine, unit: f32) -> Option<String> {
+    let CodePair { mut text, lacking, place, bias, .. } = code_pair(writer, layout)?;
+    let mut lookup = String::new();
+    if let Some(table) = &layout.planes[0].table {
+        let (mut bytes, _) = table.bytes()?;
+        if layout.code_order.is_some() {
+            bytes = (0..256).flat_map(|both| [bytes[both % 16], 0, bytes[both / 16], 0]).collect();
+            text = "*table.entry(nibble_pair(words, number))".into();
+        } else {
+            text = format!("grid_pair<{}>(table.entry({}), pair)", table.width, field(layout, 0, "2 * pair"));
+        }
+        let (entries, entry_bytes) = layout.lookup_table()?;
+        lookup = constants(&[("TABLE_ENTRIES", entries), ("ENTRY_WORDS", entry_bytes / 4)]);
+        lookup += &format!("static DEVICE const u32* table() {{ return {}; }}\n", global_words(writer, &bytes));
+    }
+    let values = plane_values(writer, layout, &affine.factor_planes(), "col");
+    let [scale, offset] = [(&affine.scale, 1.0), (&affine.offset, 0.0)]
+        .map(|(term, absent)| term.as_ref().map_or(float(absent), |x| formula(x, &|at| values[at].clone())));
+    let sizes = constants(&[("CODE_POWER", lacking as usize), ("HAS_OFFSET", affine.offset.is_some().into())]);
+    Some(format!(
+        "{sizes}static constexpr float ZERO = {}, UNIT = {};\n{lookup}\
+         static DEVICE constexpr int place(int number) {{ return {place}; }}\n\
+         template <class Table>\n\
+         static DEVICE u32 codes(const u32* words, const Sections& sections, const Table& table, int half, \
+         int pair) {{\n\
+         const int number = half * LANE_PAIRS + pair;\nreturn {};\n}}\n\
+         static DEVICE float scale(const Sections& sections, int half, int col) {{\nreturn {scale};\n}}\n\
+         static DEVICE float offset(const Sections& sections, int half, int col) {{\nreturn {offset};\n}}\n",
+        float(affine.zero + bias),
+        float(unit),
+        signed(layout, affine, text),
+    ))
+}
+
+/// A pair of bf16 with the signs of its columns.
+fn signed(layout: &Layout, affine: &Affine, pair: String) -> String {
+    let Some(plane) = affine.signs else { return pair };
+    format!("with_signs<{}>({pair}, {}, pair)", layout.planes[plane].elem.bits(), field(layout, plane, "2 * pair"))
 }
 
 /// The value that a plane gives to column `col`, where `row` points at the plane's row in its stored order.
@@ -113,14 +156,7 @@ fn pair_decoder(writer: &mut Writer, layout: &Layout, affine: &Affine) -> Option
         let factors = format!("centred_factors<{power}>({scale}, {}{less_zero})", term(&affine.offset, 0.0));
         (factors, format!("centred<{power}>({codes}, {place}, factors)"), 1.0)
     };
-    let signed = |plane: usize| {
-        format!(
-            "with_signs<{}>({weights}, {}, pair)",
-            layout.planes[plane].elem.bits(),
-            field(layout, plane, "2 * pair")
-        )
-    };
-    Some(Decoder { factors, weights: affine.signs.map_or(weights.clone(), signed), unit })
+    Some(Decoder { factors, weights: signed(layout, affine, weights), unit })
 }
 
 /// Computes each weight in f32.
@@ -162,7 +198,8 @@ fn code_pair(writer: &mut Writer, layout: &Layout) -> Option<CodePair> {
         }
         (None, Some(table), _) if table.width >= 4 => {
             let (bias, index) = (table.bytes()?.1, field(layout, 0, "2 * pair"));
-            bytes(format!("grid_pair<{}>({}, {index}, pair)", table.width, table_words(writer, table)), bias)
+            let (width, words) = (table.width, table_words(writer, table));
+            bytes(format!("grid_pair<{width}>({words} + {index} * {}, pair)", width / 4), bias)
         }
         (None, ..) | (_, Some(_), _) => return None,
         (.., Elem::BF16) => floats("words[number]".into(), 0),
@@ -231,8 +268,11 @@ fn value(writer: &mut Writer, plane: &Plane, bits: &str, col: &str) -> String {
 /// A pointer to a table in global memory: as bytes if it fits them, or else as floats.
 fn table_words(writer: &mut Writer, table: &Table) -> String {
     let floats = || table.values.iter().flat_map(|value| value.to_le_bytes()).collect();
-    let words = words(&table.bytes().map_or_else(floats, |(bytes, _)| bytes));
-    let lines: String = words.chunks(12).map(|line| line.join(", ") + ",\n").collect();
+    global_words(writer, &table.bytes().map_or_else(floats, |(bytes, _)| bytes))
+}
+
+fn global_words(writer: &mut Writer, bytes: &[u8]) -> String {
+    let lines: String = words(bytes).chunks(12).map(|line| line.join(", ") + ",\n").collect();
     let text = format!(
         "static DEVICE const u32* words() {{\nalignas(8) static const u32 all[] = {{\n{lines}}};\nreturn all;\n}}\n"
     );

@@ -9,7 +9,8 @@ use crate::writer::constants;
 
 /// Defines the `Shape` of a matmul's skeleton, with the decoder of its weights as `Format`.
 pub(super) fn define_shape(out: &mut KernelBuilder, matmul: &Matmul, sizes: &[(&str, usize)]) -> String {
-    let format = format::define(&mut out.writer, &matmul.layout);
+    let scales_sums = sizes.contains(&("SCALES_SUMS", 1));
+    let format = format::define(&mut out.writer, &matmul.layout, scales_sums);
     out.writer.define("Shape", format!("using Format = {format};\n{}", constants(sizes)))
 }
 

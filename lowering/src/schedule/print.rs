@@ -135,6 +135,7 @@ fn describe(kernel: &Kernel) -> Vec<String> {
                     (own.early_weights, "early weights"),
                     (own.early_epilogue, "early epilogue"),
                     (own.only_last_rows, "only last rows"),
+                    (own.scaled_sums.is_some(), "scales its sums"),
                     (own.matmul.cpu.is_some(), "may take the CPU's sums"),
                 ]);
                 lines.extend([format!("{}: {}{flags}", own.matmul, own.part), format!("  {:?}", own.tiling)]);

@@ -6,11 +6,13 @@
 // inputs.
 //
 // Shape: Format, COLS, GROUPS (in the matmul group), BLOCK_GROUPS, GROUP_TILES, SLICES, SPLITS, ROWS (1 or 8), THREADS,
-// DEPTH (records in registers), PREFETCH (further records asked into L2), SUMS_AT, INPUT_AT (in shared memory).
+// DEPTH (records in registers), PREFETCH (further records asked into L2), SUMS_AT, INPUT_AT, TABLE_AT (in shared memory),
+// TABLE_COPIES (0 if the table stays in global memory).
 #pragma once
 #include "decode.cuh"
 #include "last_block.cuh"
 #include "fusion.cuh"
+#include "scaled_sums.cuh"
 
 // The epilogue's loop, in a block that has more outputs than threads. Outputs are [row or turn][group][lane].
 #define FOR_OUTPUTS(ITEM, COUNT, THREADS) for (int ITEM = thread_index(); ITEM < COUNT; ITEM += THREADS)
@@ -86,6 +88,48 @@ template <class Shape> struct Gemv {
     if (Shape::COLS % RECORD_COLS != 0 && Shape::COLS + thread_index() < SPLIT_COLS) staged()[Shape::COLS + thread_index()].bits = 0;
   }
 
+  // A pointer that moves by whole spans spares working out each record's address.
+  static constexpr bool MOVES = SPAN > 1 && DEPTH % SPAN == 0;
+
+  DEVICE void start_round(const u8*& ahead) {
+    if constexpr (MOVES) ahead += record_offset<Format>(DEPTH);
+    share_scales();
+  }
+
+  DEVICE void refill(const u8* ahead, int done, int d) {
+    if (REFILLS && done + (WHOLE_ROUNDS ? 0 : d) + DEPTH < count) ring[d].load(ahead, place() + (MOVES ? d : done + d + DEPTH));
+  }
+
+  static DEVICE auto table() {
+    if constexpr (Shape::TABLE_COPIES == 0) return GlobalTable<Format>{};
+    else return SharedTable<Format, Shape::TABLE_COPIES>{(u32*)(shared_memory() + Shape::TABLE_AT)};
+  }
+
+  static DEVICE void stage_table() { table().template fill<Shape::THREADS>(); }
+
+  // As `run`, for a staged vector and the method of scaled_sums.cuh.
+  DEVICE void run_scaling_sums(const bf16* x) {
+    wait_copies<0>();
+    sync_block();  // The staged input and the table are whole.
+    ScaledSums<Format> sums;
+    const u8* ahead = span;
+    NO_UNROLL for (int done = 0; done < count; done += DEPTH) {
+      start_round(ahead);
+      UNROLL for (int d = 0; d < DEPTH; d++) {
+        if (!WHOLE_ROUNDS && done + d >= count) break;
+        const bool has_next = d + 1 < DEPTH && (WHOLE_ROUNDS || done + d + 1 < count);
+        if (d % 2 == 0) sums.load_inputs(x + (first + done + d + (has_next ? sums.own_record() : 0)) * RECORD_COLS);
+        sums.add(ring[d], d % 2, table());
+        refill(ahead, done, d);
+      }
+    }
+    UNROLL for (int half = 0; half < 2; half++) {
+      const float sum = sums.total(half) * outer[half];
+      if (lane_index() % 4 == 0) sum_of(warp_index(), 0, half * 8 + lane_index() / 4) = sum;
+    }
+    sync_block();  // Every warp's sums are there for the epilogue.
+  }
+
   // `x` is a staged vector, or else the first of `rows` rows in global memory, which lie VECTORS vectors apart.
   template <bool STAGED, int VECTORS = 1> DEVICE void run(const bf16* x, int rows) {
     if constexpr (STAGED) {
@@ -98,10 +142,7 @@ template <class Shape> struct Gemv {
     float sums[2][4] = {};  // Two chains hide the latency of the mma.
     const u8* ahead = span;
     NO_UNROLL for (int done = 0; done < count; done += DEPTH) {
-      // A pointer that moves by whole spans spares working out each record's address.
-      constexpr bool MOVES = SPAN > 1 && DEPTH % SPAN == 0;
-      if constexpr (MOVES) ahead += record_offset<Format>(DEPTH);
-      share_scales();
+      start_round(ahead);
       Words4 inputs[DEPTH][2];
       const auto load_inputs = [&](int d) {
         UNROLL for (int i = 0; i < 2; i++)
@@ -117,7 +158,7 @@ template <class Shape> struct Gemv {
         ring[d].decode(fragments);
         UNROLL for (int s = 0; s < 4; s++)
           mma(sums[s % 2], fragments[s], inputs[d][s / 2].w[s % 2 * 2], inputs[d][s / 2].w[s % 2 * 2 + 1]);
-        if (REFILLS && done + (WHOLE_ROUNDS ? 0 : d) + DEPTH < count) ring[d].load(ahead, place() + (MOVES ? d : done + d + DEPTH));
+        refill(ahead, done, d);
       }
     }
     UNROLL for (int i = 0; i < 4; i++) {

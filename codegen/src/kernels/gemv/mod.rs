@@ -1,7 +1,7 @@
 //! Fills the holes of `gemv.cuh`, `routed_gemv.cuh`, `grouped_gemv.cuh` and `skinny_gemm.cuh`.
 
 use sinter_lowering::schedule::{
-    Arg, BEFORE_SKELETON, Gemv, GemvInput, GemvPart, GemvSkeleton, GemvTiling, Route, Rows,
+    Arg, BEFORE_SKELETON, Gemv, GemvInput, GemvPart, GemvSkeleton, GemvTiling, Route, Rows, ScaledSums,
 };
 use sinter_lowering::{Index, MatmulTile, TILE_ROWS};
 
@@ -87,6 +87,9 @@ fn declare(out: &mut KernelBuilder, part: &GemvPart) {
         ("SUMS_AT", part.sums_offset),
         ("INPUT_AT", part.input_offset),
     ];
+    if let Some(ScaledSums { table_offset, table_copies }) = part.scaled_sums {
+        sizes.extend([("SCALES_SUMS", 1), ("TABLE_AT", table_offset), ("TABLE_COPIES", table_copies)]);
+    }
     let (header, class, rest) = match tiling.skeleton {
         GemvSkeleton::Plain => ("gemv.cuh", "Gemv", ");".into()),
         GemvSkeleton::Skinny { stages } => {
@@ -115,13 +118,19 @@ fn declare(out: &mut KernelBuilder, part: &GemvPart) {
     out.line(format!("{class}<{shape}> gemv(block{rest}"));
 }
 
-fn request_weights(out: &mut KernelBuilder, part @ GemvPart { matmul, tiling, early_weights, .. }: &GemvPart) {
+/// A table is staged before any wait for inputs, but does not hold up weights that can be asked for at once.
+fn request_weights(out: &mut KernelBuilder, part: &GemvPart) {
+    let GemvPart { matmul, tiling, early_weights, .. } = part;
+    let stages_table = part.scaled_sums.is_some_and(|sums| sums.table_copies > 0);
     let of_own_tile = |index: fn(&MatmulTile) -> &Index| {
         choose("gemv.group_tile", &Vec::from_iter(matmul.tiles.iter().map(index).map(plain)))
     };
     let matrices =
         |out: &mut KernelBuilder| Vec::from_iter((0..matmul.tiles.len()).map(|tile| matrix_of(out, matmul, tile)));
     if !early_weights {
+        if stages_table {
+            out.line("gemv.stage_table();");
+        }
         out.wait_for_inputs();
     }
     if let Some(route) = grouped_route(part) {
@@ -141,17 +150,25 @@ fn request_weights(out: &mut KernelBuilder, part @ GemvPart { matmul, tiling, ea
     }
     let matrix = choose("gemv.group_tile", &matrices(out));
     out.line(format!("gemv.start({matrix}, {});\n}}", of_own_tile(|tile| &tile.tile)));
+    if stages_table && *early_weights {
+        out.line("gemv.stage_table();");
+    }
 }
 
 /// Waits for the input and brings it within reach. Returns the statement that multiplies by it.
-fn fetch_input(out: &mut KernelBuilder, GemvPart { matmul, input, tiling, .. }: &GemvPart, rows: &OwnRows) -> String {
+fn fetch_input(out: &mut KernelBuilder, part: &GemvPart, rows: &OwnRows) -> String {
+    let GemvPart { matmul, input, tiling, scaled_sums, .. } = part;
+    let run_staged = |vector: &str| match scaled_sums {
+        Some(_) => format!("gemv.run_scaling_sums(gemv.staged({vector}));"),
+        None => format!("gemv.run<true>(gemv.staged({vector}), 1);"),
+    };
     let (buffer, per_pick) = match *input {
         GemvInput::Buffer { buffer, per_pick } => (buffer, per_pick),
         GemvInput::Prologue(ref prologue) => {
             out.line("{\nconst int group = gemv.split;");
             FusionWriter::new(prologue, Holes { local: "gemv.staged()", ..Holes::default() }).write_all(out);
             out.line("gemv.pad_staged();\n}");
-            return "gemv.run<true>(gemv.staged(), 1);".into();
+            return run_staged("");
         }
     };
     out.wait_for_inputs();
@@ -170,7 +187,7 @@ fn fetch_input(out: &mut KernelBuilder, GemvPart { matmul, input, tiling, .. }: 
         GemvSkeleton::Plain if tiling.staged == 0 => format!("gemv.run<false>({own} + {vector} * {cols}, {count});"),
         GemvSkeleton::Plain => {
             out.line(format!("gemv.stage<{}>({all});", tiling.staged));
-            format!("gemv.run<true>(gemv.staged({vector}), 1);")
+            run_staged(vector)
         }
     }
 }

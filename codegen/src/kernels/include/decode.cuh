@@ -118,12 +118,15 @@ template <u32 A, u32 B, u32 C, u32 D> DEVICE u32 nibble_table_pair(const u32* wo
   return byte_pair(permute_bytes(permute_bytes(A, B, low_bits), permute_bytes(C, D, low_bits), top_bits), pair);
 }
 
-// The same from entry `index` of a table of WIDTH bytes each. The table is a few KiB, and stays in L1.
-template <int WIDTH> DEVICE u32 grid_pair(const u32* table, u32 index, int pair) {
-  if constexpr (WIDTH == 4) return byte_pair(table[index], pair);
+// The byte that holds both codes of such a pair.
+DEVICE u32 nibble_pair(const u32* words, int pair) { return permute_bytes(words[pair / 4], 0, 0x4440 + pair % 4); }
+
+// A pair like those of byte_pair from a grid's entry of WIDTH bytes.
+template <int WIDTH> DEVICE u32 grid_pair(const u32* entry, int pair) {
+  if constexpr (WIDTH == 4) return byte_pair(*entry, pair);
   else {
-    const Words2 entry = ((const Words2*)table)[index];
-    return byte_pair(entry.w[pair / 2 % 2], pair);
+    const Words2 both = *(const Words2*)entry;
+    return byte_pair(both.w[pair / 2 % 2], pair);
   }
 }
 

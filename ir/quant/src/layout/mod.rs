@@ -15,7 +15,7 @@ mod unpack;
 pub use self::codes::{CodeOrder, code_piece};
 pub use self::pack::PlaneSource;
 pub use self::sections::{Field, Section};
-use crate::{Format, Inner, NormalForm, Plane};
+use crate::{Elem, Format, Inner, NormalForm, Plane};
 
 /// The rows of one `mma` weight fragment.
 pub const TILE_ROWS: usize = 16;
@@ -65,6 +65,30 @@ impl Layout {
     /// Whether weights are linear in their codes, which the fast decoders need.
     pub fn is_affine(&self) -> bool {
         matches!(self.form.inner, Inner::Affine(_))
+    }
+
+    /// Whether a row is a sum of groups of byte-sized integers, each with a scale and perhaps an offset.
+    pub fn has_integer_codes(&self) -> bool {
+        let (Inner::Affine(affine), codes) = (&self.form.inner, &self.planes[0]) else { return false };
+        let bias = match (&codes.table, codes.elem) {
+            (Some(table), _) if self.lookup_table().is_some() => table.bytes().map(|(_, bias)| bias),
+            (None, Elem::UInt { bits: ..=8 }) if self.code_order.is_some() => Some(0.0),
+            (None, Elem::Int8) if self.code_order.is_some() => Some(128.0),
+            _ => None,
+        };
+        // Signs can move to the codes only if nothing is added to those.
+        bias.is_some_and(|bias| affine.signs.is_none() || (affine.zero + bias == 0.0 && affine.offset.is_none()))
+    }
+
+    /// The entries, and the bytes of each, of a table that gives two or more weights a lookup. Consecutive codes are
+    /// looked up in pairs.
+    pub fn lookup_table(&self) -> Option<(usize, usize)> {
+        let table = self.planes[0].table.as_ref()?;
+        match self.code_order {
+            Some(CodeOrder::Consecutive) => Some((256, 4)),
+            None if table.width >= 4 => Some((table.values.len() / table.width, table.width)),
+            _ => None,
+        }
     }
 
     /// The registers in which a lane holds a record's codes.

@@ -54,7 +54,7 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
 }
 
 fn part(scope: Scope, group: &MatmulGroup, tiled: &Tiled, threads: usize, only_last_rows: bool) -> GemvPart {
-    let (matmul, &Tiled { blocks, tiling, sums_offset, input_offset, .. }) = (matmul(scope, group), tiled);
+    let (matmul, &Tiled { blocks, tiling, sums_offset, input_offset, scaled_sums, .. }) = (matmul(scope, group), tiled);
     let input = match group.input {
         MatmulInput::Buffer { buffer, per_pick } => GemvInput::Buffer { buffer, per_pick },
         MatmulInput::Prologue(ref prologue) => GemvInput::Prologue(schedule_fusion(scope, prologue, threads)),
@@ -65,6 +65,7 @@ fn part(scope: Scope, group: &MatmulGroup, tiled: &Tiled, threads: usize, only_l
     GemvPart {
         part: Part { blocks, rows: if is_one_row { Rows::One } else { Rows::BySkeleton } },
         input,
+        scaled_sums,
         tiling,
         sums_offset,
         input_offset,

@@ -4,7 +4,7 @@ use sinter_quant::Layout;
 
 use super::fusion::reduction_bytes;
 use super::matmul::heads;
-use crate::schedule::kernel::{GemvSkeleton, GemvTiling};
+use crate::schedule::kernel::{GemvSkeleton, GemvTiling, ScaledSums};
 use crate::schedule::scope::{MMA_COLUMNS, Scope};
 use crate::{MAX_WIDE_ROWS, MatmulGroup, MatmulInput, RECORD_COLS, TILE_ROWS};
 
@@ -22,6 +22,8 @@ const RING_WORDS: usize = 32;
 const PREFETCH_BYTES: usize = 16 << 20;
 /// Inputs up to this size are staged in shared memory.
 const MAX_STAGED_BYTES: usize = 48 * 1024;
+/// The shared memory for the copies of a table.
+const TABLE_BYTES: usize = 32 * 1024;
 /// Short turns share the work out evenly, but each has a cost of its own.
 const MIN_TURN_RECORDS: usize = 8;
 /// With no more turns than this, a block of one group has a thread for each of its outputs.
@@ -53,6 +55,7 @@ pub(super) struct Tiled {
     /// As those of `GemvPart`.
     pub sums_offset: usize,
     pub input_offset: usize,
+    pub scaled_sums: Option<ScaledSums>,
     pub shared_bytes: usize,
 }
 
@@ -125,8 +128,15 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         MatmulInput::Buffer { .. } => 0,
     };
     let input_offset = sums_offset + block.warps * rows * TILE_ROWS * 4;
-    let shared_bytes = input_offset + tiling.staged * records * RECORD_COLS * 2;
-    Tiled { blocks, tiling, sums_offset, input_offset, shared_bytes }
+    let table_offset = input_offset + tiling.staged * records * RECORD_COLS * 2;
+    let table_bytes = layout.lookup_table().map_or(0, |(entries, entry_bytes)| entries * entry_bytes);
+    let table_copies = TABLE_BYTES.checked_div(table_bytes).unwrap_or(0);
+    let table_copies = if table_bytes == 0 { 0 } else { (crate::knob("X_TABLE", TABLE_BYTES) / table_bytes).min(table_copies) }; // KNOB
+    let scales_sums = is_staged && layout.has_integer_codes() && table_bytes <= TABLE_BYTES;
+    let scales_sums = scales_sums && crate::knob("X_SUMS", 1) == 1; // KNOB
+    let scaled_sums = scales_sums.then_some(ScaledSums { table_offset, table_copies });
+    let shared_bytes = table_offset + if scales_sums { table_copies * table_bytes } else { 0 };
+    Tiled { blocks, tiling, sums_offset, input_offset, scaled_sums, shared_bytes }
 }
 
 /// For `grouped_gemv.cuh`.
@@ -159,7 +169,7 @@ pub(super) fn grouped(scope: Scope, group: &MatmulGroup, block: Block, chosen: u
     };
     let blocks = MMA_COLUMNS * chosen * groups.div_ceil(block_groups);
     let shared_bytes = if is_staged { staged_end } else { input_offset };
-    Tiled { blocks, tiling, sums_offset: BATCH_BYTES, input_offset, shared_bytes }
+    Tiled { blocks, tiling, sums_offset: BATCH_BYTES, input_offset, scaled_sums: None, shared_bytes }
 }
 
 /// For `skinny_gemm.cuh`.
@@ -185,5 +195,5 @@ pub(super) fn skinny(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     };
     let blocks = group.epilogue.groups().div_ceil(block_groups) * group.splits;
     let shared_bytes = (stages * stage_bytes).max(MAX_WIDE_ROWS * (block.warps * TILE_ROWS + 4) * 4);
-    Tiled { blocks, tiling, sums_offset: 0, input_offset: 0, shared_bytes }
+    Tiled { blocks, tiling, sums_offset: 0, input_offset: 0, scaled_sums: None, shared_bytes }
 }

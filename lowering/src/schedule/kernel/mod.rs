@@ -262,6 +262,7 @@ pub struct GemvPart {
     /// Where the warps' sums and the staged input lie in shared memory.
     pub sums_offset: usize,
     pub input_offset: usize,
+    pub scaled_sums: Option<ScaledSums>,
     /// The first weights are requested before the wait for inputs.
     pub early_weights: bool,
     /// A thread finishes at most one output, and loads that output's other operands before it multiplies.
@@ -269,6 +270,14 @@ pub struct GemvPart {
     /// Only the last row of each span is computed.
     pub only_last_rows: bool,
     pub tails: Vec<FusionSchedule>,
+}
+
+/// Scales apply to the sums of groups, as `scaled_sums.cuh` describes.
+#[derive(Clone, Copy, Debug)]
+pub struct ScaledSums {
+    /// Where the table of the codes lies in shared memory, and how often it holds each entry. 0 copies mean no table.
+    pub table_offset: usize,
+    pub table_copies: usize,
 }
 
 #[derive(Clone, Debug)]
