@@ -86,6 +86,13 @@ def main() -> None:
     )
     for task, metric in [("local_choice", "acc"), ("local_choice", "acc_norm"), ("local_generation", "exact_match")]:
         assert scores[task][f"{metric},none"] == expected[task][f"{metric},none"], (scores[task], expected[task])
+    for task, metric in [
+        ("local_choice", "acc"),
+        ("local_perplexity", "word_perplexity"),
+        ("local_generation", "exact_match"),
+    ]:
+        ours_score, their_score = (results[task][f"{metric},none"] for results in (scores, expected))
+        print(f"{task}, {metric}: {ours_score:.5f} through Sinter, {their_score:.5f} on transformers")
     print(f"passed: {len(errors)} log-likelihoods agree within {max(errors):.1e}")
 
 

@@ -40,6 +40,7 @@ def main() -> None:
         print("skipped: the chats through the official clients")
     else:
         import openai_chat
+        import sdk_extras
         import sdk_tools
     for name in [arguments.only] if arguments.only else GOLDENS:
         golden = read_golden(name)
@@ -51,9 +52,14 @@ def main() -> None:
                     openai_chat.check_chat(server, f"{name} {number}", case)
             if not arguments.no_openai:
                 openai_chat.check_refusal(server)
+            if not arguments.no_openai and golden["repo"] != CALLS_TOOLS:
+                sdk_extras.check_scored_batch(server, golden["cases"])
+                sdk_extras.check_samples_and_constraints(server)
+                sdk_extras.check_stored_response(server)
             if not arguments.no_openai and golden["repo"] == CALLS_TOOLS:
                 sdk_tools.check_openai(server)
                 sdk_tools.check_anthropic(server)
+                sdk_extras.check_infill(server)
     print("passed")
 
 

@@ -20,6 +20,8 @@ from server import Json, Server, serve
 
 GOLDEN = Path(__file__).resolve().parents[1] / "golden"
 SPECIAL_TOKENS = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+# The conversations that Sinter reshapes on purpose, by a text that the template holds.
+RESHAPED = {"<|tool_calls_section_begin|>": "call", "<tool_call|>": "two calls", "<|call|>": "two calls"}
 CLOCK = re.compile(r"\d\d:\d\d(:\d\d(\.\d+)?)?")
 
 PROPERTIES: Json = {
@@ -49,7 +51,7 @@ def call(number: int, name: str, arguments: Json) -> Json:
 def requests() -> dict[str, Json]:
     system, question = message("system", "Be brief.\n"), message("user", " What's <b>2 % 3</b>?\n\n五 ")
     answer = message("assistant", "Two.", reasoning_content="Hm.")
-    calls = [call(1, "read", ARGUMENTS), call(2, "now", {})]
+    calls = [call(0, "read", ARGUMENTS), call(1, "now", {})]
     results = [message("tool", '{"ok": true}', tool_call_id=c["id"], name=c["function"]["name"]) for c in calls]
     one = [message("assistant", "", tool_calls=calls[:1]), results[0]]
     two = [message("assistant", "On it.", tool_calls=calls, reasoning_content="Plan."), *results]
@@ -100,6 +102,7 @@ def compare(binary: Path, folder: Path, template: Path) -> list[str | None]:
         name: (request, expected)
         for name, request in requests().items()
         if ("tools" not in request or "tools" in source) and ("call" not in name or "tool_calls" in source)
+        if not any(text in source and word in name for text, word in RESHAPED.items())
         if (expected := expected_prompt(source, request)) is not None
     }
     if not wanted:

@@ -149,7 +149,14 @@ fn cpu_linears(scope: Scope, groups: &[&MatmulGroup], route: &Route) -> Option<(
             }
             let (layout, vectors) = (scope.resources.layout(tile.matrix), if per_pick { route.chosen } else { 1 });
             let position = scope.resources.bank(route.value).position_of(tile.matrix);
-            linears.push(CpuLinear { matrix: tile.matrix, position, input, vectors, cols: layout.cols, first_sum: sums });
+            linears.push(CpuLinear {
+                matrix: tile.matrix,
+                position,
+                input,
+                vectors,
+                cols: layout.cols,
+                first_sum: sums,
+            });
             sums += layout.tiles() * TILE_ROWS;
         }
     }
@@ -183,7 +190,13 @@ pub(super) fn describe_expert_uses(scope: Scope, ops: &mut [OpLaunches], place: 
                 is_interleaved: scope.plan.buffer(own.input).interleaved,
             });
             let (is_first, is_fetched) = (used_banks.insert(bank), fetched == Some(value));
-            launch.experts.push(ExpertUse { bank, route: place(buffer), is_first, is_fetched, linears: linears.collect() });
+            launch.experts.push(ExpertUse {
+                bank,
+                route: place(buffer),
+                is_first,
+                is_fetched,
+                linears: linears.collect(),
+            });
         }
     }
 }

@@ -23,7 +23,8 @@ pub(super) fn logged_bytes(shape: &DeltaShape, max_rows: usize) -> usize {
 /// different devices, so each has a launch of its own.
 pub(super) fn log_updates(ops: &mut [OpLaunches], log_rows: usize, cut: bool) -> (usize, Vec<Launch>) {
     let (mut bytes, mut logged) = (0, Vec::new());
-    let is_step = |own: &Launch| matches!(&own.kernel, Kernel::Sequence(own) if matches!(**own, SequenceKernel::DeltaStep(_)));
+    let is_step =
+        |own: &Launch| matches!(&own.kernel, Kernel::Sequence(own) if matches!(**own, SequenceKernel::DeltaStep(_)));
     let logs_every_row = ops.iter().flat_map(|op| &op.launches).any(is_step);
     for launch in ops.iter_mut().flat_map(|op| &mut op.launches).filter(|_| log_rows > 0) {
         let Kernel::Sequence(kernel) = &mut launch.kernel else { continue };
@@ -49,7 +50,6 @@ fn commit(shape: DeltaShape, states: Vec<(Arg, usize)>, logs_every_row: bool) ->
     let blocks_per_state =
         shape.heads * (shape.key_size * shape.value_size / 4).div_ceil(COMMIT_THREADS * COMMIT_ITEMS);
     let grid = Grid::per_span(blocks_per_state * states.len(), 1);
-    let kernel =
-        DeltaCommit { shape, states, logs_every_row, blocks_per_state, items: COMMIT_ITEMS }.into();
+    let kernel = DeltaCommit { shape, states, logs_every_row, blocks_per_state, items: COMMIT_ITEMS }.into();
     Launch { covers: Covers::Spans, ..Launch::new(kernel, grid, COMMIT_THREADS, 0) }
 }

@@ -150,7 +150,10 @@ impl Checkpoint {
     pub fn file_stamps(&self) -> Result<String> {
         let stamp = |DataFile { path, file, .. }: &DataFile| {
             let file = file.metadata().map_err(|cause| Error::at(path, cause.to_string()))?;
-            Ok(format!("{:?}\n", (file.ino(), file.len(), file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec())))
+            Ok(format!(
+                "{:?}\n",
+                (file.ino(), file.len(), file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec())
+            ))
         };
         self.files.iter().map(stamp).collect()
     }

@@ -178,9 +178,5 @@ pub fn run(flags: Flags) -> Result<()> {
         distinct_experts = sinter_tools::distinct_experts(executor.as_mut(), &opened.graph)?;
     }
     let report = BenchReport { distinct_experts, ..sinter_tools::bench(executor, &columns, flags.runs)? };
-    Ok(print(if flags.json {
-        as_json(&model, strategy, &report)
-    } else {
-        as_table(&model, strategy, &report)
-    })?)
+    Ok(print(if flags.json { as_json(&model, strategy, &report) } else { as_table(&model, strategy, &report) })?)
 }

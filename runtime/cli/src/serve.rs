@@ -175,7 +175,9 @@ pub fn run(flags: Flags) -> Result<()> {
             other_names: names[1..].to_vec(),
             unload_after: flags.unload_after,
             waiting_requests: flags.max_queued_requests,
-            load: Arc::new(move |index| loader.load(&paths[index], for_loader.clone()).map_err(|error| error.to_string())),
+            load: Arc::new(move |index| {
+                loader.load(&paths[index], for_loader.clone()).map_err(|error| error.to_string())
+            }),
         }),
         ..ServerOptions::default()
     };

@@ -203,7 +203,8 @@ fn physical_cores() -> Vec<Vec<usize>> {
         Vec::from_iter((0..libc::CPU_SETSIZE as usize).filter(|&cpu| libc::CPU_ISSET(cpu, &set)))
     };
     for cpu in allowed {
-        let siblings = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
+        let siblings =
+            std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
         let first = siblings.ok().and_then(|list| list.split([',', '-', '\n']).next()?.parse().ok());
         cores.entry(first.unwrap_or(cpu)).or_default().push(cpu);
     }

@@ -67,7 +67,8 @@ impl Scratch {
         let (at, mut bytes) = (self.held.len(), &input[2 * vector * matrix.cols()..][..2 * matrix.cols()]);
         if is_interleaved {
             self.in_order.clear();
-            self.in_order.extend((0..matrix.cols()).flat_map(|col| bytes.as_chunks::<2>().0[interleaved_position(col)]));
+            self.in_order
+                .extend((0..matrix.cols()).flat_map(|col| bytes.as_chunks::<2>().0[interleaved_position(col)]));
             bytes = &self.in_order;
         }
         self.prepared.resize_with(self.prepared.len().max(at + 1), Prepared::default);
@@ -92,7 +93,8 @@ impl ExpertWork<'_> {
                     scratch.held.clear();
                 }
                 while !units.is_empty() {
-                    let (picks, (product, first_tile)) = (by_expert[units.start / tiles], self.locate(units.start % tiles));
+                    let (picks, (product, first_tile)) =
+                        (by_expert[units.start / tiles], self.locate(units.start % tiles));
                     let count = units.len().min(self.products[product].matrix.tiles() - first_tile);
                     self.multiply_tiles(scratch, picks, product, first_tile..first_tile + count);
                     for (own, found) in picks.iter().zip(scratch.sums.chunks_exact(count * TILE_ROWS)) {

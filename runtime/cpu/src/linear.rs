@@ -165,7 +165,8 @@ pub(crate) fn linear(
                 let (group, tiles) = tasks[task].clone();
                 let (_, bytes) = matrix.records(group.expert).expect("the matrix is held in records");
                 SCRATCH.with_borrow_mut(|scratch| {
-                    let products = aligned(&mut scratch.products, group.slots.len() * tiles.len() * sinter_quant::TILE_ROWS);
+                    let products =
+                        aligned(&mut scratch.products, group.slots.len() * tiles.len() * sinter_quant::TILE_ROWS);
                     kernel.multiply(bytes, tiles.clone(), &inputs[group.slots.clone()], products);
                     put(group, tiles.start * sinter_quant::TILE_ROWS, products);
                 });

@@ -97,12 +97,14 @@ fn time_cpu(matrices: &[RecordMatrix], bank: &Bank, crew: &Crew) -> Result<Rate,
     let experts = (MEASURED_BYTES / bank.expert_bytes).clamp(1, MAX_MEASURED_EXPERTS);
     let all = vec![ORDINARY_BYTE; experts * bank.expert_bytes];
     let input = &vec![ORDINARY_BYTE; 2 * matrices.iter().map(RecordMatrix::cols).max().unwrap_or(0)];
-    let product = |(matrix, &(_, _, offset))| ExpertProduct { matrix, offset, input, vectors: 1, is_interleaved: false };
+    let product =
+        |(matrix, &(_, _, offset))| ExpertProduct { matrix, offset, input, vectors: 1, is_interleaved: false };
     let products = &Vec::from_iter(matrices.iter().zip(&bank.matrices).map(product));
     let mut sums = vec![0.0; matrices.iter().map(RecordMatrix::rows).sum()];
     let time = |expert: &[u8]| {
         let start = Instant::now();
-        ExpertWork { experts: &[expert], picks: &[CpuPick::default()], chosen: 1, products }.multiply(crew, &mut sums)?;
+        ExpertWork { experts: &[expert], picks: &[CpuPick::default()], chosen: 1, products }
+            .multiply(crew, &mut sums)?;
         Ok(start.elapsed().as_secs_f64() / expert.len() as f64)
     };
     let mut times = all.chunks(bank.expert_bytes).map(time).collect::<Result<Vec<f64>, EngineError>>()?;

@@ -96,7 +96,8 @@ impl ExpertCache {
         store.disk_reads = 0;
 
         let experts = host_addresses.len();
-        let (addresses, slot_of, ticket_of) = (allocate(device, experts)?, allocate(device, experts)?, allocate(device, experts)?);
+        let (addresses, slot_of, ticket_of) =
+            (allocate(device, experts)?, allocate(device, experts)?, allocate(device, experts)?);
         let (owner, last_used) = (allocate(device, size.slots)?, allocate_zeroed(device, size.slots)?);
         let size_class = banks.iter().enumerate().flat_map(|(number, bank)| {
             let slots = &layout.classes[class_of(banks, number)];
@@ -190,7 +191,13 @@ impl ExpertCache {
 
     /// Clears the pool's last `tail_bytes`, and before them a buffer for each lane, with room for the absent experts of
     /// any bank, up to `max_experts`. The least recently used experts of each size class go, wherever they lie.
-    pub fn lend(&self, device: &dyn Device, tail_bytes: usize, lanes: usize, max_experts: usize) -> Result<Loan, EngineError> {
+    pub fn lend(
+        &self,
+        device: &dyn Device,
+        tail_bytes: usize,
+        lanes: usize,
+        max_experts: usize,
+    ) -> Result<Loan, EngineError> {
         let (mut owners, mut last_used) = (self.owner.read(device)?, self.last_used.read(device)?);
         let (clock, mut server) = (self.header.read(device)?[0].clock, self.server.lock()?);
         server.settle()?;
@@ -296,10 +303,21 @@ impl ExpertCache {
     }
 
     pub fn counts(&self, device: &dyn Device) -> Result<ExpertCounts, EngineError> {
-        let abi::ExpertCache { hits, misses, cpu_misses, fetched_bytes, admitted_bytes, .. } = self.header.read(device)?[0];
+        let abi::ExpertCache { hits, misses, cpu_misses, fetched_bytes, admitted_bytes, .. } =
+            self.header.read(device)?[0];
         let HostExpertStore { disk_reads, write_backs, .. } = self.server.lock()?.store;
-        let (ExpertCache { streamed_bytes, prompt_cpu_experts, .. }, missed_bytes) = (self, fetched_bytes + admitted_bytes);
+        let (ExpertCache { streamed_bytes, prompt_cpu_experts, .. }, missed_bytes) =
+            (self, fetched_bytes + admitted_bytes);
         let (streamed_bytes, prompt_cpu_experts) = (*streamed_bytes, *prompt_cpu_experts);
-        Ok(ExpertCounts { hits, misses, missed_bytes, cpu_misses, streamed_bytes, prompt_cpu_experts, disk_reads, write_backs })
+        Ok(ExpertCounts {
+            hits,
+            misses,
+            missed_bytes,
+            cpu_misses,
+            streamed_bytes,
+            prompt_cpu_experts,
+            disk_reads,
+            write_backs,
+        })
     }
 }

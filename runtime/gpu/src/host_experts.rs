@@ -101,7 +101,12 @@ pub fn add_transfer(transfers: &mut Vec<Transfer>, transfer: Transfer) {
 impl HostExpertStore {
     /// The memory starts empty. A bank's part is for its last experts, since the cache starts with the first. If the
     /// system pins less than was planned, the rest becomes ordinary memory.
-    pub fn new(device: &dyn Device, model: &Model, banks: &[Bank], counts: PlacementCounts) -> Result<Self, EngineError> {
+    pub fn new(
+        device: &dyn Device,
+        model: &Model,
+        banks: &[Bank],
+        counts: PlacementCounts,
+    ) -> Result<Self, EngineError> {
         let mut held = Vec::from_iter(banks.iter().map(|bank| bank.experts));
         held[..counts.pinned_banks].fill(0);
         in_turn(&banks[..counts.pinned_banks]).take(counts.pinned_experts).for_each(|(bank, _)| held[bank] += 1);
@@ -129,7 +134,8 @@ impl HostExpertStore {
         }
         let bounces = !is_whole || memories.len() < banks.len();
         memories.extend((memories.len()..banks.len()).map(|bank| Memory::Pageable(vec![0; bytes(bank)])));
-        memories.extend(bounces.then(|| device.alloc_host(bounce_bytes(banks) as u64)).transpose()?.map(Memory::Pinned));
+        memories
+            .extend(bounces.then(|| device.alloc_host(bounce_bytes(banks) as u64)).transpose()?.map(Memory::Pinned));
         let mut store = HostExpertStore {
             model: model.clone(),
             banks: banks.to_vec(),
@@ -220,7 +226,8 @@ impl HostExpertStore {
     /// Gives an expert without a home the place that is least missed, unless this request uses them all.
     fn give_home(&mut self, expert: usize) -> Option<Place> {
         let class = self.classes.get_mut(self.experts[expert].class)?;
-        let mut holders = class.holders.iter().rev().filter_map(|set| set.first().filter(|own| own.0 <= self.request_began));
+        let mut holders =
+            class.holders.iter().rev().filter_map(|set| set.first().filter(|own| own.0 <= self.request_began));
         let home = match class.free.pop() {
             Some(place) => place,
             None => {
@@ -250,7 +257,12 @@ impl HostExpertStore {
 
     /// Notes that an expert takes a slot from `evicted`, coming from `source` by the admission `ticket`, or else before
     /// the next request. Returns where the slot's contents have to go first.
-    pub fn exchange(&mut self, (expert, source): (usize, Place), evicted: Option<usize>, ticket: Option<u64>) -> Option<Buffer> {
+    pub fn exchange(
+        &mut self,
+        (expert, source): (usize, Place),
+        evicted: Option<usize>,
+        ticket: Option<u64>,
+    ) -> Option<Buffer> {
         let busy_until = ticket.unwrap_or(0);
         if source.memory == self.banks.len() {
             self.bounce_busy_until[source.offset / largest_expert_bytes(&self.banks)] = busy_until;
@@ -325,7 +337,8 @@ impl HostExpertStore {
             if let Some(from) = from {
                 return to.copy_from_slice(from);
             }
-            let read = layout.pack_part(&|plane, rows, out| weights.read_plane(matrix, expert, plane, rows, out), start, to);
+            let read =
+                layout.pack_part(&|plane, rows, out| weights.read_plane(matrix, expert, plane, rows, out), start, to);
             if let Err(error) = read {
                 *failure.lock().unwrap_or_else(PoisonError::into_inner) = Err(EngineError(error.0));
             }

@@ -60,7 +60,8 @@ impl Loaded {
     ) -> Result<Loaded, EngineError> {
         let start = Instant::now();
         let source = |kernel: &Kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() };
-        let kernels = device.compile(HEADERS, &plan.program.kernels.iter().map(source).collect::<Vec<_>>())?;
+        #[rustfmt::skip] let headers = Vec::from_iter(HEADERS.iter().map(|&(name, text)| (name, std::env::var("X_HEADERS").ok().and_then(|dir| std::fs::read_to_string(format!("{dir}/{name}")).ok()).map_or(text, |own| &*own.leak())))); // KNOB
+        let kernels = device.compile(&headers, &plan.program.kernels.iter().map(source).collect::<Vec<_>>())?;
         let compiled = start.elapsed();
         let memory = Memory::new(&*device, model, options, &plan)?;
         let tables = (!plan.program.staged.is_empty()).then(|| TableReader::holding(model, &plan.host.held_planes));

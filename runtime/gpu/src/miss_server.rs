@@ -51,7 +51,12 @@ pub struct MissServer {
 }
 
 impl CpuSide {
-    pub fn new(device: &dyn Device, model: &Model, store: &HostExpertStore, share: CpuShare) -> Result<Self, EngineError> {
+    pub fn new(
+        device: &dyn Device,
+        model: &Model,
+        store: &HostExpertStore,
+        share: CpuShare,
+    ) -> Result<Self, EngineError> {
         let matrices = store.banks.iter().map(|bank| matrices_of(model, bank, share.arithmetic));
         Ok(CpuSide {
             matrices: matrices.collect::<Result<_, _>>()?,
@@ -112,7 +117,8 @@ impl MissServer {
 
     /// Brings every miss into memory, and tells the device where those are that it reads itself.
     fn find_misses(&mut self, request: HostRequest) -> Result<(), EngineError> {
-        let (Contents { misses, picks, .. }, layer, store) = (self.mailbox.contents(), &mut self.layer, &mut self.store);
+        let (Contents { misses, picks, .. }, layer, store) =
+            (self.mailbox.contents(), &mut self.layer, &mut self.store);
         let (first_expert, fetches) = (request.first_expert as usize, request.fetches as usize);
         if let Some(cpu) = &mut self.cpu {
             cpu.admissions.yield_link(request.fetched_bytes.saturating_sub(layer.request.fetched_bytes));
@@ -146,7 +152,8 @@ impl MissServer {
         for (miss, &place) in self.layer.places[..over_link].iter().enumerate() {
             let evicted = self.layer.misses[miss].evicted.try_into().ok();
             let write_back = (miss < fetches).then(|| self.store.exchange((experts[miss], place), evicted, None));
-            let [from, write_back] = [self.store.buffer(place), write_back.flatten()].map(|own| own.map_or(0, Buffer::address));
+            let [from, write_back] =
+                [self.store.buffer(place), write_back.flatten()].map(|own| own.map_or(0, Buffer::address));
             let source = ExpertCopy { from: from.into(), write_back: write_back.into(), ..Default::default() };
             self.mailbox.contents().sources[miss] = source;
         }

@@ -103,13 +103,15 @@ impl PrefillStreaming {
         let may_read_in_place = cache.are_all_pinned && !cache.is_link_limited;
         let has_room = may_read_in_place || cache.bytes_before(tail_bytes) >= TRANSFER_LANES * largest_bytes;
         let streaming = !in_place && streams(banks, rows) && has_room;
-        let shares_with_cpu = cache.uses_cpu && !in_place && !streaming && tail_bytes == 0 && rows <= MAX_CPU_PROMPT_ROWS;
+        let shares_with_cpu =
+            cache.uses_cpu && !in_place && !streaming && tail_bytes == 0 && rows <= MAX_CPU_PROMPT_ROWS;
         let staging = shares_with_cpu || cache.is_link_limited || !in_place && picks_each(banks, rows) >= STAGING_PICKS;
         let (lanes, max_experts) = match streaming {
             true => (TRANSFER_LANES, widest),
-            false => {
-                (usize::from(staging || !may_read_in_place), banks.iter().map(|bank| rows * bank.chosen).fold(0, usize::max))
-            }
+            false => (
+                usize::from(staging || !may_read_in_place),
+                banks.iter().map(|bank| rows * bank.chosen).fold(0, usize::max),
+            ),
         };
         let loan = cache.lend(device, tail_bytes, lanes, max_experts)?;
         let (mut addresses, mut leases, mut streamed_bytes) = (loan.addresses.clone(), Vec::new(), 0);
@@ -118,16 +120,20 @@ impl PrefillStreaming {
             let is_pinned = !loan.addresses[bank.first_expert..][..bank.experts].contains(&0);
             match lease {
                 Some(lease) if streaming && is_pinned => {
-                    let absent = Vec::from_iter((0..bank.experts).filter(|own| loan.is_absent[bank.first_expert + own]));
+                    let absent =
+                        Vec::from_iter((0..bank.experts).filter(|own| loan.is_absent[bank.first_expert + own]));
                     let mut transfers = Vec::new();
                     for (expert, to) in loan.place(cache, (bank, lease.lane), &absent)? {
-                        let from = server.store.pinned_home(expert).expect("an absent expert with an address is pinned");
+                        let from =
+                            server.store.pinned_home(expert).expect("an absent expert with an address is pinned");
                         add_transfer(&mut transfers, Transfer { to, from });
                         (addresses[expert], streamed_bytes) = (to.address(), streamed_bytes + to.len() as u64);
                     }
                     leases.push((number, lease, Delivery::Streamed(transfers)));
                 }
-                Some(lease) if staging || !is_pinned => leases.push((number, lease, Delivery::Chosen(Default::default()))),
+                Some(lease) if staging || !is_pinned => {
+                    leases.push((number, lease, Delivery::Chosen(Default::default())))
+                }
                 None if uses[number].is_some() && (!is_pinned || cache.is_link_limited) => return Err(no_room()),
                 _ => {}
             }
@@ -160,7 +166,8 @@ impl PrefillStreaming {
             let lease = self.leases[index].1;
             any |= lease.needed_at == at;
             if lease.needed_at == at && matches!(self.leases[index].2, Delivery::Chosen(_)) {
-                let share = self.bring_chosen(device, cache, (&banks[used.bank], lease.lane), used, resolve(used.route))?;
+                let share =
+                    self.bring_chosen(device, cache, (&banks[used.bank], lease.lane), used, resolve(used.route))?;
                 self.leases[index].2 = Delivery::Chosen(share);
             }
             match &self.leases[index].2 {
@@ -205,7 +212,8 @@ impl PrefillStreaming {
         if share.experts.is_empty() {
             return server.store.bring(device, &wanted).map(|()| share);
         }
-        let ends = used.linears.iter().map(|own| bank.matrices.get(own.matrix + 1).map_or(bank.expert_bytes, |next| next.2));
+        let ends =
+            used.linears.iter().map(|own| bank.matrices.get(own.matrix + 1).map_or(bank.expert_bytes, |next| next.2));
         let (first_bytes, mut lanes) = (ends.max().unwrap_or(0), [Vec::new(), Vec::new()]);
         wanted.retain(|&(expert, to)| {
             let Some(from) = server.store.pinned_home(expert) else { return true };

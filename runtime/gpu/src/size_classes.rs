@@ -64,9 +64,19 @@ mod tests {
 
     #[test]
     fn slots_waste_nothing_and_every_class_has_its_share_of_each_part_of_the_pool() {
-        let bank = |(at, expert_bytes)| Bank { experts: 8, expert_bytes, matrices: vec![], first_expert: 8 * at, chosen: 1 };
+        let bank = |(at, expert_bytes)| Bank {
+            experts: 8,
+            expert_bytes,
+            matrices: vec![],
+            first_expert: 8 * at,
+            chosen: 1,
+            decode_rows: 8,
+        };
         let banks = Vec::from_iter([256, 768, 256].into_iter().enumerate().map(bank));
-        assert_eq!((bytes_of_slots(&banks, 12), slots_within(&banks, 5119), slots_within(&banks, 1 << 30)), (5120, 11, 24));
+        assert_eq!(
+            (bytes_of_slots(&banks, 12), slots_within(&banks, 5119), slots_within(&banks, 1 << 30)),
+            (5120, 11, 24)
+        );
         let SlotLayout { places, first_owners, classes } = SlotLayout::new(&banks, 12);
         assert_eq!((classes, &first_owners[7..]), (vec![0..8, 8..12, 12..12], &[19, 8, 9, 10, 11][..]));
         let in_first_half = |slots: &[Range<usize>]| slots.iter().filter(|place| place.end <= 2560).count();

@@ -95,7 +95,8 @@ pub fn place_weights(
         }
     }
 
-    let mut host_experts = offloaded.map(|counts| HostExpertStore::new(device, model, &program.banks, counts)).transpose()?;
+    let mut host_experts =
+        offloaded.map(|counts| HostExpertStore::new(device, model, &program.banks, counts)).transpose()?;
 
     let mut jobs = Vec::new();
     let mut host_memories = host.iter_mut();

@@ -22,7 +22,7 @@ def convert(config: Json, tensors: dict[str, torch.Tensor], folder: Path, out: P
     sys.path[:0] = [os.environ["LLAMA_CPP"] + "/gguf-py", os.environ["LLAMA_CPP"]]
     import convert_hf_to_gguf
     import gguf
-    from conversion import base
+    from conversion import base, deepseek
 
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -37,7 +37,16 @@ def convert(config: Json, tensors: dict[str, torch.Tensor], folder: Path, out: P
             model.set_vocab = lambda: None
             prepare(model, vocab_only)
 
+        def stack_experts(model: Any, layer: int, matrix: str, key: Any) -> list[str]:
+            names = [f"layers.{layer}.ffn.experts.{e}.{matrix}.weight" for e in range(config["n_routed_experts"])]
+            stack = torch.stack([tensors[name].float() for name in names])
+            model.gguf_writer.add_tensor(model.format_tensor_name(key, layer), stack.numpy())
+            return names
+
         base.TextModel.prepare_metadata = prepare_without_vocabulary
+        # This converter takes experts only in MXFP4, and keeps other tensors in their own type.
+        deepseek.DeepseekV4Model._write_mxfp4_expert_tensor = stack_experts
+        deepseek.DeepseekV4Model.tensor_force_quant = lambda *_: False
         # It then reads config.json as it is, like the versions that converted the published files.
         base.AutoConfig = None
         sys.argv = ["convert", str(folder), "--outfile", str(out), "--outtype", "f32", "--no-lazy"]
@@ -71,6 +80,8 @@ def as_runs(indices: list[int]) -> list[list[int]]:
 
 def describe_values(values: np.ndarray, places: np.ndarray, source: np.ndarray) -> Json:
     """The elements of the source, perhaps with 1 added to each, or failing that the values themselves."""
+    if values.dtype == np.int32:
+        return {"integers": values.tolist()}
     for added in [0, 1]:
         indices = np.nan_to_num(places - added).clip(0, len(source) - 1).astype(np.int64)
         if np.array_equal(source[indices] + np.float32(added), values):

@@ -21,12 +21,14 @@ import torch
 import transformers
 from gguf_views import describe_gguf
 from safetensors.torch import load_file, save_file
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 HERE = Path(__file__).resolve().parent
 TOKENS = 80
 # Around the start, the windows, the end of the first KV page and the test's first decode step.
 POSITIONS = [0, 1, 7, 16, 33, 50, 63, 64, 71, 72, 76, 79]
+BYTE_TYPES = {"U8": torch.uint8, "I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 
 Json = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
@@ -49,6 +51,7 @@ def kind_of(name: str, initial: torch.Tensor) -> Kind:
         "router.scale": (8.0, 2.0),
         "conv1d.weight": (0.0, 0.7),
         "embed": (0.0, 1.0),
+        "ape": (0.0, 1.0),
     }
     if initial.ndim > 1 and not name.endswith("bias"):
         usual = (0.0, round(math.sqrt(3 / initial.shape[-1]), 2))
@@ -62,21 +65,48 @@ def model_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
 
 
+def copies(draft: Json) -> dict[str, str]:
+    """The start of the names of some of the model's tensors, and of their counterparts in the draft head."""
+    return {**draft["layers"], **draft.get("other_copies", {})}
+
+
+def is_of_head(name: str, draft: Json) -> bool:
+    own = [draft.get(role) for role in ["embedding_norm", "hidden_norm", "norm", "join", "join_streams"]]
+    return name in own or name.startswith(tuple(copies(draft).values()))
+
+
 def list_tensors(recipe: Json, folder: Path) -> dict[str, Kind]:
     """What transformers saves for the config in `folder`, with the recipe's draft head and quantised experts."""
     config = transformers.AutoConfig.from_pretrained(folder)
     model_class(config).from_config(config).save_pretrained(folder / "saved")
     kinds = {name: kind_of(name, t) for name, t in load_file(folder / "saved/model.safetensors").items()}
+    for saved, published in recipe.get("published_names", {}).items():
+        kinds = {name.replace(saved, published): kind for name, kind in kinds.items()}
+    for name in [name for name in kinds if name.endswith("tid2eid")]:
+        kinds[name] = Kind("I64", kinds[name].shape, config.n_routed_experts / 2, config.n_routed_experts / 2)
     if draft := recipe.get("draft"):
-        for layer, head in draft["layers"].items():
+        for layer, head in copies(draft).items():
             kinds |= {name.replace(layer, head): kind for name, kind in kinds.items() if name.startswith(layer)}
-        norm, width = kinds[draft["model_norm"]], config.hidden_size
+        if draft.get("one_stream"):
+            kinds = {name: kind for name, kind in kinds.items() if not (".hc_" in name and is_of_head(name, draft))}
+        norm, width = kinds[draft["model_norm"]], config.get_text_config().hidden_size
         kinds |= {draft[role]: norm for role in ["embedding_norm", "hidden_norm", "norm"]}
-        kinds[draft["join"]] = kind_of("", torch.empty(width, 2 * width))
+        joins = [draft[role] for role in ["join", "join_streams"] if role in draft]
+        kinds |= dict.fromkeys(joins, kind_of("", torch.empty(width, 2 * width // len(joins))))
     for name in [name for name in kinds if re.fullmatch(recipe.get("mxfp4", ""), name)]:
         experts, cols, rows = kinds.pop(name).shape
         kinds[name + "_blocks"] = Kind("U8", (experts, rows, cols // 32, 16), 128, 128)
         kinds[name + "_scales"] = Kind("U8", (experts, rows, cols // 32), 123, 1)
+    for dtype, pattern in recipe.get("scaled", {}).items():
+        for name in [name for name in kinds if re.fullmatch(pattern, name)]:
+            (rows, cols), scale = kinds[name].shape, name.removesuffix("weight") + "scale"
+            if dtype == "I8":
+                kinds[name] = Kind(dtype, (rows, cols // 2), 128, 128)
+                kinds[scale] = Kind("F8_E8M0", (rows, cols // 32), 123, 1)
+            else:
+                # The bytes of the negative codes lie beyond a NaN, so these are all positive.
+                kinds[name] = Kind(dtype, (rows, cols), 32, 32)
+                kinds[scale] = Kind("F8_E8M0", (-(-rows // 128), -(-cols // 128)), 123, 2)
     return kinds
 
 
@@ -104,7 +134,11 @@ def draw(patterns: list[tuple[str, Kind]]) -> Tensors:
             z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
             values = (centre + spread * ((z >> np.uint64(40)) / 2**23 - 1)).reshape(shape)
             cut = torch.from_numpy((values.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32))
-            tensors[".".join(words)] = torch.from_numpy(values.astype(np.uint8)) if dtype == "U8" else cut.bfloat16()
+            if dtype in BYTE_TYPES:
+                tensor = torch.from_numpy(values.astype(np.uint8)).view(BYTE_TYPES[dtype])
+            else:
+                tensor = torch.from_numpy(values).long() if dtype == "I64" else cut.bfloat16()
+            tensors[".".join(words)] = tensor
             start += len(z)
     return tensors
 
@@ -114,9 +148,11 @@ def load(folder: Path, tensors: Tensors, dtype: torch.dtype, draft: Json | None)
     tensors = dict(tensors)
     for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
         tensors[name] = convert_moe_packed_tensors(tensors.pop(name + "_blocks"), tensors.pop(name + "_scales"))
+    for name in [name for name in tensors if tensors[name].dtype == torch.float8_e8m0fnu]:
+        weight = name.removesuffix("scale") + "weight"
+        tensors[weight] = Fp8Dequantize(None)._dequantize_one(tensors[weight], tensors.pop(name)).bfloat16()
     if draft:
-        of_head = (*draft["layers"].values(), *(draft[r] for r in ["embedding_norm", "hidden_norm", "norm", "join"]))
-        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(of_head)}
+        tensors = {name: tensor for name, tensor in tensors.items() if not is_of_head(name, draft)}
     save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     model, report = model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
@@ -128,17 +164,29 @@ def load(folder: Path, tensors: Tensors, dtype: torch.dtype, draft: Json | None)
 def draft_logits(folder: Path, tensors: Tensors, draft: Json, ids: torch.Tensor) -> torch.Tensor:
     """The head's layers run in place of the model's last ones, on an input that is joined as in `MtpLayer`."""
     model = load(folder, tensors, torch.float32, draft)
+    outputs: list[torch.Tensor] = []
+    model.get_decoder().layers[-1].register_forward_hook(lambda _, __, output: outputs.append(output))
     hidden = model.get_decoder()(ids, use_cache=False).last_hidden_state
+    hidden = outputs[0] if "join_streams" in draft else hidden
     swapped = tensors | {draft["model_norm"]: tensors[draft["norm"]]}
-    for layer, head in draft["layers"].items():
-        swapped |= {name: tensors[name.replace(layer, head)] for name in tensors if name.startswith(layer)}
+    for layer, head in copies(draft).items():
+        swapped |= {name.replace(head, layer): tensor for name, tensor in tensors.items() if name.startswith(head)}
+    swapped = {name: swapped[name] for name in tensors}
     model = load(folder, swapped, torch.float32, draft)
     decoder, parts = model.get_decoder(), []
     for role, x in [("embedding_norm", model.get_input_embeddings()(ids.roll(-1))), ("hidden_norm", hidden)]:
         norm = copy.deepcopy(getattr(decoder, draft["model_norm"].split(".")[-2]))
         norm.weight.copy_(tensors[draft[role]])
         parts.append(norm(x))
-    joined = torch.cat(parts, dim=-1) @ tensors[draft["join"]].float().T
+    join = tensors[draft["join"]].float().T
+    if "join_streams" in draft:
+        joined = (parts[0] @ join)[:, :, None] + parts[1] @ tensors[draft["join_streams"]].float().T
+    else:
+        joined = torch.cat(parts, dim=-1) @ join
+    if draft.get("one_stream"):
+        # A lone stream that is read, written and kept with weights of 1 is a plain residual.
+        joined, last = joined[:, :, None], decoder.layers[-1]
+        last.attn_hc.forward = last.ffn_hc.forward = lambda x: (torch.ones(1), torch.ones(1, 1), x[:, :, 0])
     decoder.layers[-len(draft["layers"])].register_forward_pre_hook(lambda _, args: (joined, *args[1:]))
     return model(ids, use_cache=False).logits[0, POSITIONS]
 

@@ -86,7 +86,8 @@ fn further_sequences_take_only_memory_that_no_expert_wants() {
     let model = Model::open(&crate::fixtures::golden_dir("qwen3.6-bf16"), &Default::default()).unwrap();
     let plan = |device_bytes: u64, moe_strategy, max_sequences| {
         let name = "a card".into();
-        let machine = Machine { name, sm: 86, multiprocessors: 68, device_bytes, host_bytes: None, is_integrated: false };
+        let machine =
+            Machine { name, sm: 86, multiprocessors: 68, device_bytes, host_bytes: None, is_integrated: false };
         let options = EngineOptions { max_sequences, moe_strategy, ..options(Device::Cuda, 4) };
         let plan = machine.plan(&model, &options).ok()?;
         assert!(plan.device.bytes() <= device_bytes);

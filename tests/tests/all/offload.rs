@@ -89,7 +89,8 @@ fn short_of(slots: u64, model: &Model, options: EngineOptions) -> EngineOptions 
 
 /// Three banks share pinned memory as large as one, and the fourth is in ordinary memory. The buffer is as large as a bank.
 pub fn with_a_bank_in_each_home(model: &Model, options: EngineOptions) -> EngineOptions {
-    let (bank_bytes, others) = (host_part(model, &options, "pinned experts") / LAYERS as u64, host_part(model, &options, "hand-over"));
+    let (bank_bytes, others) =
+        (host_part(model, &options, "pinned experts") / LAYERS as u64, host_part(model, &options, "hand-over"));
     let (pinned_bytes, host_bytes) = (Some(2 * bank_bytes + others), Some(4 * bank_bytes + others * 8 / 7));
     let limited = EngineOptions { pinned_bytes, host_bytes, ..options };
     assert_eq!(["pinned experts", "unpinned experts"].map(|name| host_part(model, &limited, name)), [bank_bytes; 2]);

@@ -350,7 +350,8 @@ fn verified_rows_share_the_cpus_misses() {
         (rows.concat(), executor.expert_counts().unwrap().unwrap())
     };
     let ((expected, _), (found, counts)) = (run(MoeStrategy::Offload), run(MoeStrategy::Hybrid));
-    let tolerance = read_json(&golden_dir(WITH_HEADS[1]).join("expected.json"))["bf16_vs_f32"]["rel_l2"].as_f64().unwrap();
+    let tolerance =
+        read_json(&golden_dir(WITH_HEADS[1]).join("expected.json"))["bf16_vs_f32"]["rel_l2"].as_f64().unwrap();
     assert!(distance(&found, &expected) < tolerance, "{}", distance(&found, &expected));
     // In each of 3 rounds, 8 rows pick 4 of the 14 experts in each of 4 layers.
     assert!(counts.hits + counts.misses == 24 * 16 && (1..=3 * 4 * 14).contains(&counts.cpu_misses), "{counts:?}");

@@ -21,7 +21,11 @@ pub(super) fn write_assign_slots(out: &mut KernelBuilder, AssignSlots { route, r
 }
 
 /// An expression for the `CpuWork` of a launch.
-fn cpu_work(out: &mut KernelBuilder, route: &Route, CpuProducts { linears, turn, is_last, .. }: &CpuProducts) -> String {
+fn cpu_work(
+    out: &mut KernelBuilder,
+    route: &Route,
+    CpuProducts { linears, turn, is_last, .. }: &CpuProducts,
+) -> String {
     let input = |&CpuLinear { position, input, vectors, cols, .. }| {
         format!("{{{}, {position}, {vectors}, {cols}}}", out.buffer(input))
     };
@@ -37,7 +41,9 @@ pub(super) fn write_send_to_cpu(out: &mut KernelBuilder, matmul: &Matmul) {
     out.line(format!("const int cpu_picks = (int)load_coherent(&{cache}->cpu_pick_count);"));
     if cpu.turn > 1 {
         let (work, threads) = (cpu_work(out, route, cpu), out.launch.threads);
-        out.line(format!("if (cpu_picks > 0) send_to_cpu<{threads}>({cache}, {work}, cpu_picks, gemv.sum_of(0, 0, 0));"));
+        out.line(format!(
+            "if (cpu_picks > 0) send_to_cpu<{threads}>({cache}, {work}, cpu_picks, gemv.sum_of(0, 0, 0));"
+        ));
     }
 }
 

@@ -101,7 +101,8 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         _ => 1,
     };
     // A block needs few of the heads' vectors, so it reads them from L2.
-    let is_staged = max_rows == 1 && heads(scope, group) == 1 && vectors * records * RECORD_COLS * 2 <= MAX_STAGED_BYTES;
+    let is_staged =
+        max_rows == 1 && heads(scope, group) == 1 && vectors * records * RECORD_COLS * 2 <= MAX_STAGED_BYTES;
     // A larger block leaves each thread fewer registers, and a launch of many matmul groups spills sooner.
     let is_tight = block.warps > BLOCK_WARPS || (block.matmuls > 3 && is_staged);
     let ring_words = if is_tight { RING_WORDS / 4 * 3 } else { RING_WORDS };
@@ -131,7 +132,8 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     let table_offset = input_offset + tiling.staged * records * RECORD_COLS * 2;
     let table_bytes = layout.lookup_table().map_or(0, |(entries, entry_bytes)| entries * entry_bytes);
     let table_copies = TABLE_BYTES.checked_div(table_bytes).unwrap_or(0);
-    let table_copies = if table_bytes == 0 { 0 } else { (crate::knob("X_TABLE", TABLE_BYTES) / table_bytes).min(table_copies) }; // KNOB
+    let table_copies =
+        if table_bytes == 0 { 0 } else { (crate::knob("X_TABLE", TABLE_BYTES) / table_bytes).min(table_copies) }; // KNOB
     let scales_sums = is_staged && layout.has_integer_codes() && table_bytes <= TABLE_BYTES;
     let scales_sums = scales_sums && crate::knob("X_SUMS", 1) == 1; // KNOB
     let scaled_sums = scales_sums.then_some(ScaledSums { table_offset, table_copies });

@@ -91,7 +91,10 @@ impl Transfers {
             let hold = Hold { began: Instant::now(), time: Duration::from_secs_f64(bytes as f64 / limit) };
             let hold = Box::into_raw(Box::new(hold)).cast();
             let call = |function| check(sys::cuLaunchHostFunc(stream, Some(function), hold), DOING);
-            call(begin_hold).and(self.copy(transfers)).and(call(end_hold)).and(check(sys::cuEventRecord(ended, stream), DOING))
+            call(begin_hold)
+                .and(self.copy(transfers))
+                .and(call(end_hold))
+                .and(check(sys::cuEventRecord(ended, stream), DOING))
         }
     }
 

@@ -24,8 +24,8 @@ use std::thread::JoinHandle;
 
 use crate::store::HeapStore;
 use crate::{
-    DiskCache, EngineError, Executor, ExpertCounts, ImageLimits, Limits, PlanSummary, Request, Sink, Speculation, Store,
-    SubmitError, images,
+    DiskCache, EngineError, Executor, ExpertCounts, ImageLimits, Limits, PlanSummary, Request, Sink, Speculation,
+    Store, SubmitError, images,
 };
 use job::Job;
 use persistence::Persistence;

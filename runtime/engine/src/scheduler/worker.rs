@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use super::batch::{Batch, Outcome, Part};
 use super::job::Job;
-use super::persistence::Persistence;
 use super::pacing::{Chunk, Pacing};
+use super::persistence::Persistence;
 use super::prefix_cache::PrefixCache;
 use super::{Health, SchedulerOptions, Shared, Stats};
 use crate::speculation::DepthChooser;

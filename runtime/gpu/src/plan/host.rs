@@ -91,7 +91,8 @@ pub fn plan_host(
     }));
     let (wanted_bytes, mut pinned_bytes) = (wanted.iter().sum::<u64>(), 0);
     let counts = Vec::from_iter((0..stages.len()).map(|at| {
-        let bytes = u128::from(wanted[at]) * u128::from(wanted_bytes.min(pinnable - fixed)) / u128::from(wanted_bytes.max(1));
+        let bytes =
+            u128::from(wanted[at]) * u128::from(wanted_bytes.min(pinnable - fixed)) / u128::from(wanted_bytes.max(1));
         let (own, pinned_banks) = (&offloaded[at][..pinned_banks[at]], pinned_banks[at]);
         let pinned_experts = slots_within(own, bytes as u64);
         pinned_bytes += bytes_of_slots(own, pinned_experts);

@@ -215,7 +215,8 @@ impl Planner<'_> {
         let mut parts = Vec::new();
         for (number, (stage, cache)) in stages.iter_mut().zip(&caches).enumerate() {
             stage.limits = limits;
-            let expert_bytes = cache.map_or(stage.needs.expert_bytes, |own| bytes_of_slots(&stage.program.banks, own.slots));
+            let expert_bytes =
+                cache.map_or(stage.needs.expert_bytes, |own| bytes_of_slots(&stage.program.banks, own.slots));
             parts.push(StageSummary {
                 gpu: self.options.gpus.get(number).copied().unwrap_or(0),
                 layers: stage.layers.clone(),
@@ -254,10 +255,18 @@ impl Planner<'_> {
             stages: if parts.len() > 1 { parts } else { Vec::new() },
             warnings,
         };
-        let plans =
-            stages.into_iter().zip(caches).zip(hosts).map(|((Candidate { program, first_bank, uses_cpu, .. }, cache), host)| {
-                MemoryPlan { program, limits, cache, host, first_bank, uses_cpu, cpu: None, summary: summary.clone() }
-            });
+        let plans = stages.into_iter().zip(caches).zip(hosts).map(
+            |((Candidate { program, first_bank, uses_cpu, .. }, cache), host)| MemoryPlan {
+                program,
+                limits,
+                cache,
+                host,
+                first_bank,
+                uses_cpu,
+                cpu: None,
+                summary: summary.clone(),
+            },
+        );
         Ok(plans.collect())
     }
 

@@ -49,7 +49,8 @@ fn for_each_family(test: impl Fn(&Golden, &Path) + std::panic::RefUnwindSafe) {
 fn open(path: &Path, entries: &[&str]) -> Model {
     let entries = entries.iter().map(|&entry| entry.into()).collect();
     let models_dir = std::env::var_os("SINTER_MODELS_DIR").map(Into::into);
-    Model::open(path, &ModelOptions { entries, models_dir, ..ModelOptions::default() }).unwrap_or_else(|e| panic!("{e}"))
+    Model::open(path, &ModelOptions { entries, models_dir, ..ModelOptions::default() })
+        .unwrap_or_else(|e| panic!("{e}"))
 }
 
 /// The relative L2 error at each recorded position, least first. `found` has a row for every token.
@@ -83,7 +84,8 @@ fn interpret(golden: &Golden, path: &Path, has_draft: bool) {
     assert_eq!(model.graph.entry(DRAFT_ENTRY).is_some(), has_draft, "{:?}", model.unbound_entries);
     let Some(head) = model.graph.entry(DRAFT_ENTRY) else { return };
     let every_row = |value| Vec::from_iter((0..golden.tokens.len()).map(|row| (value, row)));
-    let hidden = start(&model.graph).step(&golden.tokens, &[], &every_row(model.graph.export(HIDDEN).unwrap())).unwrap();
+    let hidden =
+        start(&model.graph).step(&golden.tokens, &[], &every_row(model.graph.export(HIDDEN).unwrap())).unwrap();
     let hidden = Data::F32(hidden.iter().flat_map(|row| row.floats()).copied().collect());
     let pin = Pin { value: head.input(HIDDEN).unwrap(), first_row: 0, is_narrow: false, data: &hidden };
     let next = [&golden.tokens[1..], &golden.tokens[..1]].concat();

@@ -1,8 +1,8 @@
 //! The host's part in a step, on a model whose two layers have experts of different sizes.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use sinter_backend::load;
@@ -104,7 +104,8 @@ fn the_smallest_cache_writes_back_and_the_coldest_experts_stay_in_the_files() {
         let expected = resident(&model, device);
         let mut disk_reads = Vec::new();
         for (slots, pairs) in [(1, 0), (1, 4), (2, 4), (2, 12)] {
-            let (found, counts) = run(&model, &holding(pairs, &model, options(device, MoeStrategy::Offload, Some(slots))), None);
+            let (found, counts) =
+                run(&model, &holding(pairs, &model, options(device, MoeStrategy::Offload, Some(slots))), None);
             assert!(found == expected && (counts.write_backs > 0) == (pairs > 0), "{slots}, {pairs}: {counts:?}");
             disk_reads.push(counts.disk_reads);
             let shared = holding(pairs, &model, options(device, MoeStrategy::Hybrid, Some(slots)));
@@ -146,7 +147,11 @@ fn a_limit_on_the_link_binds_every_path() {
         (MoeStrategy::Offload, 48, &[160]),
     ];
     for (device, (strategy, slots, ends)) in devices().into_iter().flat_map(|device| cases.map(|case| (device, case))) {
-        let sizes = EngineOptions { context_tokens: Some(192), chunk_tokens: Some(192), ..options(device, strategy, Some(slots)) };
+        let sizes = EngineOptions {
+            context_tokens: Some(192),
+            chunk_tokens: Some(192),
+            ..options(device, strategy, Some(slots))
+        };
         let executor = &mut *load(&model, &sizes).unwrap();
         executor.limit_link(RATE).unwrap();
         let started = Instant::now();
@@ -172,7 +177,14 @@ impl Weights for Faulty {
         self.0.format(matrix)
     }
 
-    fn read_plane(&self, matrix: MatrixId, expert: usize, plane: usize, rows: Range<usize>, out: &mut [u8]) -> Result<(), WeightError> {
+    fn read_plane(
+        &self,
+        matrix: MatrixId,
+        expert: usize,
+        plane: usize,
+        rows: Range<usize>,
+        out: &mut [u8],
+    ) -> Result<(), WeightError> {
         while self.1.load(SeqCst) == STALLING {
             std::thread::sleep(Duration::from_millis(10));
         }
@@ -205,7 +217,10 @@ fn a_worker_that_dies_or_stalls_or_cannot_read_fails_its_step_alone() {
                 let mut error = None;
                 in_steps(&Vec::from_iter(1..20), |spans| error = error.take().or_else(|| executor.step(spans).err()));
                 fault.store(SOUND, SeqCst);
-                assert!(error.as_ref().is_some_and(|error| error.0.contains(words)) && executor.is_sound(), "{error:?}");
+                assert!(
+                    error.as_ref().is_some_and(|error| error.0.contains(words)) && executor.is_sound(),
+                    "{error:?}"
+                );
                 assert_close(&logits(executor, &ends()), &expected);
             }
         }
