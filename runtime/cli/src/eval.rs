@@ -82,7 +82,7 @@ pub fn run(mut flags: Flags) -> Result<bool> {
         Some(name) => {
             let source = flags.model.definitions.find(name)?;
             if TextModel::read(&source.files, models_dir)?.encode(&text)? != tokens {
-                return Err(format!("{name} and {} split the text into different tokens", flags.model.model).into());
+                return Err(format!("{name} and {} split the text into different tokens", flags.model.first()).into());
             }
             flags.model.definitions.open(&source)?
         }

@@ -71,6 +71,7 @@ pub struct Flags {
     prefix_cache_mib: Option<usize>,
     #[command(flatten)]
     disk_cache: DiskCacheFlags,
+    #[command(flatten)]
     template: TemplateFlags,
     #[command(flatten)]
     sampling: SamplingFlags,

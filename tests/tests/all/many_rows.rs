@@ -1,7 +1,7 @@
 //! The buckets for dozens of rows: the wide one for decoding, and the short prefill.
 
 use sinter_backend::load;
-use sinter_engine::{Device, EngineOptions, Executor, MoeStrategy, Span};
+use sinter_engine::{Device, EngineOptions, MoeStrategy, Span};
 use sinter_gpu::Machine;
 use sinter_ir::{Format, Matrix};
 use sinter_tools::{CheckOptions, check};
