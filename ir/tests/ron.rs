@@ -164,6 +164,14 @@ fn repeat_numbers_its_layers_and_obeys_the_cap() {
 }
 
 #[test]
+fn a_repeat_without_modules_is_not_capped() {
+    let block = r#"blocks: { "b": Block(inputs: { "x": "[4]", "i": "any" }, nodes: { "y": Let("exp(x)") }) }"#;
+    let text = model(r#""y": Repeat(block: "b", times: "5", at: "", carry: "x")"#, block);
+    let graph = build(&text, &Value::Null, Some(2)).unwrap();
+    assert_eq!(graph.to_string().matches("Exp").count(), 5);
+}
+
+#[test]
 fn the_last_matching_model_wins_and_an_unknown_type_lists_the_known() {
     let mut library = Library::new();
     for (path, name, size) in [("a.ron", "one", 1), ("b.ron", "one", 2), ("c.ron", "old", 3), ("c.ron", "two", 4)] {

@@ -103,14 +103,16 @@ impl<'a> Elaborator<'a> {
             }
             Step::Repeat { block, times, at, carry } => {
                 let count = this.text(*times, locals)?;
-                let count = this.at_least(0, &count)?.min(this.layers.unwrap_or(usize::MAX));
+                // Turns that have no module of their own are an iteration, not layers.
+                let are_layers = !at.0.is_empty();
+                let count = this.at_least(0, &count)?.min(this.layers.filter(|_| are_layers).unwrap_or(usize::MAX));
                 if count > MAX_REPEATS {
                     return Err(Fault::new(times.0, format!("expected at most {MAX_REPEATS} repeats, found {count}")));
                 }
                 let mut carry = this.text(*carry, locals)?;
                 let mut layer_starts = std::mem::take(&mut this.layer_starts);
                 for index in 0..count {
-                    layer_starts.push(this.builder.next_value());
+                    layer_starts.extend(are_layers.then(|| this.builder.next_value()));
                     let inner = place.enter(&at.0.replace("{i}", &index.to_string()), at.0)?;
                     let args = vec![carry, this.int_value(index as i64, times.0)?];
                     carry = this.call_block(*block, args, &inner)?;
