@@ -26,9 +26,26 @@ pub fn read_json(path: &Path) -> Result<Option<Value>> {
         return Ok(None);
     }
     match serde_json::from_slice(&strict_json(read_text(path, MAX_CONFIG_BYTES)?)) {
-        Ok(object @ Value::Object(_)) => Ok(Some(object)),
+        Ok(mut object @ Value::Object(_)) => {
+            object.as_object_mut().into_iter().flatten().for_each(|(_, value)| untag_floats(value));
+            Ok(Some(object))
+        }
         Ok(_) => Err(Error::at(path, "expected a JSON object")),
         Err(cause) => Err(Error::at(path, format!("invalid JSON: {cause}"))),
+    }
+}
+
+/// transformers 5 writes a float that is not finite as `{"__float__": "Infinity"}`. It gets the bare word's value.
+fn untag_floats(value: &mut Value) {
+    match value.get("__float__").and_then(Value::as_str) {
+        Some("Infinity") => *value = 1e308.into(),
+        Some("-Infinity") => *value = (-1e308).into(),
+        Some("NaN") => *value = "NaN".into(),
+        _ => match value {
+            Value::Array(items) => items.iter_mut().for_each(untag_floats),
+            Value::Object(fields) => fields.values_mut().for_each(untag_floats),
+            _ => {}
+        },
     }
 }
 

@@ -87,6 +87,14 @@ fn stale_index_gives_way_to_the_files_that_are_there() {
 }
 
 #[test]
+fn json_may_hold_the_floats_that_transformers_tags() {
+    let config = r#"{"text": {"limit": [0.0, {"__float__": "Infinity"}]}, "loss": {"__float__": "NaN"}}"#;
+    let json = read_json(&folder(&[("config.json", config.into())]).path().join("config.json")).unwrap().unwrap();
+    assert_eq!(json["text"]["limit"][1].as_f64().unwrap() as f32, f32::INFINITY);
+    assert_eq!(json["loss"], "NaN");
+}
+
+#[test]
 fn json_may_hold_the_floats_that_python_writes() {
     let config = r#"{"limit": [-Infinity, Infinity], "loss": NaN, "NaN \" Infinity": "\\", "end": NaN}"#;
     let index = r#"{"metadata": {"total_size": NaN}, "weight_map": {"a": "one"}}"#;
