@@ -70,7 +70,7 @@ fn bind_param(names: &Names, param: &Param) -> Result<TensorId> {
     let tensor = names.tensor(id);
     let (dtype_fits, dtypes) = match param.dtype {
         DType::F32 => (wide_float(tensor.dtype).is_some(), "BF16, F16 or F32"),
-        DType::I64 => (tensor.dtype == Dtype::I64, "I64"),
+        DType::I64 => (matches!(tensor.dtype, Dtype::I64 | Dtype::I32), "I32 or I64"),
     };
     // Moving an axis of size 1 leaves the bytes as they are.
     let squeezed = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();

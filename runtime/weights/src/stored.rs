@@ -202,8 +202,12 @@ impl Weights for StoredWeights {
     fn read_param(&self, param: ParamId) -> Result<Data> {
         let bound = &self.binding.params[param.0 as usize];
         let bytes = self.read_whole(bound.tensor)?;
-        let Some(elem) = wide_float(self.tensor(bound.tensor).dtype) else {
-            return Ok(Data::I64(bytes.as_chunks().0.iter().map(|&word| i64::from_le_bytes(word)).collect()));
+        let dtype = self.tensor(bound.tensor).dtype;
+        let Some(elem) = wide_float(dtype) else {
+            return Ok(Data::I64(match dtype.bitsize() {
+                32 => bytes.as_chunks().0.iter().map(|&word| i32::from_le_bytes(word).into()).collect(),
+                _ => bytes.as_chunks().0.iter().map(|&word| i64::from_le_bytes(word)).collect(),
+            }));
         };
         elem.check_values(ValidValues::Finite, &bytes).map_err(|complaint| self.damaged(bound.tensor, complaint))?;
         let values = bytes.chunks_exact(elem.bits() / 8).map(|word| {

@@ -52,9 +52,12 @@ pub(crate) fn open(path: &Path, library: &Library) -> Result<ModelSource> {
     Ok(ModelSource::derived(path, texts, table.0.finish()))
 }
 
+/// The type of tables of integers, which are no matrices and so have no scheme.
+const I32_TYPE: u32 = 26;
+
 /// What each type id means, from the schemes that state one. A block of one wide float is an ordinary tensor.
 fn types(schemes: &[Scheme]) -> HashMap<u32, GgufType> {
-    let mut types = HashMap::new();
+    let mut types = HashMap::from([(I32_TYPE, GgufType::Plain(sinter_checkpoint::Dtype::I32))]);
     for (scheme, block) in schemes.iter().filter_map(|scheme| Some((scheme, scheme.block?))) {
         let dtype = own_dtype(scheme.planes[0].elem);
         types.entry(block.type_id).or_insert_with(|| match wide_float(dtype) {

@@ -65,7 +65,11 @@ impl Golden {
                     let value = centre + spread * noise(elements.len());
                     let [_, _, low, high] = (value as f32).to_le_bytes();
                     elements.push(f32::from_le_bytes([0, 0, low, high]));
-                    data.extend(if dtype == "U8" { vec![value as u8] } else { vec![low, high] });
+                    data.extend(match &*dtype {
+                        "BF16" => vec![low, high],
+                        "I64" => (value as i64).to_le_bytes().into(),
+                        _ => vec![value as u8],
+                    });
                 }
                 header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]}));
             }
@@ -105,10 +109,14 @@ impl Golden {
         }
         for (name, sizes, view) in tensors {
             header.extend(text(&name).into_iter().chain((sizes.len() as u32).to_le_bytes()));
-            // Type 0 is F32.
-            header.extend(sizes.iter().flat_map(|size| size.to_le_bytes()).chain([0; 4]));
+            // Type 26 is I32, and type 0 is F32.
+            let (kind, words): (u32, Vec<_>) = match from_value::<Vec<i32>>(view["integers"].clone()) {
+                Ok(integers) => (26, integers.into_iter().map(i32::to_le_bytes).collect()),
+                Err(_) => (0, self.values_of(&view).into_iter().map(f32::to_le_bytes).collect()),
+            };
+            header.extend(sizes.iter().flat_map(|size| size.to_le_bytes()).chain(kind.to_le_bytes()));
             header.extend((data.len() as u64).to_le_bytes());
-            data.extend(self.values_of(&view).into_iter().flat_map(f32::to_le_bytes));
+            data.extend(words.concat());
             data.resize(data.len().next_multiple_of(32), 0);
         }
         header.resize(header.len().next_multiple_of(32), 0);
