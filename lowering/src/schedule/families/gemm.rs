@@ -1,5 +1,7 @@
 //! Tiles the matmul groups of a prefill launch, for `gemm.cuh`.
 
+use sinter_ir::DType;
+
 use super::matmul::matmul;
 use crate::schedule::kernel::{Gemm, GemmPart, GemmTiling, GroupPicks, Kernel, Part, Rows};
 use crate::schedule::launch::{Grid, Launch};
@@ -89,7 +91,9 @@ fn part(scope: Scope, group: &MatmulGroup, block: Block) -> GemmPart {
     let groups = epilogue.groups() / matmul.route.as_ref().map_or(matmul.heads, |route| route.chosen);
     let block_groups = block.warps * warp_tiles / group.tiles.len();
     let max_stages = if block.wgmma { 8 } else { 4 };
-    let loads = epilogue.exprs.iter().filter(|(_, scalar)| matches!(scalar.expr, Expr::Load(..))).count();
+    let loads = epilogue.exprs.iter().filter(|(_, scalar)| matches!(scalar.expr, Expr::Load(..)));
+    // An integer, such as the expert that picks a row of biases, takes two registers.
+    let loads: usize = loads.map(|(_, scalar)| if scalar.dtype == DType::I64 { 2 } else { 1 }).sum();
     let results_per_token = block_groups * TILE_ROWS / WARP;
     let tiling = GemmTiling {
         groups,
