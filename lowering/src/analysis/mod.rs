@@ -5,5 +5,5 @@ mod linears;
 mod waves;
 
 pub(crate) use dataflow::{Dataflow, head_input, is_structured};
-pub(crate) use linears::{Linear, tile_count};
+pub(crate) use linears::{Linear, ranked_linear, tile_count};
 pub use waves::Waves;

@@ -54,7 +54,8 @@ impl<'a> Forecast<'a> {
                 self.stored.add(self.cx.graph, matmul.linears[0], Storage::F32, matmul.splits);
             }
             self.compute(&[matmul.epilogue.map_or(matmul.linears[0], |epilogue| epilogue.value)]);
-            self.compute(&matmul.tails);
+            // A tail keeps none of the values that it ranks.
+            matmul.tails.iter().for_each(|&tail| _ = self.stored.add(self.cx.graph, tail, Storage::I64, 1));
         }
     }
 

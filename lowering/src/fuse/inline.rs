@@ -33,6 +33,8 @@ pub(super) enum Enclosing<'a> {
     Matmul(&'a [ValueId]),
     /// This value, a group at a time.
     Local(ValueId),
+    /// A buffer that other blocks of the same launch have finished writing.
+    Finished(BufferId),
 }
 
 pub(super) struct Inliner<'a> {
@@ -115,6 +117,11 @@ impl<'a> Inliner<'a> {
         let graph = self.graph;
         let node = graph.node(value);
         if let Some(buffer) = self.stored.best(value) {
+            return Ok(self.load(buffer, index));
+        }
+        if let Enclosing::Finished(buffer) = self.enclosing
+            && self.stored.buffers[buffer.0 as usize].value == value
+        {
             return Ok(self.load(buffer, index));
         }
         let expr = match &node.op {

@@ -11,7 +11,7 @@ use sinter_ir::{Op, ValueId};
 
 use super::context::Context;
 use super::partition::{Matmul, Partition, SequenceOp, Wave};
-use crate::analysis::{Linear, Waves, is_structured};
+use crate::analysis::{Linear, Waves, is_structured, ranked_linear};
 
 /// The `TopK` nodes among `tails` go with the matmul that they read, instead of into the next wave.
 pub(super) fn order_ops(cx: &Context, tails: &[ValueId]) -> Partition {
@@ -27,7 +27,7 @@ pub(super) fn order_ops(cx: &Context, tails: &[ValueId]) -> Partition {
         }
         linears.sort_by_key(|&node| (Linear::of(graph, node).route.is_some(), Linear::of(graph, node).x));
         let launch = |node| {
-            let tails = cx.flow.users(node).filter(|user| tails.contains(user)).collect();
+            let tails = tails.iter().copied().filter(|&tail| ranked_linear(graph, tail) == Some(node)).collect();
             vec![Matmul { tails, ..Matmul::of(node) }]
         };
         Wave { number, sequence_ops, top_ks, launches: linears.into_iter().map(launch).collect() }

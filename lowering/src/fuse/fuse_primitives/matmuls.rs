@@ -97,13 +97,14 @@ impl PlanBuilder<'_> {
         }
     }
 
-    /// No epilogue reaches past a top k, so `scores` is the linear itself.
-    fn tail(&mut self, node: ValueId, scores: BufferId) -> Fusion {
-        let elements = self.stored.buffers[scores.0 as usize].elements;
+    /// No epilogue reaches past a top k, so `result` lies on the way from the linear to the scores.
+    fn tail(&mut self, node: ValueId, result: BufferId) -> Fusion {
+        let (scores, elements) =
+            (self.graph.node(node).op.inputs()[0], self.stored.buffers[result.0 as usize].elements);
         let target = Target::Buffer(self.allocate(node, Storage::I64));
-        let mut inliner = Inliner::new(self.graph, &self.stored, Enclosing::Nothing, 1, elements);
+        let mut inliner = Inliner::new(self.graph, &self.stored, Enclosing::Finished(result), 1, elements);
         let index = inliner.position();
-        let value = inliner.load(scores, &index);
+        let value = inliner.element(scores, &index).expect("the scores follow from the result and parameters");
         Fusion { exprs: inliner.exprs, stores: vec![Store { target, index, value, top_k: true }] }
     }
 }

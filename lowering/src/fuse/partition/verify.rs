@@ -5,10 +5,10 @@
 //! - The linears of a matmul share their input and route, and the matmuls of one input share their splits and prologue.
 //! - Each phase has only what its kernels can do.
 
-use sinter_ir::{Graph, Op, ValueId};
+use sinter_ir::{Graph, ValueId};
 
 use super::{Matmul, Partition, SequenceOp, Wave};
-use crate::analysis::{Dataflow, Linear, is_structured};
+use crate::analysis::{Dataflow, Linear, is_structured, ranked_linear};
 use crate::{LoweringError, MatmulKind, Phase, RECORD_COLS};
 
 type Checked = Result<(), (ValueId, &'static str)>;
@@ -74,7 +74,7 @@ impl Partition {
             require(cols.is_multiple_of(matmul.splits * RECORD_COLS), first, "its splits cut through a record")?;
             require(matmul.epilogue.is_none(), first, "an epilogue needs whole sums, and a split has only a part")?;
         }
-        let is_own_top_k = |tail: &ValueId| graph.node(*tail).op == Op::TopK { x: first };
+        let is_own_top_k = |tail: &ValueId| ranked_linear(graph, *tail) == Some(first);
         require(matmul.tails.iter().all(is_own_top_k), first, "a tail must be a top k of the matmul's own result")?;
         require(phase == Phase::Single || !matmul.has_prologue, first, "only a step of one row has prologues")?;
         if self.bounds.matmuls != MatmulKind::Gemm {
