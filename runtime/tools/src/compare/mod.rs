@@ -65,8 +65,12 @@ fn pair_up(graph: &Graph, recording: &Recording) -> BTreeSet<(ValueId, String)> 
         let path = &*graph.node(value).path;
         last_under.extend(path.match_indices('.').map(|(end, _)| &path[..end]).chain([path]).map(|name| (name, value)));
     }
+    // A tied head reads the embedding's matrix, but is another module.
+    let is_gathered = |matrix| graph.nodes.iter().any(|n| matches!(n.op, Op::Gather { table, .. } if table == matrix));
     for node in &graph.nodes {
-        if let Op::Linear { matrix, .. } | Op::Gather { table: matrix, .. } = node.op {
+        if let Op::Linear { matrix, .. } | Op::Gather { table: matrix, .. } = node.op
+            && (matches!(node.op, Op::Gather { .. }) || !is_gathered(matrix))
+        {
             let module = &graph.matrix(matrix).name;
             pairs.push((node.op.inputs()[0], format!("{module}/in")));
             // A bias is added under the same path.
@@ -127,10 +131,61 @@ pub fn compare(
     let differs = |(value, _): &(ValueId, Pair)| *value == graph.output || !is_confirmed[value.0 as usize];
     let first = measured.into_iter().find(differs).filter(|_| logits_error > tolerance);
     let difference = first.map(|(value, pair)| {
-        let (leads, mut seen) = (leading_to(graph, [value]), BTreeSet::from([pair.path.clone()]));
-        let open = graph.nodes.iter().enumerate().filter(|&(index, _)| leads[index] && !is_confirmed[index]);
-        let paths = open.filter(|(_, node)| !node.op.inputs().is_empty()).map(|(_, node)| node.path.clone());
-        (pair, paths.filter(|path| seen.insert(path.clone())).collect())
+        let leads = leading_to(graph, [value]);
+        let open = graph.values().filter(|value| leads[value.0 as usize] && !is_confirmed[value.0 as usize]);
+        let mut suspects = BTreeSet::from_iter(open);
+        // A norm hides a wrong scale, so what they read is suspect too unless it has itself agreed.
+        let sound = BTreeSet::from_iter(agreeing.iter().map(|&value| &graph.node(value).path));
+        let read = Vec::from_iter(suspects.iter().flat_map(|&value| graph.node(value).op.inputs()));
+        suspects.extend(read.into_iter().filter(|&value| !sound.contains(&graph.node(value).path)));
+        let nodes = suspects.into_iter().map(|value| graph.node(value)).filter(|node| !node.op.inputs().is_empty());
+        let mut seen = BTreeSet::from([pair.path.clone()]);
+        (pair, nodes.map(|node| node.path.clone()).filter(|path| seen.insert(path.clone())).collect())
     });
     Ok(Comparison { tokens, agreeing: agreeing.len(), logits_error, difference })
+}
+
+#[cfg(test)]
+mod tests {
+    use sinter_weights::Model;
+
+    use super::*;
+
+    const MODEL: &str = r#"Model(version: 1, main: {
+        "e": Gather(index: "token", at: "embed", table: "[32, 32]"),
+        "scaled": Let("e * 3"),
+        "n": Let("scaled * rsqrt(sum(scaled * scaled))"),
+        "mixed": Linear(x: "n", at: "mix", out: "[32]"),
+        "h": Let("scaled + mixed"),
+        "head": Linear(x: "h", at: "embed", out: "[32]"),
+        "capped": Let("tanh(head)"),
+    })"#;
+
+    /// The report on `MODEL` with a mistake, against what transformers would record of the right one.
+    fn report(right: &str, wrong: &str) -> String {
+        let open = |ron: &str| Model::standalone_text(ron, 0, |_, _| 0).unwrap();
+        let (Model { graph, weights, .. }, tokens) = (open(MODEL), vec![3, 9]);
+        let record = |(name, path): (&str, &str)| {
+            let value = graph.values().rfind(|&value| graph.node(value).path == path).unwrap();
+            let mut interpreter = Interpreter::new(&graph, &*weights, Roundoff::NONE).unwrap();
+            let rows = interpreter.step(&tokens, &[], &[(value, 0), (value, 1)]).unwrap();
+            (name.to_owned(), rows.iter().flat_map(|row| row.floats()).copied().collect())
+        };
+        let modules = [("embed/out", "scaled"), ("mix/in", "n"), ("mix/out", "mixed"), ("h/out", "h")];
+        let values = modules.into_iter().chain([(LOGITS, "capped")]).map(record).collect();
+        let mistaken = open(&MODEL.replace(right, wrong));
+        compare(&mistaken.graph, &*mistaken.weights, &Recording { tokens, values }, 1e-4).unwrap().to_string()
+    }
+
+    #[test]
+    fn a_wrong_scale_that_a_norm_hides_is_among_the_suspects() {
+        let report = report("e * 3", "e * 2");
+        assert!(report.contains("First difference: h\n") && report.ends_with("leads to it: scaled"), "{report}");
+    }
+
+    #[test]
+    fn a_tied_head_is_not_held_to_the_embedding() {
+        let report = report("tanh(head)", "2 * head");
+        assert!(report.contains("First difference: capped\n"), "{report}");
+    }
 }

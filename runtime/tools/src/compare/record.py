@@ -8,7 +8,6 @@ import functools
 import re
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import transformers
@@ -19,28 +18,35 @@ from transformers.core_model_loading import WeightRenaming
 ORDINARY_TOKENS = 30_000
 
 
-def load(folder: str) -> Any:
+def load(folder: str) -> transformers.PreTrainedModel:
     is_text = type(transformers.AutoConfig.from_pretrained(folder)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     kind = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
-    return kind.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    ).eval()
+    model, report = kind.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    if missing := report["missing_keys"]:
+        sys.exit(f"transformers would make up {len(missing)} weights that it does not find, such as {min(missing)}")
+    return model.eval()
 
 
-def stored_name(model: Any, module: str) -> str:
-    """The module's name in the checkpoint, without an export's prefixes."""
-    name = module + ".weight"
+def names_of(model: torch.nn.Module, module: str) -> set[str]:
+    """The module's names in transformers and in the checkpoint, without an export's prefixes."""
+    stored = module + ".weight"
     for change in reversed(getattr(model, "_weight_conversions", None) or []):
         if isinstance(change, WeightRenaming):
-            name = change.reverse_transform().rename_source_key(name)[0]
-    return re.sub(r"^((model|language_model|backbone)\.)+", "", name).removesuffix(".weight")
+            stored = change.reverse_transform().rename_source_key(stored)[0]
+    return {re.sub(r"^((model|language_model|backbone)\.)+", "", n) for n in [module, stored.removesuffix(".weight")]}
 
 
 class Recorder:
-    def __init__(self, model: Any, tokens: int) -> None:
+    def __init__(self, model: torch.nn.Module, tokens: int) -> None:
         self.tokens = tokens
         self.rows: dict[str, torch.Tensor] = {}
-        self.names = {module: stored_name(model, name) for name, module in model.named_modules() if name}
+        self.names = {module: names_of(model, name) for name, module in model.named_modules() if name}
         for module in self.names:
             module.register_forward_hook(self.after_module, with_kwargs=True)
         # Attention is a function of the model's source file, so no hook sees its operands.
@@ -48,21 +54,25 @@ class Recorder:
             if attend := vars(source).get("eager_attention_forward"):
                 vars(source)["eager_attention_forward"] = functools.partial(self.attend, attend)
 
-    def keep(self, name: str, value: Any) -> None:
+    def keep(self, name: str, value: object) -> None:
         value = value[0] if isinstance(value, tuple) and value else value
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():
             return
         if value.shape[:1] == (self.tokens,) or value.shape[:2] == (1, self.tokens):
             self.rows[name] = value.float().reshape(self.tokens, -1).clone(memory_format=torch.contiguous_format)
 
-    def after_module(self, module: Any, args: tuple[Any, ...], _: dict[str, Any], output: Any) -> None:
-        if isinstance(module, torch.nn.Linear):
-            self.keep(f"{self.names[module]}/in", args)
-        self.keep(f"{self.names[module]}/out", output)
+    def after_module(self, module: torch.nn.Module, args: tuple[object, ...], _: object, output: object) -> None:
+        for name in self.names[module]:
+            if isinstance(module, torch.nn.Linear):
+                self.keep(f"{name}/in", args)
+            self.keep(f"{name}/out", output)
 
-    def attend(self, attend: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-        for name, heads in zip(["query", "key"], args, strict=False):
-            self.keep(f"{self.names[module]}.{name}/out", heads.transpose(1, 2))
+    def attend(
+        self, attend: Callable[..., object], module: torch.nn.Module, *args: torch.Tensor, **kwargs: object
+    ) -> object:
+        for name in self.names[module]:
+            for operand, heads in zip(["query", "key"], args, strict=False):
+                self.keep(f"{name}.{operand}/out", heads.transpose(1, 2))
         return attend(module, *args, **kwargs)
 
 

@@ -18,6 +18,9 @@ pub struct Recording {
 impl Recording {
     /// Has `python` run the checkpoint in `folder` on a prompt of `tokens` tokens. The file is kept at `keep_at`.
     pub fn make(python: &Path, folder: &Path, tokens: usize, keep_at: Option<&Path>) -> Result<Recording, String> {
+        if !folder.is_dir() {
+            return Err(format!("transformers needs a checkpoint's folder, and {} is a file", folder.display()));
+        }
         let scratch = tempfile::tempdir().map_err(|cause| format!("cannot make a temporary folder: {cause}"))?;
         let temporary = scratch.path().join("recording.safetensors");
         let file = keep_at.unwrap_or(&temporary);
@@ -28,7 +31,10 @@ impl Recording {
         let advice = "--python must name a Python from 3.11 on that has torch and transformers";
         match status.map_err(|cause| format!("cannot run {}: {cause}; {advice}", python.display()))? {
             status if status.success() => Recording::read(file),
-            status => Err(format!("transformers could not run {} ({status}); {advice}", folder.display())),
+            status => Err(format!(
+                "transformers could not run {} ({status}), for the reason above. If a module is missing, {advice}",
+                folder.display()
+            )),
         }
     }
 
