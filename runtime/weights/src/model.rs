@@ -113,6 +113,8 @@ impl Model {
         let readers = String::from_iter(library.files().map(|(_, source)| source.text()));
         inventory.provenance = format!("{} {} {declared} {readers}", checkpoint.file_stamps()?, options.dummy_weight);
         inventory.unread_keys = library.unread_keys(&config, &wanted)?;
+        // What a dialect has set is for other dialects, and may not be in the user's file.
+        inventory.unread_keys.retain(|key| !inventory.origin.overrides.contains_key(key));
         inventory.count(&checkpoint, &binding, &definitions.dialect);
         // A prepared checkpoint holds each view as a matrix of its own.
         let (graph, has_views) = (Arc::new(graph), prepared.is_none());

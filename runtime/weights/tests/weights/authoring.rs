@@ -100,6 +100,7 @@ fn keys_that_the_model_file_does_not_read_are_listed() {
     let main = r#""y": Gather(index: "token", at: "w", table: "[config.rows, 2]")"#;
     let fixture = Fixture::new(main, &[floats("w.weight", &[2, 2], &[1.0])]);
     fixture.write("config.json", config.to_string());
+    fixture.write("models/dialects/d.ron", dialect(r#"overrides: {"set_by_a_dialect": "true"}"#));
     let model = fixture.open();
     assert_eq!(model.inventory.unread_keys, ["alibi"]);
 }
