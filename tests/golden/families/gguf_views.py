@@ -5,19 +5,23 @@ elements are their own indices shows that order, and a few strides describe it.
 """
 
 import json
+import logging
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
 
+if TYPE_CHECKING:
+    from gguf import GGUFReader
+
 Json = dict[str, Any]
 
 
-def convert(config: Json, tensors: dict[str, torch.Tensor], folder: Path, out: Path) -> Any:
+def convert(config: Json, tensors: dict[str, torch.Tensor], folder: Path, out: Path) -> "GGUFReader":
     """Gives the reader of a file in F32 that has no tokenizer."""
     sys.path[:0] = [os.environ["LLAMA_CPP"] + "/gguf-py", os.environ["LLAMA_CPP"]]
     import convert_hf_to_gguf
@@ -33,11 +37,11 @@ def convert(config: Json, tensors: dict[str, torch.Tensor], folder: Path, out: P
     if (child := os.fork()) == 0:
         prepare = base.TextModel.prepare_metadata
 
-        def prepare_without_vocabulary(model: Any, vocab_only: bool) -> None:
+        def prepare_without_vocabulary(model: base.TextModel, vocab_only: bool) -> None:
             model.set_vocab = lambda: None
             prepare(model, vocab_only)
 
-        def stack_experts(model: Any, layer: int, matrix: str, key: Any) -> list[str]:
+        def stack_experts(model: base.TextModel, layer: int, matrix: str, key: gguf.MODEL_TENSOR) -> list[str]:
             names = [f"layers.{layer}.ffn.experts.{e}.{matrix}.weight" for e in range(config["n_routed_experts"])]
             stack = torch.stack([tensors[name].float() for name in names])
             model.gguf_writer.add_tensor(model.format_tensor_name(key, layer), stack.numpy())
@@ -53,8 +57,8 @@ def convert(config: Json, tensors: dict[str, torch.Tensor], folder: Path, out: P
         try:
             convert_hf_to_gguf.main()
             os._exit(0)
-        except BaseException as error:
-            sys.excepthook(type(error), error, error.__traceback__)
+        except BaseException:
+            logging.getLogger(__name__).exception("cannot convert %s", folder)
             os._exit(1)
     if os.waitpid(child, 0)[1]:
         raise RuntimeError("the converter failed")

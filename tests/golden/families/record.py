@@ -60,7 +60,7 @@ def kind_of(name: str, initial: torch.Tensor) -> Kind:
     return Kind("BF16", tuple(initial.shape), *next((r for word, r in special.items() if word in name), usual))
 
 
-def model_class(config: Any) -> Any:
+def model_class(config: transformers.PreTrainedConfig) -> type:
     is_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
 
@@ -143,7 +143,7 @@ def draw(patterns: list[tuple[str, Kind]]) -> Tensors:
     return tensors
 
 
-def load(folder: Path, tensors: Tensors, dtype: torch.dtype, draft: Json | None) -> Any:
+def load(folder: Path, tensors: Tensors, dtype: torch.dtype, draft: Json | None) -> transformers.PreTrainedModel:
     """Fails unless transformers finds all its weights, and uses all but those of the draft head."""
     tensors = dict(tensors)
     for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:

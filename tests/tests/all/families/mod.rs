@@ -3,6 +3,7 @@
 //! `SINTER_FAMILIES=a,b` keeps the tests to those folders. `SINTER_MODELS_DIR` acts as `--models-dir` does, so that an
 //! edited RON file needs no rebuild.
 
+mod drafts;
 mod golden;
 
 use std::panic::catch_unwind;
@@ -20,7 +21,6 @@ use crate::kernels::devices;
 
 /// The relative error of logits that are computed in f32, as for the other goldens.
 const F32_TOLERANCE: f64 = 1e-4;
-/// The prompt runs in two chunks, which end here, and then token by token.
 const CHUNK_ENDS: [usize; 2] = [27, 72];
 const SNAPSHOT_TOKENS: usize = 70;
 
@@ -47,10 +47,13 @@ fn for_each_family(test: impl Fn(&Golden, &Path) + std::panic::RefUnwindSafe) {
 }
 
 fn open(path: &Path, entries: &[&str]) -> Model {
+    try_open(path, entries).unwrap_or_else(|error| panic!("{error}"))
+}
+
+fn try_open(path: &Path, entries: &[&str]) -> std::result::Result<Model, String> {
     let entries = entries.iter().map(|&entry| entry.into()).collect();
     let models_dir = std::env::var_os("SINTER_MODELS_DIR").map(Into::into);
-    Model::open(path, &ModelOptions { entries, models_dir, ..ModelOptions::default() })
-        .unwrap_or_else(|e| panic!("{e}"))
+    Model::open(path, &ModelOptions { entries, models_dir, ..ModelOptions::default() }).map_err(|error| error.0)
 }
 
 /// The relative L2 error at each recorded position, least first. `found` has a row for every token.
@@ -108,11 +111,26 @@ fn gguf_files_of_the_converter_match_transformers() {
     });
 }
 
-/// The logits after each token.
-fn run_in_steps(golden: &Golden, executor: &mut dyn Executor) -> Vec<Vec<f32>> {
+/// A recipe's `refuses` lists changes to its config, each with words of the error.
+#[test]
+fn configs_that_a_model_file_does_not_compute_are_refused_by_name() {
+    for_each_family(|golden, folder| {
+        for case in golden.recipe["refuses"].as_array().into_iter().flatten() {
+            let mut config = golden.recipe["config"].clone();
+            config.as_object_mut().unwrap().extend(case[0].as_object().unwrap().clone());
+            std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
+            let error = try_open(folder, &[]).err().unwrap_or_else(|| panic!("{case} is accepted"));
+            // The later lines quote the model file, which may hold the words whatever the error.
+            assert!(error.lines().next().unwrap().contains(case[1].as_str().unwrap()), "{case}: {error}");
+        }
+    });
+}
+
+/// The logits after each token. The prompt runs in chunks up to each of `chunk_ends`, and then token by token.
+fn run_in_steps(golden: &Golden, executor: &mut dyn Executor, chunk_ends: &[usize]) -> Vec<Vec<f32>> {
     let pages = Vec::from_iter((0..golden.tokens.len().div_ceil(executor.limits().page_tokens) as u32).rev());
     let mut logits = Vec::new();
-    for end in CHUNK_ENDS.into_iter().chain(CHUNK_ENDS[1] + 1..=golden.tokens.len()) {
+    for end in chunk_ends.iter().copied().chain(chunk_ends[chunk_ends.len() - 1] + 1..=golden.tokens.len()) {
         let start = logits.len();
         executor.step(&[Span::new(1, &golden.tokens[..end], start, &pages)]).unwrap();
         logits.extend((0..end - start).map(|row| executor.logits(row).unwrap()));
@@ -120,8 +138,19 @@ fn run_in_steps(golden: &Golden, executor: &mut dyn Executor) -> Vec<Vec<f32>> {
     logits
 }
 
+fn assert_follow_from(logprobs: &Logprobs, logits: &[f32]) {
+    let log_total = logits.iter().map(|&x| f64::from(x).exp()).sum::<f64>().ln();
+    let norm = logits.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
+    for &(token, found) in &logprobs.top {
+        let expected = f64::from(logits[token as usize]) - log_total;
+        assert!((f64::from(found) - expected).abs() <= 2.0 * F32_TOLERANCE * norm, "{found} is not {expected}");
+    }
+}
+
 /// Runs the prompt, then another, and then the first again from the prefix cache. Gives the log-probabilities after it.
-fn run_through_a_hit(golden: &Golden, executor: Box<dyn Executor>) -> Logprobs {
+fn run_through_a_hit(golden: &Golden, mut executor: Box<dyn Executor>) -> Logprobs {
+    let last = golden.tokens.len() - 1;
+    let of_last_alone = run_in_steps(golden, &mut *executor, &[last]).swap_remove(last);
     let engine = Engine::start(executor, SchedulerOptions { prefix_cache_bytes: 16 << 20, ..Default::default() });
     let run = |prompt: &[u32]| {
         let (sender, events) = channel();
@@ -139,8 +168,14 @@ fn run_through_a_hit(golden: &Golden, executor: Box<dyn Executor>) -> Logprobs {
     };
     let (cold, _) = run(&golden.tokens);
     run(&golden.tokens[60..]);
-    assert_eq!(run(&golden.tokens), (cold.clone(), SNAPSHOT_TOKENS));
-    cold
+    let (warm, cached_tokens) = run(&golden.tokens);
+    // A model with no fixed-size state needs no snapshot. It runs the last token alone, which rounds differently.
+    if cached_tokens == last {
+        assert_follow_from(&warm, &of_last_alone);
+    } else {
+        assert_eq!((&warm, cached_tokens), (&cold, SNAPSHOT_TOKENS));
+    }
+    warm
 }
 
 fn options(device: Device) -> EngineOptions {
@@ -151,16 +186,10 @@ fn options(device: Device) -> EngineOptions {
 fn the_cpu_matches_transformers_also_through_a_prefix_cache_hit() {
     for_each_family(|golden, folder| {
         let mut executor = sinter_backend::load(&open(folder, &[]), &options(Device::Cpu)).unwrap();
-        let logits = run_in_steps(golden, &mut *executor);
+        let logits = run_in_steps(golden, &mut *executor, &CHUNK_ENDS);
         assert_exact(golden, &logits, &golden.logits, "the CPU");
 
-        let last = &golden.logits[golden.positions.len() - 1];
-        let log_total = last.iter().map(|&x| f64::from(x).exp()).sum::<f64>().ln();
-        let norm = last.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
-        for (token, found) in run_through_a_hit(golden, executor).top {
-            let expected = f64::from(last[token as usize]) - log_total;
-            assert!((f64::from(found) - expected).abs() <= 2.0 * F32_TOLERANCE * norm, "{found} is not {expected}");
-        }
+        assert_follow_from(&run_through_a_hit(golden, executor), &golden.logits[golden.positions.len() - 1]);
     });
 }
 
@@ -175,7 +204,7 @@ fn kernels_match_transformers_with_experts_offloaded_and_through_a_prefix_cache_
         for device in devices() {
             let offloaded = EngineOptions { moe_cache_slots: experts.map(|count| count / 2), ..options(device) };
             let mut executor = sinter_backend::load_unchecked(&model, &offloaded).unwrap();
-            let found = errors(golden, &run_in_steps(golden, &mut *executor), &golden.logits);
+            let found = errors(golden, &run_in_steps(golden, &mut *executor, &CHUNK_ENDS), &golden.logits);
             let of_bf16 = sorted(serde_json::from_value(golden.recorded["bf16_errors"].clone()).unwrap());
             let rank = if experts.is_some() { found.len() / 2 } else { found.len() - 1 };
             eprintln!("  {device:?} is off by {:.4} of the {:.4} allowed", found[rank], 2.0 * of_bf16[rank]);
