@@ -12,6 +12,8 @@ use crate::{BufferId, Expr, ExprId, Fusion, Index, Plan, Source, Target, Var, WA
 const REDUCTION_BYTES: usize = WARP * 8;
 /// A warp covers this many lanes with eight values of each expression in registers.
 const WARP_LANES: usize = 256;
+/// Decode loads all taps of a ring ahead of their use. With more than these, four lanes would fill a thread's registers.
+const MANY_TAPS: usize = 24;
 
 /// A launch of fusions alone.
 pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> Launch {
@@ -21,7 +23,12 @@ pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> 
         WARP => WARP * fusion.groups().min(4),
         _ => {
             let lanes = longest_loop(fusion);
-            let items = if lanes.is_multiple_of(items * WARP) { items } else { 4 };
+            let taps = fusion.exprs.iter().filter(|(_, scalar)| matches!(scalar.expr, Expr::Past { .. })).count();
+            let items = match lanes.is_multiple_of(items * WARP) {
+                _ if taps > MANY_TAPS && !scope.is_prefill() => 1,
+                true => items,
+                false => 4,
+            };
             lanes.div_ceil(items).next_multiple_of(WARP).min(max_threads)
         }
     };
