@@ -21,7 +21,13 @@ from server import Json, Server, serve
 GOLDEN = Path(__file__).resolve().parents[1] / "golden"
 SPECIAL_TOKENS = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
 # The conversations that Sinter reshapes on purpose, by a text that the template holds.
-RESHAPED = {"<|tool_calls_section_begin|>": "call", "<tool_call|>": "two calls", "<|call|>": "two calls"}
+RESHAPED = {
+    "<|tool_calls_section_begin|>": ["a call", "two calls"],
+    "<tool_call|>": ["two calls"],
+    "<|call|>": ["two calls"],
+    "[THINK]": ["a history", "thinking on", "two calls"],
+    "tool\u2581calls\u2581begin": ["thinking on"],
+}
 CLOCK = re.compile(r"\d\d:\d\d(:\d\d(\.\d+)?)?")
 
 PROPERTIES: Json = {
@@ -102,7 +108,7 @@ def compare(binary: Path, folder: Path, template: Path) -> list[str | None]:
         name: (request, expected)
         for name, request in requests().items()
         if ("tools" not in request or "tools" in source) and ("call" not in name or "tool_calls" in source)
-        if not any(text in source and word in name for text, word in RESHAPED.items())
+        if not any(text in source and name in names for text, names in RESHAPED.items())
         if (expected := expected_prompt(source, request)) is not None
     }
     if not wanted:

@@ -57,7 +57,8 @@ impl Batch {
         if let Some(Input::Infill(_)) = inputs.first() {
             settings.stop_tokens.extend(model.prompter.infill_end_tokens());
         }
-        let mut openers = Vec::from_iter(model.format.calls.open.iter().filter_map(|tag| model.tokenizer.id(tag)));
+        let mut openers = opening_tokens(model);
+        let has_opening_token = !openers.is_empty() || model.format.calls.is_bare();
         let offering = conversation.filter(|chat| !chat.tools.is_empty());
         let calling = offering.filter(|chat| chat.tool_choice != ToolChoice::None);
         if calling.is_none() {
@@ -70,7 +71,9 @@ impl Batch {
         }
 
         let first = prompts.first_mut().ok_or_else(|| RequestError::invalid("the request has no prompt"))?;
-        let demand = Demand::of(&model.format.calls, calling, settings.format.as_ref());
+        let needs_ban = offering.is_some() && calling.is_none() && !has_opening_token;
+        let demand = Demand::of(&model.format, calling, settings.format.as_ref())
+            .or_else(|| needs_ban.then(|| Demand::without_calls(&model.format)));
         let room = engine.limits().context_tokens.saturating_sub(first.tokens.len());
         let room = settings.max_tokens.map_or(room, |limit| limit.min(room));
         let constraint = constraint(model, conversation, demand.as_ref(), &first.handover, room, cancellation)?;
@@ -127,7 +130,11 @@ impl Batch {
             request.snapshot_after = turn.openers.clone();
             let mut parser = Parser::new(self.model.format.clone(), prompt.handover.reasoning, turn.tools.clone());
             parser.is_verbatim = turn.is_verbatim;
-            Reading { parser, single_call: turn.single_call, prefill: prompt.handover.prefill.clone() }
+            Reading {
+                parser,
+                single_call: turn.single_call,
+                prefill: [prompt.handover.markup.as_str(), &prompt.handover.prefill].concat(),
+            }
         });
         let mut generation = Generation::start(&self.model, &self.engine, settings, request, reading)?;
         (generation.reply.choice, generation.started) = (choice, self.arrived);
@@ -136,6 +143,13 @@ impl Batch {
         }
         Ok(generation)
     }
+}
+
+/// The tokens that start a call and nothing else.
+fn opening_tokens(model: &TextModel) -> Vec<u32> {
+    let format = &model.format;
+    let is_shared = format.content.is_some() || format.calls.leading;
+    format.calls.open.iter().filter(|_| !is_shared).filter_map(|tag| model.tokenizer.first_of_tag(tag)).collect()
 }
 
 /// The prompt of each input, if the engine would take them all.
@@ -194,7 +208,8 @@ fn constraint(
     if let Some(matcher) = matcher.as_mut().filter(|_| !handover.reasoning && !handover.prefill.is_empty()) {
         let misfit =
             format!("ends with an assistant message that the request's {what} or `tool_choice` does not allow");
-        let tokens = model.compiler().map_err(unenforceable)?.spell(&handover.prefill);
+        let mut tokens = model.tokenizer.encode(&handover.markup, false).map_err(RequestError::internal)?;
+        tokens.extend(model.compiler().map_err(unenforceable)?.spell(&handover.prefill));
         matcher.consume_tokens(&tokens).map_err(|_| RequestError::parameter("messages", misfit))?;
     }
     let is_verbatim = demand.is_some_and(Demand::is_verbatim);

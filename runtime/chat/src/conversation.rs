@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use crate::definitions::Tags;
-use crate::error::{RequestError, quoted};
+use crate::effort::Effort;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Role {
@@ -63,7 +63,7 @@ impl Message {
         self.content += &other.content;
     }
 
-    fn join(&mut self, other: &Message) {
+    pub(crate) fn join(&mut self, other: &Message) {
         self.content += "\n\n";
         self.append(other);
     }
@@ -123,40 +123,6 @@ impl Call {
             _ => Map::new(),
         };
         Call { id: id.map(Into::into), name: name.into(), arguments }
-    }
-}
-
-/// How hard to think, in rising order.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub enum Effort {
-    Off,
-    Minimal,
-    Low,
-    Medium,
-    High,
-    ExtraHigh,
-    Max,
-}
-
-impl Effort {
-    pub const LEVELS: [(Effort, &str); 6] = [
-        (Effort::Minimal, "minimal"),
-        (Effort::Low, "low"),
-        (Effort::Medium, "medium"),
-        (Effort::High, "high"),
-        (Effort::ExtraHigh, "xhigh"),
-        (Effort::Max, "max"),
-    ];
-
-    pub fn named(word: &str, parameter: &str) -> Result<Effort, RequestError> {
-        match Effort::LEVELS.iter().find(|(_, name)| *name == word) {
-            Some(&(effort, _)) => Ok(effort),
-            None if matches!(word, "none" | "off") => Ok(Effort::Off),
-            None => {
-                let expected = "none, off, minimal, low, medium, high, xhigh or max";
-                Err(RequestError::parameter(parameter, format!("is {}; expected {expected}", quoted(word))))
-            }
-        }
     }
 }
 

@@ -150,8 +150,7 @@ impl Generation {
         if std::mem::take(&mut self.strips_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
-        let parsed = self.parser.as_ref().is_some_and(|parser| parser.reads_tag(bytes));
-        if parsed || !self.model.tokenizer.is_special(token) {
+        if !model.tokenizer.is_special(token) || self.parser.as_ref().is_some_and(|parser| parser.reads_tag(bytes)) {
             let text = self.text.push(bytes);
             self.printed_characters += text.chars().count();
             self.take_text(text);

@@ -13,6 +13,7 @@ mod chat;
 mod constraint;
 mod conversation;
 mod definitions;
+mod effort;
 mod error;
 mod fields;
 mod files;
@@ -32,7 +33,8 @@ mod tokenizer;
 
 pub use batch::Batch;
 pub use chat::{Chat, ChatOptions, ChatPiece, ChatTurn};
-pub use conversation::{Attachment, Call, Conversation, Effort, Message, Role, Source, ToolChoice};
+pub use conversation::{Attachment, Call, Conversation, Message, Role, Source, ToolChoice};
+pub use effort::Effort;
 pub use error::{CONTEXT_LENGTH_EXCEEDED, Error, ErrorKind, RequestError, catch_panic, quoted};
 pub use fields::{Fields, MAX_JSON_VALUES, count_values, parse_body, token_ids};
 pub use generation::Generation;

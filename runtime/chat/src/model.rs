@@ -48,19 +48,21 @@ impl TextModel {
             (files.template, files.tool_template) = (Some(TemplateFile::read(path)?), None);
         }
         let tokenizer = Tokenizer::new(&files, &definitions);
-        let tokenizer = Arc::new(tokenizer.map_err(|cause| damaged(source, TOKENIZER, cause))?);
+        let mut tokenizer = tokenizer.map_err(|cause| damaged(source, TOKENIZER, cause))?;
         let sampling = sampling_defaults(&files.generation_config)
             .map_err(|bad| damaged(source, GENERATION_CONFIG, bad.message))?;
 
         let for_tools = files.tool_template.as_ref().or(files.template.as_ref());
         let format = Arc::new(definitions.format_of(for_tools.map_or("", |file| &file.source))?);
+        tokenizer.add_end_tokens(&format.end_tokens);
+        let tokenizer = Arc::new(tokenizer);
         let compile = |file: &TemplateFile| {
             Template::compile(&file.source, &files.special_tokens())
                 .map_err(|cause| Error(format!("{}: the chat template does not compile: {cause}", file.path)))
         };
         let tool_template = files.tool_template.as_ref().map(compile).transpose()?;
         let template = files.template.as_ref().or(for_tools).map(compile).transpose()?;
-        let renderer = template.map(|template| Renderer::new(template, tool_template, format.clone()));
+        let renderer = template.map(|template| Renderer::new(template, tool_template, format.clone())).transpose()?;
         let prompter = Prompter::new(tokenizer.clone(), renderer, &definitions.infill);
         Ok(TextModel { tokenizer, format, sampling, prompter, compiler: OnceLock::new() })
     }

@@ -3,19 +3,20 @@
 use llguidance::derivre::RegexAst::{self, Concat};
 use llguidance::regex_to_lark;
 
-use super::grammar::{Grammar, Symbol, any_text, literal, regex};
-use super::json::{JsonWriter, Spacing};
+use super::grammar::{Grammar, Symbol, any_text, containing, literal, regex};
+use super::json::{JsonWriter, Notation};
+use super::markup::Markup;
 use super::schema::{Document, Term};
 use super::{calls, gbnf};
 use crate::conversation::{Conversation, ToolChoice};
-use crate::definitions::{Calls, Syntax};
+use crate::definitions::{ChatFormat, Syntax};
 use crate::error::quoted;
 use crate::job::OutputFormat;
 use crate::output::{CallPlaces, Tools};
 use crate::tokenizer::Tokenizer;
 
 pub struct Demand<'a> {
-    format: &'a Calls,
+    format: &'a ChatFormat,
     /// The conversation, if the reply may hold calls.
     calling: Option<&'a Conversation>,
     content: Option<&'a OutputFormat>,
@@ -24,11 +25,20 @@ pub struct Demand<'a> {
 
 impl<'a> Demand<'a> {
     /// `None` if the content is free.
-    pub fn of(format: &'a Calls, calling: Option<&'a Conversation>, content: Option<&'a OutputFormat>) -> Option<Self> {
+    pub fn of(
+        format: &'a ChatFormat,
+        calling: Option<&'a Conversation>,
+        content: Option<&'a OutputFormat>,
+    ) -> Option<Self> {
         let must_call = calling.is_some_and(|chat| chat.tool_choice != ToolChoice::Auto);
         let limits_calls = calling.is_some_and(|chat| !chat.strict_tools.is_empty() || chat.allowed_tools.is_some());
         let content = content.filter(|_| !must_call);
         (must_call || limits_calls || content.is_some()).then_some(Demand { format, calling, content, must_call })
+    }
+
+    /// Any content without a call, for a format whose calls do not start with a token of their own.
+    pub fn without_calls(format: &'a ChatFormat) -> Self {
+        Demand { format, calling: None, content: None, must_call: false }
     }
 
     /// Whether a reply is useless without the call or the content.
@@ -55,8 +65,7 @@ impl<'a> Demand<'a> {
     pub fn tools(&self) -> Tools {
         let mut tools = Tools::new(self.calling.map_or(&[], |chat| &chat.tools));
         tools.places =
-            if self.is_mandatory() || self.format.is_bare() { CallPlaces::Leading } else { CallPlaces::Tagged };
-        tools.constrained.extend(self.callable().filter(|(_, schema)| schema.is_some()).map(|(name, _)| name.into()));
+            if self.is_mandatory() || self.format.calls.is_bare() { CallPlaces::Leading } else { CallPlaces::Tagged };
         tools
     }
 
@@ -79,94 +88,110 @@ impl<'a> Demand<'a> {
 
     /// Returns the start symbol.
     pub(super) fn write(&self, grammar: &mut Grammar, tokenizer: &Tokenizer) -> Result<Symbol, String> {
-        let mut choices = Vec::new();
-        match self.content {
-            None => {}
-            Some(OutputFormat::Json(root)) => {
-                let mut writer = JsonWriter::new(grammar, Document { root, is_lenient: false }, Spacing::Free);
-                let value = writer.value(vec![Term::Schema(root)]);
-                writer.finish()?;
-                grammar.expect(value, true, "no value satisfies it".into());
-                choices.push(vec![value]);
-            }
-            Some(OutputFormat::Regex(source)) => {
-                let texts = regex(&regex_to_lark(source, "dw"));
-                let unusable = "it is malformed or too complex, or needs backreferences, word boundaries or lookaround";
-                let matches = grammar.can_match(&texts).map_err(|_| unusable)?;
-                return if matches { Ok(grammar.lexeme(texts)) } else { Err("no text matches it".into()) };
-            }
-            Some(OutputFormat::Choice(texts)) => {
-                return Ok(grammar.lexeme(RegexAst::Or(texts.iter().map(|text| literal(text)).collect())));
-            }
-            Some(OutputFormat::Grammar(source)) => return gbnf::read(source, grammar),
-        }
+        let (format, markup) = (&self.format.calls, Markup::new(self.format, tokenizer));
+        let spelling = &format.open[0];
         let newlines = grammar.lexeme(regex("\n{1,2}"));
-        let newlines = grammar.optional(newlines);
-        let Some(chat) = self.calling else { return Ok(grammar.sequence([newlines, choices[0][0]])) };
+        let newlines = if self.is_verbatim() || self.format.content.is_some() {
+            grammar.text("")
+        } else {
+            grammar.optional(newlines)
+        };
+        let answer = self.format.content.as_ref().map(|tags| tags.answer()).unwrap_or_default();
+        let answer = markup.text(grammar, &answer);
+        let mut choices = Vec::from_iter(self.write_content(grammar)?.map(|content| vec![answer, content]));
+        let Some(chat) = self.calling else {
+            let opener = if self.format.content.is_some() { RegexAst::NoMatch } else { containing(literal(spelling)) };
+            let no_call = RegexAst::And(vec![any_text(), RegexAst::Not(Box::new(opener))]);
+            let symbols = choices
+                .pop()
+                .map_or_else(|| vec![answer, grammar.lexeme(no_call)], |content| [vec![newlines], content].concat());
+            return Ok(grammar.sequence(symbols));
+        };
 
-        let (spelling, is_bare) = (&self.format.open[0], self.format.is_bare());
-        let opener = tag(grammar, tokenizer, spelling);
-        let is_single = chat.single_call || self.format.single || matches!(chat.tool_choice, ToolChoice::Named(_));
-        let body = self.after_opener(grammar, tokenizer, is_single)?;
-        if !self.is_mandatory() && !is_bare {
-            // Spelled out or as its token, the opener always begins a call.
-            let text = grammar.lexeme(any_text());
-            let mut heads = vec![vec![grammar.lazy_lexeme(Concat(vec![any_text(), literal(spelling)]))]];
-            heads.extend(control_token(tokenizer, spelling).map(|_| vec![text, opener]));
-            let head = grammar.rule(heads);
-            let call = grammar.sequence([head, body]);
+        let is_single = chat.single_call || format.single || matches!(chat.tool_choice, ToolChoice::Named(_));
+        let body = self.after_opener(grammar, &markup, is_single)?;
+        let text = grammar.lexeme(any_text());
+        if !self.is_mandatory() && !format.is_bare() && self.format.content.is_none() {
+            let call = [markup.text_until(grammar, spelling), body];
+            let call = grammar.sequence(call);
             let calls = grammar.repeat(call, 0, None);
             return Ok(grammar.sequence([calls, text]));
         }
-        let opener = if is_bare { grammar.optional(opener) } else { opener };
-        let padding = grammar.text(&self.format.padding);
-        let another = grammar.sequence([padding, opener, body]);
-        let is_list = matches!(self.format.syntax, Syntax::Json { list: true, .. });
-        choices.push(vec![opener, body, grammar.repeat(another, 0, (is_single || is_list).then_some(0))]);
-        let chosen = grammar.rule(choices);
+        let (opener, is_bare_json) = (markup.text(grammar, spelling), format.is_bare() && !format.leading);
+        let opener = if is_bare_json { grammar.optional(opener) } else { opener };
+        let separator = markup.text(grammar, format.separator());
+        let another = grammar.sequence([separator, opener, body]);
+        let is_group = format.grouped || matches!(format.syntax, Syntax::Json { list: true, .. });
+        choices.push(vec![opener, body, grammar.repeat(another, 0, (is_single || is_group).then_some(0))]);
+        let (chosen, start) = (grammar.rule(choices), grammar.rule(Vec::new()));
         let mut starts = vec![vec![newlines, chosen]];
-        if !self.is_mandatory() {
-            // A bare call is a reply that starts with one, so any other start is text. It may not start with a newline,
-            // which would keep the lexer in it after the newlines before a call.
-            let call_like =
-                Concat(vec![regex(r"\s*"), RegexAst::Or(vec![literal("{"), literal(spelling)]), any_text()]);
-            let text = RegexAst::And(vec![regex("([^\n](?s:.*))?"), RegexAst::Not(Box::new(call_like))]);
-            starts.push(vec![newlines, grammar.lexeme(text)]);
+        match &self.format.content {
+            _ if self.is_mandatory() => {}
+            Some(tags) => {
+                let closed = markup.text_until(grammar, &tags.close);
+                for open in &tags.open {
+                    let open = markup.pattern(grammar, open, None);
+                    starts.extend([vec![open, text], vec![open, closed, start]]);
+                }
+            }
+            None => {
+                // A bare call is a reply that starts with one, so any other start is text. It may not start with a
+                // newline, which would keep the lexer in it after the newlines before a call.
+                let openers = [spelling.as_str()].into_iter().chain(is_bare_json.then_some("{")).map(literal);
+                let call_like = Concat(vec![regex(r"\s*"), RegexAst::Or(openers.collect()), any_text()]);
+                let text = RegexAst::And(vec![regex("([^\n](?s:.*))?"), RegexAst::Not(Box::new(call_like))]);
+                starts.push(vec![newlines, grammar.lexeme(text)]);
+            }
         }
-        Ok(grammar.rule(starts))
+        grammar.define(start, starts);
+        Ok(start)
     }
 
-    /// What follows the opening tag: one call or a list of them, and the closing tag.
-    fn after_opener(&self, grammar: &mut Grammar, tokenizer: &Tokenizer, is_single: bool) -> Result<Symbol, String> {
-        let syntax = &self.format.syntax;
-        let (any_arguments, mut alternatives) = (calls::arguments(grammar, syntax, None)?, Vec::new());
+    fn write_content(&self, grammar: &mut Grammar) -> Result<Option<Symbol>, String> {
+        let Some(content) = self.content else { return Ok(None) };
+        Ok(Some(match content {
+            OutputFormat::Json(root) => {
+                let mut writer = JsonWriter::new(grammar, Document { root, is_lenient: false }, Notation::Free);
+                let value = writer.value(vec![Term::Schema(root)]);
+                writer.finish()?;
+                grammar.expect(value, true, "no value satisfies it".into());
+                value
+            }
+            OutputFormat::Regex(source) => {
+                let texts = regex(&regex_to_lark(source, "dw"));
+                let unusable = "it is malformed or too complex, or needs backreferences, word boundaries or lookaround";
+                if !grammar.can_match(&texts).map_err(|_| unusable)? {
+                    return Err("no text matches it".into());
+                }
+                grammar.lexeme(texts)
+            }
+            OutputFormat::Choice(texts) => {
+                grammar.lexeme(RegexAst::Or(texts.iter().map(|text| literal(text)).collect()))
+            }
+            OutputFormat::Grammar(source) => gbnf::read(source, grammar)?,
+        }))
+    }
+
+    /// What follows the opening tag: one call or a group of them, and the closing tag.
+    fn after_opener(&self, grammar: &mut Grammar, markup: &Markup, is_single: bool) -> Result<Symbol, String> {
+        let format = &self.format.calls;
+        let (any_arguments, mut alternatives) = (calls::arguments(grammar, markup, &format.syntax, None)?, Vec::new());
         for (name, schema) in self.callable() {
             let of_tool = |cause: String| format!("tool {}: {cause}", quoted(name));
-            let own = schema.map(|schema| calls::arguments(grammar, syntax, Some(schema)).map_err(of_tool));
+            let own =
+                schema.map(|schema| calls::arguments(grammar, markup, &format.syntax, Some(schema)).map_err(of_tool));
             let arguments = own.transpose()?.unwrap_or(any_arguments);
             grammar.expect(arguments, true, of_tool("no arguments satisfy its schema".into()));
-            alternatives.push(vec![grammar.text(&calls::header(syntax, name)), arguments]);
+            alternatives.push(vec![calls::header(grammar, markup, &format.syntax, name).map_err(of_tool)?, arguments]);
         }
-        let (call, padding) = (grammar.rule(alternatives), grammar.text(&self.format.padding));
-        let mut symbols = vec![padding, call];
-        if let Syntax::Json { list: true, .. } = syntax {
-            let [open, comma, close] = ["[", ", ", "]"].map(|mark| grammar.text(mark));
-            let another = grammar.sequence([comma, call]);
-            symbols = vec![padding, open, call, grammar.repeat(another, 0, is_single.then_some(0)), close];
-        }
-        symbols.extend(self.format.close.iter().flat_map(|close| [padding, tag(grammar, tokenizer, close)]));
+        let (call, padding) = (grammar.rule(alternatives), grammar.text(&format.padding));
+        let is_list = matches!(format.syntax, Syntax::Json { list: true, .. });
+        let marks = if is_list { ["[", ", ", "]"] } else { ["", format.separator(), ""] };
+        let [open, separator, close] = marks.map(|mark| markup.text(grammar, mark));
+        let another = grammar.sequence([separator, call]);
+        let others = grammar.repeat(another, 0, (is_single || !is_list && !format.grouped).then_some(0));
+        let mut symbols = vec![padding, open, call, others, close];
+        symbols.extend(format.close.iter().flat_map(|close| [padding, markup.text(grammar, close)]));
         Ok(grammar.sequence(symbols))
-    }
-}
-
-fn control_token(tokenizer: &Tokenizer, spelling: &str) -> Option<u32> {
-    tokenizer.id(spelling).filter(|&token| tokenizer.is_special(token))
-}
-
-/// A control token matches no text, so a tag that is one has to be named by its id.
-fn tag(grammar: &mut Grammar, tokenizer: &Tokenizer, spelling: &str) -> Symbol {
-    match control_token(tokenizer, spelling) {
-        Some(token) => grammar.token(token),
-        None => grammar.text(spelling),
     }
 }

@@ -35,6 +35,7 @@ enum Node {
 pub struct Grammar<'a> {
     nodes: Vec<Node>,
     literals: HashMap<String, Symbol>,
+    tokens: HashMap<u32, Symbol>,
     /// Symbols that must, or must not, match some text, each with the error if that fails.
     expectations: Vec<(Symbol, bool, String)>,
     steps: u64,
@@ -53,9 +54,21 @@ pub fn any_text() -> RegexAst {
     regex("(?s:.*)")
 }
 
+/// The texts that hold a match of `part`.
+pub fn containing(part: RegexAst) -> RegexAst {
+    RegexAst::Concat(vec![any_text(), part, any_text()])
+}
+
 impl<'a> Grammar<'a> {
     pub fn new(cancellation: &'a Cancellation) -> Self {
-        Grammar { nodes: Vec::new(), literals: HashMap::new(), expectations: Vec::new(), steps: 0, cancellation }
+        Grammar {
+            nodes: Vec::new(),
+            literals: HashMap::new(),
+            tokens: HashMap::new(),
+            expectations: Vec::new(),
+            steps: 0,
+            cancellation,
+        }
     }
 
     /// Every loop that a schema can make long calls this, and so ends when the client leaves.
@@ -95,7 +108,8 @@ impl<'a> Grammar<'a> {
     }
 
     pub fn token(&mut self, token: u32) -> Symbol {
-        self.push(Node::Token(token))
+        let symbol = self.tokens.get(&token).copied().unwrap_or_else(|| self.push(Node::Token(token)));
+        *self.tokens.entry(token).or_insert(symbol)
     }
 
     pub fn text(&mut self, text: &str) -> Symbol {

@@ -5,21 +5,27 @@ use std::collections::{HashMap, HashSet};
 use llguidance::derivre::RegexAst;
 use serde_json::Value;
 
-use super::grammar::{Grammar, Symbol, literal, regex};
+use super::grammar::{Grammar, Symbol, containing, literal, regex};
 use super::numbers::numbers;
 use super::schema::{Branch, Document, NEVER, Term, list, overlaps};
 use super::strings::{Strings, Texts, strings};
+use crate::python::{BARE_KEY, is_bare_key};
 
 /// The parser tracks every property that may come next, for each token, on the engine's thread.
 const MAX_PROPERTIES: usize = 5000;
 /// Whitespace is bounded, since a model that is kept from its own words may write nothing else.
 const GAP: &str = r"[ \n\t]{0,40}";
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Spacing {
+#[derive(Clone, PartialEq)]
+pub enum Notation {
+    /// JSON with any spacing.
     Free,
     /// As templates print a call's arguments, so that the next prompt repeats the reply.
     Printed,
+    /// The same, and Python's words for null and the booleans too.
+    Python,
+    /// No spaces, bare keys, and raw text between two of `quote`, which may be a control `token`.
+    Quoted { quote: String, token: Option<u32>, sorted: bool },
 }
 
 pub struct Property<'a> {
@@ -41,6 +47,7 @@ pub struct Values<'a> {
 pub struct JsonWriter<'a, 'g, 'c> {
     pub grammar: &'g mut Grammar<'c>,
     pub document: Document<'a>,
+    notation: Notation,
     /// Comma and colon, then the brackets of an array and of an object.
     marks: [Symbol; 6],
     /// By a kind of rule and the identities of its terms. Schemas may be recursive.
@@ -52,13 +59,22 @@ pub struct JsonWriter<'a, 'g, 'c> {
 }
 
 impl<'a, 'g, 'c> JsonWriter<'a, 'g, 'c> {
-    pub fn new(grammar: &'g mut Grammar<'c>, document: Document<'a>, spacing: Spacing) -> Self {
-        let marks = match spacing {
-            Spacing::Printed => [", ", ": ", "[", "]", "{", "}"].map(|mark| grammar.text(mark)),
-            Spacing::Free => ["_,_", "_:_", r"\[_", r"_\]", r"\{_", r"_\}"]
+    pub fn new(grammar: &'g mut Grammar<'c>, document: Document<'a>, notation: Notation) -> Self {
+        let marks = match notation {
+            Notation::Quoted { .. } => [",", ":", "[", "]", "{", "}"].map(|mark| grammar.text(mark)),
+            Notation::Printed | Notation::Python => [", ", ": ", "[", "]", "{", "}"].map(|mark| grammar.text(mark)),
+            Notation::Free => ["_,_", "_:_", r"\[_", r"_\]", r"\{_", r"_\}"]
                 .map(|mark| grammar.lexeme(regex(&mark.replace('_', GAP)))),
         };
-        JsonWriter { grammar, document, marks, known: HashMap::new(), waiting: Vec::new(), exclusive: Vec::new() }
+        JsonWriter {
+            grammar,
+            document,
+            notation,
+            marks,
+            known: HashMap::new(),
+            waiting: Vec::new(),
+            exclusive: Vec::new(),
+        }
     }
 
     /// The rule for the values that satisfy all of `terms`. It is defined by `finish`.
@@ -78,7 +94,10 @@ impl<'a, 'g, 'c> JsonWriter<'a, 'g, 'c> {
             if let Some((rule, terms)) = self.waiting.pop() {
                 let branches = self.branches(&terms)?;
                 let Values { strings, mut scalars, mut containers } = self.values(&branches)?;
-                scalars.extend(strings.iter().map(quoted));
+                match self.notation {
+                    Notation::Quoted { .. } => containers.push(self.raw_strings(strings)?),
+                    _ => scalars.extend(strings.iter().map(quoted)),
+                }
                 containers.extend((!scalars.is_empty()).then(|| self.grammar.lexeme(RegexAst::Or(scalars))));
                 self.grammar.define(rule, containers.into_iter().map(|symbol| vec![symbol]).collect());
             } else if let Some(schema) = self.exclusive.pop() {
@@ -95,6 +114,42 @@ impl<'a, 'g, 'c> JsonWriter<'a, 'g, 'c> {
         }
     }
 
+    /// The objects that satisfy all of `terms`, as Python's keyword arguments.
+    pub fn keywords(&mut self, terms: &[Term<'a>]) -> Result<Symbol, String> {
+        let mut alternatives = Vec::new();
+        for branch in self.branches(terms)?.iter().filter(|branch| branch.allows("object")) {
+            alternatives.push(vec![self.object(branch, true)?]);
+        }
+        Ok(self.grammar.rule(alternatives))
+    }
+
+    /// Those of the strings that do not hold the notation's quote, between two of it.
+    fn raw_strings(&mut self, strings: Vec<Strings>) -> Result<Symbol, String> {
+        let mut alternatives = Vec::new();
+        if let Notation::Quoted { quote, token, .. } = &self.notation {
+            for strings in &strings {
+                let texts = RegexAst::And(vec![raw(strings), RegexAst::Not(Box::new(containing(literal(quote))))]);
+                match token.map(|token| self.grammar.token(token)) {
+                    _ if !self.grammar.can_match(&texts)? => {}
+                    Some(quote) => alternatives.push(vec![quote, self.grammar.lexeme(texts), quote]),
+                    None => {
+                        let whole = RegexAst::Concat(vec![literal(quote), texts, literal(quote)]);
+                        alternatives.push(vec![self.grammar.lexeme(whole)]);
+                    }
+                }
+            }
+        }
+        Ok(self.grammar.rule(alternatives))
+    }
+
+    fn key(&mut self, name: &str, may_be_bare: bool) -> Result<Symbol, String> {
+        match self.notation {
+            _ if may_be_bare && is_bare_key(name) => Ok(self.grammar.text(name)),
+            Notation::Quoted { .. } => self.raw_strings(vec![Strings::Exactly(name)]),
+            _ => Ok(self.grammar.text(&Value::from(name).to_string())),
+        }
+    }
+
     pub fn branches(&mut self, terms: &[Term<'a>]) -> Result<Vec<Branch<'a>>, String> {
         self.document.branches(terms, &mut self.exclusive, self.grammar)
     }
@@ -102,10 +157,14 @@ impl<'a, 'g, 'c> JsonWriter<'a, 'g, 'c> {
     pub fn values(&mut self, branches: &[Branch<'a>]) -> Result<Values<'a>, String> {
         let mut values = Values::default();
         for branch in branches {
-            let words = [("null", Value::Null), ("boolean", true.into()), ("boolean", false.into())];
-            let allowed =
-                |(kind, word): &&(&str, Value)| branch.allows(kind) && branch.constant.is_none_or(|only| only == word);
-            values.scalars.extend(words.iter().filter(allowed).map(|(_, word)| literal(&word.to_string())));
+            let words =
+                [("null", Value::Null, "None"), ("boolean", true.into(), "True"), ("boolean", false.into(), "False")];
+            for (kind, word, in_python) in words {
+                if branch.allows(kind) && branch.constant.is_none_or(|only| *only == word) {
+                    values.scalars.push(literal(&word.to_string()));
+                    values.scalars.extend((self.notation == Notation::Python).then(|| literal(in_python)));
+                }
+            }
             values.scalars.extend(numbers(branch, &self.document, self.grammar)?);
             values.strings.extend(strings(branch, &self.document, self.grammar)?);
             let schemas = branch.schemas.iter().map(|schema| Term::Keywords(schema));
@@ -117,7 +176,7 @@ impl<'a, 'g, 'c> JsonWriter<'a, 'g, 'c> {
                 let symbol = match self.known.get(&key) {
                     Some(&symbol) => symbol,
                     None if name == "array" => self.array(branch)?,
-                    None => self.object(branch)?,
+                    None => self.object(branch, false)?,
                 };
                 values.containers.push(*self.known.entry(key).or_insert(symbol));
             }
@@ -172,7 +231,7 @@ impl<'a, 'g, 'c> JsonWriter<'a, 'g, 'c> {
         if names.len() > MAX_PROPERTIES {
             return Err(format!("an object has more than the limit of {MAX_PROPERTIES} properties"));
         }
-        let (patterns, allowed_names) = (self.patterns(branch)?, self.allowed_names(branch)?);
+        let (patterns, allowed_names) = (self.patterns(branch)?, self.allowed_names(branch, quoted)?);
         let mut properties = Vec::new();
         for name in names {
             self.grammar.spend(branch.schemas.len() + patterns.len())?;
@@ -203,22 +262,33 @@ impl<'a, 'g, 'c> JsonWriter<'a, 'g, 'c> {
         Ok(patterns)
     }
 
-    /// The JSON strings that `propertyNames` allows, if the branch has it.
-    fn allowed_names(&mut self, branch: &Branch<'a>) -> Result<Option<RegexAst>, String> {
+    /// The names that `propertyNames` allows, if the branch has it.
+    fn allowed_names(
+        &mut self,
+        branch: &Branch<'a>,
+        write: fn(&Strings) -> RegexAst,
+    ) -> Result<Option<RegexAst>, String> {
         let terms = Vec::from_iter(branch.all("propertyNames").map(Term::Schema));
         if terms.is_empty() {
             return Ok(None);
         }
         let mut names = vec![RegexAst::NoMatch];
         for branch in self.branches(&terms)? {
-            names.extend(strings(&branch, &self.document, self.grammar)?.as_ref().map(quoted));
+            names.extend(strings(&branch, &self.document, self.grammar)?.as_ref().map(write));
         }
         Ok(Some(RegexAst::Or(names)))
     }
 
     /// One property that the branch does not name. Its name matches at most one pattern.
-    fn other_property(&mut self, branch: &Branch<'a>, named: &[Property]) -> Result<Symbol, String> {
-        let (patterns, allowed_names, colon) = (self.patterns(branch)?, self.allowed_names(branch)?, self.marks[1]);
+    fn other_property(
+        &mut self,
+        branch: &Branch<'a>,
+        named: &[Property],
+        colon: Symbol,
+        is_bare: bool,
+    ) -> Result<Symbol, String> {
+        let write = if is_bare { raw } else { quoted };
+        let (patterns, allowed_names) = (self.patterns(branch)?, self.allowed_names(branch, write)?);
         let mut alternatives = Vec::new();
         for chosen in patterns.iter().map(Some).chain([None]) {
             self.grammar.spend(named.len() + patterns.len())?;
@@ -232,9 +302,11 @@ impl<'a, 'g, 'c> JsonWriter<'a, 'g, 'c> {
             names
                 .none
                 .extend(named.first().map(|_| RegexAst::Or(named.iter().map(|known| literal(known.name)).collect())));
-            let excluded = others.iter().map(|pattern| RegexAst::Not(Box::new(pattern.names.json())));
+            names.all.extend(is_bare.then(|| regex(BARE_KEY)));
+            let written = |names: &Texts| write(&Strings::Matching(names.clone()));
+            let excluded = others.iter().map(|pattern| RegexAst::Not(Box::new(written(&pattern.names))));
             let names =
-                RegexAst::And([names.json()].into_iter().chain(excluded).chain(allowed_names.clone()).collect());
+                RegexAst::And([written(&names)].into_iter().chain(excluded).chain(allowed_names.clone()).collect());
             if patterns.is_empty() && allowed_names.is_none() || self.grammar.can_match(&names)? {
                 alternatives.push(vec![self.grammar.lexeme(names), colon, self.value(terms)]);
             }
@@ -244,14 +316,21 @@ impl<'a, 'g, 'c> JsonWriter<'a, 'g, 'c> {
 
     /// The rules are built from the last property backwards, one for each count of properties written before it that
     /// `minProperties` and `maxProperties` tell apart.
-    fn object(&mut self, branch: &Branch<'a>) -> Result<Symbol, String> {
-        let [comma, colon, .., open, close] = self.marks;
-        let properties = self.properties(branch)?;
+    fn object(&mut self, branch: &Branch<'a>, as_keywords: bool) -> Result<Symbol, String> {
+        let [comma, mut colon, .., mut open, mut close] = self.marks;
+        if as_keywords {
+            [colon, open, close] = ["=", "(", ")"].map(|mark| self.grammar.text(mark));
+        }
+        let has_bare_keys = as_keywords || matches!(self.notation, Notation::Quoted { .. });
+        let mut properties = self.properties(branch)?;
+        if let Notation::Quoted { sorted: true, .. } = self.notation {
+            properties.sort_by_cached_key(|property| property.name.to_lowercase());
+        }
         let (min, max) = branch.counts("minProperties", "maxProperties");
         let top = max.unwrap_or(min).min(properties.len());
         let has_room = |count: usize| max.is_none_or(|max| count < max);
 
-        let other = self.other_property(branch, &properties)?;
+        let other = self.other_property(branch, &properties, colon, has_bare_keys)?;
         let next_other = self.grammar.sequence([comma, other]);
         // `next[count]` writes a further property, and the rest of the object.
         let mut next = Vec::new();
@@ -265,7 +344,7 @@ impl<'a, 'g, 'c> JsonWriter<'a, 'g, 'c> {
         let mut may_close = true;
         for Property { name, terms, is_required } in properties.into_iter().rev() {
             self.grammar.spend(top)?;
-            let (key, value) = (self.grammar.text(&Value::from(name).to_string()), self.value(terms));
+            let (key, value) = (self.key(name, has_bare_keys)?, self.value(terms));
             let from_here = |count: usize| {
                 let after = (count + 1).min(top);
                 let end = (may_close && count + 1 >= min).then(|| vec![close]);
@@ -276,7 +355,7 @@ impl<'a, 'g, 'c> JsonWriter<'a, 'g, 'c> {
             next = (0..=top).map(from_here).collect();
             may_close &= !is_required;
         }
-        let empty = (may_close && min == 0).then(|| vec![open, self.grammar.text("}")]);
+        let empty = (may_close && min == 0).then(|| vec![open, self.grammar.text(if as_keywords { ")" } else { "}" })]);
         Ok(self.grammar.rule([vec![open, next[0]]].into_iter().chain(empty).collect()))
     }
 }
@@ -303,6 +382,13 @@ fn property_terms<'a>(branch: &Branch<'a>, name: Option<&str>, matching: &[&Patt
         |constant: &'a Value| name.and_then(|name| constant.get(name)).map_or(Term::Schema(&NEVER), Term::Equals);
     terms.extend(branch.constant.map(equal));
     terms
+}
+
+fn raw(strings: &Strings) -> RegexAst {
+    match strings {
+        Strings::Exactly(text) => literal(text),
+        Strings::Matching(texts) => texts.raw(),
+    }
 }
 
 fn quoted(strings: &Strings) -> RegexAst {

@@ -1,8 +1,8 @@
 //! Holds a reply to what its request demands: a thinking budget, a JSON Schema, a regex, a grammar, a call.
 //!
-//! `demand` writes the request as a `grammar`: `json` for a JSON value, and `calls` for the markup of a call. Both read
-//! a JSON Schema through `schema`, and get the regular expressions of its scalars from `strings` and `numbers`.
-//! `gbnf` reads a client's own grammar.
+//! `demand` writes the request as a `grammar`: `json` for a JSON value, and `calls` for a call. Both read a JSON Schema
+//! through `schema`, and get the regular expressions of its scalars from `strings` and `numbers`. `markup` writes a
+//! chat format's tags, and `gbnf` reads a client's own grammar.
 //! `matcher` hands the grammar to llguidance, and `turn` follows the tokens on the engine's thread.
 //!
 //! llguidance's own schema compiler is not used. It rounds integers to doubles, overflows its stack on the smallest
@@ -13,6 +13,7 @@ mod demand;
 mod gbnf;
 mod grammar;
 mod json;
+mod markup;
 mod matcher;
 mod numbers;
 mod schema;

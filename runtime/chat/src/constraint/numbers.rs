@@ -9,6 +9,9 @@ use super::schema::{Branch, Document};
 const INTEGER: &str = "-?(0|[1-9][0-9]*)";
 const DECIMAL: &str = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?";
 pub const NUMBER: &str = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?";
+/// Those whose exponent is within a double's. JSON readers refuse the others.
+const FINITE: &str =
+    r"-?((0|[1-9][0-9]*)(\.[0-9]+)?([eE](\+?0*[0-9]{1,2}|-[0-9]+))?|[0-9](\.[0-9]+)?[eE]\+?([12][0-9]{2}|30[0-7]))";
 /// llguidance keeps a remainder in 32 bits.
 const MAX_DIVISOR_DIGITS: usize = 8;
 
@@ -143,7 +146,7 @@ pub fn numbers(branch: &Branch, document: &Document, grammar: &mut Grammar) -> R
             Or([text].iter().chain(&as_float).map(|text| literal(text)).collect())
         }
         None if is_integer => regex(INTEGER),
-        None => regex(if conditions.is_empty() { NUMBER } else { DECIMAL }),
+        None => regex(if conditions.is_empty() { FINITE } else { DECIMAL }),
     };
     if conditions.is_empty() {
         return Ok(Some(base));

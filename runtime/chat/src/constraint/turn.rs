@@ -23,6 +23,10 @@ pub struct ReasoningRule {
 #[derive(Clone)]
 struct Reasoning {
     rule: ReasoningRule,
+    /// The tokens of the opening tag.
+    opening: Vec<u32>,
+    /// The tokens so far, while they may be the start of the opening tag. The grammar has not seen them.
+    held: Vec<u32>,
     /// The tokens that are still to be forced when the budget is spent.
     closing: VecDeque<u32>,
     /// The last bytes, as many as could be part of the next tag.
@@ -44,9 +48,10 @@ impl TurnConstraint {
         matcher: Option<Matcher>,
     ) -> Result<Self, String> {
         let reasoning = |rule: ReasoningRule| {
-            let gap = if rule.is_verbatim { "" } else { "\n\n" };
+            let gap = if rule.is_verbatim { "" } else { &rule.tags.gap };
             let closing = tokenizer.encode(&format!("\n{}{gap}", rule.tags.close), false)?.into();
-            Ok::<_, String>(Reasoning { rule, closing, tail: Vec::new() })
+            let opening = tokenizer.encode(&rule.tags.open, false)?;
+            Ok::<_, String>(Reasoning { rule, opening, held: Vec::new(), closing, tail: Vec::new() })
         };
         Ok(TurnConstraint { reasoning: rule.map(reasoning).transpose()?, tokenizer, matcher })
     }
@@ -60,27 +65,36 @@ impl TurnConstraint {
         if let Some(reasoning) = open {
             return Ok(Some(reasoning.mask_before_grammar(&self.tokenizer)));
         }
-        let words = matcher.compute_mask_or_eos().map_err(failure)?.as_slice().to_vec();
-        let unopened =
-            self.reasoning.as_ref().filter(|unopened| unopened.tail.is_empty() && unopened.rule.budget != Some(0));
-        let opener = unopened.and_then(|unopened| self.tokenizer.id(&unopened.rule.tags.open));
-        Ok(Some(opener.into_iter().fold(words, allow)))
+        let mask = |matcher: &mut Matcher| {
+            Ok::<_, String>(matcher.compute_mask_or_eos().map_err(failure)?.as_slice().to_vec())
+        };
+        let Some(unopened) = &self.reasoning else { return mask(matcher).map(Some) };
+        // The reply goes on as content if the grammar takes the held tokens, or with the rest of the opening tag.
+        let (mut as_content, held) = (matcher.clone(), &unopened.held);
+        let mut words = Vec::new();
+        if as_content.validate_tokens(held).map_err(failure)? == held.len() {
+            as_content.consume_tokens(held).map_err(failure)?;
+            words = mask(&mut as_content)?;
+        }
+        Ok(Some(unopened.next_opening_token(&self.tokenizer).into_iter().fold(words, allow)))
     }
 
     fn follow(&mut self, token: u32) -> Result<(), String> {
+        let mut content = vec![token];
         if let Some(reasoning) = &mut self.reasoning {
             let goes_on = reasoning.accept(self.tokenizer.bytes(token));
             let is_open = reasoning.rule.is_open;
-            self.reasoning.take_if(|_| !goes_on);
-            if is_open {
-                return Ok(());
+            reasoning.held.extend((!is_open).then_some(token));
+            match self.reasoning.take_if(|_| !goes_on) {
+                Some(never_opened) if !is_open => content = never_opened.held,
+                _ => return Ok(()),
             }
         }
         if self.tokenizer.end_tokens.contains(&token) {
             // The request ignores end tokens, and what it goes on to write is free.
             self.matcher = None;
         }
-        self.matcher.as_mut().map_or(Ok(()), |matcher| matcher.consume_token(token).map_err(failure))
+        self.matcher.as_mut().map_or(Ok(()), |matcher| matcher.consume_tokens(&content).map_err(failure))
     }
 }
 
@@ -91,6 +105,17 @@ fn allow(mut words: Vec<u32>, token: u32) -> Vec<u32> {
 }
 
 impl Reasoning {
+    fn next_opening_token(&self, tokenizer: &Tokenizer) -> Option<u32> {
+        let mut written = 0;
+        let mut tokens = self.opening.iter().copied().filter(|_| self.rule.budget != Some(0));
+        tokens.find(|&token| {
+            let start = written;
+            written += tokenizer.bytes(token).len();
+            start == self.tail.len()
+                && self.rule.tags.open.as_bytes().get(start..written) == Some(tokenizer.bytes(token))
+        })
+    }
+
     /// Neither an end token, nor one that closes the reasoning and goes on, may get past the grammar.
     fn mask_before_grammar(&self, tokenizer: &Tokenizer) -> Vec<u32> {
         let (tag, size) = (self.rule.tags.close.as_bytes(), tokenizer.size());

@@ -2,6 +2,10 @@
 
 use serde::Deserialize;
 
+use super::calls::{Calls, check_tags};
+use super::pattern::Pattern;
+use crate::effort::Effort;
+
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ChatFormat {
@@ -15,7 +19,14 @@ pub struct ChatFormat {
     pub reasoning_parsers: Vec<String>,
     #[serde(default)]
     pub reasoning: Option<Tags>,
+    #[serde(default)]
+    pub content: Option<ContentTags>,
     pub calls: Calls,
+    /// Tokens that end a turn, besides those that the checkpoint lists.
+    #[serde(default)]
+    pub end_tokens: Vec<String>,
+    #[serde(default)]
+    pub prompt: Prompting,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -23,80 +34,84 @@ pub struct ChatFormat {
 pub struct Tags {
     pub open: String,
     pub close: String,
+    /// The whitespace that follows `close` when a budget ends the reasoning.
+    #[serde(default = "blank_line")]
+    pub gap: String,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Calls {
-    /// The parser accepts any of these tags, and a grammar writes the first.
-    pub open: Vec<String>,
-    #[serde(default)]
-    pub close: Option<String>,
-    /// The whitespace that a grammar writes inside the tags, and between calls.
-    #[serde(default)]
-    pub padding: String,
-    /// Whether a turn ends after one call.
-    #[serde(default)]
-    pub single: bool,
-    pub syntax: Syntax,
+fn blank_line() -> String {
+    "\n\n".into()
 }
 
-/// What stands between a call's tags. Each variant has a reader in `output` and a writer in `constraint::calls`.
+/// With these, a reply is a series of messages, and the start of each says whether it is reasoning, content or a call.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub enum Syntax {
-    /// An element for the function, which holds one for each argument. Strings are raw text.
-    Xml { function: Element, parameter: Element },
-    /// An object with the function's `name` and its arguments.
-    Json {
-        arguments_key: String,
-        /// One opening tag is followed by a list of such objects.
-        #[serde(default)]
-        list: bool,
-        /// A reply that starts with the object needs no opening tag.
-        #[serde(default)]
-        bare: bool,
-    },
-}
-
-/// Written as `open`, a name, `name_end`, the content and `close`.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Element {
-    pub open: String,
-    pub name_end: String,
+pub struct ContentTags {
+    /// The parser accepts any of these, and the first starts a final answer.
+    pub open: Vec<Pattern>,
+    /// Stands between the content and a further message.
     pub close: String,
+}
+
+/// What the family's templates need of a conversation, beyond what the APIs promise.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Prompting {
+    /// Jinja that adds the tools to the system message, for a template that does not show them.
+    pub tools: Option<String>,
+    /// The template's own name for `enable_thinking`.
+    pub thinking_variable: Option<String>,
+    /// The efforts that the model knows, for a template that takes any word.
+    pub efforts: Option<Vec<String>>,
+    pub call_ids: Option<CallIds>,
+    /// Roles have to alternate, and this is the assistant's message between a tool's result and the user's next one.
+    pub alternate_with: Option<String>,
+    /// A message with calls has no place for content, which joins its reasoning.
+    pub preamble_as_reasoning: bool,
+    /// The type of the content part that holds reasoning, for a template that has no field for it.
+    pub reasoning_part: Option<String>,
+}
+
+/// Calls are numbered from 0 through the conversation, in place of the client's ids.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CallIds {
+    /// `{id}` is the number.
+    pub pattern: Pattern,
+    /// The number has at least this many digits.
+    #[serde(default)]
+    pub digits: u8,
+}
+
+impl ContentTags {
+    pub fn answer(&self) -> String {
+        self.open[0].write("", "")
+    }
+
+    pub fn tags(&self) -> impl Iterator<Item = &str> {
+        self.open.iter().flat_map(Pattern::texts).chain([self.close.as_str()])
+    }
 }
 
 impl ChatFormat {
     pub(super) fn check(&self) -> Result<(), String> {
         super::check_version(self.version)?;
-        let mut tags = self.calls.tags().chain(self.reasoning.iter().flat_map(|tags| [&tags.open, &tags.close]));
-        if self.calls.open.is_empty() {
-            return Err("`calls.open` must list at least one tag".into());
+        if let Some(Tags { open, close, gap }) = &self.reasoning {
+            check_tags([open.as_str(), close])?;
+            if !gap.trim().is_empty() {
+                return Err("`reasoning.gap` must be whitespace".into());
+            }
         }
-        if tags.any(|tag| tag.is_empty() || tag.starts_with(char::is_whitespace)) {
-            return Err("a tag may not be empty or start with whitespace".into());
+        if let Some(ContentTags { open, close }) = &self.content {
+            if open.is_empty() || open.iter().any(|pattern| pattern.names() > 0) {
+                return Err("`content.open` must list at least one pattern, and none may have `{name}`".into());
+            }
+            check_tags(open.iter().map(Pattern::lead).chain([close.as_str()]))?;
         }
-        if !self.calls.padding.trim().is_empty() {
-            return Err("`calls.padding` must be whitespace".into());
+        let is_unknown = |word: &&String| Effort::LEVELS.iter().all(|(_, name)| name != word);
+        if let Some(word) = self.prompt.efforts.iter().flatten().find(is_unknown) {
+            return Err(format!("`prompt.efforts` has {word:?}; expected minimal, low, medium, high, xhigh or max"));
         }
-        Ok(())
-    }
-}
-
-impl Calls {
-    /// All the markup that a call can hold.
-    pub fn tags(&self) -> impl Iterator<Item = &String> {
-        let elements = match &self.syntax {
-            Syntax::Xml { function, parameter } => Some([function, parameter]),
-            Syntax::Json { .. } => None,
-        };
-        let inner = elements.into_iter().flatten().flat_map(|tags| [&tags.open, &tags.name_end, &tags.close]);
-        self.open.iter().chain(&self.close).chain(inner)
-    }
-
-    pub fn is_bare(&self) -> bool {
-        matches!(self.syntax, Syntax::Json { bare: true, .. })
+        self.calls.check()
     }
 }

@@ -1,15 +1,19 @@
 //! The RON files under `models/chat/`: chat formats, fill-in-the-middle tokens in `infill/`, and transformers'
 //! tokenizer classes in `tokenizers/`.
 
+mod calls;
 mod format;
 mod infill;
+mod pattern;
 mod tokenizer_class;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub use format::{Calls, ChatFormat, Element, Syntax, Tags};
+pub use calls::{Arguments, Calls, Elements, Function, Syntax};
+pub use format::{CallIds, ChatFormat, ContentTags, Tags};
 pub use infill::InfillTokens;
+pub use pattern::{Part, Pattern};
 use serde::de::DeserializeOwned;
 pub use tokenizer_class::TokenizerClass;
 
@@ -21,7 +25,8 @@ const TOKENIZERS: &str = "chat/tokenizers/";
 const VERSION: u32 = 1;
 
 pub struct Definitions {
-    formats: Vec<ChatFormat>,
+    /// The built-in ones, and the user's.
+    formats: [Vec<ChatFormat>; 2],
     pub infill: Vec<InfillTokens>,
     pub tokenizer_classes: Vec<TokenizerClass>,
 }
@@ -31,18 +36,27 @@ impl Definitions {
     pub fn load(models_dir: Option<&Path>) -> Result<Definitions, Error> {
         Ok(Definitions {
             formats: parse_folder(FORMATS, models_dir, ChatFormat::check)?,
-            infill: parse_folder(INFILL, models_dir, |tokens: &InfillTokens| check_version(tokens.version))?,
+            infill: parse_folder(INFILL, models_dir, |tokens: &InfillTokens| check_version(tokens.version))?
+                .into_iter()
+                .flatten()
+                .collect(),
             tokenizer_classes: parse_folder(TOKENIZERS, models_dir, |class: &TokenizerClass| {
                 check_version(class.version)
-            })?,
+            })?
+            .into_iter()
+            .flatten()
+            .collect(),
         })
     }
 
-    /// Of the formats that recognise the template, the one that asks for the most text. The user's own win a tie.
+    /// Of the formats that recognise the template, the one that asks for the most text. One of the user's that asks for
+    /// any text comes first, so that no release takes a model away from it.
     pub fn format_of(&self, template: &str) -> Result<ChatFormat, Error> {
         let recognises = |format: &&ChatFormat| format.template_has.iter().all(|text| template.contains(text));
         let matched_bytes = |format: &&ChatFormat| format.template_has.iter().map(String::len).sum::<usize>();
-        let best = self.formats.iter().filter(recognises).max_by_key(matched_bytes);
+        let own = self.formats[1].iter().filter(recognises).filter(|format| matched_bytes(format) > 0);
+        let any = self.formats.iter().flatten().filter(recognises);
+        let best = own.max_by_key(matched_bytes).or_else(|| any.max_by_key(matched_bytes));
         best.cloned().ok_or_else(|| Error(format!("no file in {FORMATS} recognises this model's chat template")))
     }
 }
@@ -51,12 +65,12 @@ fn check_version(version: u32) -> Result<(), String> {
     if version == VERSION { Ok(()) } else { Err(format!("`version` is {version}; this release reads {VERSION}")) }
 }
 
-/// The built-in files of one folder, and then the user's.
+/// The built-in files of one folder, and the user's.
 fn parse_folder<T: DeserializeOwned>(
     folder: &str,
     models_dir: Option<&Path>,
     check: impl Fn(&T) -> Result<(), String>,
-) -> Result<Vec<T>, Error> {
+) -> Result<[Vec<T>; 2], Error> {
     let own = models_dir.map(|root| read_folder(&root.join(folder))).transpose()?.unwrap_or_default();
     let built_in = sinter_models::FILES.iter().filter_map(|(path, text)| Some((path.strip_prefix(folder)?, *text)));
     let built_in = built_in.filter(|(name, _)| !name.contains('/') && !own.contains_key(*name));
@@ -65,7 +79,8 @@ fn parse_folder<T: DeserializeOwned>(
         let parsed = options.from_str(text).map_err(|error| Error(format!("{folder}{name}:{error}")))?;
         check(&parsed).map(|()| parsed).map_err(|cause| Error(format!("{folder}{name}: {cause}")))
     };
-    built_in.chain(own.iter().map(|(name, text)| (name.as_str(), text.as_str()))).map(parse).collect()
+    let own = own.iter().map(|(name, text)| (name.as_str(), text.as_str()));
+    Ok([built_in.map(parse).collect::<Result<_, _>>()?, own.map(parse).collect::<Result<_, _>>()?])
 }
 
 fn read_folder(folder: &Path) -> Result<BTreeMap<String, String>, Error> {

@@ -9,6 +9,8 @@ pub struct Markdown {
     /// The run of fence characters that starts this line, while it lasts.
     run: Option<(char, usize)>,
     line_has_text: bool,
+    /// Whether this line has had an odd number of runs of backticks.
+    in_code: bool,
 }
 
 impl Markdown {
@@ -26,13 +28,15 @@ impl Markdown {
         }
         self.line_has_text = character != '\n' && (self.line_has_text || !character.is_whitespace());
         self.opened_on_this_line &= character != '\n';
+        self.in_code = character != '\n' && self.in_code != (character == '`' && self.previous != Some('`'));
         self.previous = Some(character);
     }
 
     fn end_run(&mut self) {
+        let closes_fence = self.closes_fence();
         match (self.run.take(), self.fence) {
             (Some(run @ (_, 3..)), None) => (self.fence, self.opened_on_this_line) = (Some(run), true),
-            (Some(run), Some(fence)) if run.0 == fence.0 && run.1 >= fence.1 => self.fence = None,
+            _ if closes_fence => self.fence = None,
             _ => {}
         }
     }
@@ -41,11 +45,16 @@ impl Markdown {
         matches!(self.previous, None | Some('\n'))
     }
 
-    pub fn after_backtick(&self) -> bool {
-        self.previous == Some('`')
+    /// Whether inline code has just been opened. A call may follow the backtick that closes it, with no newline.
+    pub fn opens_code(&self) -> bool {
+        self.previous == Some('`') && self.in_code && !self.closes_fence()
     }
 
     pub fn in_fence(&self) -> bool {
-        self.fence.is_some()
+        self.fence.is_some() && !self.closes_fence()
+    }
+
+    fn closes_fence(&self) -> bool {
+        self.run.zip(self.fence).is_some_and(|(run, fence)| run.0 == fence.0 && run.1 >= fence.1)
     }
 }

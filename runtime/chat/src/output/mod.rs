@@ -3,16 +3,19 @@
 //! Everything here gives the same result however the text is cut into tokens. Text that may begin a tag or a stop
 //! string is held back until the text after it decides.
 
+mod brackets;
+mod element_call;
+mod header;
 mod indent;
-mod json_call;
+mod literal_call;
 mod markdown;
 mod parser;
 mod schema;
 mod stop;
 mod tools;
 mod utf8;
-mod xml_call;
 
+pub use header::holds_name;
 pub use indent::IndentFilter;
 pub use parser::Parser;
 pub use schema::Types;

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::json_call::JsonCall;
+use super::element_call::{ElementCall, ElementTags};
+use super::header::{after_function_header, after_pattern};
+use super::literal_call::LiteralCall;
 use super::markdown::Markdown;
 use super::tools::{CallPlaces, Tools};
-use super::xml_call::{XmlCall, XmlTags};
 use super::{Match, Piece, after_tag};
-use crate::definitions::{ChatFormat, Syntax};
+use crate::definitions::{Arguments, ChatFormat, ContentTags, Function, Syntax};
 
 /// What follows the text seen so far.
 #[derive(Clone, Copy, PartialEq)]
@@ -19,15 +20,18 @@ enum Next {
 }
 
 enum State {
-    /// Nothing but whitespace has come, so the model may still open its reasoning.
+    /// Nothing but whitespace has come of the reply, or of one of its messages, so the model may open its reasoning.
     Start,
     Text,
-    Xml(XmlCall),
-    Json(JsonCall),
+    Elements(ElementCall),
+    Literal(LiteralCall),
     AfterCall,
     /// Calls inside the reasoning, which are real only if they end the turn.
     Trying(Box<Trial>),
 }
+
+/// The state that reads a call, the call's name if that is to be sent now, and the text left to read.
+type Opening<'a> = (State, Option<&'a str>, &'a str);
 
 /// Reads on as though the reasoning had ended, without consuming anything.
 struct Trial {
@@ -78,7 +82,7 @@ impl Parser {
     /// A parser for the content that follows the reasoning.
     fn for_content(&self) -> Parser {
         Parser {
-            state: State::Text,
+            state: if self.format.content.is_some() { State::Start } else { State::Text },
             is_verbatim: self.is_verbatim,
             ..Parser::new(self.format.clone(), false, self.tools.clone())
         }
@@ -88,7 +92,7 @@ impl Parser {
     pub fn prefill(&mut self, text: &str, out: &mut Vec<Piece>) {
         let mut pieces = Vec::new();
         self.push(text, &mut pieces);
-        if matches!(self.state, State::Xml(_)) {
+        if matches!(self.state, State::Elements(_)) {
             let start = pieces.iter().rposition(|piece| matches!(piece, Piece::CallStart(_)));
             out.extend(pieces.drain(start.unwrap_or(pieces.len())..));
         } else {
@@ -118,12 +122,16 @@ impl Parser {
 
     /// Whether a special token, which otherwise prints nothing, is markup that this parser must see.
     pub fn reads_tag(&self, spelling: &[u8]) -> bool {
-        let is = |tag: &String| tag.as_bytes() == spelling;
+        let Some(spelling) = str::from_utf8(spelling).ok().filter(|spelling| !spelling.is_empty()) else {
+            return false;
+        };
+        let holds = |tag: &str| tag.contains(spelling);
         let reasoning = self.format.reasoning.as_ref();
         reasoning.is_some_and(|tags| match self.state {
-            State::Start => is(&tags.open),
-            _ => self.reasoning && is(&tags.close),
-        }) || self.tools.is_some() && self.format.calls.tags().any(is)
+            State::Start => holds(&tags.open),
+            _ => self.reasoning && holds(&tags.close),
+        }) || self.format.content.iter().flat_map(ContentTags::tags).any(holds)
+            || self.tools.is_some() && self.format.calls.tags().into_iter().any(holds)
     }
 
     /// Whether the output ended inside a call.
@@ -138,7 +146,7 @@ impl Parser {
 
     pub fn finish(&mut self, by_end_token: bool, out: &mut Vec<Piece>) {
         self.advance(if by_end_token { Next::EndToken } else { Next::Nothing }, out);
-        self.cut_call |= matches!(self.state, State::Xml(_) | State::Json(_));
+        self.cut_call |= matches!(self.state, State::Elements(_) | State::Literal(_));
         if !self.reasoning && !self.cut_call && !self.spaces.is_empty() {
             out.push(Piece::Content(std::mem::take(&mut self.spaces)));
         }
@@ -158,24 +166,16 @@ impl Parser {
     /// Decides something about the front of `text`, or returns false.
     fn step(&mut self, text: &mut &str, next: Next, out: &mut Vec<Piece>) -> bool {
         match &mut self.state {
-            State::Start => {
-                let open = self.format.reasoning.as_ref().map(|tags| &tags.open);
-                match after_tag(text.trim_start(), open.as_slice()) {
-                    Match::Yes(rest) => (*text, self.reasoning) = (rest, true),
-                    Match::Undecided if next == Next::More => return false,
-                    _ => {}
-                }
-                self.state = State::Text;
-            }
+            State::Start => return self.step_at_start(text, next, out),
             State::Text => return self.step_in_text(text, next, out),
-            State::Xml(call) => {
-                let tags = XmlTags::of(&self.format.calls);
+            State::Elements(call) => {
+                let tags = ElementTags::of(&self.format.calls);
                 if !tags.is_some_and(|tags| call.read(tags, text, next == Next::EndToken, out)) {
                     return false;
                 }
                 self.state = State::AfterCall;
             }
-            State::Json(call) => {
+            State::Literal(call) => {
                 let offered = |name: &str| self.tools.as_ref().is_some_and(|tools| tools.offers(name));
                 match call.read(text, &self.format.calls.syntax, offered) {
                     Match::Yes((calls, length)) => {
@@ -183,21 +183,11 @@ impl Parser {
                         *text = &text[length..];
                         self.state = State::AfterCall;
                     }
-                    Match::Undecided if next == Next::More || call.is_tagged() => return false,
+                    Match::Undecided if next == Next::More || call.is_tagged => return false,
                     _ => self.take_character(text, out),
                 }
             }
-            State::AfterCall => {
-                (self.follows_call, self.markdown) = (true, Markdown::default());
-                self.spaces.clear();
-                *text = text.trim_start();
-                match after_tag(text, self.format.calls.close.as_slice()) {
-                    Match::Yes(rest) => *text = rest,
-                    Match::No if !text.is_empty() => {}
-                    _ => return false,
-                }
-                self.state = State::Text;
-            }
+            State::AfterCall => return self.step_after_call(text, next, out),
             State::Trying(trial) => {
                 match trial.read(text, next, self.format.reasoning.as_ref().map_or("", |tags| &tags.close)) {
                     Match::Yes(calls) => {
@@ -212,68 +202,179 @@ impl Parser {
         true
     }
 
+    fn step_at_start(&mut self, text: &mut &str, next: Next, out: &mut Vec<Piece>) -> bool {
+        let (format, start) = (self.format.clone(), text.trim_start());
+        match after_tag(start, format.reasoning.as_ref().map(|tags| &tags.open).as_slice()) {
+            Match::Yes(rest) => {
+                (*text, self.state) = (rest, State::Text);
+                (self.reasoning, self.has_text, self.follows_call) = (true, false, false);
+                return true;
+            }
+            Match::Undecided if next == Next::More || format.content.is_some() => return false,
+            _ => {}
+        }
+        let Some(content) = &format.content else {
+            self.state = State::Text;
+            return true;
+        };
+        let as_content =
+            || after_pattern(&content.open, start).and_then(|(_, rest)| Match::Yes((State::Text, None, rest)));
+        match self.call_opening(start).or_else(as_content) {
+            Match::Yes(opening) => self.open(opening, text, out),
+            Match::No => self.state = State::Text,
+            Match::Undecided => {
+                self.cut_call |= next != Next::More && self.is_cut_call(start);
+                return false;
+            }
+        }
+        true
+    }
+
     fn step_in_text(&mut self, text: &mut &str, next: Next, out: &mut Vec<Piece>) -> bool {
         if text.is_empty() {
             return false;
         }
-        if let Some(tags) = self.format.reasoning.as_ref().filter(|_| self.reasoning) {
-            match after_tag(text, &[&tags.close]) {
-                Match::Yes(rest) => {
-                    *text = rest;
+        let has_messages = self.format.content.is_some();
+        let close = match self.reasoning {
+            true => self.format.reasoning.as_ref().map(|tags| &tags.close),
+            false => self.format.content.as_ref().map(|tags| &tags.close),
+        };
+        match after_tag(text, close.as_slice()) {
+            Match::Yes(rest) => {
+                *text = rest;
+                if self.reasoning {
                     *self = self.for_content();
-                    return true;
+                } else {
+                    self.end_text();
+                    self.state = State::Start;
                 }
-                Match::Undecided if next == Next::More => return false,
-                _ => {}
+                return true;
             }
+            // A reply may end between two messages. One character of their markup is more likely text.
+            Match::Undecided if next == Next::More || has_messages && text.len() > 1 => return false,
+            _ => {}
         }
-        match self.call_opening(text) {
+        match if has_messages { Match::No } else { self.call_opening(text) } {
             Match::Yes(_) if self.reasoning => {
                 let parser = self.for_content();
                 let trial = Trial { parser, fed_bytes: 0, calls: Vec::new(), text_after: String::new() };
                 self.state = State::Trying(Box::new(trial));
             }
-            Match::Yes((state, name, rest)) => {
-                out.extend(name.map(|name| Piece::CallStart(name.into())));
-                (*text, self.state) = (rest, state);
-            }
+            Match::Yes(opening) => self.open(opening, text, out),
             Match::Undecided if next == Next::More => return false,
-            Match::Undecided
-                if !self.reasoning && XmlTags::of(&self.format.calls).is_some_and(|tags| tags.is_cut_call(text)) =>
-            {
-                (*text, self.cut_call) = ("", true)
-            }
+            Match::Undecided if !self.reasoning && self.is_cut_call(text) => (*text, self.cut_call) = ("", true),
             _ => self.take_character(text, out),
         }
         true
     }
 
-    /// The state that reads the call which `text` opens, its name if that is known, and the text left to read.
-    fn call_opening<'a>(&self, text: &'a str) -> Match<(State, Option<&'a str>, &'a str)> {
+    /// Skips the markup that closes a call, and opens the next one of its group.
+    fn step_after_call(&mut self, text: &mut &str, next: Next, out: &mut Vec<Piece>) -> bool {
+        self.end_text();
+        *text = text.trim_start();
+        let (format, start) = (self.format.clone(), *text);
+        let calls = &format.calls;
+        let then = |state| move |rest| Match::Yes((state, None, rest));
+        let mut found = after_tag(start, calls.close.as_slice()).and_then(then(State::Text));
+        if let Syntax::Named(function) = &calls.syntax {
+            let is_closed = matches!(function.arguments, Arguments::Elements(_)) || function.close.texts().count() == 0;
+            let close = (!is_closed).then(|| function.close.clone());
+            let separator = Some(calls.separator().trim()).filter(|mark| !mark.is_empty());
+            found = found
+                .or_else(|| after_pattern(close.as_slice(), start).and_then(|(_, rest)| then(State::AfterCall)(rest)))
+                .or_else(|| after_tag(start, separator.as_slice()).and_then(then(State::AfterCall)));
+            if calls.grouped && matches!(found, Match::No) {
+                found = self.named_call(function, start, start, true);
+                self.cut_call |= next != Next::More && matches!(found, Match::Undecided) && self.starts_header(start);
+            }
+        }
+        match found {
+            Match::Yes(opening) => self.open(opening, text, out),
+            Match::No if !start.is_empty() => self.state = State::Text,
+            _ => return false,
+        }
+        true
+    }
+
+    /// A call or another message follows the text so far.
+    fn end_text(&mut self) {
+        (self.follows_call, self.markdown) = (true, Markdown::default());
+        self.spaces.clear();
+    }
+
+    fn open<'a>(&mut self, (state, name, rest): Opening<'a>, text: &mut &'a str, out: &mut Vec<Piece>) {
+        out.extend(name.map(|name| Piece::CallStart(name.into())));
+        (*text, self.state) = (rest, state);
+    }
+
+    fn call_opening<'a>(&self, text: &'a str) -> Match<Opening<'a>> {
         let Some(tools) = &self.tools else { return Match::No };
+        let (calls, is_first) = (&self.format.calls, !self.reasoning && !self.has_text);
         let may_open = match tools.places {
-            CallPlaces::Anywhere => !self.markdown.after_backtick() && (self.reasoning || !self.markdown.in_fence()),
+            _ if calls.leading => is_first,
+            CallPlaces::Anywhere => !self.markdown.opens_code() && (self.reasoning || !self.markdown.in_fence()),
             CallPlaces::Tagged => !self.reasoning,
-            CallPlaces::Leading => !self.reasoning && !self.has_text,
+            CallPlaces::Leading => is_first,
         };
         if !may_open {
             return Match::No;
         }
-        let (calls, is_free) = (&self.format.calls, tools.places == CallPlaces::Anywhere);
+        let is_free = tools.places == CallPlaces::Anywhere;
         match &calls.syntax {
-            Syntax::Xml { function, parameter } => {
-                let allow_untagged = |name: &str| is_free && self.markdown.at_line_start() && tools.offers(name);
-                XmlTags { calls, function, parameter }.opening(text, allow_untagged).and_then(|(name, rest)| {
-                    let call = XmlCall::new(tools.parameters(name), !tools.is_constrained(name));
-                    Match::Yes((State::Xml(call), Some(name), rest))
-                })
+            Syntax::Named(function) => {
+                let is_markup = function.header[0].lead().starts_with(|first: char| !first.is_alphanumeric());
+                match after_tag(text, &calls.open) {
+                    Match::No if is_free && is_markup && self.markdown.at_line_start() => {
+                        self.named_call(function, text, text, false)
+                    }
+                    found => found.and_then(|rest| self.named_call(function, text, rest.trim_start(), !calls.leading)),
+                }
             }
             Syntax::Json { bare, .. } => {
-                let is_first = !self.reasoning && !self.has_text;
-                JsonCall::opening(text, &calls.open, is_first && is_free, is_first && *bare)
-                    .and_then(|call| Match::Yes((State::Json(call), None, text)))
+                LiteralCall::json_opening(text, &calls.open, is_first && is_free, is_first && *bare)
+                    .and_then(|call| Match::Yes((State::Literal(call), None, text)))
             }
         }
+    }
+
+    /// The call that starts `text`, and whose header starts `header`. An untagged one must name an offered tool.
+    fn named_call<'a>(
+        &self,
+        function: &Function,
+        text: &'a str,
+        header: &'a str,
+        is_tagged: bool,
+    ) -> Match<Opening<'a>> {
+        let Some(tools) = &self.tools else { return Match::No };
+        after_function_header(&function.header, header).and_then(|(name, body)| {
+            if !is_tagged && !tools.offers(name) {
+                return Match::No;
+            }
+            let arguments = body.trim_start();
+            if let Some(tags) = ElementTags::of(&self.format.calls) {
+                // A grammar leaves out no closing tag.
+                let call = ElementCall::new(tools.parameters(name), tools.places == CallPlaces::Anywhere);
+                return tags.after_value(arguments).and_then(|_| Match::Yes((State::Elements(call), Some(name), body)));
+            }
+            let bracket = if matches!(function.arguments, Arguments::Python) { "(" } else { "{" };
+            let call = LiteralCall::named(name, text.len() - arguments.len(), is_tagged);
+            after_tag(arguments, &[bracket]).and_then(|_| Match::Yes((State::Literal(call), None, text)))
+        })
+    }
+
+    /// Whether an opening that the output ended in had gone far enough to be a call rather than a mention.
+    fn is_cut_call(&self, text: &str) -> bool {
+        let calls = &self.format.calls;
+        !calls.leading
+            && matches!(after_tag(text, &calls.open), Match::Yes(rest) if self.starts_header(rest.trim_start()))
+    }
+
+    fn starts_header(&self, text: &str) -> bool {
+        let (Syntax::Named(function), Some(tools)) = (&self.format.calls.syntax, &self.tools) else { return false };
+        function.header.iter().any(|header| match header.lead() {
+            "" => tools.may_start(text),
+            lead => text.starts_with(lead),
+        })
     }
 
     /// The first character of `text` is plain text.

@@ -13,7 +13,7 @@ pub struct Types(u8);
 const NAMES: [&str; 6] = ["null", "boolean", "integer", "number", "array", "object"];
 
 impl Types {
-    const ALL: Types = Types(u8::MAX);
+    pub const ALL: Types = Types(u8::MAX);
 
     /// `None` if the parameter is not declared. One that is declared with no type may be anything.
     pub fn of_parameter(parameters: &Value, key: &str) -> Option<Types> {

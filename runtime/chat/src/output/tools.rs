@@ -1,6 +1,6 @@
 //! What the parser knows of a request's tools.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -18,8 +18,6 @@ pub enum CallPlaces {
 
 pub struct Tools {
     pub places: CallPlaces,
-    /// The tools whose arguments a grammar writes, so that no closing tag can be missing from them.
-    pub constrained: HashSet<String>,
     schemas: HashMap<String, Arc<Value>>,
 }
 
@@ -28,15 +26,16 @@ impl Tools {
         let entry =
             |function: &Value| Some((function["name"].as_str()?.to_owned(), Arc::new(function["parameters"].clone())));
         let schemas = tools.iter().filter_map(|tool| entry(&tool["function"])).collect();
-        Tools { places: CallPlaces::Anywhere, constrained: HashSet::new(), schemas }
+        Tools { places: CallPlaces::Anywhere, schemas }
     }
 
     pub(super) fn offers(&self, name: &str) -> bool {
         self.schemas.contains_key(name)
     }
 
-    pub(super) fn is_constrained(&self, name: &str) -> bool {
-        self.constrained.contains(name)
+    /// Whether `text` starts with a tool's name, or with a part of one.
+    pub(super) fn may_start(&self, text: &str) -> bool {
+        !text.is_empty() && self.schemas.keys().any(|name| name.starts_with(text) || text.starts_with(name))
     }
 
     pub(super) fn parameters(&self, name: &str) -> Arc<Value> {

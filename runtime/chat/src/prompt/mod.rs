@@ -1,6 +1,9 @@
 //! The way from a request to token ids.
 
 mod branches;
+pub(crate) mod calls;
+mod habits;
+mod history;
 mod images;
 mod infill;
 mod memo;
@@ -90,7 +93,7 @@ impl Prompter {
 
     fn chat_prompt(&self, conversation: &Conversation, context_tokens: Option<usize>) -> Result<Prompt, RequestError> {
         let renderer = self.renderer.as_ref().ok_or_else(no_template)?;
-        let mut messages = tidy(&conversation.messages, renderer.reasoning_tags());
+        let mut messages = history::reshape(tidy(&conversation.messages, renderer.reasoning_tags()), &renderer.format);
         let mut refusals = self.images.refusals(&attachments(&messages))?;
         // An image shows that it is damaged only when it is read, and then the prompt is rendered again without it.
         loop {

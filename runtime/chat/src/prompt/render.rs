@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 
-use crate::conversation::{Call, Conversation, Effort, Message, Role};
-use crate::definitions::{ChatFormat, Syntax, Tags};
-use crate::error::RequestError;
+use super::calls;
+use super::habits::Habits;
+use crate::conversation::{Call, Conversation, Message, Role};
+use crate::definitions::{ChatFormat, Tags};
+use crate::effort::Effort;
+use crate::error::{Error, RequestError};
 use crate::python;
 use crate::shield::{CURSOR, Shield};
 use crate::template::Template;
@@ -19,7 +22,10 @@ pub struct Renderer {
     template: Template,
     /// The template for conversations that have tools, if that is another one.
     tool_template: Option<Template>,
-    format: Arc<ChatFormat>,
+    /// The format's own text for the tools, if the template does not show them.
+    tool_listing: Option<Template>,
+    habits: Habits,
+    pub(super) format: Arc<ChatFormat>,
     /// The efforts that the template accepts, in rising order.
     levels: Vec<(Effort, &'static str)>,
     defaults: Map<String, Value>,
@@ -37,13 +43,32 @@ pub struct Handover {
     pub thinking_is_off: bool,
     /// The reasoning or the content that the client has begun.
     pub prefill: String,
+    /// The markup that opens that content.
+    pub markup: String,
 }
 
 impl Renderer {
-    pub fn new(template: Template, tool_template: Option<Template>, format: Arc<ChatFormat>) -> Self {
-        let known = |(_, name): &(Effort, &str)| template.mentions(EFFORT) && template.accepts(EFFORT, name);
+    pub fn new(template: Template, tool_template: Option<Template>, format: Arc<ChatFormat>) -> Result<Self, Error> {
+        let is_listed =
+            |name: &str| format.prompt.efforts.as_ref().is_none_or(|all| all.iter().any(|word| word == name));
+        let known =
+            |(_, name): &(Effort, &str)| is_listed(name) && template.mentions(EFFORT) && template.accepts(EFFORT, name);
         let levels = Effort::LEVELS.into_iter().filter(known).collect();
-        Renderer { template, tool_template, format, levels, defaults: Map::new(), defaults_switch_thinking: false }
+        let for_tools = tool_template.as_ref().unwrap_or(&template);
+        let listing = format.prompt.tools.as_ref().filter(|_| !for_tools.mentions("tools"));
+        let tool_listing = (listing.map(|source| Template::compile(source, &[])).transpose())
+            .map_err(|cause| Error(format!("the chat format's `prompt.tools` does not compile: {cause}")))?;
+        let habits = Habits::of(for_tools);
+        Ok(Renderer {
+            template,
+            tool_template,
+            tool_listing,
+            habits,
+            format,
+            levels,
+            defaults: Map::new(),
+            defaults_switch_thinking: false,
+        })
     }
 
     pub fn set_defaults(&mut self, variables: &Map<String, Value>) -> Result<(), RequestError> {
@@ -65,7 +90,7 @@ impl Renderer {
     ) -> Result<(String, Handover), RequestError> {
         let uses_tools = !conversation.tools.is_empty() || messages.iter().any(|message| !message.calls.is_empty());
         let template = self.tool_template.as_ref().filter(|_| uses_tools).unwrap_or(&self.template);
-        if uses_tools && !template.mentions("tools") {
+        if uses_tools && !template.mentions("tools") && self.tool_listing.is_none() {
             return Err(RequestError::parameter("tools", "cannot be used: this model's chat template has no tools"));
         }
         let is_begun =
@@ -78,6 +103,11 @@ impl Renderer {
         if begun_reasoning.is_some() {
             variables.insert(THINKING.into(), true.into());
         }
+        if let Some((name, switch)) =
+            self.format.prompt.thinking_variable.as_ref().zip(variables.get(THINKING).cloned())
+        {
+            variables.entry(name).or_insert(switch);
+        }
         let thinking_is_off = variables.get(THINKING).is_some_and(|switch| switch == false);
         let mut variables: Map<_, _> =
             variables.iter().map(|(name, value)| (name.clone(), shield.json(value))).collect();
@@ -88,8 +118,16 @@ impl Renderer {
             last["content"] = (shield.text(&message.content) + CURSOR).into();
             shown.push(last);
         }
-        let tools = conversation.tools.iter().map(|tool| shield.json(tool)).collect();
+        let tools = conversation.tools.iter().map(|tool| self.habits.tool(shield.json(tool))).collect();
         variables.insert("tools".into(), if conversation.tools.is_empty() { Value::Null } else { tools });
+        if let Some(listing) = self.tool_listing.as_ref().filter(|_| !conversation.tools.is_empty()) {
+            let text = listing.render(&variables).map_err(|cause| RequestError::parameter("tools", cause))?;
+            let system = shown.first_mut().filter(|first| first["role"] == Role::System.name());
+            match system.map(|system| &mut system["content"]) {
+                Some(Value::String(own)) => *own += &format!("\n\n{text}"),
+                _ => shown.insert(0, json!({"role": Role::System.name(), "content": text})),
+            }
+        }
         variables.entry("documents").or_insert(Value::Null);
         variables.insert("messages".into(), shown.into());
         variables.insert("add_generation_prompt".into(), begun_content.is_none().into());
@@ -101,17 +139,19 @@ impl Renderer {
             let dropped = "ends with an assistant message, which this model's chat template does not show";
             text.truncate(text.find(CURSOR).ok_or_else(|| RequestError::parameter("messages", dropped))?);
             handover.prefill = message.content.clone();
+            handover.markup = self.format.content.as_ref().map(|tags| tags.answer()).unwrap_or_default();
         } else if let Some(tags) = self.reasoning_tags() {
+            let has_messages = self.format.content.is_some();
             handover.reasoning = text.trim_end().ends_with(&tags.open);
             if let Some(reasoning) = begun_reasoning {
                 if !std::mem::replace(&mut handover.reasoning, true) {
-                    text += &format!("{}\n", tags.open);
+                    text.extend([tags.open.as_str(), if has_messages { "" } else { "\n" }]);
                 }
                 text += &shield.text(reasoning);
                 handover.prefill = reasoning.into();
             }
-            handover.may_reason =
-                !handover.reasoning && template.mentions(&tags.close) && !text.trim_end().ends_with(&tags.close);
+            let is_left_open = template.mentions(&tags.close) && !text.trim_end().ends_with(&tags.close);
+            handover.may_reason = !handover.reasoning && (has_messages || is_left_open);
         }
         Ok((text, handover))
     }
@@ -181,57 +221,41 @@ impl Renderer {
                 fields[key] = shield.text(text).into();
             }
         }
+        let knows_reasoning = || self.reasoning_tags().is_some_and(|tags| template.mentions(&tags.close));
+        if let Some((kind, reasoning)) = self.format.prompt.reasoning_part.as_ref().zip(message.reasoning.as_ref())
+            && !reasoning.is_empty()
+            && knows_reasoning()
+            && !template.mentions("reasoning_content")
+        {
+            let mut parts = vec![json!({"type": kind, kind: shield.text(reasoning)})];
+            match fields["content"].take() {
+                Value::Array(others) => parts.extend(others),
+                text => parts.push(json!({"type": "text", "text": text})),
+            }
+            fields["content"] = parts.into();
+        }
         if message.calls.is_empty() {
             return fields;
         }
         if template.mentions("tool_calls") {
-            let function = |call: &Call| json!({"name": call.name, "arguments": call.arguments});
-            let call = |call: &Call| json!({"id": call.id, "type": "function", "function": function(call)});
-            fields["tool_calls"] = shield.json(&message.calls.iter().map(call).collect());
+            let call = |call: &Call| {
+                let function = json!({"name": call.name, "arguments": call.arguments});
+                let mut call = shield.json(&json!({"id": call.id, "type": "function", "function": function}));
+                if self.habits.arguments_as_text {
+                    call["function"]["arguments"] = python::dumps(&call["function"]["arguments"]).into();
+                }
+                call
+            };
+            fields["tool_calls"] = message.calls.iter().map(call).collect();
+            if self.habits.calls_alone && message.attachments.is_empty() {
+                fields["content"] = Value::Null;
+            }
         } else {
             // Such a template expects earlier calls in the content, as the model wrote them.
-            fields["content"] = (shield.text(&message.content) + &self.written_calls(&message.calls, shield)).into();
+            fields["content"] =
+                (shield.text(&message.content) + &calls::write(&self.format.calls, &message.calls, shield)).into();
         }
         fields
-    }
-
-    fn written_calls(&self, calls: &[Call], shield: &Shield) -> String {
-        let format = &self.format.calls;
-        let written = |call: &Call| match &format.syntax {
-            Syntax::Json { arguments_key, .. } => {
-                python::dumps(&shield.json(&json!({"name": call.name, arguments_key: call.arguments})))
-            }
-            Syntax::Xml { function, parameter } => {
-                let argument = |(key, value): (&String, &Value)| {
-                    let value = shield.text(&value.as_str().map_or_else(|| python::dumps(value), Into::into));
-                    format!(
-                        "{}{}{}\n{value}\n{}\n",
-                        parameter.open,
-                        shield.text(key),
-                        parameter.name_end,
-                        parameter.close
-                    )
-                };
-                let arguments = String::from_iter(call.arguments.iter().map(argument));
-                format!(
-                    "{}{}{}\n{arguments}{}",
-                    function.open,
-                    shield.text(&call.name),
-                    function.name_end,
-                    function.close
-                )
-            }
-        };
-        let tagged = |body: String| {
-            let close = format.close.as_ref().map_or(String::new(), |close| format!("{}{close}", format.padding));
-            format!("{}{}{body}{close}", format.open[0], format.padding)
-        };
-        let bodies = calls.iter().map(written);
-        match format.syntax {
-            Syntax::Json { list: true, .. } => tagged(format!("[{}]", Vec::from_iter(bodies).join(", "))),
-            Syntax::Json { bare: true, .. } => Vec::from_iter(bodies).join(&format.padding),
-            _ => Vec::from_iter(bodies.map(tagged)).join(&format.padding),
-        }
     }
 }
 

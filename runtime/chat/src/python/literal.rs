@@ -3,6 +3,15 @@
 use serde_json::Value;
 
 const MAX_DEPTH: usize = 64;
+/// A raw string has no escapes, so its quote closes it only before one of these.
+pub const AFTER_RAW_TEXT: [&str; 4] = [",", ":", "]", "}"];
+/// The regular expression of the keys that need no quotes.
+pub const BARE_KEY: &str = r#"[^\s"'<>,:=(){}\[\]]+"#;
+
+pub fn is_bare_key(key: &str) -> bool {
+    !key.is_empty()
+        && !key.contains(|character: char| character.is_whitespace() || "\"'<>,:=(){}[]".contains(character))
+}
 
 #[derive(Debug, PartialEq)]
 pub enum Literal {
@@ -14,8 +23,20 @@ pub enum Literal {
 }
 
 impl Literal {
-    pub fn parse(mut text: &str) -> Option<Literal> {
-        read(&mut text, 0).filter(|_| text.trim().is_empty())
+    pub fn parse(text: &str) -> Option<Literal> {
+        Literal::parse_with(text, None)
+    }
+
+    /// With `raw_quote`, a string may be raw text between two of it, and keys may be bare.
+    pub fn parse_with(mut text: &str, raw_quote: Option<&str>) -> Option<Literal> {
+        read(&mut text, 0, raw_quote).filter(|_| text.trim().is_empty())
+    }
+
+    /// Reads `(key=value, ...)` as a map.
+    pub fn parse_keywords(mut text: &str) -> Option<Literal> {
+        text.starts_with('(').then_some(())?;
+        let keyword = |text: &mut &str| Some((read_key(text, '=', None)?, read(text, 1, None)?));
+        read_items(&mut text, ')', keyword).filter(|_| text.trim().is_empty()).map(Literal::Map)
     }
 
     pub fn get(&self, key: &str) -> Option<&Literal> {
@@ -35,23 +56,54 @@ impl Literal {
     }
 }
 
-fn read(text: &mut &str, depth: usize) -> Option<Literal> {
+fn read(text: &mut &str, depth: usize, raw_quote: Option<&str>) -> Option<Literal> {
     if depth > MAX_DEPTH {
         return None;
     }
+    let item = |text: &mut &str| read(text, depth + 1, raw_quote);
     let entry = |text: &mut &str| {
-        let (Literal::Text(key) | Literal::Scalar(key)) = read(text, depth + 1)? else { return None };
+        if raw_quote.is_some() {
+            return Some((read_key(text, ':', raw_quote)?, item(text)?));
+        }
+        let (Literal::Text(key) | Literal::Scalar(key)) = item(text)? else { return None };
         skip(text, ':').then_some(())?;
-        Some((key, read(text, depth + 1)?))
+        Some((key, item(text)?))
     };
     *text = text.trim_start();
+    if let Some(quote) = raw_quote.filter(|quote| text.starts_with(quote)) {
+        return read_raw_text(text, quote).map(Literal::Text);
+    }
     match text.chars().next()? {
-        '[' => read_items(text, ']', |text| read(text, depth + 1)).map(Literal::List),
-        '(' => read_items(text, ')', |text| read(text, depth + 1)).map(Literal::List),
+        '[' => read_items(text, ']', item).map(Literal::List),
+        '(' => read_items(text, ')', item).map(Literal::List),
         '{' => read_items(text, '}', entry).map(Literal::Map),
         quote @ ('"' | '\'') => read_text(text, quote).map(Literal::Text),
         _ => read_scalar(text).map(Literal::Scalar),
     }
+}
+
+/// A key, bare or in quotes, and the `mark` after it.
+fn read_key(text: &mut &str, mark: char, raw_quote: Option<&str>) -> Option<String> {
+    *text = text.trim_start();
+    let key = match (raw_quote.filter(|quote| text.starts_with(quote)), text.chars().next()?) {
+        (Some(quote), _) => read_raw_text(text, quote)?,
+        (None, quote @ ('"' | '\'')) => read_text(text, quote)?,
+        _ => {
+            let (key, rest) = text.split_at(text.find(mark)?);
+            *text = rest;
+            // Templates print a key with spaces in it bare too.
+            key.split(' ').filter(|word| !word.is_empty()).map(is_bare_key).min()?.then(|| key.trim_end().into())?
+        }
+    };
+    skip(text, mark).then_some(key)
+}
+
+fn read_raw_text(text: &mut &str, quote: &str) -> Option<String> {
+    let body = &text[quote.len()..];
+    let closes = |rest: &str| AFTER_RAW_TEXT.iter().any(|mark| rest.trim_start().starts_with(mark));
+    let end = body.char_indices().map(|(at, _)| at).find(|&at| body[at..].strip_prefix(quote).is_some_and(closes))?;
+    *text = &body[end + quote.len()..];
+    Some(body[..end].into())
 }
 
 /// Skips whitespace, and then `mark` if it is next.

@@ -4,7 +4,7 @@ mod json;
 mod literal;
 
 pub use json::{JsonStyle, dumps, float};
-pub use literal::Literal;
+pub use literal::{AFTER_RAW_TEXT, BARE_KEY, Literal, is_bare_key};
 
 /// Whether `str.strip` removes the character.
 pub fn is_space(character: char) -> bool {

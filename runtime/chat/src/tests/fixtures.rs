@@ -73,6 +73,18 @@ impl Folder {
         self.write(name, &json.to_string())
     }
 
+    /// Adds control tokens with these spellings, which spaces separate.
+    pub fn with_controls(&self, spellings: &str) -> &Folder {
+        self.edit("tokenizer_config.json", |config| {
+            for (id, spelling) in (1000..).zip(spellings.split_whitespace()) {
+                config["added_tokens_decoder"][format!("{id}")] = json!({
+                    "content": spelling, "special": true, "normalized": false,
+                    "single_word": false, "lstrip": false, "rstrip": false,
+                });
+            }
+        })
+    }
+
     pub fn remove(&self, name: &str) -> &Folder {
         std::fs::remove_file(self.0.path().join(name)).unwrap();
         self

@@ -35,7 +35,7 @@ fn a_forced_call_in_each_format_is_one_that_its_parser_reads() {
         (JSON_LIST, r#"<|tool_call|>[{"name": "f", "arguments": {"n": 7}}]"#),
         (BARE_JSON, r#"{"name": "f", "parameters": {"n": 7}}"#),
         (BARE_JSON, r#"<|python_tag|>{"name": "f", "parameters": {"n": 7}}"#),
-        ("[TOOL_CALLS]", r#"[TOOL_CALLS][{"name": "f", "arguments": {"n": 7}}]"#),
+        ("<ask ", r#"<calls><ask f>{"n": 7}</ask></calls>"#),
         ("[[fn:", "[[do]][[fn:f]]\n[[arg:n]]\n7\n[[/arg]]\n[[/fn]][[/do]]"),
     ] {
         folder.write("chat_template.jinja", template);
@@ -68,6 +68,39 @@ fn a_users_file_replaces_the_built_in_one_and_its_faults_are_named() {
     ] {
         let error = open(&OWN.replace(from, to)).err().unwrap().0;
         assert!(error.contains("chat/xml.ron") && error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_users_format_keeps_its_templates_although_a_built_in_one_lists_more_text() {
+    let folder = Folder::new();
+    folder.write("own/chat/mine.ron", &OWN.replace(r#"["[[fn:"]"#, r#"["[ARGS]"]"#));
+    folder.write("own/chat/other.ron", &OWN.replace(r#"["[[fn:"]"#, "[]").replace("[[do]]", "[[else]]"));
+    for (template, open) in [("[TOOL_CALLS][ARGS]", "[[do]]"), ("[TOOL_CALLS]", "[TOOL_CALLS]"), ("", "[[else]]")] {
+        folder.write("chat_template.jinja", template);
+        let model = TextModel::open(folder.0.path(), Some(&folder.0.path().join("own"))).unwrap();
+        assert_eq!(model.format.calls.open, [open]);
+    }
+}
+
+#[test]
+fn a_format_that_cannot_be_read_or_written_is_refused() {
+    let folder = Folder::new();
+    folder.write("chat_template.jinja", "<minimax:tool_call>");
+    let sound = sinter_models::FILES.iter().find(|file| file.0 == "chat/minimax.ron").unwrap().1;
+    for (from, to, cause) in [
+        (r#"invoke name=\"{name}"#, "invoke", "one `{name}`"),
+        (r#"parameter name=\"{name}\">"#, "parameter {name}", "text after `{name}`"),
+        ("<parameter name=\\\"", "", "may not be empty"),
+        ("</invoke>", "", "must be one tag"),
+        ("grouped: true", r#"separator: ",""#, "unless the calls are `grouped`"),
+        ("calls: (", r#"content: (open: [], close: "a"), calls: ("#, "`content.open`"),
+        ("calls: (", r#"prompt: (efforts: ["hard"]), calls: ("#, "`prompt.efforts` has \"hard\""),
+        ("calls: (", r#"prompt: (tools: "{% if"), calls: ("#, "`prompt.tools` does not compile"),
+    ] {
+        folder.write("own/chat/minimax.ron", &sound.replace(from, to));
+        let error = TextModel::open(folder.0.path(), Some(&folder.0.path().join("own"))).err().unwrap().0;
+        assert!(error.contains(cause), "{error}");
     }
 }
 

@@ -6,9 +6,11 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::fixtures::*;
+use crate::constraint::Demand;
 use crate::definitions::ChatFormat;
 use crate::output::{Parser, Piece, StopFilter, Tools, Utf8Stream};
 use crate::reply::{Kind, Reply};
+use crate::{Conversation, TextModel};
 
 pub struct Case<'a> {
     pub format: Arc<ChatFormat>,
@@ -28,9 +30,12 @@ pub struct Parsed {
 impl Case<'_> {
     /// Feeds the output in pieces of these lengths in bytes, over and over.
     pub fn parse(&self, output: &str, lengths: &[usize]) -> Parsed {
-        let tools = self.request["tools"].as_array().map(|tools| Arc::new(Tools::new(tools)));
+        self.parse_with(self.request["tools"].as_array().map(|tools| Tools::new(tools)), output, lengths)
+    }
+
+    fn parse_with(&self, tools: Option<Tools>, output: &str, lengths: &[usize]) -> Parsed {
         let (mut parser, mut text, mut pieces) =
-            (Parser::new(self.format.clone(), self.thinking, tools), Utf8Stream::default(), Vec::new());
+            (Parser::new(self.format.clone(), self.thinking, tools.map(Arc::new)), Utf8Stream::default(), Vec::new());
         let (mut rest, mut lengths) = (output.as_bytes(), lengths.iter().cycle());
         while let Some(piece) =
             rest.split_off(..rest.len().min(*lengths.next().unwrap())).filter(|piece| !piece.is_empty())
@@ -56,6 +61,12 @@ impl Case<'_> {
         let (reasoning, content) = (reply.joined(&Kind::Reasoning), reply.joined(&Kind::Text));
         Parsed { reasoning, content, calls, cut_call: parser.cut_call() }
     }
+}
+
+/// Reads output that the grammar of this conversation's calls has allowed.
+pub fn parse_constrained(model: &TextModel, chat: &Conversation, output: &str) -> Parsed {
+    let case = Case { format: model.format.clone(), request: &Value::Null, thinking: false, by_end_token: true };
+    case.parse_with(Demand::of(&model.format, Some(chat), None).map(|demand| demand.tools()), output, WHOLE)
 }
 
 pub const WHOLE: &[usize] = &[usize::MAX];

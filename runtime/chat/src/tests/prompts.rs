@@ -61,7 +61,7 @@ fn shared_cases_render_exactly() {
             let source = std::fs::read_to_string(folder.join(format!("{name}.jinja"))).unwrap();
             let (conversation, format) = (conversation(&case["request"]), format_of(&source));
             let messages = tidy(&conversation.messages, format.reasoning.as_ref());
-            let renderer = Renderer::new(Template::compile(&source, &[]).unwrap(), None, format);
+            let renderer = Renderer::new(Template::compile(&source, &[]).unwrap(), None, format).unwrap();
             let rendered = renderer.render(&conversation, &messages, &shield).map_err(|error| error.message);
             match expected["prompt"].as_str() {
                 // One case has a late system message inside the tool's result, where it would pass for the tool's words.

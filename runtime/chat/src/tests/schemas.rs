@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 use super::fixtures::*;
 use super::parsing::{Case, WHOLE};
 use crate::constraint::Demand;
+use crate::definitions::{Arguments, Function, Syntax};
 use crate::{Cancellation, Conversation, OutputFormat, TextModel, ToolChoice};
 
 static MODEL: LazyLock<TextModel> = LazyLock::new(model);
@@ -21,8 +22,11 @@ pub struct Checker<'a> {
 
 impl<'a> Checker<'a> {
     fn new(model: &'a TextModel, chat: Option<&Conversation>, content: Option<&OutputFormat>) -> Result<Self, String> {
-        let demand = Demand::of(&model.format.calls, chat, content).unwrap();
-        Ok(Checker { model, matcher: model.compiler()?.compile(&demand, &model.tokenizer, &Cancellation::default())? })
+        Checker::of_demand(model, &Demand::of(&model.format, chat, content).unwrap())
+    }
+
+    pub fn of_demand(model: &'a TextModel, demand: &Demand) -> Result<Self, String> {
+        Ok(Checker { model, matcher: model.compiler()?.compile(demand, &model.tokenizer, &Cancellation::default())? })
     }
 
     pub fn of_calls(model: &'a TextModel, chat: &Conversation) -> Result<Self, String> {
@@ -38,22 +42,30 @@ impl<'a> Checker<'a> {
     }
 
     pub fn accepts(&self, text: &str) -> bool {
-        let (mut matcher, tokens) = (self.matcher.clone(), self.model.compiler().unwrap().spell(text));
+        let (mut matcher, tokens) = (self.matcher.clone(), self.model.tokenizer.encode(text, false).unwrap());
         matcher.consume_tokens(&tokens).is_ok() && matcher.is_accepting().unwrap()
     }
 
     /// Follows the masks at random, with a liking for tokens that close something. `None` if that does not end.
-    fn wander(&self, mut seed: u64) -> Option<String> {
+    pub fn wander(&self, mut seed: u64) -> Option<String> {
         let (mut matcher, mut bytes, tokenizer) = (self.matcher.clone(), Vec::new(), &self.model.tokenizer);
-        let closing = self.model.compiler().unwrap().spell("\n</parameter>\n");
-        for _ in 0..150 {
+        let closing = match &self.model.format.calls.syntax {
+            Syntax::Named(Function { arguments: Arguments::Elements(elements), .. }) => {
+                [elements.margin(), &elements.close, &elements.padding].concat()
+            }
+            Syntax::Named(Function { arguments: Arguments::Quoted { quote, .. }, .. }) => quote.clone(),
+            _ => "\"".into(),
+        };
+        let closing = tokenizer.encode(&closing, false).unwrap();
+        for _ in 0..300 {
             seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
             let mut allowed = Vec::from_iter(matcher.compute_mask_or_eos().unwrap().iter());
             assert!(!allowed.is_empty(), "a dead end after {:?}", String::from_utf8_lossy(&bytes));
             if allowed.iter().any(|token| tokenizer.end_tokens.contains(token)) {
                 return Some(String::from_utf8(bytes).unwrap());
             }
-            let closes = |token: &u32| matches!(tokenizer.bytes(*token), b"\"" | b"]" | b"}" | b"," | b":");
+            let closes =
+                |token: &u32| matches!(tokenizer.bytes(*token), b"\"" | b"]" | b"}" | b")" | b"=" | b">" | b"," | b":");
             if seed >> 62 > 1 && allowed.iter().any(closes) {
                 allowed.retain(closes);
             }
@@ -79,7 +91,7 @@ pub fn forced(parameters: &Value, strict: bool) -> Conversation {
 }
 
 /// JSON Schema's own rules, for the keywords that `schemas` writes.
-fn is_valid(schema: &Value, value: &Value) -> bool {
+pub fn is_valid(schema: &Value, value: &Value) -> bool {
     let Value::Object(keywords) = schema else { return schema == true };
     let members = |given: &Value| list(given).iter().filter(|member| is_valid(member, value)).count();
     let (items, map) = (value.as_array(), value.as_object());
@@ -129,7 +141,7 @@ fn values() -> Vec<Value> {
     list(&values).to_vec()
 }
 
-fn schemas() -> impl Strategy<Value = Value> {
+pub fn schemas() -> impl Strategy<Value = Value> {
     let entry = |keywords: &[&'static str], given: BoxedStrategy<Value>| (select(keywords.to_vec()), given);
     let names = vec!["null", "boolean", "integer", "number", "string", "array", "object"];
     let plain = prop_oneof![
@@ -164,12 +176,8 @@ fn a_grammar_takes_exactly_the_valid_values_and_has_no_dead_end() {
             for value in values() {
                 prop_assert_eq!(checker.accepts(&value.to_string()), is_valid(&schema, &value), "{}", value);
             }
-            // An exponent can be beyond a double.
             if let Some(text) = checker.wander(seed) {
-                match serde_json::from_str(&text) {
-                    Ok(value) => prop_assert!(is_valid(&schema, &value), "{text}"),
-                    Err(error) => prop_assert!(error.to_string().contains("out of range"), "{text}"),
-                }
+                prop_assert!(is_valid(&schema, &serde_json::from_str(&text).unwrap()), "{text}");
             }
         }
     });
@@ -190,6 +198,15 @@ fn the_parser_reads_valid_arguments_from_whatever_a_strict_grammar_writes() {
         }
     });
     assert!(finished.get() > 40, "only {} calls were checked", finished.get());
+}
+
+#[test]
+fn no_exponent_is_beyond_a_double() {
+    let checker = Checker::of(&json!({"type": "number"})).unwrap();
+    assert_eq!(
+        ["9.9e307", "12E+05", "1e-999", "2e308", "88E45797"].map(|text| checker.accepts(text)),
+        [true, true, true, false, false]
+    );
 }
 
 #[test]
@@ -281,8 +298,7 @@ fn compiling_ends_at_its_limit_or_when_the_client_leaves() {
     let schema = json!({"allOf": vec![either; 60]});
     assert!(Checker::of(&schema).err().unwrap().contains("steps to compile"));
     let schema = OutputFormat::Json(schema);
-    let (demand, cancellation) =
-        (Demand::of(&MODEL.format.calls, None, Some(&schema)).unwrap(), Cancellation::default());
+    let (demand, cancellation) = (Demand::of(&MODEL.format, None, Some(&schema)).unwrap(), Cancellation::default());
     cancellation.cancel();
     assert_eq!(
         MODEL.compiler().unwrap().compile(&demand, &MODEL.tokenizer, &cancellation).err().unwrap(),

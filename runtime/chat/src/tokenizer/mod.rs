@@ -79,6 +79,11 @@ impl Tokenizer {
         self.inner.get_added_vocabulary().get_vocab().get(spelling).copied()
     }
 
+    /// The token that a tag is, or else the added token that it starts with.
+    pub(crate) fn first_of_tag(&self, tag: &str) -> Option<u32> {
+        self.id(tag).or_else(|| tag.char_indices().find_map(|(at, _)| self.added_id(&tag[..at])))
+    }
+
     /// The tokens that the tokenizer puts before every text.
     pub(crate) fn leading_tokens(&self) -> Result<Vec<u32>, String> {
         let (mut framed, bare) = (self.encode("a", true)?, self.encode("a", false)?);
@@ -93,6 +98,17 @@ impl Tokenizer {
 
     pub(crate) fn is_special(&self, id: u32) -> bool {
         self.controls.contains(&id)
+    }
+
+    pub(crate) fn control_tokens(&self) -> impl Iterator<Item = (&str, u32)> {
+        let spelled = self.controls.iter().filter_map(|&id| Some((str::from_utf8(self.bytes(id)).ok()?, id)));
+        spelled.filter(|(spelling, _)| !spelling.is_empty())
+    }
+
+    /// Makes those of these tokens that exist end a turn.
+    pub(crate) fn add_end_tokens(&mut self, spellings: &[String]) {
+        let found = spellings.iter().filter_map(|spelling| self.added_id(spelling));
+        self.end_tokens.extend(Vec::from_iter(found.filter(|token| !self.end_tokens.contains(token))));
     }
 
     /// The spelling of a control token, if text can be cut before it without changing any token.

@@ -229,9 +229,26 @@ impl Live {
     }
 
     pub fn with_template(source: &str) -> Live {
+        Live::with_controls(source, "")
+    }
+
+    /// Control tokens with these spellings, which spaces separate, take the place of unused ones.
+    pub fn with_controls(source: &str, spellings: &str) -> Live {
         let folder = model_folder();
         std::fs::write(folder.path().join("chat_template.jinja"), source).unwrap();
-        Live::serving(TextModel::open(folder.path(), None).unwrap(), Stage::default(), options(), UNCACHED)
+        let unused = ["object_ref", "box", "quad"]
+            .into_iter()
+            .flat_map(|name| ["start", "end"].map(|side| format!("<|{name}_{side}|>")));
+        for (old, new) in unused.zip(spellings.split_whitespace()) {
+            for path in ["tokenizer.json", "tokenizer_config.json"].map(|name| folder.path().join(name)) {
+                let text = std::fs::read_to_string(&path).unwrap();
+                std::fs::write(path, text.replace(&json!(old).to_string(), &json!(new).to_string())).unwrap();
+            }
+        }
+        let open = || TextModel::open(folder.path(), None).unwrap();
+        let mut live = Live::serving(open(), Stage::default(), options(), UNCACHED);
+        live.model = open();
+        live
     }
 
     fn serving(text: TextModel, stage: Stage, options: ServerOptions, scheduling: SchedulerOptions) -> Live {

@@ -4,6 +4,7 @@ mod chat_completions;
 mod choices;
 mod completions;
 mod constraints;
+mod families;
 mod harness;
 mod images;
 mod infill;
