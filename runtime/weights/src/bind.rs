@@ -25,6 +25,7 @@ const MAX_RANGE_BYTES: u64 = 1 << 20;
 struct Candidate {
     matrix: BoundMatrix,
     claims: Vec<TensorId>,
+    layout: Layout,
 }
 
 /// Why a scheme does not fit. The one that got furthest is reported.
@@ -149,6 +150,16 @@ fn bind_matrix(fitter: &Fitter, matrix: &Matrix) -> std::result::Result<Candidat
         (&other.claims, tiles(&other.matrix.format), &other.matrix.format.value)
             != (claims, tiles(format), &format.value)
     };
+    // A stack of square matrices fits whether or not it is transposed.
+    let is_reordered = |other: &Candidate| {
+        other.claims == *claims && other.layout != best.layout && matches!(other.layout, Layout::Stacked { .. })
+    };
+    if fitting.as_slice().iter().any(is_reordered) {
+        let tensor = &fitter.names.tensor(claims[0]).name;
+        return Err(format!(
+            "it is ambiguous: two layouts fit {tensor:?}; rename it in the dialect that should read it"
+        ));
+    }
     match fitting.find(|other| other.claims.len() == claims.len() && differs(other)) {
         Some(other) => Err(format!(
             "it is ambiguous: both {:?} as `{}` and {:?} as `{}` fit",
@@ -212,6 +223,7 @@ fn fit_scheme(fitter: &Fitter, matrix: &Matrix, layout: &Layout, scheme: &Scheme
     Ok(Candidate {
         matrix: BoundMatrix { format, planes: attempt.planes, column_groups: attempt.column_groups },
         claims: attempt.claims,
+        layout: layout.clone(),
     })
 }
 

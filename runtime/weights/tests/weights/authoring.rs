@@ -39,6 +39,17 @@ fn stacks_may_be_interleaved_transposed_and_split_along_a_row() {
 }
 
 #[test]
+fn a_square_stack_that_two_layouts_fit_is_refused() {
+    let fixture =
+        Fixture::new(&bank("l.experts.{e}.down_proj", 2, 4, 4), &[floats("l.experts.down_proj", &[2, 4, 4], &[1.0])]);
+    fixture.open();
+    let layouts = r#"layouts: [Stacked(matrix: "*.{e}.down_proj", at: "*.down_proj", transposed: true)]"#;
+    fixture
+        .write("models/dialects/d.ron", dialect(layouts))
+        .assert_refused(&["two layouts fit \"l.experts.down_proj\""]);
+}
+
+#[test]
 fn only_the_declared_extra_layers_are_skipped() {
     let tensors = [0, 1, 2].map(|layer| floats(&format!("model.layers.{layer}.w.weight"), &[2, 2], &[1.0]));
     let fixture = Fixture::new(&table("layers.0.w", 2, 2), &tensors);
