@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
 
-from selenium.common.exceptions import StaleElementReferenceException
+from selenium.common.exceptions import StaleElementReferenceException, TimeoutException
 from selenium.webdriver import ActionChains, Chrome, ChromeOptions, ChromeService, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.remote.webelement import WebElement
@@ -86,7 +86,10 @@ class Page:
         wait.until(lambda _: condition())
 
     def shows(self, selector: str, *texts: str) -> None:
-        self.wait(lambda: self.texts(selector) == list(texts))
+        try:
+            self.wait(lambda: self.texts(selector) == list(texts))
+        except TimeoutException:
+            raise AssertionError(f"{selector} shows {self.texts(selector)}, not {texts}") from None
 
     def press(self, *keys: str, holding: tuple[str, ...] = ()) -> None:
         """Types wherever the focus is."""
@@ -123,7 +126,12 @@ class Page:
         self.press("o", holding=(Keys.CONTROL, Keys.SHIFT))
         self.shows("article")
 
+    def saved(self) -> Json:
+        """The open conversation, once what is being written to storage is there."""
+        return self.script("return import('./page/store.js').then((store) => store.load(location.hash.slice(1)))")
+
     def reload(self) -> None:
+        self.saved()
         self.browser.refresh()
         self.wait(lambda: self.all("#model option"))
 
@@ -148,15 +156,15 @@ def check_key(page: Page) -> None:
     page.press("wrong", Keys.ENTER)
     page.shows("#server-problem", "That is not the server's key.")
     page.press(KEY, Keys.ENTER)
-    page.wait(lambda: "8,192 tokens of context" in page.texts("#abilities")[0])
+    page.wait(lambda: "32,768 tokens of context" in page.texts("#abilities")[0])
     assert page.focused() == "Message" and not page.texts(".banner")
 
 
 def check_markdown(page: Page) -> None:
     page.press("Make a plan.")
     page.press(Keys.ENTER, holding=(Keys.SHIFT,))
-    page.ask("Be brief.", MARKDOWN)
-    assert page.history() == ["Make a plan.\nBe brief."]
+    page.ask(details := "Be brief. " * 8, MARKDOWN)
+    assert page.history() == [f"Make a plan.\n{details}"]
     assert page.texts(".markdown :is(h2, ol strong, li code, pre, th)") == ["Plan", "One", "x", CODE, "a", "b"]
     assert not page.texts("details div"), "the reasoning is not folded away"
     page.tab_back_to("Reasoning")
@@ -234,11 +242,14 @@ def check_settings_and_reload(page: Page) -> None:
     page.one("#text").click()
 
 
-def check_error(page: Page) -> None:
+def check_errors(page: Page) -> None:
     page.ask("Fails", {"top_p": 9})
     assert "top_p" in page.texts(".error")[0]
+    page.script("""window.put = IDBObjectStore.prototype.put;
+        IDBObjectStore.prototype.put = () => { throw new DOMException("", "QuotaExceededError"); };""")
     page.ask("Works", "yes")
-    assert page.history() == ["Works"]
+    assert page.history() == ["Works"] and "not keeping conversations" in page.texts("#storage-problem")[0]
+    page.script("IDBObjectStore.prototype.put = put")
 
 
 def check_stop_and_status(page: Page) -> None:
@@ -252,7 +263,7 @@ def check_stop_and_status(page: Page) -> None:
     page.wait(lambda: page.texts("#plot-speed b") not in (["0"], ["–"]))
     assert page.script("return document.querySelector('#plot-speed .line').getBBox().height") > 0
     assert page.texts("#plot-prefix .hint")[0].split("%")[0] != "0" and page.texts("#plot-pages b") != ["–"]
-    assert "weights" in page.texts("#memory")[0]
+    assert "weights" in page.texts("#memory figure")[0]
     page.picture("status")
     page.press(Keys.ESCAPE)
     page.shows("#running", "0")
@@ -263,8 +274,7 @@ def check_stop_and_status(page: Page) -> None:
     # What a reply has said so far outlives a reload.
     page.one("#text").send_keys("More.", Keys.ENTER)
     assert page.history()[1], "the stopped reply is not in the history"
-    saved = "return import('./page/store.js').then((store) => store.load(location.hash.slice(1)))"
-    page.wait(lambda: any(message["text"] for message in page.script(saved)["messages"][3:]))
+    page.wait(lambda: any(message["text"] for message in page.saved()["messages"][3:]))
     page.reload()
     page.settle()
     assert page.texts("article small") == ["Stopped", "Unfinished"] and page.texts(".markdown")[1]
@@ -295,6 +305,7 @@ def check_other_model_and_other_tab(page: Page) -> None:
     page.one("[name=max_tokens]").send_keys("2", Keys.ENTER)
     page.one("#text").send_keys("Elsewhere", Keys.ENTER)
     page.settle()
+    assert page.saved()["messages"][1]["usage"]["completion_tokens"] > 0
     page.browser.close()
     page.browser.switch_to.window(first)
     page.shows("nav a", "Elsewhere", *titles)
@@ -347,7 +358,7 @@ def main() -> None:
     for flag in FLAGS:
         options.add_argument(flag)
     other = str(REPOSITORY / "tests/golden/flash-next-bf16")
-    flags = ["--model", other, "--max-context", "8192", "--thinking-budget", "20", "--api-key", KEY]
+    flags = ["--model", other, "--max-context", "32768", "--thinking-budget", "20", "--api-key", KEY]
     with Chrome(options, ChromeService(driver)) as browser:
         browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": WATCH})
         try:
@@ -358,7 +369,7 @@ def main() -> None:
                 check_hostile_text(page)
                 check_edit_and_regenerate_by_keyboard(page)
                 check_settings_and_reload(page)
-                check_error(page)
+                check_errors(page)
                 check_stop_and_status(page)
                 check_image(page)
                 check_other_model_and_other_tab(page)

@@ -38,7 +38,8 @@ fn links_lead_somewhere_and_the_readme_lists_every_page() {
         for link in links.filter(|link| !link.contains("://")) {
             let (file, place) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
-            let target = fs::read_to_string(target).unwrap_or_else(|_| panic!("{name} links to {link}"));
+            let target = fs::read(target).unwrap_or_else(|_| panic!("{name} links to {link}"));
+            let target = String::from_utf8_lossy(&target);
             let mut headings = target.lines().filter(|line| line.starts_with('#'));
             assert!(place.is_empty() || headings.any(|heading| anchor(heading) == place), "{name} links to {link}");
         }

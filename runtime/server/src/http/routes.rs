@@ -11,15 +11,12 @@ use sinter_chat::{ErrorKind, Fields, RequestError, TextModel, quoted};
 
 use super::exchange::{self, ReadExchange};
 use super::prepare::{lease, prepare};
-use super::{State, access, json_response, metrics, refusal};
+use super::{State, access, json_response, markdown, metrics, page, refusal};
 use crate::api::{self, tokens};
 
-/// The page loads nothing from outside, and runs no script but its own.
-const PAGE_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
-                           img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
-
 enum Route {
-    Page { content_type: &'static str, text: &'static str },
+    Page(&'static page::File),
+    Markdown,
     Health,
     Metrics,
     Models,
@@ -29,11 +26,8 @@ enum Route {
 }
 
 fn route(path: &str) -> Option<Route> {
-    let page = |content_type, text| Route::Page { content_type, text };
     Some(match path {
-        "/" => page("text/html; charset=utf-8", include_str!("../../page/index.html")),
-        "/page.js" => page("text/javascript; charset=utf-8", include_str!("../../page/page.js")),
-        "/page.css" => page("text/css; charset=utf-8", include_str!("../../page/page.css")),
+        "/page/markdown" => Route::Markdown,
         "/health" => Route::Health,
         "/metrics" => Route::Metrics,
         "/v1/models" => Route::Models,
@@ -46,7 +40,7 @@ fn route(path: &str) -> Option<Route> {
         "/v1/messages" => Route::Generate("messages", api::messages::read),
         "/v1/responses" => Route::Generate("responses", api::responses::read),
         _ if path.starts_with("/v1/models/") => Route::Model,
-        _ => return None,
+        _ => Route::Page(page::FILES.iter().find(|file| file.path == path)?),
     })
 }
 
@@ -72,19 +66,22 @@ async fn dispatch(state: Arc<State>, path: &str, request: Request) -> Result<Res
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
     let route = route(path);
-    if !matches!(route, Some(Route::Health | Route::Page { .. })) {
+    if !matches!(route, Some(Route::Health | Route::Page(_))) {
         access::check_key(&state.options, request.headers())?;
     }
     let route =
         route.ok_or_else(|| RequestError::new(ErrorKind::NotFound, format!("there is no route {}", quoted(path))))?;
-    let wanted = if matches!(route, Route::Tokens(_) | Route::Generate(..)) { Method::POST } else { Method::GET };
+    let takes_body = matches!(route, Route::Markdown | Route::Tokens(_) | Route::Generate(..));
+    let wanted = if takes_body { Method::POST } else { Method::GET };
     if request.method() != wanted && (wanted != Method::GET || request.method() != Method::HEAD) {
         return Err(RequestError::new(ErrorKind::WrongMethod, format!("{} takes {wanted}", quoted(path))));
     }
     let reply = match route {
-        Route::Page { content_type, text } => {
-            let headers = [(header::CONTENT_TYPE, content_type), (header::CONTENT_SECURITY_POLICY, PAGE_POLICY)];
-            return Ok((headers, text).into_response());
+        Route::Page(file) => return Ok(file.response()),
+        Route::Markdown => {
+            let body = state.bodies.read(request.into_body()).await?;
+            let parsed = prepare(state, body, |fields, _, _| Ok(markdown::parse(fields)?.to_string()));
+            return parsed.await.map(json_response);
         }
         Route::Metrics => {
             let text = state.models.metrics_text();

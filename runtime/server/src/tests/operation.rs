@@ -43,11 +43,15 @@ fn the_model_its_metrics_and_the_page_are_served() {
         "# TYPE vllm:generation_tokens_total counter\n".into(),
     ];
     wait_until(|| lines.iter().all(|line| live.client.get("/metrics").body.contains(line)));
-    for path in ["/", "/page.js", "/page.css"] {
-        let page = live.client.get(path);
+    for file in super::repository().join("runtime/server/page").read_dir().unwrap() {
+        let page =
+            live.client.get(&format!("/page/{}", file.unwrap().file_name().display()).replace("page/index.html", ""));
         assert!(page.head.contains("content-security-policy: default-src 'none'"));
         assert!(!page.body.contains("://") && !page.body.contains("innerHTML"));
     }
+    let parse = |text: &str| live.client.post("/page/markdown", &json!({"text": text}));
+    assert_eq!(parse("a").json(), json!({"blocks": [[{"tag": "p"}, "a", null]]}));
+    parse(&"a".repeat(300 << 10)).assert_error(400, "262144 bytes");
 }
 
 #[test]
@@ -102,6 +106,7 @@ fn the_key_guards_all_but_health_and_the_page() {
     );
     assert_eq!(["/health", "/", "/metrics", "/nowhere"].map(|path| live.client.get(path).status), [200, 200, 401, 401]);
     live.client.post("/v1/messages", &hello(false)).assert_error(401, "API key");
+    live.client.post("/page/markdown", &json!({"text": ""})).assert_error(401, "API key");
     assert!(Server::bind(model(), ServerOptions { api_key: Some(String::new()), ..options() }).is_err());
 }
 
