@@ -165,6 +165,8 @@ DEVICE void factor_by_channel(const Args& args, int head, int first_row, float b
           key_dots[row] += own * key.f[i], query_dots[row] += own * query.f[i];
         }
       }
+      // Without a fence, the compiler loads so many rows ahead that it spills.
+      if (row % 2 == 1) sync_warp();
     }
     UNROLL for (int i = 0; i < SLAB_CHANNELS; i++) carried[i] *= strength;
     store_channels(&factors.key_to_end[lane][first], carried);

@@ -19,13 +19,12 @@ const MANY_TAPS: usize = 24;
 pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> Launch {
     // Decode wants the shortest chain of loads in each thread, and prefill several blocks on each multiprocessor.
     let (items, max_threads) = if scope.is_prefill() { (8, 320) } else { (4, 640) };
-    let wanted = |fusion: &Fusion| match team_for(fusion, max_threads) {
+    let wanted = |fusion: &Fusion| match team_for(scope, fusion, max_threads) {
         WARP => WARP * fusion.groups().min(4),
         _ => {
             let lanes = longest_loop(fusion);
-            let taps = fusion.exprs.iter().filter(|(_, scalar)| matches!(scalar.expr, Expr::Past { .. })).count();
             let items = match lanes.is_multiple_of(items * WARP) {
-                _ if taps > MANY_TAPS && !scope.is_prefill() => 1,
+                _ if has_many_taps(scope, fusion) => 1,
                 true => items,
                 false => 4,
             };
@@ -50,7 +49,7 @@ pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> 
 /// Gives each fusion blocks of its own, in a kernel whose blocks have `threads` threads.
 pub(super) fn fusion_parts(scope: Scope, fusions: &[Fusion], threads: usize, rows: Rows) -> Vec<FusionPart> {
     let part = |fusion: &Fusion| {
-        let team = team_for(fusion, threads);
+        let team = team_for(scope, fusion, threads);
         let reaches = fusion.exprs.iter().filter_map(|(_, scalar)| match scalar.expr {
             Expr::Past { reach, .. } => Some(reach),
             _ => None,
@@ -112,8 +111,14 @@ fn longest_loop(fusion: &Fusion) -> usize {
     fusion.exprs.extents[1..].iter().copied().max().unwrap_or(1)
 }
 
-fn team_for(fusion: &Fusion, threads: usize) -> usize {
-    if longest_loop(fusion) <= WARP_LANES || fusion.stores.iter().any(|store| store.top_k) { WARP } else { threads }
+fn has_many_taps(scope: Scope, fusion: &Fusion) -> bool {
+    let taps = fusion.exprs.iter().filter(|(_, scalar)| matches!(scalar.expr, Expr::Past { .. }));
+    !scope.is_prefill() && taps.count() > MANY_TAPS
+}
+
+fn team_for(scope: Scope, fusion: &Fusion, threads: usize) -> usize {
+    let warp_lanes = if has_many_taps(scope, fusion) { WARP } else { WARP_LANES };
+    if longest_loop(fusion) <= warp_lanes || fusion.stores.iter().any(|store| store.top_k) { WARP } else { threads }
 }
 
 /// The longest run under which every buffer access of the loop over `var` is aligned and contiguous. Any other access
