@@ -18,7 +18,6 @@ impl KernelText {
         let includes: String = self.includes.iter().map(|header| format!("#include \"{header}\"\n")).collect();
         let code = indent(&self.code).replace("KERNEL_NAME", &name);
         let source = format!("{includes}\nnamespace {name}_ns {{\n{code}}}\n");
-        let source = if std::env::var("X_PLAIN").is_ok() { format!("#define X_PLAIN\n{source}") } else { source }; // KNOB
         (name, source)
     }
 }

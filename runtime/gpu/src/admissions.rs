@@ -93,6 +93,8 @@ impl Admissions {
             && next.after <= self.arrived
             && next.due.is_none_or(|due| due.0 <= now)
         {
+            #[rustfmt::skip] static DMA: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| sinter_codegen::knob("X_DMA", 1)); // KNOB
+            #[rustfmt::skip] let next = &Admission { fetch: if *DMA == 0 { Transfer { to: next.fetch.to.part(0, 256), from: next.fetch.from.part(0, 256) } } else { next.fetch }, ..*next }; // KNOB
             self.mover.start(next.write_back, next.fetch)?;
             self.started += 1;
         }

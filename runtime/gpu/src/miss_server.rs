@@ -17,6 +17,7 @@ use crate::mailbox::{Contents, Mailbox};
 /// What a launch's trip to the host and back adds to the step, beyond the hits that compute meanwhile.
 pub const ROUND_TRIP_SECONDS: f64 = 4e-6;
 
+#[rustfmt::skip] fn stat(turn: usize, experts: u32, started: Instant) { thread_local!(static S: std::cell::RefCell<(Option<Instant>, [[f64; 4]; 3])> = Default::default()); S.with_borrow_mut(|(last, s)| { let gap = last.map_or(0.0, |l| (started - l).as_secs_f64().min(1e-3)); let r = &mut s[turn.min(2)]; r[0] += 1.0; r[1] += experts as f64; r[2] += started.elapsed().as_secs_f64() * 1e6; r[3] += gap * 1e6; *last = Some(Instant::now()); if turn == 2 && r[0] == 2000.0 { tracing::info!("STAT experts, us, gap before: {:.1?}", [1, 2].map(|t| [1, 2, 3].map(|i| s[t][i] / s[t][0]))); *s = Default::default(); } }) } // KNOB
 pub struct CpuSide {
     pub share: CpuShare,
     /// By bank.
@@ -75,6 +76,8 @@ impl MissServer {
 
     /// As `HostReply::cpu_cost`.
     pub fn cpu_cost(&self) -> f32 {
+        #[rustfmt::skip] static COST: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| sinter_codegen::knob("X_COST", 0)); // KNOB
+        #[rustfmt::skip] let () = if *COST > 0 { return *COST as f32 / 100.0; }; // KNOB
         self.cpu.as_ref().map_or(0.0, |cpu| cpu.share.cpu.seconds_per_byte / cpu.admissions.seconds_per_byte()) as f32
     }
 
@@ -106,6 +109,9 @@ impl MissServer {
         cpu.multiply(&self.store, self.mailbox.contents(), (bank, &experts, picks), products, &|_| false)?;
         self.layer.cpu_seconds += started.elapsed().as_secs_f64() + ROUND_TRIP_SECONDS;
         self.reply(request.number);
+        #[rustfmt::skip] let () = stat(turn as usize, request.misses - request.fetches, started); // KNOB
+        #[rustfmt::skip] static WARM: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| sinter_codegen::knob("X_WARM", 1)); // KNOB
+        #[rustfmt::skip] let () = if request.is_last == 0 && *WARM == 0 { return Ok(()); }; // KNOB
         if request.is_last != 0 {
             return self.admit();
         }

@@ -262,9 +262,10 @@ fn files_that_become_unreadable_fail_their_steps_and_requests_and_no_later_ones(
         let mut options = EngineOptions { moe_cache_slots: Some(20), ..options(device) };
         if !table_fails {
             options.table_backend = TableBackend::Pinned;
-            let held_bytes =
-                host_part(&model, &options, "pinned tables") + host_part(&model, &options, "pinned experts");
-            options.host_bytes = Some(held_bytes);
+            // The cache and host memory together then lack most of the experts.
+            options.moe_cache_slots = Some(4);
+            let expert_bytes = host_part(&model, &options, "pinned experts");
+            options.host_bytes = Some((host_part(&model, &options, "pinned tables") + expert_bytes / 3) * 8 / 7);
         }
         let mut loaded = load(&model, &options).unwrap();
         let executor = &mut *loaded;

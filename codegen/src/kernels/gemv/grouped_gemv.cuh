@@ -77,7 +77,8 @@ template <class Shape> struct GroupedGemv : Gemv<Shape> {
 
   DEVICE const u8* matrix_of(int own) const {
     int offset = 0;
-    UNROLL for (int i = 1; i < GROUP_TILES; i++) offset = (first_tile + own) % GROUP_TILES == i ? matrix_offsets[i] : offset;
+    // A choice would be compiled as an index into this object, which puts all of it in local memory.
+    UNROLL for (int i = 1; i < GROUP_TILES; i++) offset += ((first_tile + own) % GROUP_TILES == i) * matrix_offsets[i];
     return first_matrix + offset;
   }
 

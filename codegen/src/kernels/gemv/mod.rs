@@ -135,7 +135,7 @@ fn request_weights(out: &mut KernelBuilder, part: &GemvPart) {
     }
     if let Some(route) = grouped_route(part) {
         let (ids, matrices) = (out.buffer(route.buffer), matrices(out).join(", "));
-        out.line(format!("if (!gemv.leads({ids})) return;\nconst int expert = gemv.expert;"));
+        out.line(format!("if (!gemv.leads({ids})) return pdl_wait();\nconst int expert = gemv.expert;"));
         return out.line(format!("const u8* const matrices[] = {{{matrices}}};\ngemv.start(matrices);"));
     }
     out.line("int pick = 0;\n{\nconst int group = gemv.group;");

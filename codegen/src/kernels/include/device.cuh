@@ -25,14 +25,7 @@ DEVICE void note_end(u64* ended_ns) {
       name(const __grid_constant__ Args args, u64* ended_ns) { name##_body(args), note_end(ended_ns); }  \
   DEVICE void name##_body(const Args& args)
 
-// Without the bound, every division of a thread's number pays for a sign that it cannot have.
-DEVICE int thread_index() {
-  const u32 index = threadIdx.x;
-#ifndef X_PLAIN // KNOB
-  __builtin_assume(index < 1024);
-#endif // KNOB
-  return index;
-}
+DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_x() { return blockIdx.x; }
 DEVICE int block_y() { return blockIdx.y; }
 DEVICE int blocks_x() { return gridDim.x; }
