@@ -132,7 +132,8 @@ def try_agent(binary: Path, agent: str, home: Path) -> None:
     assert reply.returncode == 0 and ANSWER in reply.stdout, f"{reply}\n{log}"
     assert (project / "proof").is_file(), f"the tool did not run\n{log}"
     assert "refused" not in log and "loading other" not in log, log
-    assert all((home / name).read_text() == text for name, text in settings.items()), "the user's settings changed"
+    kept = {name: (home / name).read_text() for name in settings}
+    assert kept == settings, f"the user's settings changed to {kept}"
     print(f"{agent} passed, in {log.count('request api=')} requests")
 
 

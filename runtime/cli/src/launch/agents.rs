@@ -1,5 +1,6 @@
 //! How each agent is pointed at a server for one run. None of the user's own files is read or written.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -49,6 +50,17 @@ pub const AGENTS: &[(&str, &Agent)] = &[
 ];
 
 impl Agent {
+    /// Claude Code reads only its last `--settings`, and without Sinter's it would talk to the user's usual provider.
+    pub fn check_args(&self, args: &[OsString]) -> Result<(), &'static str> {
+        let mut flags =
+            args.iter().take_while(|word| *word != "--").filter_map(|word| word.to_str()?.split('=').next());
+        if self.program == "claude" && flags.any(|flag| flag == "--settings") {
+            return Err("--settings would replace the settings that point Claude Code at this server. Put yours in \
+                        .claude/settings.local.json");
+        }
+        Ok(())
+    }
+
     /// The invocation's files belong in `folder`.
     pub fn invocation(&self, target: &Target, folder: &Path) -> Invocation {
         let mut invocation = (self.configure)(target, folder);
@@ -75,6 +87,8 @@ fn claude(target: &Target, folder: &Path) -> Invocation {
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": target.context_tokens.to_string(),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": target.output_tokens().to_string(),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        // Without this, a renamed Opus makes Claude Code rewrite "opus" as "opus[1m]" in the user's settings.
+        "CLAUDE_CODE_DISABLE_1M_CONTEXT": "1",
         "CLAUDE_CODE_SUBAGENT_MODEL": target.model,
         "ANTHROPIC_MODEL": target.model,
         "ANTHROPIC_SMALL_FAST_MODEL": target.model,

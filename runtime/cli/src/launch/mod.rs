@@ -80,6 +80,7 @@ fn find_program(agent: &Agent) -> Result<PathBuf> {
 
 /// Returns the agent's exit status.
 pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
+    flags.agent.check_args(&flags.agent_args)?;
     let program = if flags.dry_run { flags.agent.program.into() } else { find_program(flags.agent)? };
     let (server, typed) = (&flags.server, typed_flags(matches));
     let mut probe = Probe::new(&server.host, server.port, server.api_key.clone());
@@ -122,6 +123,7 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
                     .try_for_each(|m| server.serving.model.definitions.find(m).map(drop))?;
                 let started = own.insert(OwnServer::start(&words, server.api_key.as_deref())?);
                 probe = Probe::new(&server.host, started.port, server.api_key.clone());
+                probe.is_own = true;
                 probe.target(&probe.models()?.ok_or("the server stopped before the agent could start")?, &[])?
             }
         }

@@ -8,6 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::thread::JoinHandle;
 
 use crate::{Result, state, terminal};
 
@@ -28,6 +29,7 @@ pub struct OwnServer {
     pub port: u16,
     process: Child,
     log: PathBuf,
+    logging: JoinHandle<std::io::Result<u64>>,
 }
 
 impl OwnServer {
@@ -49,8 +51,8 @@ impl OwnServer {
         let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&log);
         let mut file = file.map_err(|error| format!("cannot write {}: {error}", log.display()))?;
         terminal::note(format!("The server stops with the agent. Its log goes on in {}", log.display()));
-        std::thread::spawn(move || std::io::copy(&mut lines, &mut file));
-        Ok(OwnServer { port, process, log })
+        let logging = std::thread::spawn(move || std::io::copy(&mut lines, &mut file));
+        Ok(OwnServer { port, process, log, logging })
     }
 
     /// Waits for the server, so that its memory is free and its cache is written when the command returns.
@@ -60,6 +62,8 @@ impl OwnServer {
             unsafe { libc::kill(self.process.id() as libc::pid_t, libc::SIGTERM) };
         }
         let status = self.process.wait()?;
+        // The last lines of the log say why a server failed.
+        _ = self.logging.join();
         if !status.success() {
             tracing::warn!("the server failed ({status}); see {}", self.log.display());
         }

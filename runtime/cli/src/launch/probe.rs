@@ -17,6 +17,8 @@ const POLL: Duration = Duration::from_millis(250);
 pub struct Probe {
     pub url: String,
     key: Option<String>,
+    /// Whether this process started the server, which may then have the key at once.
+    pub is_own: bool,
     agent: ureq::Agent,
 }
 
@@ -29,7 +31,7 @@ impl Probe {
             host if host.contains(':') => format!("http://[{host}]:{port}"),
             host => format!("http://{host}:{port}"),
         };
-        Probe { url, key, agent: sinter_checkpoint::web::agent_config().proxy(None).build().new_agent() }
+        Probe { url, key, is_own: false, agent: sinter_checkpoint::web::agent_config().proxy(None).build().new_agent() }
     }
 
     /// Gives the status, and the reply or null. Only a request without a body has a time limit.
@@ -49,10 +51,10 @@ impl Probe {
         Ok((reply.status().as_u16(), serde_json::from_slice(&reply.body_mut().read_to_vec()?).unwrap_or_default()))
     }
 
-    /// The cards of the server's models once it is ready, or `None` if the port is free. The key is sent only after
-    /// an answer in Sinter's own words.
+    /// The cards of the server's models once it is ready, or `None` if the port is free. A stranger gets the key only
+    /// after an answer in Sinter's own words.
     pub fn models(&self) -> Result<Option<Vec<Value>>> {
-        let (url, mut key, mut waiting) = (&self.url, None, None);
+        let (url, mut key, mut waiting) = (&self.url, self.key.as_deref().filter(|_| self.is_own), None);
         let foreign = || format!("another program holds {url}. Stop it, or give --port, where 0 takes any free one");
         loop {
             let (status, reply) = match self.call("/v1/models", None, key) {

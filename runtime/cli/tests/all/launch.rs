@@ -23,7 +23,9 @@ fn launch(script: Option<&str>, args: &[&str]) -> Outcome {
     let mut launch = command(SINTER, &[&["launch"], args].concat());
     let output = launch.env("PATH", home.path()).env("XDG_STATE_HOME", home.path()).output().unwrap();
     let [out, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    Outcome { status: output.status.code(), out, log }
+    let server_logs = home.path().join("sinter").read_dir().into_iter().flatten();
+    let server_log = String::from_iter(server_logs.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()));
+    Outcome { status: output.status.code(), out, log: log + &server_log }
 }
 
 #[track_caller]
@@ -50,6 +52,7 @@ fn a_server_is_started_with_the_flags_and_stops_with_the_agent() {
     assert!(served["limit"]["context"] == 2048 && served["limit"]["output"] == 512 && served["attachment"] == false);
     assert!(provider["options"]["apiKey"] == "hush" && outcome.out.ends_with("\nrun\n-t\nx y\n"), "{outcome:?}");
     assert!(outcome.log.contains("--prefix-cache-dir") && outcome.log.contains("-c 64k"), "{outcome:?}");
+    assert!(outcome.log.contains("stopping") && !outcome.log.contains("refused"), "{outcome:?}");
     let url = provider["options"]["baseURL"].as_str().unwrap();
     assert!(TcpStream::connect(&url["http://".len()..url.len() - "/v1".len()]).is_err());
 
@@ -85,6 +88,7 @@ fn each_obstacle_comes_with_its_remedy() {
     let missing = launch(None, &["codex", "--port", "0", &golden("qwen3.6-bf16")]);
     assert!(missing.status == Some(2) && missing.log.contains("npm install -g @openai/codex"), "{missing:?}");
     refuse(&["codex", "--port", "0"], "sinter launch codex MODEL");
+    refuse(&["claude", "--port", "0", "--", "-p", "a", "--settings=mine.json"], "settings.local.json");
     refuse(&["codex", "--port", "0", "absent"], "sinter list");
     refuse(&["codex", "--port", "0", &golden("qwen3.6-bf16"), "--ram-limit", "1KiB"], "raise --ram-limit");
 
