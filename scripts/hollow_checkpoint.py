@@ -79,6 +79,15 @@ def read_header(path: Path) -> Iterator[Tensor]:
                 yield Tensor(name, entry["dtype"], entry["shape"], constant)
 
 
+def weight_files(source: Path) -> set[Path]:
+    """Files that the index does not list hold something else, or the same weights again."""
+    index = source / "model.safetensors.index.json"
+    if index.is_file():
+        return {source / file for file in json.loads(index.read_text())["weight_map"].values()}
+    single = source / "model.safetensors"
+    return {single} if single.is_file() else set(source.rglob("*.safetensors"))
+
+
 def size(tensor: Tensor) -> int:
     return ITEM_BYTES[tensor.dtype] * math.prod(tensor.shape)
 
@@ -170,7 +179,7 @@ def main() -> None:
     if (source / "tensors.tsv").is_file():
         tensors = sorted(read_manifest(source / "tensors.tsv"))
     else:
-        tensors = sorted(tensor for file in source.rglob("*.safetensors") for tensor in read_header(file))
+        tensors = sorted(tensor for file in weight_files(source) for tensor in read_header(file))
     if not tensors:
         parser.error(f"{source} has no tensors.tsv and no safetensors files")
     if out.exists() and any(out.iterdir()):

@@ -16,7 +16,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: PyO3/maturin-action@v1
         with:
-          manylinux: 2_28
+          manylinux: "2_28"
           rust-toolchain: "1.95"
           args: --release --out dist
       - name: Take the folder over from the build's container

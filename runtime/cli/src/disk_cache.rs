@@ -9,7 +9,7 @@ use crate::Result;
 use crate::flags::size;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Memory")]
+#[command(next_help_heading = "Prefix cache")]
 pub(crate) struct DiskCacheFlags {
     /// Keep the prefix cache in this folder too, so that conversations resume after a restart
     #[arg(long, value_name = "DIR")]

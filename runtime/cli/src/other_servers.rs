@@ -61,11 +61,42 @@ const REMEDIES: &[(&str, &str)] = &[
          --enable-chunked-prefill --enable-auto-tool-choice",
         "leave it out, as Sinter always does this",
     ),
+    (
+        "--mlock --mmap --no-mmap",
+        "leave it out, as Sinter chooses what to map and to pin; --ram-limit and --pin-limit cap that",
+    ),
+    ("--enforce-eager --no-warmup --no-context-shift", "leave it out, as Sinter needs no such switch"),
+    ("--context-shift --keep", "leave it out, as Sinter never drops tokens; a prompt that is too long is refused"),
+    (
+        "--rope-scaling --rope-scale --rope-theta --rope-freq-base --rope-freq-scale --yarn-orig-ctx",
+        "set rope_scaling or rope_theta in a copy of the checkpoint's config.json",
+    ),
+    ("--lora --lora-scaled --enable-lora --lora-modules", "merge the adapter into the weights, as Sinter loads none"),
+    ("--embedding --embeddings --reranking --pooling --task --runner", "leave it out, as Sinter only generates text"),
+    (
+        "--ssl-keyfile --ssl-certfile --ssl-key-file --ssl-cert-file",
+        "put a reverse proxy in front, as Sinter has no TLS",
+    ),
+    ("--reasoning-format", "leave it out, as the chat template shows how the model reasons"),
+    (
+        "--limit-mm-per-prompt --language-model-only",
+        "--text-model-only leaves images out, and --image-max-tokens caps each",
+    ),
+    ("-v --verbose", "`sinter serve --log-requests` logs each request in full"),
+    ("-s --seed", "leave it out; a request to a server takes its own `seed`"),
     ("--trust-remote-code", "leave it out, as Sinter runs no code from a checkpoint"),
 ];
 
+/// Commands, and what does their job.
+const COMMANDS: &[(&str, &str)] = &[("run", "use `sinter chat MODEL`"), ("show", "use `sinter inspect MODEL`")];
+
 /// This looks at the words before clap does, which would read `-ctk` as `-c tk`, and `-hf` as a call for help.
 pub(crate) fn remedy(command: &Command, words: &[OsString]) -> Option<String> {
+    if let Some((name, remedy)) =
+        COMMANDS.iter().find(|row| command.has_subcommands() && words.get(1).is_some_and(|word| word == row.0))
+    {
+        return Some(format!("Sinter does not have `{name}`: {remedy}"));
+    }
     let has = |flag: &str| {
         let mut names = command.get_arguments().flat_map(|arg| {
             let long = arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default());

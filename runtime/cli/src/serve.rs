@@ -67,12 +67,12 @@ pub struct Flags {
     max_queued_requests: usize,
     /// Host memory for the prefix cache's snapshots; 0 switches the cache off [default: 8192, or less beside
     /// offloaded experts]
-    #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24), help_heading = "Memory")]
+    #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24), help_heading = "Prefix cache")]
     prefix_cache_mib: Option<usize>,
     #[command(flatten)]
-    disk_cache: DiskCacheFlags,
-    #[command(flatten)]
     template: TemplateFlags,
+    #[command(flatten)]
+    disk_cache: DiskCacheFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
     #[command(flatten)]

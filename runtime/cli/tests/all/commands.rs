@@ -94,14 +94,17 @@ fn compile_dumps_plans_and_kernels_and_counts_launches() {
 }
 
 #[test]
-fn compile_reports_what_the_assembler_used() {
+fn compile_reports_what_the_assembler_used_even_if_its_cache_is_full() {
     if let Err(why) = sinter_device::Nvrtc::find() {
         let required = std::env::var("SINTER_REQUIRE").unwrap_or_default();
         assert!(!required.split(',').any(|name| name == "nvrtc"), "nvrtc is required: {why}");
         return eprintln!("skipped for want of nvrtc: {why}");
     }
-    let outcome =
-        succeed(SINTER, &["compile", "--model", &golden("qwen3.6-bf16"), "--layers", "1", "--target", "sm_86"]);
+    let (cache, model) = (tempfile::tempdir().unwrap(), golden("qwen3.6-bf16"));
+    let without_room = r#"trap '' XFSZ; ulimit -f 0; SINTER_CACHE_DIR=$0 exec "$@""#;
+    let compile = [SINTER, "compile", &model, "--layers", "1", "--text-model-only", "--target", "sm_86"];
+    let outcome = succeed("sh", &[&["-c", without_room, &text(cache.path())], &compile[..]].concat());
+    assert_eq!(outcome.log.matches("Free some space, or set SINTER_CACHE_DIR").count(), 1, "{outcome:?}");
     let registers = |line: &str| line.split_whitespace().nth(1)?.parse::<u32>().ok();
     assert!(
         outcome.out.lines().nth(1).and_then(registers).is_some_and(|used| (1..=255).contains(&used)),

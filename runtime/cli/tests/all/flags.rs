@@ -51,7 +51,7 @@ const DECISIONS: &[(&[&str], Decision, Decision)] = &[
     (&["--ple-backend pinned"], Planned, Planned),
     (&["--cpu-threads 1", "--tensor-parallel-size 1", "--kv-cache-dtype auto", "--dtype auto"], Accepted, Accepted),
     (&["--cpu-isa portable", "--cpu-activations f32"], Accepted, Accepted),
-    (&["--cpu-kernels"], Anywhere, Anywhere),
+    (&["--cpu-kernels", "--streams"], Anywhere, Anywhere),
     (&["--image-min-tokens 2", "--image-max-tokens 8"], Accepted, Accepted),
     (&["--embed-weights host", "--moe-strategy cpu"], Accepted, Planned),
     (&["--gpu 0,1", "--vram-limit 64KiB", "--memory-ratio 0.0001", "--kv-cache-dtype fp8"], Refused, Planned),

@@ -7,7 +7,7 @@ mod version;
 mod wheel;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, Once, PoisonError};
 
 use rayon::prelude::*;
 use sinter_progress::Progress;
@@ -94,6 +94,7 @@ impl Nvrtc {
         let identity = format!("{} {options:?}", self.version());
         let folder = cache_folder("cubins")?;
         let progress = Progress::items("compiling kernels", kernels.len());
+        let warning = Once::new();
         let compile = |kernel: &KernelSource| {
             let path = folder.join(kernel.cache_key(headers, &identity));
             if let Some(cubin) = cache::read(&path).and_then(|bytes| Cubin::decode(&bytes)) {
@@ -111,7 +112,8 @@ impl Nvrtc {
             };
             progress.advance(1);
             if let Err(error) = cache::write(&path, &cubin.encode()) {
-                tracing::warn!("cannot cache the kernel {} in {}: {error}", kernel.name, folder.display());
+                let advice = "They will be compiled at every start. Free some space, or set SINTER_CACHE_DIR";
+                warning.call_once(|| tracing::warn!("cannot cache kernels in {}: {error}. {advice}", folder.display()));
             }
             Ok(cubin)
         };
