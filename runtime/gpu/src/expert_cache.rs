@@ -117,7 +117,13 @@ impl ExpertCache {
             slot_addresses: table(device, &Vec::from_iter(slots.iter().map(|slot| slot.address())))?.into(),
             stand_in: stand_in.into(),
             cpu_picks: allocate::<CpuPick>(device, picks)?.address().into(),
-            max_pending: if cpu.as_ref().is_some_and(|cpu| cpu.takes_all) { 0 } else { MAX_PENDING as u32 },
+            max_pending: if cpu.as_ref().is_some_and(|cpu| cpu.takes_all) {
+                0
+            } else {
+                (512 + sinter_codegen::knob("X_PEND", MAX_PENDING)
+                    + 256 * sinter_codegen::knob("X_IGNORE", 0)
+                    + 65536 * sinter_codegen::knob("X_FIXED", 0)) as u32
+            },
             ..mailbox.header()
         };
         let shared: Buffer = allocate_zeroed(device, size_of_val(&fields) + MAX_COPIES * size_of::<ExpertCopy>())?;

@@ -7,32 +7,27 @@
 //! the files then stand in for it.
 
 use std::collections::BTreeSet;
+use std::sync::mpsc::Receiver;
 use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 use sinter_codegen::Bank;
 use sinter_cpu::Crew;
-use sinter_device::{Buffer, Device, DeviceError, HostMemory, Transfer};
+use sinter_device::{Buffer, Device, Transfer};
 use sinter_engine::{EngineError, size};
 use sinter_weights::Model;
 
+use crate::expert_memory::{Memory, allocate_and_fill, bounce_bytes, check_headroom};
 use crate::size_classes::{class_of, in_turn, largest_expert_bytes};
 
 /// An expert is read or copied in pieces of this size, which keeps every thread and a disk's queue busy.
 const PIECE_BYTES: usize = 256 << 10;
-/// More than the token masks, the expert cache's tables and the draft head's inputs take, which come after the experts.
-const HEADROOM_BYTES: usize = 8 << 20;
 
 /// The first banks share some pinned places. The others are whole in ordinary memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PlacementCounts {
     pub pinned_banks: usize,
     pub pinned_experts: usize,
-}
-
-enum Memory {
-    Pinned(HostMemory),
-    Pageable(Vec<u8>),
 }
 
 /// Room for one expert: in a bank's memory, or with the index after the last bank's, in the bounce buffer.
@@ -84,11 +79,6 @@ pub struct HostExpertStore {
     pub write_backs: u64,
 }
 
-/// Room for all that a decode step can miss in one bank, and for two experts at least.
-pub fn bounce_bytes(banks: &[Bank]) -> usize {
-    banks.iter().map(|bank| bank.max_picks().min(bank.experts).max(2)).max().unwrap_or(0) * largest_expert_bytes(banks)
-}
-
 /// Joins a copy to the last one if it carries on from it.
 pub fn add_transfer(transfers: &mut Vec<Transfer>, transfer: Transfer) {
     let joined = transfers.last().and_then(|last| last.to.join(transfer.to).zip(last.from.join(transfer.from)));
@@ -99,41 +89,35 @@ pub fn add_transfer(transfers: &mut Vec<Transfer>, transfer: Transfer) {
 }
 
 impl HostExpertStore {
-    /// The memory starts empty. A bank's part is for its last experts, since the cache starts with the first. If the
-    /// system pins less than was planned, the rest becomes ordinary memory.
+    /// `fill` gets each bank's memory as soon as it is pinned, and must write the bank's last experts there, since the
+    /// cache starts with the first.
     pub fn new(
         device: &dyn Device,
         model: &Model,
         banks: &[Bank],
         counts: PlacementCounts,
+        fill: impl FnOnce(Receiver<&mut [u8]>) -> Result<(), EngineError>,
     ) -> Result<Self, EngineError> {
         let mut held = Vec::from_iter(banks.iter().map(|bank| bank.experts));
         held[..counts.pinned_banks].fill(0);
         in_turn(&banks[..counts.pinned_banks]).take(counts.pinned_experts).for_each(|(bank, _)| held[bank] += 1);
         let is_whole = held.iter().zip(banks).all(|(&held, bank)| held == bank.experts);
         let bytes = |bank: usize| held[bank] * banks[bank].expert_bytes;
-        let (mut memories, mut refusal) = (Vec::new(), None);
-        for bank in 0..counts.pinned_banks {
-            match device.alloc_host(bytes(bank) as u64) {
-                Ok(memory) => memories.push(Memory::Pinned(memory)),
-                Err(error) => {
-                    refusal = Some(error);
-                    break;
-                }
-            }
-        }
+        let sizes = Vec::from_iter((0..banks.len()).map(bytes));
+        let (mut memories, mut refusal) = allocate_and_fill(device, &sizes, counts.pinned_banks, fill)?;
+        let mut pinned = memories.iter().take_while(|own| matches!(own, Memory::Pinned(_))).count();
         // Banks give way, the last one first, until there is room for the bounce buffer and for what comes later.
-        while !memories.is_empty() {
-            let Err(error) = check_headroom(device, banks, !is_whole || memories.len() < banks.len()) else { break };
+        while pinned > 0 {
+            let Err(error) = check_headroom(device, banks, !is_whole || pinned < banks.len()) else { break };
             refusal.get_or_insert(error);
-            memories.pop();
+            pinned -= 1;
+            memories[pinned] = Memory::Pageable(memories[pinned].bytes().to_vec());
         }
         if let Some(error) = refusal {
-            let staged = size((memories.len()..counts.pinned_banks).map(bytes).sum::<usize>() as u64);
+            let staged = size(sizes[pinned..counts.pinned_banks].iter().sum::<usize>() as u64);
             tracing::warn!("{error}: {staged} of experts stay unpinned, and are staged through a small buffer");
         }
-        let bounces = !is_whole || memories.len() < banks.len();
-        memories.extend((memories.len()..banks.len()).map(|bank| Memory::Pageable(vec![0; bytes(bank)])));
+        let bounces = !is_whole || pinned < banks.len();
         memories
             .extend(bounces.then(|| device.alloc_host(bounce_bytes(banks) as u64)).transpose()?.map(Memory::Pinned));
         let mut store = HostExpertStore {
@@ -161,11 +145,6 @@ impl HostExpertStore {
             }
         }
         Ok(store)
-    }
-
-    /// For each bank, what the loader has to fill with its last experts.
-    pub fn memories(&mut self) -> Vec<&mut [u8]> {
-        self.memories[..self.banks.len()].iter_mut().map(Memory::bytes_mut).collect()
     }
 
     pub fn are_all_pinned(&self) -> bool {
@@ -374,28 +353,4 @@ impl HostExpertStore {
         }
         Ok(())
     }
-}
-
-impl Memory {
-    fn bytes(&self) -> &[u8] {
-        match self {
-            Memory::Pinned(memory) => memory.bytes(),
-            Memory::Pageable(bytes) => bytes,
-        }
-    }
-
-    fn bytes_mut(&mut self) -> &mut [u8] {
-        match self {
-            Memory::Pinned(memory) => memory.bytes_mut(),
-            Memory::Pageable(bytes) => bytes,
-        }
-    }
-}
-
-/// Fails if the pinned banks leave too little for later allocations, which include the next GPU's bounce buffer. Under
-/// WSL2, pinning close to its limit also makes allocations on the device fail.
-fn check_headroom(device: &dyn Device, banks: &[Bank], bounces: bool) -> Result<(), DeviceError> {
-    let small_bytes = HEADROOM_BYTES.min(banks[0].experts * banks[0].expert_bytes);
-    let _held = device.alloc_host(((1 + usize::from(bounces)) * bounce_bytes(banks) + small_bytes) as u64)?;
-    device.free(device.alloc((small_bytes as u64).min(device.info()?.free_bytes / 2))?)
 }

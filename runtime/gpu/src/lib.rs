@@ -15,6 +15,7 @@ mod cpu_share;
 mod drafting;
 mod executor;
 mod expert_cache;
+mod expert_memory;
 mod graph_segments;
 mod host_experts;
 mod images;

@@ -61,14 +61,19 @@ impl Loaded {
         let start = Instant::now();
         let source = |kernel: &Kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() };
         #[rustfmt::skip] let headers = Vec::from_iter(HEADERS.iter().map(|&(name, text)| (name, std::env::var("X_HEADERS").ok().and_then(|dir| std::fs::read_to_string(format!("{dir}/{name}")).ok()).map_or(text, |own| &*own.leak())))); // KNOB
-        let kernels = device.compile(&headers, &plan.program.kernels.iter().map(source).collect::<Vec<_>>())?;
-        let compiled = start.elapsed();
-        let memory = Memory::new(&*device, model, options, &plan)?;
+        let sources = Vec::from_iter(plan.program.kernels.iter().map(source));
+        let compile = || Ok::<_, EngineError>((device.compile(&headers, &sources)?, start.elapsed()));
+        let (compiled, memory, loaded) = std::thread::scope(|scope| {
+            let (compiling, memory) = (scope.spawn(compile), Memory::new(&*device, model, options, &plan));
+            let loaded = start.elapsed();
+            (compiling.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), memory, loaded)
+        });
+        // Under WSL2 no kernel can be loaded while pinning is at its limit, from which the experts have since backed off.
+        let (memory, (kernels, compiled)) = (memory?, compiled.or_else(|_| compile())?);
         let tables = (!plan.program.staged.is_empty()).then(|| TableReader::holding(model, &plan.host.held_planes));
         tracing::info!(
-            "compiled {} kernels in {compiled:.1?}, loaded the weights in {:.1?}",
-            kernels.len(),
-            start.elapsed() - compiled,
+            "compiled {} kernels in {compiled:.1?}, and meanwhile loaded the weights in {loaded:.1?}",
+            kernels.len()
         );
         Ok(Loaded {
             model: model.clone(),

@@ -1,8 +1,9 @@
 //! Reads, packs and places the weights, on all cores. No more than a part of a matrix per core is in flight.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::sync::mpsc::Receiver;
 use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
@@ -42,9 +43,11 @@ struct Piece<'a> {
     content: Content<'a>,
     offset: usize,
     bytes: usize,
-    /// Pieces with the same identity hold the same bytes.
-    identity: Option<(usize, u64)>,
+    identity: Option<Identity>,
 }
+
+/// Pieces with the same identity hold the same bytes.
+type Identity = (usize, u64);
 
 enum Target<'a> {
     Device(Buffer),
@@ -95,8 +98,18 @@ pub fn place_weights(
         }
     }
 
-    let mut host_experts =
-        offloaded.map(|counts| HostExpertStore::new(device, model, &program.banks, counts)).transpose()?;
+    let all_bytes = allocations.iter().chain(&banks).map(|own| own.bytes as u64).sum();
+    let progress = &Progress::bytes("loading the weights", all_bytes);
+    let fill_banks = |memories: Receiver<&mut [u8]>| {
+        let mut filled = HashMap::new();
+        banks.iter().zip(memories).try_for_each(|(bank, memory)| {
+            let skipped = bank.bytes - memory.len();
+            progress.advance(skipped as u64);
+            fill_targets(device, model, bank.targets_in(skipped, memory), &mut filled, progress)
+        })
+    };
+    let host_experts =
+        offloaded.map(|counts| HostExpertStore::new(device, model, &program.banks, counts, fill_banks)).transpose()?;
 
     let mut jobs = Vec::new();
     let mut host_memories = host.iter_mut();
@@ -109,10 +122,7 @@ pub fn place_weights(
         };
         jobs.extend(allocation.targets_in(0, memory.bytes_mut()));
     }
-    for (bank, host_copy) in banks.iter().zip(host_experts.iter_mut().flat_map(HostExpertStore::memories)) {
-        jobs.extend(bank.targets_in(bank.bytes - host_copy.len(), host_copy));
-    }
-    fill_targets(device, model, jobs)?;
+    fill_targets(device, model, jobs, &mut HashMap::new(), progress)?;
 
     let statics = statics.into_iter().map(|(index, offset)| buffers[index].slice(offset..)).collect();
     Ok((PlacedWeights { statics, banks: buffers.split_off(first_bank), largest, _host: host }, host_experts))
@@ -193,22 +203,25 @@ fn bank_allocations<'a>(model: &Model, program: &'a Program) -> Vec<Allocation<'
     allocations
 }
 
-fn fill_targets(device: &dyn Device, model: &Model, mut jobs: Vec<(&Piece, Target)>) -> Result<(), EngineError> {
+/// `filled` has a target for each identity that was met, from which later ones are copied.
+fn fill_targets<'a>(
+    device: &dyn Device,
+    model: &Model,
+    mut jobs: Vec<(&Piece, Target<'a>)>,
+    filled: &mut HashMap<Identity, Target<'a>>,
+    progress: &Progress,
+) -> Result<(), EngineError> {
     // The largest go first so that none is left to run alone; the rest stay in the order of the files.
     jobs.sort_by_key(|(piece, _)| Reverse(piece.bytes.max(STAGING_BYTES)));
-    let (mut originals, mut copies, mut first_with) = (Vec::new(), Vec::new(), HashMap::new());
-    for (piece, target) in jobs {
-        match piece.identity.map(|identity| *first_with.entry(identity).or_insert(originals.len())) {
-            Some(original) if original < originals.len() => copies.push((original, target)),
-            _ => originals.push((piece, target)),
-        }
-    }
+    let mut met = HashSet::new();
+    let is_new =
+        |(piece, _): &(&Piece, _)| piece.identity.is_none_or(|own| !filled.contains_key(&own) && met.insert(own));
+    let (mut originals, copies): (Vec<_>, Vec<_>) = jobs.into_iter().partition(is_new);
 
     let staging_bytes =
         originals.iter().map(|(piece, _)| piece.bytes).filter(|&bytes| bytes <= STAGING_BYTES).max().unwrap_or(0);
     let idle_buffers = Mutex::new(Vec::<HostMemory>::new());
     let idle_buffers = || idle_buffers.lock().unwrap_or_else(PoisonError::into_inner);
-    let progress = Progress::bytes("loading the weights", originals.iter().map(|(piece, _)| piece.bytes as u64).sum());
     let counted = originals.iter_mut().inspect(|(piece, _)| progress.advance(piece.bytes as u64));
     counted.par_bridge().try_for_each(|(piece, target)| match *target {
         Target::Host(ref mut bytes) => piece.content.fill(model, bytes),
@@ -228,9 +241,11 @@ fn fill_targets(device: &dyn Device, model: &Model, mut jobs: Vec<(&Piece, Targe
         }
     })?;
 
-    copies.into_par_iter().try_for_each(|(original, target)| match (&originals[original], target) {
-        ((_, Target::Device(from)), Target::Device(to)) => Ok(device.copy(to, *from)?),
-        ((_, Target::Host(from)), Target::Host(to)) => {
+    filled.extend(originals.into_iter().filter_map(|(piece, target)| Some((piece.identity?, target))));
+    let counted = copies.into_par_iter().inspect(|(piece, _)| progress.advance(piece.bytes as u64));
+    counted.try_for_each(|(piece, target)| match (piece.identity.map(|own| &filled[&own]), target) {
+        (Some(Target::Device(from)), Target::Device(to)) => Ok(device.copy(to, *from)?),
+        (Some(Target::Host(from)), Target::Host(to)) => {
             to.copy_from_slice(from);
             Ok::<_, EngineError>(())
         }

@@ -51,9 +51,9 @@ DEVICE int mark_of(u32 ticket, u32 arrived) {
 DEVICE int link_load(int fetches, const Tally& tally) { return fetches + lesser(fetches, greater((int)tally.pending - 2, 0)); }
 
 // How many misses to fetch, so that the later of the link and the CPU ends soonest.
-DEVICE int best_fetches(int misses, int most, const Tally& tally, u32 now) {
+DEVICE int best_fetches(int misses, int most, const Tally& tally, u32 now, u32 x) {
   constexpr u32 PROBE_LAYERS = 257;
-  const auto time = [&](int fetches) { return greater((float)link_load(fetches, tally), (misses - fetches) * tally.cpu_cost); };
+  const auto time = [&](int fetches) { return greater((float)(x & 256 ? fetches : link_load(fetches, tally)), (misses - fetches) * tally.cpu_cost + (fetches < misses ? (x >> 16) * 0.01f : 0.0f)); };
   // Now and then a slow CPU gets a miss anyway, or it would never be timed again.
   most = lesser(most, now % PROBE_LAYERS == 0 ? misses - 1 : misses);
   int fetches = 0;
@@ -128,8 +128,8 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
     all_free += free_in_warp[warp];
   }
   const int most = cache.max_pending == 0 ? 0 : lesser(fresh, all_free);
-  const int fetches = WITH_CPU ? best_fetches(misses, most, tally, now) : most;
-  const int admissions = WITH_CPU ? lesser(most - fetches, greater((int)(cache.max_pending - tally.pending), 0)) : 0;
+  const int fetches = WITH_CPU ? best_fetches(misses, most, tally, now, cache.max_pending) : most;
+  const int admissions = WITH_CPU ? lesser(most - fetches, greater((int)((cache.max_pending & 255) - tally.pending), 0)) : 0;
   const int over_link = WITH_CPU ? fetches : misses;
   const bool asks_for_sources = over_link > 0 && first_host_address == 0, posts = first_host_address == 0 || over_link < misses;
 

@@ -11,7 +11,8 @@ use super::candidate::Candidate;
 use super::needs::{Kind, Needs};
 use crate::admissions::MAX_PENDING;
 use crate::expert_cache::CacheSize;
-use crate::host_experts::{PlacementCounts, bounce_bytes};
+use crate::expert_memory::bounce_bytes;
+use crate::host_experts::PlacementCounts;
 use crate::size_classes::{bytes_of_slots, slots_within};
 use crate::tables::{MAX_HELD_BYTES, planes_to_hold};
 

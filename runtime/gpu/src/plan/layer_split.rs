@@ -6,7 +6,7 @@ use sinter_weights::Model;
 use super::candidate::{Candidate, Compiled};
 use super::needs::Kind;
 use super::{Machine, Planner};
-use crate::host_experts::bounce_bytes;
+use crate::expert_memory::bounce_bytes;
 
 /// Left for kernels, their stacks and graphs, and for a desktop. A small device keeps an eighth instead.
 const RESERVE_BYTES: u64 = 512 << 20;
