@@ -99,6 +99,7 @@ struct Inputs<'a> {
     start: usize,
     length: usize,
     roundoff: Roundoff,
+    fp8_context_tokens: Option<usize>,
 }
 
 impl Inputs<'_> {
@@ -111,6 +112,8 @@ pub struct Interpreter<'a> {
     graph: &'a Graph,
     weights: &'a dyn Weights,
     roundoff: Roundoff,
+    /// As `with_fp8_kv_cache` left it.
+    fp8_context_tokens: Option<usize>,
     position: usize,
     histories: Vec<Option<Box<dyn History>>>,
     /// Whether a value differs from token to token. The others are computed once, into `fixed`.
@@ -132,11 +135,17 @@ impl<'a> Interpreter<'a> {
             graph,
             weights,
             roundoff,
+            fp8_context_tokens: None,
             position: 0,
             histories,
             varies,
             fixed: vec![None; graph.nodes.len()],
         })
+    }
+
+    /// Rounds attention's keys and values to E4M3, as an executor with this context does when it caches them.
+    pub fn with_fp8_kv_cache(self, context_tokens: usize) -> Self {
+        Interpreter { fp8_context_tokens: Some(context_tokens), ..self }
     }
 
     /// Appends `tokens` to the sequence, and gives the logits at each.
@@ -183,7 +192,8 @@ impl<'a> Interpreter<'a> {
         let mut columns: Vec<Column> = Vec::with_capacity(graph.nodes.len());
         let mut results = vec![None; wanted.len()];
         for (index, node) in graph.nodes.iter().enumerate() {
-            let inputs = Inputs { columns: &columns, start: self.position, length, roundoff: self.roundoff };
+            let Interpreter { position: start, roundoff, fp8_context_tokens, .. } = *self;
+            let inputs = Inputs { columns: &columns, start, length, roundoff, fp8_context_tokens };
             let mut column: Column = vec![None; length];
             for (row, result) in computed[index].iter().zip(self.rows(index, &computed[index], tokens, &inputs)?) {
                 column[*row] = Some(result);

@@ -28,6 +28,11 @@ pub struct LaunchTime {
 pub trait Tracer: Executor {
     /// Runs a step without drafts one launch at a time, and hands over what each launch wrote.
     fn trace(&mut self, spans: &[Span], sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError>;
+
+    /// Whether attention's keys and values are cached as 8-bit floats.
+    fn has_fp8_kv_cache(&self) -> bool {
+        false
+    }
 }
 
 fn needs_kernels(to: &str) -> EngineError {

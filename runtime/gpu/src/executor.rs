@@ -272,6 +272,10 @@ impl Tracer for GpuExecutor {
     fn trace(&mut self, spans: &[Span], sink: &mut dyn FnMut(Captured)) -> Result<(), EngineError> {
         self.watch(spans, |stage| stage.trace(spans, sink))
     }
+
+    fn has_fp8_kv_cache(&self) -> bool {
+        self.stages[0].loaded.has_fp8_kv_cache
+    }
 }
 
 impl Profiler for GpuExecutor {

@@ -19,6 +19,7 @@ pub struct Loaded {
     pub model: Model,
     pub program: Program,
     pub limits: Limits,
+    pub has_fp8_kv_cache: bool,
     kernels: Vec<KernelId>,
     tables: Option<TableReader>,
     /// What the device's page table holds.
@@ -79,6 +80,7 @@ impl Loaded {
             model: model.clone(),
             program: plan.program,
             limits: plan.limits,
+            has_fp8_kv_cache: options.fp8_kv_cache,
             kernels,
             tables: tables.transpose()?,
             page_table: vec![0; memory.page_table.len()],

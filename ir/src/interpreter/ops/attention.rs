@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::{History, block_ends, every_row};
+use super::{History, block_ends, every_row, fp8_kv_cache};
 use crate::interpreter::{Inputs, Roundoff, Row};
 use crate::{Attention, Graph, Node, Summaries, ValueId};
 
@@ -39,6 +39,10 @@ impl KvCache {
     }
 }
 
+fn round_to_fp8(entries: &mut [Entry]) {
+    entries.iter_mut().flatten().for_each(|row| *row = Arc::new(fp8_kv_cache::rounded(row)));
+}
+
 impl History for KvCache {
     fn rows_read(&self, rows: &[usize], positions: Range<usize>) -> Vec<(ValueId, Vec<usize>)> {
         let Attention { query, key, value, blocks, sinks, summaries, .. } = self.op;
@@ -50,11 +54,21 @@ impl History for KvCache {
 
     fn advance(&mut self, graph: &Graph, node: &Node, rows: &[usize], inputs: &Inputs) -> Vec<Row> {
         let Attention { query, key, value, scale, blocks, sinks, soft_cap, summaries, .. } = self.op;
-        let Inputs { start, length, roundoff, .. } = *inputs;
+        let Inputs { start, length, roundoff, fp8_context_tokens, .. } = *inputs;
         let entry = |operands: [ValueId; 2], row| operands.map(|operand| inputs.row(operand, row).clone());
         self.tokens.extend((0..length).map(|row| entry([key, value.unwrap_or(key)], row)));
+        let earlier_summaries = self.summaries.len();
         if let Some(Summaries { key, block_tokens }) = summaries {
             self.summaries.extend(block_ends(start, length, block_tokens).map(|row| entry([key; 2], row)));
+        }
+        // A chunk enters a ring only after it has been attended to, so its rows see each other unrounded.
+        let has_ring = |context| graph.sequence_state(node).caches.iter().any(|own| own.ring_tokens(context).is_some());
+        let rounds_late = length > 1 && fp8_context_tokens.is_some_and(has_ring);
+        if fp8_context_tokens.is_some() {
+            round_to_fp8(&mut self.summaries[earlier_summaries..]);
+            if !rounds_late {
+                round_to_fp8(&mut self.tokens[start..]);
+            }
         }
         let attend_row = |&row: &usize| {
             let [blocks, sinks] = [blocks, sinks].map(|operand| Some(&**inputs.row(operand?, row)));
@@ -66,7 +80,11 @@ impl History for KvCache {
             }
             Row::from_floats(&elements)
         };
-        rows.par_iter().map(attend_row).collect()
+        let results = rows.par_iter().map(attend_row).collect();
+        if rounds_late {
+            round_to_fp8(&mut self.tokens[start..]);
+        }
+        results
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta_rule;
+mod fp8_kv_cache;
 mod past;
 mod select_blocks;
 mod whole_attention;

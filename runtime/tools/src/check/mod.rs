@@ -106,6 +106,9 @@ fn check_rows(
     let spare_pages = Vec::from_iter((pages.len() as u32..limits.pages as u32).take(limits.sequences - 1));
     let steps = plan_steps(options, chunk, spare_pages.len(), &limits);
     let mut interpreter = Interpreter::new(graph, weights, tolerance::ROUNDOFF)?;
+    if executor.has_fp8_kv_cache() {
+        interpreter = interpreter.with_fp8_kv_cache(limits.context_tokens);
+    }
     let (mut report, mut outliers) = (CheckReport::default(), Vec::new());
     let progress = Progress::items("checking steps", steps.len());
     for (phase, start, end) in steps {

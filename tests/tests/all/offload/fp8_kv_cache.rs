@@ -2,6 +2,8 @@
 
 use sinter_backend::load;
 use sinter_engine::{Device, EngineOptions};
+use sinter_ir::{Interpreter, Roundoff};
+use sinter_tools::{CheckOptions, check};
 use sinter_weights::Model;
 
 use super::{in_steps, logits, machine, options};
@@ -55,5 +57,28 @@ fn values_round_to_the_nearest_and_stop_at_the_largest() {
         let executor = &mut *load(&model, &narrow(device)).unwrap();
         in_steps(&[1], |spans| executor.step(spans).unwrap());
         assert_eq!(executor.logits(0).unwrap()[64..192], own);
+    }
+    let mut interpreter = Interpreter::new(&model.graph, &*model.weights, Roundoff::NONE).unwrap().with_fp8_kv_cache(1);
+    assert_eq!(interpreter.logits(&[0]).unwrap()[0][64..192], own);
+}
+
+#[test]
+fn the_check_rounds_as_pages_rings_and_summaries_do() {
+    let ron = r#"Model(version: 1, main: {
+        "x": Gather(index: "token", at: "table", table: "[64, 256]"),
+        "q, k, v": Split(x: "sin(x * 37 + float(position))", into: ["[4, 32]", "[2, 32]", "[2, 32]"]),
+        "whole": Attention(query: "q", key: "k", value: "v", scale: "0.3"),
+        "near": Attention(query: "q", key: "v", value: "k", scale: "0.3", window: "7"),
+        "latent": Let("reshape(cos(slice(x, 0, 32) * 29), [1, 32])"),
+        "summarised": Attention(query: "q", key: "latent", value: "latent", scale: "0.3", window: "5",
+            summary: "latent * 0.7", block_tokens: "4"),
+        "logits": Let("slice(flat(whole + near + summarised), 0, 64)"),
+    })"#;
+    let model = Model::standalone_text(ron, 0, |_, _| 0).unwrap();
+    let sizes = CheckOptions { tokens: 40, chunk_tokens: 17, ..CheckOptions::default() };
+    for device in devices() {
+        let report =
+            check(&model.graph, &*model.weights, &mut *load(&model, &narrow(device)).unwrap(), &sizes).unwrap();
+        assert!(report.passed(), "on {device:?}:\n{report}");
     }
 }
