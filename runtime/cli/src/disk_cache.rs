@@ -30,6 +30,6 @@ impl DiskCacheFlags {
 }
 
 pub(crate) fn for_model(folder: CacheFolder, model: &Model, options: &EngineOptions) -> DiskCache {
-    let EngineOptions { fp8_kv_cache, disabled_passes, .. } = options;
-    DiskCache { folder, model_identity: format!("{fp8_kv_cache} {disabled_passes:?} {}", model.identity()) }
+    let EngineOptions { fp8_kv_cache, cpu_int8, disabled_passes, .. } = options;
+    DiskCache { folder, model_identity: format!("{fp8_kv_cache} {cpu_int8} {disabled_passes:?} {}", model.identity()) }
 }

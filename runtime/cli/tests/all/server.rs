@@ -70,10 +70,35 @@ fn the_operator_sets_the_template_and_the_sampling_and_may_log_prompts() {
         let answer = |more| exchange("POST /v1/chat/completions", chat(more))["choices"][0]["message"].clone();
         assert_eq!(answer(""), answer(r#", "temperature": 0"#));
         assert_ne!(answer(""), answer(r#", "temperature": 100, "seed": 1"#));
+        exchange("POST /v1/completions", r#"{"prompt": ["a", "b"], "max_tokens": 1, "user": "batcher"}"#.into());
         let (mut stderr, mut log) = (server.0.stderr.take().unwrap(), String::new());
         drop(server);
         stderr.read_to_string(&mut log).unwrap();
         assert_eq!(log.contains(r#"parameters={"max_tokens":8} prompt="Q:\nHi\u{1b}""#), logs, "{log}");
         assert_eq!(log.contains("Hi"), logs, "{log}");
+        assert_eq!((log.matches("batcher").count(), log.contains(r#"prompt="b""#)), (logs.into(), logs), "{log}");
     }
+}
+
+#[test]
+fn a_prefix_on_disk_serves_only_the_arithmetic_that_computed_it() {
+    let (model, folder) = (golden("qwen3.6-bf16"), tempfile::tempdir().unwrap());
+    let request = serde_json::json!({"prompt": Vec::from_iter(1..=60), "max_tokens": 1}).to_string();
+    let is_saved = || {
+        let mut files = folder.path().join("prefixes-v1").read_dir().unwrap();
+        files.any(|file| file.unwrap().path().extension().is_some_and(|extension| extension == "end"))
+    };
+    let is_hit = |activations| {
+        let flags = ["serve", "--model", &model, "--port", "0", "--max-context", "64", "--device", "cpu"];
+        let own = ["--cpu-activations", activations, "--prefix-cache-dir", folder.path().to_str().unwrap()];
+        let (_server, exchange) = serve(&[&flags[..], &own].concat());
+        let reply = exchange("POST /v1/completions", request.clone());
+        let started = std::time::Instant::now();
+        while !is_saved() {
+            assert!(started.elapsed().as_secs() < 60, "nothing was saved after {reply}");
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() > 0
+    };
+    assert_eq!(["int8", "f32", "int8"].map(is_hit), [false, false, true]);
 }
