@@ -64,7 +64,7 @@ impl<'a> Reader<'a, '_, '_> {
     /// Skips whitespace and comments.
     fn peek(&mut self) -> Option<char> {
         while let Some(comment) = self.rest.trim_start().strip_prefix('#') {
-            self.rest = comment.trim_start_matches(|next| next != '\n');
+            self.rest = comment.trim_start_matches(|next| !matches!(next, '\n' | '\r'));
         }
         self.rest = self.rest.trim_start();
         self.rest.chars().next()
