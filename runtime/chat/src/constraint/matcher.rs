@@ -51,7 +51,7 @@ impl Compiler {
             let mut matcher = Matcher::new(self.0.create_parser_from_init_default(grammar.finish(start)?));
             cancellation.check()?;
             matcher.compute_mask().map_err(|error| error.to_string())?;
-            Ok(matcher)
+            Ok(matcher.into_cancellable())
         };
         let compiled: Result<_, String> = std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);

@@ -2,13 +2,18 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use llguidance::Matcher;
 use sinter_engine::Constraint;
 
+use super::deadline;
 use crate::definitions::Tags;
 use crate::error::{RequestError, catch_panic};
 use crate::tokenizer::Tokenizer;
+
+/// Every running request waits for a step of a grammar.
+const MAX_STEP: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct ReasoningRule {
@@ -65,15 +70,14 @@ impl TurnConstraint {
         if let Some(reasoning) = open {
             return Ok(Some(reasoning.mask_before_grammar(&self.tokenizer)));
         }
-        let mask = |matcher: &mut Matcher| {
-            Ok::<_, String>(matcher.compute_mask_or_eos().map_err(failure)?.as_slice().to_vec())
-        };
+        let mask =
+            |matcher: &mut Matcher| Ok::<_, String>(step(matcher, Matcher::compute_mask_or_eos)?.as_slice().to_vec());
         let Some(unopened) = &self.reasoning else { return mask(matcher).map(Some) };
         // The reply goes on as content if the grammar takes the held tokens, or with the rest of the opening tag.
         let (mut as_content, held) = (matcher.clone(), &unopened.held);
         let mut words = Vec::new();
-        if as_content.validate_tokens(held).map_err(failure)? == held.len() {
-            as_content.consume_tokens(held).map_err(failure)?;
+        if step(&mut as_content, |matcher| matcher.validate_tokens(held))? == held.len() {
+            step(&mut as_content, |matcher| matcher.consume_tokens(held))?;
             words = mask(&mut as_content)?;
         }
         Ok(Some(unopened.next_opening_token(&self.tokenizer).into_iter().fold(words, allow)))
@@ -94,7 +98,7 @@ impl TurnConstraint {
             // The request ignores end tokens, and what it goes on to write is free.
             self.matcher = None;
         }
-        self.matcher.as_mut().map_or(Ok(()), |matcher| matcher.consume_tokens(&content).map_err(failure))
+        self.matcher.as_mut().map_or(Ok(()), |matcher| step(matcher, |matcher| matcher.consume_tokens(&content)))
     }
 }
 
@@ -148,8 +152,12 @@ impl Reasoning {
     }
 }
 
-fn failure(error: impl std::fmt::Display) -> String {
-    format!("the grammar could not be followed: {}", error.to_string().lines().next().unwrap_or_default())
+fn step<T, E: std::fmt::Display>(
+    matcher: &mut Matcher,
+    work: impl FnOnce(&mut Matcher) -> Result<T, E>,
+) -> Result<T, String> {
+    deadline::within(MAX_STEP, matcher, work)
+        .map_err(|cause| format!("the grammar could not be followed: {}", cause.lines().next().unwrap_or_default()))
 }
 
 /// These run on the engine's thread, where a panic would fail every request.

@@ -1,10 +1,13 @@
 //! Grammars in GBNF.
 
+use std::time::Duration;
+
 use proptest::prelude::*;
 
 use super::fixtures::seeded;
 use super::schemas::Checker;
 use crate::OutputFormat;
+use crate::constraint::deadline::within;
 
 fn checker(source: &str) -> Result<Checker<'static>, String> {
     Checker::of_content(OutputFormat::Grammar(source.into()))
@@ -17,6 +20,7 @@ fn a_grammar_takes_its_texts_and_no_others() {
         (r#"root ::= [a-z]+ "s""#, &["cats", "ss"][..], &["s", "cat"][..]),
         (r#"root ::= ("a" | "ab") "bc""#, &["abc", "abbc"], &["ab", "ac"]),
         (nested, &["()", "(1(2())3)"], &["(", "(1))", ""]),
+        ("# An old line end.\rroot ::= \"a\"", &["a"], &[""]),
         (r#"root ::= root "+" root | [1]"#, &["1", "1+1+1"], &["1+"]),
         (
             r##"root ::= [^\]\x61-c-]{2,3} . "\u5b57#"? |"##,
@@ -69,4 +73,15 @@ fn a_regular_grammar_agrees_with_its_regular_expression() {
             prop_assert_eq!(grammar.accepts(&text), regex.accepts(&text), "{}", text);
         }
     });
+}
+
+#[test]
+fn a_step_that_is_over_its_limit_ends_and_harms_no_other() {
+    let mut slow = checker(&format!("root ::= \"a\"{}", "*".repeat(2000))).unwrap().matcher;
+    let (token, mut other) = (super::fixtures::model().tokenizer.id("a").unwrap(), slow.clone());
+    let steps =
+        |matcher: &mut llguidance::Matcher| matcher.consume_tokens(&[token; 3]).and_then(|()| matcher.compute_mask());
+    let error = within(Duration::from_millis(1), &mut slow, steps).err().unwrap();
+    assert!(error.contains("over the limit of 1ms"), "{error}");
+    assert_eq!(within(Duration::from_secs(60), &mut other, |matcher| matcher.is_accepting()), Ok(true));
 }

@@ -17,7 +17,7 @@ static MODEL: LazyLock<TextModel> = LazyLock::new(model);
 
 pub struct Checker<'a> {
     model: &'a TextModel,
-    matcher: Matcher,
+    pub matcher: Matcher,
 }
 
 impl<'a> Checker<'a> {
