@@ -1,6 +1,7 @@
 //! Runs a checkpoint's Jinja chat template as transformers does.
 
 mod builtins;
+mod queues;
 mod source;
 
 #[cfg(test)]
@@ -29,6 +30,7 @@ impl Template {
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_fuel(Some(FUEL));
         builtins::install(&mut environment);
+        queues::install(&mut environment);
         for (name, spelling) in constants {
             environment.add_global(name.clone(), spelling.clone());
         }

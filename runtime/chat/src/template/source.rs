@@ -1,5 +1,7 @@
 //! Rewrites a template's source where MiniJinja would read it differently from Python's Jinja.
 
+use super::queues::{self, Tag};
+
 /// The filter that stands for Python's `%`, which formats strings as well as dividing numbers.
 pub const PERCENT: &str = "python_percent";
 
@@ -7,6 +9,7 @@ pub const PERCENT: &str = "python_percent";
 pub fn translate(source: &str) -> String {
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     let (mut rest, mut out, mut is_raw) = (source.as_str(), String::new(), false);
+    let mut tags = Vec::new();
     while let Some(at) = rest.find('{') {
         let close = match rest[at..].get(..2) {
             Some("{%") if !is_raw || first_word(&rest[at + 2..]) == "endraw" => "%}",
@@ -22,6 +25,7 @@ pub fn translate(source: &str) -> String {
             _ => words_until(after, close),
         };
         rest = &after[words.iter().map(|word| word.len()).sum::<usize>()..];
+        tags.extend((close != "#}").then(|| Tag { start: out.len(), words: words.clone() }));
         match (close, first_word(after)) {
             // These tags mark the assistant's text for training, and print nothing themselves.
             ("%}", "generation") => out += &words.concat().replace("generation", "with"),
@@ -33,6 +37,7 @@ pub fn translate(source: &str) -> String {
             _ => write_code(&words, &mut out),
         }
     }
+    queues::rewrite(&mut out, &tags);
     out + rest
 }
 

@@ -118,3 +118,17 @@ fn template_work_is_limited() {
     assert!(render(endless, Map::new().into()).unwrap_err().contains("limit"));
     assert!(render("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", Map::new().into()).is_err());
 }
+
+#[test]
+fn a_list_in_a_namespace_is_a_queue_unless_something_else_holds_it() {
+    let queue = "{% set q = namespace(ids=[]) %}{% for x in xs %}{%- set _ = q.ids.append('%d' % (x + 1)) -%}{% endfor %}\
+        {% set a = q.ids.pop(0) %}{% set b = q.ids.pop() %}{{ a }}{{ b }}{% if q.ids %}+{% endif %}";
+    assert_eq!(render(queue, json!({"xs": [1, 2, 3]})).unwrap(), "24+");
+    assert_eq!(render(queue, json!({"xs": [1, 2]})).unwrap(), "23");
+    assert!(render(queue, json!({"xs": [1]})).unwrap_err().contains("pop index out of range"));
+    assert!(render(queue, json!({"xs": vec![1; 1025]})).unwrap_err().contains("over 1024 items"));
+    for holder in ["{% set same = q.ids %}", "{% set same = q['ids'] %}", "{% set q.ids = xs %}"] {
+        let error = render(&queue.replacen("{% for", &format!("{holder}{{% for"), 1), json!({"xs": [1, 2]}));
+        assert!(error.unwrap_err().contains("append"), "{holder}");
+    }
+}
