@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde_json::{Map, Value};
-use sinter_checkpoint::SmallFiles;
+use sinter_checkpoint::{SmallFiles, TOKENIZER_REMEDY};
 
 use crate::error::Error;
 
@@ -48,7 +48,8 @@ impl TextFiles {
             Ok(json) => Ok(json.unwrap_or(Value::Object(Map::new()))),
             Err(bad) => Err(Error(bad.0)),
         };
-        let tokenizer = text(TOKENIZER)?.ok_or_else(|| damaged(files, TOKENIZER, "the file is missing"))?;
+        let missing = || damaged(files, TOKENIZER, format!("the file is missing. {TOKENIZER_REMEDY}"));
+        let tokenizer = text(TOKENIZER)?.ok_or_else(missing)?;
         let mut tokenizer_config = json(TOKENIZER_CONFIG)?;
         // Older checkpoints name their special tokens in a file of their own.
         for (name, token) in json("special_tokens_map.json")?.as_object().into_iter().flatten() {

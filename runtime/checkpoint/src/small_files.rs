@@ -9,6 +9,9 @@ use crate::error::{Error, Result};
 use crate::json::{MAX_TEXT_BYTES, is_present, read_json, read_text};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
+/// For a model that has no `tokenizer.json`.
+pub const TOKENIZER_REMEDY: &str = "Sinter reads no other tokenizer file, such as tiktoken.model or tokenizer.model. Use a \
+                                    GGUF file of this model, or add a converted tokenizer.json to its folder";
 /// The small files that a download fetches and a prepared checkpoint copies.
 pub(crate) const NAMES: [&str; 13] = [
     CONFIG_FILE,

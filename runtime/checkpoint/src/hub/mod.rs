@@ -9,6 +9,7 @@ mod client;
 mod failure;
 mod hollow;
 mod settings;
+mod shared_blobs;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -190,6 +191,10 @@ fn fetch_safetensors(snapshot: &Snapshot, support: &dyn Support) -> Fetched<()> 
     let (folder, client) = (snapshot.folder(), snapshot.client);
     snapshot.fetch_those_that_exist(&[&small_files::NAMES[..], &["hf_quant_config.json", INDEX_FILE]].concat())?;
     support.check_config(&read_json(&folder.join(CONFIG_FILE))?.unwrap_or_default())?;
+    if !folder.join("tokenizer.json").is_file() && !is_complete(&folder) {
+        let (repository, remedy) = (client.repository, small_files::TOKENIZER_REMEDY);
+        tracing::warn!("{repository} has no tokenizer.json, so it cannot be served as it is. {remedy}");
+    }
     let listed = listed_files(&folder)?;
     let Some(absent) =
         snapshot.fetch_all(&if listed.is_empty() { vec![SINGLE_FILE.into()] } else { listed.clone() })?

@@ -276,3 +276,9 @@ fn repeated_interrupts_do_not_wait_for_a_long_step() {
         assert_eq!(reply.join().unwrap(), "");
     });
 }
+
+#[test]
+fn a_missing_tokenizer_is_reported_before_the_weights_are_downloaded() {
+    let home = TempDir::new().unwrap();
+    interrupt_at(&mut stalled_download(SINTER, &[], home.path()), "owner/name has no tokenizer.json");
+}
