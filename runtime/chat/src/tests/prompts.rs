@@ -164,7 +164,7 @@ fn damaged_files_are_named() {
         assert!(error.contains(name) && error.contains(cause), "{error}");
     }
     let error = Folder::new().remove("tokenizer.json").error();
-    assert!(error.contains("tokenizer.json: the file is missing"), "{error}");
+    assert!(error.contains("tokenizer.json: the file is missing") && error.contains("Use a GGUF file"), "{error}");
 }
 
 #[test]
@@ -228,5 +228,19 @@ fn a_final_assistant_message_is_continued() {
         let prompt = model.prompter.prompt(&crate::Input::Chat(conversation(&request)), None).unwrap();
         assert_eq!(prompt.handover.reasoning, reasoning);
         assert!(!model.tokenizer.end_tokens.contains(prompt.tokens.last().unwrap()));
+    }
+}
+
+#[test]
+fn unmarked_tokens_with_a_bar_stay_text_in_a_message() {
+    let (folder, spellings) = (Folder::new(), ["<|channel>", "<tool_response|>", "｜DSML｜"]);
+    folder.with_controls(&spellings.join(" ")).edit("tokenizer_config.json", |config| {
+        (1000..1003).for_each(|id| config["added_tokens_decoder"][id.to_string()]["special"] = false.into());
+    });
+    let model = folder.open();
+    for spelling in spellings {
+        let (request, id) = (json!({"messages": [user(spelling)]}), model.tokenizer.added_id(spelling).unwrap());
+        assert!(!model.tokenizer.is_special(id) && text(&model, &request).contains(spelling));
+        assert!(!tokens(&model, &request).unwrap().contains(&id), "{spelling}");
     }
 }

@@ -51,11 +51,8 @@ impl Tokenizer {
             if token.special {
                 controls.insert(id);
             }
-            // Some tokenizers leave their control tokens unmarked, so that decoding keeps them.
-            let is_barred =
-                |[open, close]: [&str; 2]| token.content.starts_with(open) && token.content.ends_with(close);
             let is_infill = definitions.infill.iter().any(|tokens| tokens.all().any(|known| *known == token.content));
-            if token.special || [["<|", "|>"], ["<｜", "｜>"]].into_iter().any(is_barred) || is_infill {
+            if token.special || is_barred(&token.content) || is_infill {
                 spellings.push(token.content);
             }
         }
@@ -145,6 +142,12 @@ impl Tokenizer {
         };
         Ok(encode().map_err(|error| error.to_string())?.get_ids().to_vec())
     }
+}
+
+/// Some tokenizers leave their control tokens unmarked, so that decoding keeps them. Their bars give them away.
+fn is_barred(spelling: &str) -> bool {
+    let frames = [["<|", ">"], ["<", "|>"], ["<｜", ">"], ["<", "｜>"], ["｜", "｜"]];
+    frames.iter().any(|[open, close]| spelling.starts_with(open) && spelling.ends_with(close))
 }
 
 fn replace_part(tokenizer: &mut tokenizers::Tokenizer, name: &str, part: &Value) -> tokenizers::Result<()> {
