@@ -9,11 +9,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::settings::Settings;
-use super::{ModelId, is_complete};
+use super::{ModelId, is_complete, shared_blobs};
 use crate::error::{Error, Result};
 use crate::gguf::{Catalog, FileSet, is_gguf};
 
 const PREFIX: &str = "models--";
+/// As many as Linux follows.
+const MAX_LINKS: usize = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holds {
@@ -87,6 +89,13 @@ fn names_below(folder: &Path) -> Result<Vec<String>> {
 fn remove_empty_folders(folder: &Path) {
     entries(folder).into_iter().flatten().filter(is_folder).for_each(|entry| remove_empty_folders(&entry.path()));
     _ = fs::remove_dir(folder);
+}
+
+/// The path and all that it leads to, link by link. A blob may itself be a link.
+fn trail(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let place = |path: &Path| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+    let next = move |link: &PathBuf| place(&link.parent()?.join(link.read_link().ok()?));
+    std::iter::successors(place(path), next).take(MAX_LINKS).filter(|path| path.symlink_metadata().is_ok())
 }
 
 fn file_bytes(path: &Path) -> u64 {
@@ -168,7 +177,7 @@ impl HubCache {
             let Some(name) = name.to_str().and_then(|name| name.strip_prefix(PREFIX)) else { continue };
             let repository = name.replacen("--", "/", 1);
             models.extend(revisions(&root)?.iter().flat_map(|revision| revision.models(&repository)));
-            let is_unused = |blob: &PathBuf| blob.canonicalize().is_ok_and(|blob| !used.contains(&blob));
+            let is_unused = |blob: &PathBuf| trail(blob).next().is_some_and(|blob| !used.contains(&blob));
             let bytes = files_below(&root.join("blobs"))?.into_iter().filter(is_unused).map(|b| file_bytes(&b)).sum();
             if bytes > 0 {
                 models.push(CachedModel { id: repository, bytes, holds: Holds::Leftovers, path: root.join("blobs") });
@@ -183,9 +192,7 @@ impl HubCache {
         let mut used = HashSet::new();
         for entry in entries(&self.folder)? {
             let links = files_below(&entry.path().join("snapshots"))?;
-            used.extend(
-                links.iter().filter(|link| !ignored.contains(link)).filter_map(|link| link.canonicalize().ok()),
-            );
+            used.extend(links.iter().filter(|link| !ignored.contains(link)).flat_map(|link| trail(link)));
         }
         Ok(used)
     }
@@ -218,7 +225,7 @@ impl HubCache {
             return Err(Error(format!("{names} are one commit. To remove it for all of them, give @{commit}")));
         }
         let links = Vec::from_iter(files.iter().map(|file| revision.folder.join(file)));
-        let blobs = links.iter().filter_map(|link| link.canonicalize().ok()).collect();
+        let blobs = links.iter().flat_map(|link| trail(link)).collect();
         let freed_bytes = self.remove_files(&root, &links, blobs)?;
         remove_empty_folders(&revision.folder);
         if !revision.folder.exists() {
@@ -237,7 +244,7 @@ impl HubCache {
         if text != id.repository {
             return Err(Error(format!("--all removes a whole repository, so give {} alone", id.repository)));
         }
-        let blobs = files_below(&root.join("blobs"))?.iter().filter_map(|blob| blob.canonicalize().ok()).collect();
+        let blobs = files_below(&root.join("blobs"))?.iter().filter_map(|blob| trail(blob).next()).collect();
         let freed_bytes = self.remove_files(&root, &files_below(&root.join("snapshots"))?, blobs)?;
         ["refs", ".no_exist"].iter().for_each(|name| _ = fs::remove_dir_all(root.join(name)));
         remove_empty_folders(&root);
@@ -254,12 +261,15 @@ impl HubCache {
                 return Err(Error::at(root, "a download into it is running; stop that or let it end, and try again"));
             }
         }
-        let mut freed_bytes = 0;
+        let (mut freed_bytes, targets) = (0, BTreeSet::from_iter(blobs.iter().filter_map(|b| b.canonicalize().ok())));
         // Links go first, so that an interruption leaves none that leads nowhere.
         for path in links.iter().chain(&blobs) {
             let bytes = fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file).map_or(0, |found| found.len());
             fs::remove_file(path).map_err(|cause| Error::at(path, cause))?;
             freed_bytes += bytes;
+        }
+        for file in targets.iter().filter(|file| !used.contains(*file)) {
+            freed_bytes += shared_blobs::release(&self.folder, file).map_err(|cause| Error::at(file, cause))?;
         }
         Ok(freed_bytes)
     }

@@ -76,3 +76,22 @@ fn nothing_outside_the_named_model_is_removed() {
     assert_eq!(fs::read(twin.join("shard")).unwrap(), shard_bytes());
     assert_eq!(fs::read_to_string(outside).unwrap(), "mine");
 }
+
+#[test]
+fn a_file_in_the_shared_store_goes_with_its_last_repository() {
+    let mock = Mock::start();
+    let (blob, store) =
+        (mock.download().unwrap().join(SHARD).canonicalize().unwrap(), cache(&mock).folder.join("blobs"));
+    let (shared, twin) = (store.join("ab/abcd"), cache(&mock).folder.join("models--owner--twin/blobs"));
+    [&store.join("ab"), &twin].iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    fs::write(store.join(".huggingface-shared-blobs"), "1\n").unwrap();
+    fs::rename(&blob, &shared).unwrap();
+    for link in [blob, twin.join("etag")] {
+        std::os::unix::fs::symlink("../../blobs/ab/abcd", link).unwrap();
+    }
+    assert_eq!(listed(&mock), ["owner/name safetensors", "owner/twin leftovers"]);
+    cache(&mock).remove("owner/name").unwrap();
+    assert_eq!((listed(&mock), shared.exists()), (vec!["owner/twin leftovers".into()], true));
+    assert_eq!(cache(&mock).remove_repository("owner/twin").unwrap(), shard_bytes().len() as u64);
+    assert_eq!((listed(&mock), shared.exists()), (vec![], false));
+}
