@@ -94,8 +94,12 @@ async fn send(events: Events, client: &Sender<Event>) -> bool {
 fn log_request(api: &str, fields: &Fields, batch: &Batch) {
     let others = fields.map.iter().filter(|(key, _)| !SHOWN_IN_PROMPT.contains(&key.as_str()));
     let parameters = Value::from_iter(others.map(|(key, value)| (key.clone(), value.clone()))).to_string();
-    let parameters = parameters.replace(char::is_control, "\u{fffd}");
-    batch.rendered_prompts().for_each(|prompt| tracing::info!(api, %parameters, ?prompt, "received"));
+    // A batch has thousands of prompts, so only its first line has the parameters.
+    let mut parameters = Some(tracing::field::display(parameters.replace(char::is_control, "\u{fffd}")));
+    for prompt in batch.rendered_prompts() {
+        let parameters = parameters.take();
+        tracing::info!(api, parameters, ?prompt, "received");
+    }
 }
 
 async fn stream(mut choices: Choices, mut writer: Box<dyn Writer>, client: Sender<Event>) {
