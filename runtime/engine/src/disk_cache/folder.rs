@@ -125,7 +125,9 @@ impl CacheFolder {
                 }
             }
         }
-        outcome
+        // It is not made again, as whoever deleted it wanted the conversations forgotten.
+        let deleted = || io::Error::other("the folder has been deleted, and only a restart makes it again");
+        outcome.map_err(|cause| if cause.kind() == io::ErrorKind::NotFound { deleted() } else { cause })
     }
 
     /// Records a use of those of the files that exist.

@@ -249,8 +249,8 @@ impl Persistence {
 
     fn pause(&mut self, cause: &io::Error) {
         tracing::warn!(
-            "cannot save to the prefix cache in {}: {cause}. Requests go on, and saving resumes in a minute. Free some \
-             space, lower --prefix-cache-size, or name another --prefix-cache-dir",
+            "cannot save to the prefix cache in {}: {cause}. Requests go on, and saving is tried again in a minute. If \
+             the disk is full, free some space, lower --prefix-cache-size, or name another --prefix-cache-dir",
             self.folder.path().display()
         );
         (self.saving, self.retry_at) = (None, Instant::now() + RETRY_AFTER);

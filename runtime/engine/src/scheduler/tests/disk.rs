@@ -148,3 +148,13 @@ fn files_of_version_1_are_read() {
     fs::write(dir.path().join(format!("prefixes-v1/4-{digest}.page")), hex::decode(content).unwrap()).unwrap();
     assert_eq!(cached(&open(dir.path(), AMPLE, "a", Mock::new(1, 16, 64, false)), &[1, 2, 3, 4, 5]), 4);
 }
+
+#[test]
+fn deleted_folder_stays_deleted_and_the_error_says_so() {
+    let dir = tempfile::tempdir().unwrap();
+    let folder = CacheFolder::open(dir.path(), AMPLE).unwrap();
+    fs::remove_dir(folder.path()).unwrap();
+    let name = crate::disk_cache::entry::Chain::new([0; 32], vec![1], 1).page(0);
+    let error = folder.write(name, &[], std::time::SystemTime::now()).unwrap_err();
+    assert!(error.to_string().contains("only a restart") && !folder.path().exists(), "{error}");
+}
