@@ -30,6 +30,8 @@ pub struct Sketch {
 #[derive(Clone, Debug, Default)]
 pub struct Library {
     files: Vec<Source>,
+    /// The files that a later one at the same path has replaced.
+    replaced: Vec<Source>,
 }
 
 impl Library {
@@ -39,7 +41,7 @@ impl Library {
 
     /// Replaces any file at the same path. Of the models that match a `model_type`, the last one added wins.
     pub fn add(&mut self, path: &str, text: &str) {
-        self.files.retain(|file| file.name() != path);
+        self.replaced.extend(self.files.extract_if(.., |file| file.name() == path));
         self.files.push(Source::new(path, text));
     }
 
@@ -70,6 +72,32 @@ impl Library {
     /// The keys of the config that the model's files neither read nor say that they ignore.
     pub fn unread_keys(&self, config: &Value, options: &ElaborateOptions) -> Result<Vec<String>, Diagnostic> {
         self.keys_unknown_to(self.chosen(config, options)?, config, true)
+    }
+
+    /// A warning for each setting of the model that has no effect because the file that read it has been replaced.
+    pub fn lost_settings(&self, config: &Value, options: &ElaborateOptions) -> Result<Vec<String>, Diagnostic> {
+        if self.replaced.is_empty() {
+            return Ok(Vec::new());
+        }
+        let is_lost = |[_, name, import]: &[&str; 3]| {
+            let defines =
+                |file: &Source| ["\":", "("].iter().any(|end| file.text().contains(&format!("\"{name}{end}")));
+            self.replaced.iter().any(|old| old.name() == *import && defines(old))
+                && !self.file(import).is_some_and(defines)
+        };
+        let warning = |[file, name, import]: [&str; 3]| {
+            format!(
+                "{file} sets `{name}`, which your {import} does not read, so results may be wrong. \
+                 Copy the built-in file again, or remove yours"
+            )
+        };
+        Ok(self
+            .definitions(&[self.chosen(config, options)?])?
+            .unused()
+            .into_iter()
+            .filter(is_lost)
+            .map(warning)
+            .collect())
     }
 
     /// If no model file serves the config's `model_type`, what each file that can read the config would make of it.

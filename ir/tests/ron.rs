@@ -379,3 +379,16 @@ fn unknown_names_get_the_nearest_known_one() {
         assert!(error.contains(&format!("; the nearest is `{meant}`")), "{error}");
     }
 }
+
+#[test]
+fn a_setting_that_a_replaced_import_no_longer_reads_is_reported() {
+    let (mut library, options) =
+        (Library::new(), ElaborateOptions { graph: Some("m.ron".into()), ..Default::default() });
+    let current = r#"Blocks(version: 1, params: { "gain": "1" }, functions: { "f(x)": "x * gain" })"#;
+    library.add("m.ron", &model(r#""y": Let("f(x)")"#, r#"imports: ["b.ron"], params: { "gain": "2" }"#));
+    (0..2).for_each(|_| library.add("b.ron", current));
+    assert_eq!(library.lost_settings(&Value::Null, &options).unwrap(), [""; 0]);
+    library.add("b.ron", r#"Blocks(version: 1, functions: { "f(x)": "x" })"#);
+    let lost = library.lost_settings(&Value::Null, &options).unwrap().concat();
+    assert!(lost.starts_with("m.ron sets `gain`, which your b.ron does not read"), "{lost}");
+}

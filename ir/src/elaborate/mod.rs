@@ -114,6 +114,11 @@ impl<'a> Definitions<'a> {
         self.neutral.clear();
     }
 
+    /// As `Outlines::unused`.
+    pub fn unused(&self) -> Vec<[&'a str; 3]> {
+        self.outlines.unused()
+    }
+
     /// Whether some file reads or ignores a key. One that only has to be neutral counts if `is_checked`.
     pub fn knows_key(&self, key: &str, is_checked: bool) -> bool {
         self.outlines.0.iter().any(|file| file.answers_for(key)) || (is_checked && self.neutral.contains_key(key))

@@ -125,6 +125,20 @@ impl<'a> Outlines<'a> {
         })
     }
 
+    /// Each definition that nothing uses, as its file, its name, and the path of each of that file's imports.
+    pub fn unused(&self) -> Vec<[&'a str; 3]> {
+        let mut found = Vec::new();
+        for file in &self.0 {
+            let is_unused = |definition: &&Definition<'a>| self.0.iter().all(|other| !other.used.contains(*definition));
+            for &(_, name) in file.defined.iter().filter(is_unused) {
+                found.extend(
+                    self.imported_by(file).iter().map(|import| [file.source.name(), name, import.source.name()]),
+                );
+            }
+        }
+        found
+    }
+
     /// The files that `file` imports, directly or not.
     fn imported_by(&self, file: &Outline<'a>) -> Vec<&Outline<'a>> {
         let (mut seen, mut pending, mut found) = (BTreeSet::from([file.source.name()]), file.imports.clone(), vec![]);

@@ -112,6 +112,7 @@ impl Model {
         inventory.origin = Origin { definitions: own_files, graph: own_graph, layers, overrides };
         let readers = String::from_iter(library.files().map(|(_, source)| source.text()));
         inventory.provenance = format!("{} {} {declared} {readers}", checkpoint.file_stamps()?, options.dummy_weight);
+        library.lost_settings(&config, &wanted)?.iter().for_each(|warning| tracing::warn!("{warning}"));
         inventory.unread_keys = library.unread_keys(&config, &wanted)?;
         // What a dialect has set is for other dialects, and may not be in the user's file.
         inventory.unread_keys.retain(|key| !inventory.origin.overrides.contains_key(key));
