@@ -87,11 +87,15 @@ fn chunks_drafts_and_snapshots_match_the_interpreter() {
         Vec::from_iter(positions.iter().flat_map(|&position| all[position].clone()))
     }));
     for device in devices() {
-        for fp8_kv_cache in [false, true].into_iter().filter(|&fp8| !fp8 || device != Device::Cpu) {
-            let options = EngineOptions { sequences: SEQUENCES, fp8_kv_cache, ..crate::speculation::options(device) };
+        let cases = [(false, None), (true, None), (false, Some(128))];
+        for &(fp8_kv_cache, short_chunk_tokens) in if device == Device::Cpu { &cases[..1] } else { &cases[..] } {
+            let sizes = crate::speculation::options(device);
+            let options = EngineOptions { sequences: SEQUENCES, fp8_kv_cache, short_chunk_tokens, ..sizes };
             let executor = &mut *load(&model, &options).unwrap();
             for (sequence, (found, expected)) in run(executor, &text, &steps).iter().zip(&expected).enumerate() {
-                assert_close(found, expected, device, &format!("sequence {sequence}, with fp8 {fp8_kv_cache},"));
+                let what =
+                    format!("sequence {sequence}, with fp8 {fp8_kv_cache} and {short_chunk_tokens:?} short rows,");
+                assert_close(found, expected, device, &what);
             }
             resume_and_draft(&model, executor, device);
         }

@@ -27,6 +27,13 @@ pub fn executor(model: &Model, device: Device) -> Result<Box<dyn Backend>, Engin
     load(model, &EngineOptions { device, cpu_threads: Some(1), ..sizes })
 }
 
+/// Has the wide bucket and a short prefill too. A check reaches the first in its fourth decode step.
+pub fn executor_with_every_bucket(model: &Model, device: Device) -> Result<Box<dyn Backend>, EngineError> {
+    let sizes =
+        EngineOptions { sequences: 10, chunk_tokens: Some(80), context_tokens: Some(256), ..Default::default() };
+    load(model, &EngineOptions { device, cpu_threads: Some(1), short_chunk_tokens: Some(14), ..sizes })
+}
+
 const OPTIONS: CheckOptions = CheckOptions { tokens: 50, chunk_tokens: 37, decode_steps: 3, sampled_rows: 8, seed: 1 };
 
 #[test]

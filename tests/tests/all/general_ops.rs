@@ -8,10 +8,10 @@ use sinter_ir::{ElaborateOptions, Elem, Format, Interpreter, Library, Matrix, Ro
 use sinter_tools::{CheckOptions, check};
 use sinter_weights::Model;
 
-use crate::check::{devices, executor};
+use crate::check::{devices, executor, executor_with_every_bucket};
 use crate::speculation::distance;
 
-const OPTIONS: CheckOptions = CheckOptions { tokens: 50, chunk_tokens: 37, decode_steps: 3, sampled_rows: 8, seed: 1 };
+const OPTIONS: CheckOptions = CheckOptions { tokens: 50, chunk_tokens: 37, decode_steps: 4, sampled_rows: 8, seed: 1 };
 
 /// `nodes` go from the embedding `x[width]` to `y[width]`. The model has a draft head.
 fn model(width: usize, nodes: &str, choose: impl FnMut(&Matrix, &[Format]) -> usize) -> Model {
@@ -46,7 +46,8 @@ fn assert_same(width: usize, nodes: [&str; 2]) {
 
 fn assert_passes(model: &Model) {
     for device in devices() {
-        let report = check(&model.graph, &*model.weights, &mut *executor(model, device).unwrap(), &OPTIONS).unwrap();
+        let executor = &mut *executor_with_every_bucket(model, device).unwrap();
+        let report = check(&model.graph, &*model.weights, executor, &OPTIONS).unwrap();
         assert!(report.passed(), "on {device:?}:\n{report}");
     }
 }

@@ -1,7 +1,7 @@
 //! Steps that mix decode rows, drafts and chunks of prompts, with more spans than a decode step has rows.
 
 use sinter_backend::load;
-use sinter_engine::{Device, EngineOptions, Executor, Span};
+use sinter_engine::{Device, EngineOptions, Executor, MoeStrategy, Span};
 use sinter_weights::Model;
 
 use crate::fixtures::{golden_dir, read_json};
@@ -135,5 +135,29 @@ fn a_sequence_has_the_same_logits_whatever_shares_its_steps() {
         assert!(distance(&shared.concat(), &alone.concat()) < overall, "{device:?}");
         // Kernels give a row the very same bits wherever in the step it lies.
         assert!(device == Device::Cpu || shared == reversed, "{device:?}");
+    }
+}
+
+#[test]
+fn many_sequences_with_drafts_run_on_two_stages_that_share_with_the_cpu_or_have_short_prefills() {
+    let (name, folder) = (WITH_HEADS[0], tempfile::tempdir().unwrap());
+    let (model, text, mut steps) = (model_without_ties(name, folder.path()), text(name, 120), script());
+    // A second wide step meets the experts that the first one admitted.
+    steps.push(steps[steps.len() - 1].clone());
+    let in_bf16 = read_json(&golden_dir(name).join("expected.json"))["bf16_vs_f32"]["rel_l2"].as_f64().unwrap();
+    let sizes = |device| EngineOptions { sequences: SEQUENCES, ..options(device) };
+    let expected = run(&mut *load(&model, &sizes(Device::Cpu)).unwrap(), &text, &steps).concat();
+    for device in devices() {
+        let gpus = vec![0, usize::from(device != Device::Cuda)];
+        let split = EngineOptions { gpus, layer_split: vec![2, 2], ..sizes(device) };
+        let hybrid = EngineOptions { moe_strategy: MoeStrategy::Hybrid, moe_cache_slots: Some(36), ..split.clone() };
+        for options in [hybrid, EngineOptions { short_chunk_tokens: Some(64), ..split }] {
+            let (executor, is_hybrid) = (&mut *load(&model, &options).unwrap(), options.moe_strategy.uses_cpu());
+            // On so slow a link, the CPU takes most misses.
+            is_hybrid.then(|| executor.limit_link(1e7).unwrap());
+            let error = distance(&run(executor, &text, &steps).concat(), &expected);
+            assert!(error < in_bf16, "{:?} on {device:?}: {error}", options.moe_strategy);
+            assert_eq!(executor.expert_counts().unwrap().is_some_and(|counts| counts.cpu_misses > 0), is_hybrid);
+        }
     }
 }

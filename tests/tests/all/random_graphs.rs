@@ -76,7 +76,7 @@ fn case() -> impl Strategy<Value = Case> {
     let options = (1..90usize, 1..80usize, any::<u64>()).prop_map(|(tokens, chunk, seed)| CheckOptions {
         tokens,
         chunk_tokens: chunk.max(tokens / 4),
-        decode_steps: 3,
+        decode_steps: 4,
         sampled_rows: 12,
         seed,
     });
@@ -105,7 +105,9 @@ impl Case {
     fn run(&self, device: Device) -> Result<(), Box<dyn std::error::Error>> {
         let mut formats = self.formats.iter().cycle();
         let model = Model::standalone_text(&self.ron(), self.options.seed, |_, _| *formats.next().unwrap())?;
-        let report = check(&model.graph, &*model.weights, &mut *executor(&model, device)?, &self.options)?;
+        let load =
+            if self.options.seed.is_multiple_of(2) { crate::check::executor_with_every_bucket } else { executor };
+        let report = check(&model.graph, &*model.weights, &mut *load(&model, device)?, &self.options)?;
         if report.passed() { Ok(()) } else { Err(report.to_string().into()) }
     }
 }
