@@ -11,7 +11,7 @@ mod kernel_check;
 
 use sinter_cpu::CpuExecutor;
 use sinter_device::OUT_OF_MEMORY;
-use sinter_engine::{Backend, Device, EngineError, EngineOptions};
+use sinter_engine::{Backend, Device, EngineError, EngineOptions, Projection};
 use sinter_gpu::Machine;
 use sinter_progress::Progress;
 use sinter_weights::Model;
@@ -86,6 +86,18 @@ fn planned_share(model: &Model, options: &EngineOptions, machines: &[Machine]) -
 /// What `load` would plan for: a machine for each stage, or none for the CPU.
 pub fn machines_for(options: &EngineOptions) -> Result<Vec<Machine>, EngineError> {
     Machine::with_devices(&devices::open(&devices::resolve(options)?)?)
+}
+
+/// Measures the GPUs that `machines` describes. `None` unless the model would run on real ones.
+pub fn project(
+    model: &Model,
+    options: &EngineOptions,
+    machines: &[Machine],
+    max_link: Option<f64>,
+) -> Result<Option<Projection>, EngineError> {
+    let options = &devices::resolve(options)?;
+    let project = || sinter_gpu::project(&devices::open(options)?, model, options, (machines, max_link));
+    (options.device == Device::Cuda).then(project).transpose()
 }
 
 /// Runs generated kernels on a device of the caller's making. `options.device` only chooses the default sizes.

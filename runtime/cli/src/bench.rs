@@ -11,7 +11,7 @@ use sinter_tools::reports::bench::{
 use sinter_tools::reports::perfetto;
 use sinter_tools::{BenchReport, Column};
 
-use crate::flags::{BatchFlags, EngineFlags, MAX_TOKENS, ModelFlags, count, one_of, size};
+use crate::flags::{BatchFlags, EngineFlags, MAX_TOKENS, ModelFlags, count, one_of, rate};
 use crate::images::ImageFlags;
 use crate::speculation::SpeculationFlags;
 use crate::{Result, cpu_kernels, freetoken, images, terminal};
@@ -81,12 +81,6 @@ pub struct Flags {
     speculation: SpeculationFlags,
     #[command(flatten)]
     images: ImageFlags,
-}
-
-/// Bytes a second. A slower link than the least would keep one kernel waiting for seconds.
-fn rate(text: &str) -> std::result::Result<u64, &'static str> {
-    let rate = size(text.strip_suffix("/s").unwrap_or(text)).ok().filter(|&rate| rate >= 100_000_000);
-    rate.ok_or("give a rate of at least 100MB/s, such as 25GB/s")
 }
 
 pub fn run(flags: Flags) -> Result<()> {

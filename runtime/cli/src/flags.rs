@@ -38,6 +38,12 @@ pub fn size(text: &str) -> std::result::Result<u64, &'static str> {
     (1.0..1e15).contains(&bytes).then_some(bytes as u64).ok_or("give a size such as 24GiB or 512MiB")
 }
 
+/// Bytes a second. A slower link than the least would keep one kernel waiting for seconds.
+pub fn rate(text: &str) -> std::result::Result<u64, &'static str> {
+    let rate = size(text.strip_suffix("/s").unwrap_or(text)).ok().filter(|&rate| rate >= 100_000_000);
+    rate.ok_or("give a rate of at least 100MB/s, such as 25GB/s")
+}
+
 /// A parser that accepts the names in `choices`, and gives the value of each.
 pub fn one_of<T: Copy + Send + Sync>(choices: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
     let value = |name: String| choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or("unknown");

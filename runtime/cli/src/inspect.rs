@@ -23,6 +23,9 @@ pub struct Flags {
     /// Plan for this much available host memory [default: this machine's]
     #[arg(long, value_name = "SIZE", value_parser = flags::size)]
     ram: Option<u64>,
+    /// Project the speed for a PCIe link no faster than this, as in 25GB/s
+    #[arg(long, value_name = "RATE", value_parser = flags::rate, conflicts_with = "vram")]
+    pcie_limit: Option<u64>,
     /// Also read every weight, and check its values and any checksums
     #[arg(long)]
     verify: bool,
@@ -61,14 +64,25 @@ fn plan(model: &Model, mut options: EngineOptions, flags: &Flags) -> Result<Plan
     }
     let mut machines =
         if flags.vram.is_empty() { sinter_backend::machines_for(&options)? } else { described(&flags.vram, &options)? };
+    let lacks_link = "--pcie-limit needs a GPU with offloaded experts";
     if machines.is_empty() {
-        return Ok((format!("the CPU{host}"), sinter_cpu::plan_for_cpu(model, &options, host_bytes)));
+        let plan = (format!("the CPU{host}"), sinter_cpu::plan_for_cpu(model, &options, host_bytes), None);
+        return if flags.pcie_limit.is_some() { Err(lacks_link.into()) } else { Ok(plan) };
     }
     machines[0].host_bytes = host_bytes;
     let is_new = |&stage: &usize| stage == 0 || !options.gpus[..stage].contains(&options.gpus[stage]);
     let cards = (0..machines.len()).filter(is_new).map(|stage| &machines[stage]);
     let cards = Vec::from_iter(cards.map(|card| format!("{} with {} free", card.name, size(card.device_bytes))));
-    Ok((cards.join(", ") + &host, sinter_gpu::plan_for_gpus(model, &options, &machines)))
+    let (plan, mut projection) = (sinter_gpu::plan_for_gpus(model, &options, &machines), None);
+    if plan.is_ok() && flags.vram.is_empty() {
+        // The plan is worth printing even where nothing can be measured, as without a compiler.
+        let projected = sinter_backend::project(model, &options, &machines, flags.pcie_limit.map(|rate| rate as f64));
+        projection = projected.inspect_err(|error| tracing::warn!("no speed is projected: {error}")).ok().flatten();
+    }
+    if plan.is_ok() && flags.pcie_limit.is_some() && projection.is_none_or(|own| own.link.is_none()) {
+        return Err(lacks_link.into());
+    }
+    Ok((cards.join(", ") + &host, plan, projection))
 }
 
 /// A machine for each stage. One size stands for every GPU, and several are by index.

@@ -81,6 +81,17 @@ impl fmt::Display for PlanSummary {
     }
 }
 
+/// How fast a plan is expected to decode. The rates are the last stage's, in bytes a second.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Projection {
+    pub step_seconds: f64,
+    pub bandwidth: f64,
+    /// These are `None` if experts are resident, and `cpu` also if it has no part.
+    pub miss_share: Option<f64>,
+    pub link: Option<f64>,
+    pub cpu: Option<f64>,
+}
+
 pub fn size(bytes: u64) -> String {
     let (unit, scale) =
         [("GiB", 1u64 << 30), ("MiB", 1 << 20)].into_iter().find(|unit| bytes >= unit.1).unwrap_or(("KiB", 1 << 10));

@@ -31,6 +31,7 @@ mod pipeline_transfer;
 mod plan;
 mod prefill;
 mod prefill_streaming;
+mod projection;
 mod prompt_share;
 mod regions;
 mod routing;
@@ -47,3 +48,4 @@ mod watching;
 
 pub use load::load;
 pub use plan::{Machine, plan_for_gpus, short_chunk_tokens};
+pub use projection::project;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use sinter_engine::{EngineError, PlanSummary, StageSummary, size};
+use sinter_engine::{EngineError, PlanSummary, Projection, StageSummary, size};
 use sinter_ir::{Cache, MatrixId, Op, SequenceOp};
 use sinter_weights::Model;
 
-/// A description of the machine, and the plan for it or the reason that there is none.
-pub type Plan = (String, Result<PlanSummary, EngineError>);
+/// A description of the machine, and the plan for it or the reason that there is none, and its speed if that is known.
+pub type Plan = (String, Result<PlanSummary, EngineError>, Option<Projection>);
 
 /// The count of matrices and their bytes once loaded, by group and scheme.
 fn groups(model: &Model) -> BTreeMap<(&str, String), (usize, u64)> {
@@ -64,7 +64,7 @@ fn architecture(model: &Model) -> Vec<(&'static str, usize)> {
     counts.into_iter().filter(|count| count.1 > 0).collect()
 }
 
-pub fn tables(model: &Model, (machine, plan): &Plan) -> String {
+pub fn tables(model: &Model, (machine, plan, projection): &Plan) -> String {
     let inventory = &model.inventory;
     let field = |name: &str, value: String| format!("  {:<25}{value}", name.replace('_', " "));
     let mut lines = vec![format!("Architecture: {}", model.config["model_type"].as_str().unwrap_or("a model file"))];
@@ -95,11 +95,20 @@ pub fn tables(model: &Model, (machine, plan): &Plan) -> String {
     let all_tokens = limits.pages * limits.page_tokens;
     lines.push(field("context", format!("{} tokens, and {all_tokens} for all requests", limits.context_tokens)));
     lines.push(field("prefill chunk", format!("{} tokens", limits.chunk_tokens)));
+    lines.extend(projection.map(|projection| field("projected decoding", describe(projection))));
     lines.extend(warnings.iter().map(|warning| field("slow", warning.clone())));
     lines.join("\n")
 }
 
-pub fn as_json(model: &Model, (machine, plan): &Plan) -> Value {
+fn describe(Projection { step_seconds, bandwidth, miss_share, link, cpu }: Projection) -> String {
+    let rates = [("GPU memory", Some(bandwidth)), ("PCIe", link), ("the CPU", cpu)];
+    let rates =
+        Vec::from_iter(rates.iter().filter_map(|&(name, rate)| Some(format!("{name} {:.0} GB/s", rate? / 1e9))));
+    let misses = miss_share.map_or(String::new(), |share| format!(", if {:.0}% of picks miss", 100.0 * share));
+    format!("{:.0} tok/s{misses}: a projection, not a run, from {}", step_seconds.recip(), rates.join(", "))
+}
+
+pub fn as_json(model: &Model, (machine, plan, projection): &Plan) -> Value {
     let inventory = &model.inventory;
     let groups = groups(model).into_iter().map(|((group, scheme), (matrices, bytes))| {
         json!({"group": group, "scheme": scheme, "matrices": matrices, "bytes": bytes})
@@ -138,6 +147,13 @@ pub fn as_json(model: &Model, (machine, plan): &Plan) -> Value {
         "unread_keys": inventory.unread_keys,
         "machine": machine,
         "plan": plan.as_ref().ok().map(summary),
+        "projection": projection.map(|own| {
+            let [bandwidth, link, cpu] = [Some(own.bandwidth), own.link, own.cpu].map(|rate| rate.map(|rate| rate / 1e9));
+            json!({
+                "decode_1": own.step_seconds.recip(), "miss_share": own.miss_share,
+                "bandwidth_gb_s": bandwidth, "pcie_gb_s": link, "cpu_gb_s": cpu,
+            })
+        }),
         "error": plan.as_ref().err().map(|refusal| &refusal.0),
     })
 }

@@ -1,0 +1,92 @@
+//! Projects the speed of decoding from a plan, and from rates that are measured on this machine. It reads no weight.
+
+use sinter_codegen::Bank;
+use sinter_device::{Buffer, Device};
+use sinter_engine::{EngineError, EngineOptions, Projection};
+use sinter_weights::Model;
+
+use crate::bandwidth;
+use crate::cpu_share::{CpuShare, time_link};
+use crate::miss_server::ROUND_TRIP_SECONDS;
+use crate::plan::{Machine, plan, with_affordable_head};
+
+/// What a launch adds to a step beyond reading its bytes, on an H100.
+const LAUNCH_SECONDS: f64 = 2.5e-6;
+/// The share of picks that miss an LRU cache of a share of the experts, in published measurements of real routing.
+const MISSES_BY_CACHED: [(f64, f64); 6] =
+    [(0.0, 1.0), (0.1, 0.322), (0.22, 0.16), (0.33, 0.096), (0.5, 0.063), (1.0, 0.0)];
+/// The position in the middle of `sinter bench`'s decoding.
+const POSITION: usize = 256;
+
+/// For one stream without drafts. `max_link` caps the link's bytes a second.
+pub fn project(
+    devices: &[Box<dyn Device>],
+    model: &Model,
+    options: &EngineOptions,
+    (machines, max_link): (&[Machine], Option<f64>),
+) -> Result<Projection, EngineError> {
+    let model = &with_affordable_head(model, options, machines);
+    let mut projection = Projection::default();
+    for (plan, device) in plan(model, options, machines)?.iter().zip(devices) {
+        let (launches, banks) = (&plan.program.single.launches, &plan.program.banks);
+        let bytes: u64 = launches.iter().map(|launch| launch.traffic.bytes(POSITION)).sum();
+        projection.bandwidth = bandwidth::measure(&**device, Buffer::EMPTY)?;
+        projection.step_seconds += bytes as f64 / projection.bandwidth + launches.len() as f64 * LAUNCH_SECONDS;
+        let Some(cache) = plan.cache else { continue };
+        let share =
+            plan.uses_cpu.then(|| CpuShare::measure(&**device, (model, banks), options, CpuShare::crew(options)));
+        let share = share.transpose()?;
+        let link = share.as_ref().map_or_else(|| time_link(&**device, &banks[0]), |share| Ok(share.link))?;
+        let link = link.seconds_per_byte.recip().min(max_link.unwrap_or(f64::INFINITY));
+        let takes_all = share.as_ref().is_some_and(|share| share.takes_all);
+        let cached = cache.slots as f64 / banks.iter().map(|bank| bank.experts).sum::<usize>() as f64;
+        // A cache that never changes hits only its own share.
+        let miss_share = if takes_all { 1.0 - cached } else { miss_share(cached) };
+        let cpu = share.map(|share| share.cpu.seconds_per_byte.recip());
+        let seconds = |bank| miss_seconds(bank, miss_share, (!takes_all).then_some(link), cpu);
+        projection.step_seconds += banks.iter().map(seconds).sum::<f64>();
+        (projection.miss_share, projection.link, projection.cpu) = (Some(miss_share), Some(link), cpu);
+    }
+    Ok(projection)
+}
+
+fn miss_share(cached: f64) -> f64 {
+    let around = MISSES_BY_CACHED.array_windows().find(|[_, above]| cached <= above.0);
+    around.map_or(0.0, |[below, above]| below.1 + (above.1 - below.1) * (cached - below.0) / (above.0 - below.0))
+}
+
+/// A layer's mean time for its misses, if each pick misses on its own and the link and the CPU split them at best.
+fn miss_seconds(bank: &Bank, miss_share: f64, link: Option<f64>, cpu: Option<f64>) -> f64 {
+    let time = |experts: usize, rate: Option<f64>, fixed: f64| match experts {
+        0 => 0.0,
+        _ => rate.map_or(f64::INFINITY, |rate| fixed + (experts * bank.expert_bytes) as f64 / rate),
+    };
+    let best = |misses: usize| {
+        let split = |fetches| time(fetches, link, 0.0).max(time(misses - fetches, cpu, 2.0 * ROUND_TRIP_SECONDS));
+        (0..=misses).map(split).fold(f64::INFINITY, f64::min)
+    };
+    let (mut ways, mut mean) = (1.0, 0.0);
+    for misses in 1..=bank.chosen {
+        ways *= (bank.chosen + 1 - misses) as f64 / misses as f64;
+        mean += ways
+            * miss_share.powi(misses as i32)
+            * (1.0 - miss_share).powi((bank.chosen - misses) as i32)
+            * best(misses);
+    }
+    mean
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn misses_cost_their_bytes_over_the_link_and_half_as_much_beside_an_equal_cpu() {
+        let bank =
+            Bank { experts: 64, expert_bytes: 1000, matrices: vec![], first_expert: 0, chosen: 4, decode_rows: 8 };
+        assert!((miss_seconds(&bank, 0.25, Some(100.0), None) - 10.0).abs() < 1e-9);
+        assert!((miss_seconds(&bank, 1.0, Some(100.0), Some(100.0)) - 20.0).abs() < 1e-3);
+        assert!((miss_seconds(&bank, 1.0, None, Some(100.0)) - 40.0).abs() < 1e-3);
+        assert_eq!([0.0, 0.22, 1.0].map(|cached| (100.0 * miss_share(cached)).round()), [100.0, 16.0, 0.0]);
+    }
+}
