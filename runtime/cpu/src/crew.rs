@@ -118,7 +118,9 @@ impl Crew {
     /// Threads that the system refuses are done without.
     pub fn new(threads: usize) -> Crew {
         let (cores, logical) = (physical_cores(), std::thread::available_parallelism().map_or(1, usize::from));
-        let core = |own: usize| cores.get(own).filter(|_| threads <= cores.len()).cloned().unwrap_or_default();
+        // A crew that takes only some of the cores may have neighbours, such as replicas, who would choose the same ones.
+        let is_pinned = threads <= cores.len() && 2 * threads > cores.len();
+        let core = |own: usize| cores.get(own).filter(|_| is_pinned).cloned().unwrap_or_default();
         let shares = (0..threads.max(1)).map(|_| Padded::default()).collect();
         let board = Arc::new(Board { shares, is_crowded: threads >= logical, ..Board::default() });
         let spawn = |own| {

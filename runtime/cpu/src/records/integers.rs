@@ -220,9 +220,8 @@ impl<S: Dots, C: Codes, const MAX_CODE: u8> Kernel<S> for Products<C, MAX_CODE> 
                     };
                 }
                 let x = [part!(0), part!(4), part!(8), part!(12)];
-                for half in 0..2 {
-                    let (dots, sums) =
-                        (part!(STARTS).add_dots::<MAX_CODE>(codes[half], x), sums.add(half * RECORD_LANES));
+                for (half, &codes) in codes.iter().enumerate() {
+                    let (dots, sums) = (part!(STARTS).add_dots::<MAX_CODE>(codes, x), sums.add(half * RECORD_LANES));
                     let scales = operands.scales[half][0].mul(part!(SCALES));
                     dots.integer_value().mul_add(scales, S::load(sums)).store(sums);
                 }

@@ -7,10 +7,12 @@ use super::abi::POISON;
 use crate::error::Result;
 use crate::{MAX_MOVES, Mover, Transfer};
 
+/// The bytes that a fetch displaces, with the address where they go.
+type Displaced = (u64, Vec<u8>);
+
 #[derive(Default)]
 pub struct EmulatedMover {
-    /// Each fetch, and where the bytes that it displaces go.
-    moves: VecDeque<(Transfer, Option<(u64, Vec<u8>)>)>,
+    moves: VecDeque<(Transfer, Option<Displaced>)>,
 }
 
 impl Mover for EmulatedMover {

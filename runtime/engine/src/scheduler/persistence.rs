@@ -266,7 +266,7 @@ impl Persistence {
         let (chain, tokens, mut entries) = (&saving.chain, saving.chain.keys.len(), Vec::new());
         let Some(hit) = cache.find(&chain.keys).0.filter(|hit| hit.tokens == tokens) else { return Ok(entries) };
         let (places, whole) = (cache.places(hit), tokens / self.page_tokens);
-        for index in saving.next_page..whole {
+        for (index, &place) in places[..whole].iter().enumerate().skip(saving.next_page) {
             if self.folder.contains(chain.page(index)) {
                 continue;
             }
@@ -274,7 +274,7 @@ impl Persistence {
                 self.saving = Some(Saving { next_page: index, ..saving });
                 return Ok(entries);
             }
-            entries.push((chain.page(index), vec![cache.read_page(state, places[index])?]));
+            entries.push((chain.page(index), vec![cache.read_page(state, place)?]));
         }
         if self.end_bytes(tokens) != [0, 0] && !self.folder.contains(chain.end(tokens)) {
             let page = places.get(whole).map(|&place| cache.read_page(state, place)).transpose()?;

@@ -40,7 +40,7 @@ pub(crate) struct DepthChooser {
 }
 
 impl DepthChooser {
-    /// Drafts never take a step out of the kernels for decoding, which would cost more than they can save.
+    /// Drafts do not take a step beyond `Limits::decode_rows`, which would cost more than they can save.
     pub fn new(mode: Speculation, limits: &Limits) -> DepthChooser {
         let depths = |sequences: usize| {
             let rows = if sequences <= limits.decode_rows { limits.decode_rows } else { usize::MAX };

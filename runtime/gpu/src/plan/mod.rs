@@ -188,7 +188,8 @@ impl Planner<'_> {
 
     /// Gives half of what the resident experts leave to further sequences, each with pages for a short conversation.
     fn with_more_sequences(&self, stages: Vec<Candidate>, sizes: Sizes) -> Result<Vec<Candidate>, EngineError> {
-        let Some(most) = self.options.max_sequences.filter(|_| stages.iter().all(|own| !own.offload)) else {
+        let may_grow = self.options.capacity_tokens.is_none() && stages.iter().all(|own| !own.offload);
+        let Some(most) = self.options.max_sequences.filter(|_| may_grow) else {
             return Ok(stages);
         };
         let affordable = |own: &Candidate| {

@@ -19,7 +19,8 @@ fn expert_rows(model: &Model, expert: usize, rows: std::ops::Range<usize>) -> Ve
 fn stacks_may_be_interleaved_transposed_and_split_along_a_row() {
     // Two experts have two matrices of 3 x 4 each. An element is its place in the stack.
     let counting = Vec::from_iter((0..48).map(|n| n as f32));
-    let cases: [(&str, &[usize], fn(usize, usize) -> usize); 4] = [
+    type Place = fn(usize, usize) -> usize;
+    let cases: [(&str, &[usize], Place); 4] = [
         ("interleaved: true", &[2, 6, 4], |row, col| (2 * row + 1) * 4 + col),
         ("interleaved: true", &[2, 6, 2, 2], |row, col| (2 * row + 1) * 4 + col),
         ("transposed: true", &[2, 4, 6], |row, col| col * 6 + 3 + row),
