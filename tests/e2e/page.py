@@ -261,7 +261,7 @@ def check_stop_and_status(page: Page) -> None:
     page.one("#show-status").click()
     page.shows("#running, #plot-experts b", "1", "75%")
     page.wait(lambda: page.texts("#plot-speed b") not in (["0"], ["–"]))
-    assert page.script("return document.querySelector('#plot-speed .line').getBBox().height") > 0
+    page.wait(lambda: page.script("return document.querySelector('#plot-speed .line').getBBox().height") > 0)
     assert page.texts("#plot-prefix .hint")[0].split("%")[0] != "0" and page.texts("#plot-pages b") != ["–"]
     assert "weights" in page.texts("#memory figure")[0]
     page.picture("status")

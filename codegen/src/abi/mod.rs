@@ -101,14 +101,12 @@ declare::shared! {
     }
 
     /// An expert that a layer lacks.
-    #[repr(align(16))]
+    #[repr(align(8))]
     struct Miss {
         /// Within its bank.
         expert: i32,
-        /// The slot that it is given, and the expert that leaves that slot. Either may be -1.
-        slot: i32,
+        /// The expert whose slot it takes, or -1.
         evicted: i32,
-        padding: u32,
     }
 
     /// A pick whose expert the CPU multiplies by.
@@ -130,8 +128,7 @@ declare::shared! {
         vectors: u32,
     }
 
-    /// What the device asks of the host, in host memory. The first `fetches` misses are copied at once, and the host
-    /// brings the next `admissions` when the link has time.
+    /// What the device asks of the host, in host memory. The first `fetches` misses join the cache.
     #[repr(align(16))]
     struct HostRequest {
         /// Written last. A multiple of `REQUEST_STEP`, plus the launch's turn if the request has products.
@@ -142,14 +139,10 @@ declare::shared! {
         first_expert: u32,
         misses: u32,
         fetches: u32,
-        admissions: u32,
         cpu_picks: u32,
         /// 1 if no later launch multiplies by these experts.
         is_last: u32,
-        /// `ExpertCache::fetched_bytes`.
-        fetched_bytes: u64,
         product_count: u32,
-        padding: u32,
         products: [CpuProduct; MAX_CPU_PRODUCTS],
     }
 
@@ -159,9 +152,9 @@ declare::shared! {
         /// Written last: the latest `HostRequest::number` that is done.
         number: u32,
         failed: u32,
-        /// As the fields of `ExpertCache`.
-        arrived: u32,
+        /// As the field of `ExpertCache`.
         cpu_cost: f32,
+        padding: u32,
     }
 
     /// An expert on its way into a slot of the cache.
@@ -189,8 +182,6 @@ declare::shared! {
         size_class: Pointer<SlotRange>,
         /// By expert: its slot, or -1.
         slot_of: PointerMut<i32>,
-        /// By expert: 0, or `2 * ticket + 1` if the host was asked to fill its slot.
-        ticket_of: PointerMut<u32>,
         /// By slot: its expert, or -1.
         owner: PointerMut<i32>,
         /// By slot: a reading of `clock`.
@@ -215,9 +206,8 @@ declare::shared! {
         hits: u64,
         misses: u64,
         cpu_misses: u64,
-        /// What kernels have read over the link, and what the host was asked to bring.
+        /// What kernels have read over the link.
         fetched_bytes: u64,
-        admitted_bytes: u64,
         /// For benchmarks: 0, or the least time that a byte takes on the link, in femtoseconds.
         limit_fs: u64,
         /// The layer's copies of bytes 0 to n end no sooner than `held_since_ns` plus n times `held_fs`.
@@ -230,11 +220,8 @@ declare::shared! {
         /// The copies that a failed step may not have made.
         doubtful_copies: u32,
         cpu_pick_count: u32,
-        /// Counts admissions: those that were asked for, and those that have arrived.
-        tickets: u32,
-        arrived: u32,
-        /// The most admissions that may be on their way. With 0, the cache never changes.
-        max_pending: u32,
+        /// 1 if the CPU takes every miss, so that the cache never changes.
+        is_frozen: u32,
         /// The CPU's time for an expert, over the link's.
         cpu_cost: f32,
         /// Request numbers: the last layer's, and the latest that a block has posted, polled for, and seen answered.

@@ -151,11 +151,9 @@ pub fn lower_observed(
     let (batch, prefill) = (whole(graph, Phase::Batch), Bounds { root: cut, ..whole(graph, Phase::Prefill) });
     let skinny = |bounds| Bounds { matmuls: MatmulKind::SkinnyGemm, ..bounds };
     let head = Bounds { given: Some(cut), ..if options.head_rows() > DECODE_ROWS { skinny(batch) } else { batch } };
-    let grouped =
-        if crate::knob("X_GROUP8", 0) == 1 { Bounds { matmuls: MatmulKind::GroupedGemv, ..batch } } else { batch };
     let mut plans = Plans {
         single: plan("single", graph, options, whole(graph, Phase::Single))?,
-        batch: plan("batch", graph, options, grouped)?,
+        batch: plan("batch", graph, options, batch)?,
         wide: options.wide_rows.map(|_| plan("wide", graph, options, skinny(batch))).transpose()?,
         short_prefill: options
             .short_chunk_tokens

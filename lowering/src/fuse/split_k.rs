@@ -8,7 +8,7 @@
 //! matmul down (21 blocks read 10,240 columns each)   =>   matmul down in 8 splits (168 blocks read 1,280)
 //! ```
 
-use sinter_ir::ValueId;
+use sinter_ir::{Op, ValueId};
 
 use super::context::Context;
 use super::partition::{Matmul, Partition};
@@ -19,6 +19,8 @@ use crate::{MatmulKind, RECORD_COLS};
 const LONG_COLS: usize = 4096;
 /// Readers load every part.
 const MAX_SPLITS: usize = 16;
+/// A top k has no registers for more parts of its scores.
+const MAX_RANKED_SPLITS: usize = 2;
 /// A skinny GEMM's block shares its inputs among at least this many tiles, so it takes that many more to fill the card.
 const SKINNY_BLOCK_TILES: usize = 4;
 /// A shorter split would write more bytes of partial sums than it reads of weights.
@@ -37,6 +39,11 @@ pub(super) fn split_k(cx: &Context, mut partition: Partition) -> Partition {
     partition
 }
 
+fn may_be_router(cx: &Context, linear: ValueId) -> bool {
+    let is_as_long = |scores| cx.graph.node(scores).elements() == cx.graph.node(linear).elements();
+    cx.graph.nodes.iter().any(|node| matches!(node.op, Op::TopK { x, .. } if is_as_long(x)))
+}
+
 /// For the linears that share an input.
 fn splits(cx: &Context, linears: &[ValueId], is_skinny: bool) -> usize {
     let (cols, tiles) = (Linear::of(cx.graph, linears[0]).cols, tile_count(cx.graph, linears));
@@ -44,10 +51,9 @@ fn splits(cx: &Context, linears: &[ValueId], is_skinny: bool) -> usize {
     let multiprocessors = cx.options.multiprocessors;
     let (max_splits, wanted_tiles) = if is_skinny {
         // It is not worth twice the partial sums to fill the last eighth of the card.
-        (
-            (cols / MIN_SKINNY_COLS).clamp(1, MAX_SPLITS),
-            crate::knob("X_SPLIT", SKINNY_BLOCK_TILES) * multiprocessors * 7 / 8,
-        )
+        let max_splits =
+            if linears.iter().any(|&node| may_be_router(cx, node)) { MAX_RANKED_SPLITS } else { MAX_SPLITS };
+        ((cols / MIN_SKINNY_COLS).clamp(1, max_splits), SKINNY_BLOCK_TILES * multiprocessors * 7 / 8)
     } else if is_dense && cols >= LONG_COLS && 2 * tiles <= multiprocessors {
         (MAX_SPLITS, multiprocessors)
     } else {

@@ -32,9 +32,7 @@ pub enum Phase {
 pub enum MatmulKind {
     /// For up to eight rows, each of which reads its own experts.
     Gemv,
-    /// As `Gemv`, but the rows that picked an expert read it together.
-    GroupedGemv,
-    /// For dozens of rows, which are still bound by reading the weights. Experts are read as in `GroupedGemv`.
+    /// For dozens of rows, which are still bound by reading the weights. The rows that picked an expert read it together.
     SkinnyGemm,
     /// For enough rows to keep the tensor cores busy.
     Gemm,

@@ -15,7 +15,7 @@ pub const MAX_COPIES: usize = 256;
 const MAX_CPU_LINEARS: usize = 4;
 const MAX_CPU_TURNS: usize = 15;
 /// The size of `Tally` in `expert_cache.cuh`.
-const ASSIGN_WORDS: usize = 6;
+const ASSIGN_WORDS: usize = 4;
 
 const GROUPING_THREADS: usize = 1024;
 const REPLAY_THREADS: usize = 256;

@@ -70,8 +70,7 @@ impl Scope<'_> {
 
     pub fn context(&self) -> Context {
         let Paging { page_tokens, pages_per_sequence } = self.resources.memory.paging;
-        let (max_rows, sharers) =
-            (self.bucket.max_rows, if self.is_wide() { crate::knob("X_SHARERS", WIDE_SHARERS) } else { 1 });
+        let (max_rows, sharers) = (self.bucket.max_rows, if self.is_wide() { WIDE_SHARERS } else { 1 });
         let multiprocessors = self.options.multiprocessors.div_ceil(sharers);
         Context { decode: !self.is_prefill(), max_rows, multiprocessors, page_tokens, pages_per_sequence }
     }

@@ -166,9 +166,7 @@ pub fn run(flags: Flags) -> Result<()> {
     columns.extend(flags.streams.iter().filter(is_new).map(|&streams| Column::FewerStreams(streams)));
     columns.extend(flags.columns.contains(&Column::Pause).then_some(Column::Pause));
     let mut distinct_experts = None;
-    if (columns.contains(&Column::DecodeStreams) || most_streams.is_some())
-        && sinter_codegen::knob("X_DISTINCT", 1) == 1
-    {
+    if columns.contains(&Column::DecodeStreams) || most_streams.is_some() {
         distinct_experts = sinter_tools::distinct_experts(executor.as_mut(), &opened.graph)?;
     }
     let report = BenchReport { distinct_experts, ..sinter_tools::bench(executor, &columns, flags.runs)? };

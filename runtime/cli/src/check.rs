@@ -95,8 +95,7 @@ pub fn run(flags: Flags) -> Result<bool> {
     let Flags { decode_steps, sampled_rows, seed, .. } = flags;
     let tokens = flags.tokens.unwrap_or_else(|| default_tokens(&model.graph));
     // The wide bucket then has three groups of rows, and a ragged step is too long to be a short prefill.
-    let mut options =
-        EngineOptions { sequences: sinter_codegen::knob("X_CHECKED", 2 * DECODE_ROWS + 2), ..flags.engine.options() };
+    let mut options = EngineOptions { sequences: 2 * DECODE_ROWS + 2, ..flags.engine.options() };
     options.cpu_int8 = flags.engine.cpu_activations == Some(true);
     options.short_chunk_tokens = options.chunk_tokens.is_none().then_some(3 * DECODE_ROWS);
     let chunk_tokens = *options.chunk_tokens.get_or_insert(CheckOptions::default().chunk_tokens);

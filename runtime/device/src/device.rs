@@ -62,18 +62,6 @@ pub struct Transfer {
 /// How many sets of transfers may be under way beside the commands.
 pub const TRANSFER_LANES: usize = 2;
 
-/// How many moves of a `Mover` may be unfinished.
-pub const MAX_MOVES: usize = 2;
-
-/// Copies that any one thread starts, whatever the device's commands are doing or waiting for. They end in order.
-pub trait Mover: Send {
-    /// `write_back` has ended before `fetch` begins.
-    fn start(&mut self, write_back: Option<Transfer>, fetch: Transfer) -> Result<()>;
-
-    /// If the oldest unfinished move has ended, the seconds that its fetch took. There must be such a move.
-    fn finished(&mut self) -> Result<Option<f64>>;
-}
-
 /// Zeroed host memory that kernels and copies can reach. It is freed when dropped.
 ///
 /// Commands use it while they run: synchronize before touching bytes that a queued command names.
@@ -142,6 +130,11 @@ pub trait Device: Send + Sync {
     /// Fills the start of `to`. `from` has been read when this returns.
     fn upload(&self, to: Buffer, from: &[u8]) -> Result<()>;
 
+    /// As `upload`, for several buffers, with one wait for them all.
+    fn upload_all(&self, parts: &[(Buffer, &[u8])]) -> Result<()> {
+        parts.iter().try_for_each(|&(to, from)| self.upload(to, from))
+    }
+
     /// Reads the start of `from`. It waits for earlier commands and for the bytes.
     fn download(&self, to: &mut [u8], from: Buffer) -> Result<()>;
 
@@ -164,13 +157,6 @@ pub trait Device: Send + Sync {
     /// For benchmarks: from now on, the transfers of all lanes together move no more than this.
     fn limit_transfers(&self, _bytes_per_second: f64) -> Result<()> {
         Err(DeviceError("this device cannot limit its transfers".into()))
-    }
-
-    /// # Safety
-    ///
-    /// The buffers of each move must stay allocated until it has finished.
-    unsafe fn mover(&self) -> Result<Box<dyn Mover>> {
-        Err(DeviceError("this device cannot copy beside its commands".into()))
     }
 
     /// Compiles in parallel whatever the disk cache lacks. Names are unique within a call.

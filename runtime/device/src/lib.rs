@@ -20,9 +20,7 @@ mod source;
 pub use buffer::{Argument, Buffer};
 pub use cache::cache_folder;
 pub use cuda::Cuda;
-pub use device::{
-    Command, Device, DeviceInfo, GraphId, HostMemory, KernelId, Launch, MAX_MOVES, Mover, TRANSFER_LANES, Transfer,
-};
+pub use device::{Command, Device, DeviceInfo, GraphId, HostMemory, KernelId, Launch, TRANSFER_LANES, Transfer};
 pub use emulator::Emulator;
 pub use error::{DeviceError, OUT_OF_MEMORY};
 pub use nvrtc::{Cubin, Nvrtc, Version};

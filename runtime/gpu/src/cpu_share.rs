@@ -1,4 +1,5 @@
-//! The rates that decide how the CPU and the link share the missing experts: measured at the start, and followed since.
+//! The rates that decide how the CPU and the link share the missing experts: measured at the start. The CPU's,
+//! which depends on what else runs, is followed since.
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -147,9 +147,7 @@ impl Executor for GpuExecutor {
 
     fn min_chunk_tokens(&self) -> usize {
         // Every chunk brings the absent experts over PCIe, however short it is.
-        let for_experts =
-            rows_for_picks(&self.stages[0].loaded.model.graph, sinter_codegen::knob("X_PICKS", MIN_CHUNK_PICKS))
-                .unwrap_or(0);
+        let for_experts = rows_for_picks(&self.stages[0].loaded.model.graph, MIN_CHUNK_PICKS).unwrap_or(0);
         let chunk_tokens = self.plan.limits.chunk_tokens;
         if self.plan.cache_slots.is_some() { chunk_tokens } else { for_experts.max(MIN_CHUNK_TOKENS).min(chunk_tokens) }
     }

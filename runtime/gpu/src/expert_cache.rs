@@ -7,7 +7,6 @@ use sinter_device::{Buffer, Device, Transfer};
 use sinter_engine::{EngineError, ExpertCounts};
 use sinter_weights::Model;
 
-use crate::admissions::MAX_PENDING;
 use crate::allocation::{ALIGN, allocate, allocate_zeroed};
 use crate::cpu_share::CpuShare;
 use crate::host_experts::HostExpertStore;
@@ -59,7 +58,6 @@ pub struct ExpertCache {
     pub streamed_bytes: u64,
     pub prompt_cpu_experts: u64,
     slot_of: Buffer<u32>,
-    ticket_of: Buffer<u32>,
     owner: Buffer<u32>,
     last_used: Buffer<u32>,
     pool: Buffer,
@@ -96,8 +94,7 @@ impl ExpertCache {
         store.disk_reads = 0;
 
         let experts = host_addresses.len();
-        let (addresses, slot_of, ticket_of) =
-            (allocate(device, experts)?, allocate(device, experts)?, allocate(device, experts)?);
+        let (addresses, slot_of) = (allocate(device, experts)?, allocate(device, experts)?);
         let (owner, last_used) = (allocate(device, size.slots)?, allocate_zeroed(device, size.slots)?);
         let size_class = banks.iter().enumerate().flat_map(|(number, bank)| {
             let slots = &layout.classes[class_of(banks, number)];
@@ -111,25 +108,18 @@ impl ExpertCache {
             host_addresses: table(device, &host_addresses)?.into(),
             size_class: table(device, &Vec::from_iter(size_class))?.into(),
             slot_of: slot_of.address().into(),
-            ticket_of: ticket_of.address().into(),
             owner: owner.address().into(),
             last_used: last_used.address().into(),
             slot_addresses: table(device, &Vec::from_iter(slots.iter().map(|slot| slot.address())))?.into(),
             stand_in: stand_in.into(),
             cpu_picks: allocate::<CpuPick>(device, picks)?.address().into(),
-            max_pending: if cpu.as_ref().is_some_and(|cpu| cpu.takes_all) {
-                0
-            } else {
-                (512 + sinter_codegen::knob("X_PEND", MAX_PENDING)
-                    + 256 * sinter_codegen::knob("X_IGNORE", 0)
-                    + 65536 * sinter_codegen::knob("X_FIXED", 0)) as u32
-            },
+            is_frozen: cpu.as_ref().is_some_and(|cpu| cpu.takes_all).into(),
             ..mailbox.header()
         };
         let shared: Buffer = allocate_zeroed(device, size_of_val(&fields) + MAX_COPIES * size_of::<ExpertCopy>())?;
         let (header, are_all_pinned, uses_cpu) = (shared.cast().slice(..1), store.are_all_pinned(), cpu.is_some());
-        let cpu = cpu.map(|share| CpuSide::new(device, model, &store, share)).transpose()?;
-        let server = MissServer::new(store, mailbox, slots, cpu);
+        let cpu = cpu.map(|share| CpuSide::new(model, &store, share)).transpose()?;
+        let server = MissServer::new(store, mailbox, cpu);
         header.write(device, &[abi::ExpertCache { cpu_cost: server.cpu_cost(), ..fields }])?;
         let cache = ExpertCache {
             server: ServerThread::start(server)?,
@@ -145,7 +135,6 @@ impl ExpertCache {
             streamed_bytes: 0,
             prompt_cpu_experts: 0,
             slot_of,
-            ticket_of,
             owner,
             last_used,
             pool: pool.slice(..size.bytes(banks)),
@@ -185,13 +174,11 @@ impl ExpertCache {
         slots.iter().enumerate().map(address).collect()
     }
 
-    /// No admission may be on its way.
     fn set_owners(&self, device: &dyn Device, store: &mut HostExpertStore, owners: &[u32]) -> Result<(), EngineError> {
         let slots = self.slots_of(owners);
         store.set_cached(|expert| slots[expert] != NONE);
         self.addresses.write(device, &self.addresses_of(&slots, |expert| self.host_addresses[expert]))?;
         self.slot_of.write(device, &slots)?;
-        device.zero(self.ticket_of.bytes())?;
         Ok(self.owner.write(device, owners)?)
     }
 
@@ -206,7 +193,6 @@ impl ExpertCache {
     ) -> Result<Loan, EngineError> {
         let (mut owners, mut last_used) = (self.owner.read(device)?, self.last_used.read(device)?);
         let (clock, mut server) = (self.header.read(device)?[0].clock, self.server.lock()?);
-        server.settle()?;
         let store = &mut server.store;
         let newest_first = Vec::from_iter(self.layout.classes.iter().map(|class| {
             let mut owned = Vec::from_iter(class.clone().filter(|&slot| owners[slot] != NONE));
@@ -280,18 +266,15 @@ impl ExpertCache {
         }
         let (header, mut owners) = (self.header.read(device)?[0], self.owner.read(device)?);
         let mut server = self.server.lock()?;
-        let (arrived, tickets) = (server.settle()? as u32, self.ticket_of.read(device)?);
         let copies = self.copies.slice(..header.doubtful_copies as usize).read(device)?;
         for (slot, owner) in owners.iter_mut().enumerate().filter(|(_, owner)| **owner != NONE) {
-            let ticket = tickets[*owner as usize];
-            let is_lost = ticket != 0 && ticket.wrapping_sub(arrived << 1 | 1) as i32 > 0;
-            if is_lost || copies.iter().any(|copy| copy.to.0 == self.slot(slot).address()) {
+            if copies.iter().any(|copy| copy.to.0 == self.slot(slot).address()) {
                 *owner = NONE;
             }
         }
         server.store.forget_doubtful();
         self.set_owners(device, &mut server.store, &owners)?;
-        let repaired = abi::ExpertCache { failed: 0, doubtful_copies: 0, tickets: arrived, arrived, ..header };
+        let repaired = abi::ExpertCache { failed: 0, doubtful_copies: 0, ..header };
         self.header.write(device, &[repaired])?;
         self.server.start_afresh(&mut server);
         self.is_spoiled = false;
@@ -301,7 +284,9 @@ impl ExpertCache {
     /// As `Benchmark::limit_link`.
     pub fn limit_link(&mut self, device: &dyn Device, bytes_per_second: f64) -> Result<(), EngineError> {
         let (header, mut server) = (self.header.read(device)?[0], self.server.lock()?);
-        server.cpu.iter_mut().for_each(|cpu| cpu.admissions.limit_to(bytes_per_second));
+        for link in server.cpu.iter_mut().map(|cpu| &mut cpu.share.link) {
+            link.seconds_per_byte = link.seconds_per_byte.max(bytes_per_second.recip());
+        }
         device.limit_transfers(bytes_per_second)?;
         let limit_fs = (1e15 / bytes_per_second).ceil() as u64;
         self.is_link_limited = true;
@@ -309,12 +294,10 @@ impl ExpertCache {
     }
 
     pub fn counts(&self, device: &dyn Device) -> Result<ExpertCounts, EngineError> {
-        let abi::ExpertCache { hits, misses, cpu_misses, fetched_bytes, admitted_bytes, .. } =
+        let abi::ExpertCache { hits, misses, cpu_misses, fetched_bytes: missed_bytes, .. } =
             self.header.read(device)?[0];
         let HostExpertStore { disk_reads, write_backs, .. } = self.server.lock()?.store;
-        let (ExpertCache { streamed_bytes, prompt_cpu_experts, .. }, missed_bytes) =
-            (self, fetched_bytes + admitted_bytes);
-        let (streamed_bytes, prompt_cpu_experts) = (*streamed_bytes, *prompt_cpu_experts);
+        let ExpertCache { streamed_bytes, prompt_cpu_experts, .. } = *self;
         Ok(ExpertCounts {
             hits,
             misses,

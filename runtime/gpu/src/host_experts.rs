@@ -46,8 +46,6 @@ struct Expert {
     is_cached: bool,
     /// A reading of `HostExpertStore::clock`.
     used_at: u64,
-    /// The ticket of the last admission that reads or writes its home.
-    busy_until: u64,
 }
 
 /// The experts of a size class whose places can change hands, each as `(used_at, expert)`.
@@ -70,11 +68,9 @@ pub struct HostExpertStore {
     request_began: u64,
     /// Those whose homes this request was to fill.
     doubtful: Vec<usize>,
-    /// As `Expert::busy_until`, for each place of the bounce buffer. They are taken in turn.
-    bounce_busy_until: Vec<u64>,
+    /// The places of the bounce buffer are taken in turn.
+    bounce_places: usize,
     next_bounce: usize,
-    /// The places that were handed out may be touched once this ticket has arrived. The caller resets it.
-    pub must_await: u64,
     pub disk_reads: u64,
     pub write_backs: u64,
 }
@@ -129,9 +125,8 @@ impl HostExpertStore {
             clock: 0,
             request_began: 0,
             doubtful: Vec::new(),
-            bounce_busy_until: vec![0; bounce_bytes(banks) / largest_expert_bytes(banks)],
+            bounce_places: bounce_bytes(banks) / largest_expert_bytes(banks),
             next_bounce: 0,
-            must_await: 0,
             disk_reads: 0,
             write_backs: 0,
         };
@@ -187,7 +182,7 @@ impl HostExpertStore {
         }
     }
 
-    /// Earlier requests have ended, but for their admissions.
+    /// Earlier requests have ended.
     pub fn begin_request(&mut self) {
         self.request_began = self.clock;
         self.doubtful.clear();
@@ -197,7 +192,6 @@ impl HostExpertStore {
     pub fn hold(&mut self, expert: usize) -> Option<Place> {
         if !self.classes.is_empty() {
             self.update(expert, |_| {});
-            self.must_await = self.must_await.max(self.experts[expert].busy_until);
         }
         self.experts[expert].home
     }
@@ -211,8 +205,7 @@ impl HostExpertStore {
             Some(place) => place,
             None => {
                 let loser = holders.next()?.1;
-                let Expert { home, busy_until, .. } = self.experts[loser];
-                self.must_await = self.must_await.max(busy_until);
+                let home = self.experts[loser].home;
                 self.update(loser, |own| own.home = None);
                 home?
             }
@@ -229,37 +222,24 @@ impl HostExpertStore {
 
     pub fn bounce_place(&mut self, expert: usize) -> Place {
         let (index, bytes) = (self.next_bounce, self.banks[self.experts[expert].bank].expert_bytes);
-        self.next_bounce = (index + 1) % self.bounce_busy_until.len();
-        self.must_await = self.must_await.max(self.bounce_busy_until[index]);
+        self.next_bounce = (index + 1) % self.bounce_places;
         Place { memory: self.banks.len(), offset: index * largest_expert_bytes(&self.banks), bytes }
     }
 
-    /// Notes that an expert takes a slot from `evicted`, coming from `source` by the admission `ticket`, or else before
-    /// the next request. Returns where the slot's contents have to go first.
-    pub fn exchange(
-        &mut self,
-        (expert, source): (usize, Place),
-        evicted: Option<usize>,
-        ticket: Option<u64>,
-    ) -> Option<Buffer> {
-        let busy_until = ticket.unwrap_or(0);
-        if source.memory == self.banks.len() {
-            self.bounce_busy_until[source.offset / largest_expert_bytes(&self.banks)] = busy_until;
-        }
+    /// Notes that an expert comes from `source` into the slot of `evicted` before the next request. Returns where the
+    /// slot's contents have to go first.
+    pub fn exchange(&mut self, (expert, source): (usize, Place), evicted: Option<usize>) -> Option<Buffer> {
         if self.classes.is_empty() {
             return None;
         }
-        self.update(expert, |own| (own.is_cached, own.busy_until) = (true, busy_until));
+        self.update(expert, |own| own.is_cached = true);
         let evicted = evicted?;
         // A kernel can swap the two as it goes.
-        if ticket.is_none() && self.home(evicted).is_none() && self.home(expert) == Some(source) {
+        if self.home(evicted).is_none() && self.home(expert) == Some(source) {
             self.update(expert, |own| own.home = None);
             self.classes[self.experts[expert].class].free.push(source);
         }
-        let target = self.evict(evicted)?;
-        self.experts[evicted].busy_until = busy_until;
-        self.doubtful.extend(ticket.is_none().then_some(evicted));
-        Some(target)
+        self.evict(evicted).inspect(|_| self.doubtful.push(evicted))
     }
 
     /// Notes that an expert leaves the cache. Returns where it has to be written back, if anywhere.
@@ -330,7 +310,7 @@ impl HostExpertStore {
     }
 
     /// Enqueues copies of experts, each to its place on the device. Half of the bounce buffer is filled while the other
-    /// half crosses. No admission may be under way.
+    /// half crosses.
     pub fn bring(&mut self, device: &dyn Device, wanted: &[(usize, Buffer)]) -> Result<(), EngineError> {
         let copy = |transfers: &[Transfer]| device.start_transfers(0, transfers).and(device.await_transfers(0));
         let (mut transfers, mut staged) = (Vec::new(), Vec::new());
@@ -344,7 +324,7 @@ impl HostExpertStore {
             device.synchronize()?;
         }
         copy(&transfers)?;
-        for batch in staged.chunks(self.bounce_busy_until.len() / 2) {
+        for batch in staged.chunks(self.bounce_places / 2) {
             let places = Vec::from_iter(batch.iter().map(|&(expert, _)| (expert, self.bounce_place(expert))));
             self.fill(&places, None)?;
             device.synchronize()?;

@@ -8,7 +8,6 @@
 //! Internal to Sinter's commands: any item may change in any release.
 #![doc(hidden)]
 
-mod admissions;
 mod allocation;
 mod bandwidth;
 mod cpu_share;

@@ -41,9 +41,8 @@ impl Signals {
     }
 
     /// The number goes last, and publishes all that was written before.
-    pub fn reply(&self, HostReply { number, failed, arrived, cpu_cost }: HostReply) {
+    pub fn reply(&self, HostReply { number, failed, cpu_cost, .. }: HostReply) {
         self.word(ALIGN + std::mem::offset_of!(HostReply, cpu_cost)).store(cpu_cost.to_bits(), Release);
-        self.word(ALIGN + std::mem::offset_of!(HostReply, arrived)).store(arrived, Release);
         self.word(ALIGN + std::mem::offset_of!(HostReply, failed)).store(failed, Release);
         self.word(ALIGN + std::mem::offset_of!(HostReply, number)).store(number, Release);
     }

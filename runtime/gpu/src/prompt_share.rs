@@ -50,7 +50,7 @@ impl PromptShare {
         let in_memory = |&expert: &usize| Some((expert, server.store.home(bank.first_expert + expert)?));
         let mut taken = Vec::from_iter(absent.iter().filter_map(in_memory));
         taken.sort_by_key(|own| counts[own.0]);
-        let cpu_cost = cpu.prompt_rate.seconds_per_byte / cpu.admissions.seconds_per_byte();
+        let cpu_cost = cpu.prompt_rate.seconds_per_byte / cpu.share.link.seconds_per_byte;
         let picks = Vec::from_iter(taken.iter().map(|own| counts[own.0]));
         taken.truncate(affordable(&picks, absent.len() - taken.len(), cpu_cost));
 

@@ -1,4 +1,6 @@
 //! The thread that watches the mailbox for a `MissServer`. It spins while steps run, and then sleeps.
+//!
+//! It never calls the driver, whose locks may be held by a thread that waits for the step.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,8 +16,6 @@ use sinter_engine::EngineError;
 use crate::mailbox::Signals;
 use crate::miss_server::MissServer;
 
-/// Asking the driver about a copy takes about a microsecond, in which a request would go unseen.
-const ADMISSION_POLL_TIME: Duration = Duration::from_micros(8);
 /// A sleeping thread looks at the mailbox after this share of the time that it has been idle, or after the longest nap.
 const NAPS_PER_IDLE_TIME: u32 = 16;
 const LONGEST_NAP: Duration = Duration::from_millis(500);
@@ -40,14 +40,12 @@ pub struct ServerThread {
 impl Shared {
     fn watch(&self) {
         self.crew.iter().for_each(|crew| crew.pin_caller());
-        let (mut active_at, mut next_poll) = (Instant::now(), None);
+        let mut active_at = Instant::now();
         while !self.is_closed.load(Relaxed) {
             let now = Instant::now();
-            let is_asked = self.signals.posted() != self.seen.load(Relaxed);
-            if is_asked || next_poll.is_some_and(|due| due <= now) {
-                let is_admitting = self.work(is_asked);
+            if self.signals.posted() != self.seen.load(Relaxed) {
+                self.serve();
                 active_at = Instant::now();
-                next_poll = is_admitting.then(|| active_at + ADMISSION_POLL_TIME);
             } else if self.is_step_coming.load(Relaxed) {
                 self.is_step_coming.store(false, Relaxed);
                 active_at = now;
@@ -62,27 +60,17 @@ impl Shared {
         }
     }
 
-    /// Returns whether admissions are on their way.
-    fn work(&self, is_asked: bool) -> bool {
+    fn serve(&self) {
         let server = &mut *self.server.lock().unwrap_or_else(PoisonError::into_inner);
         let number = self.signals.posted();
-        let is_new = is_asked && self.seen.swap(number, Relaxed) != number;
-        if server.failure.is_some() || self.is_closed.load(Relaxed) {
-            return false;
+        if self.seen.swap(number, Relaxed) == number || server.failure.is_some() || self.is_closed.load(Relaxed) {
+            return;
         }
-        let work = || {
-            if is_new {
-                server.serve()?;
-            }
-            // The next launch's request does not wait for the driver.
-            if self.signals.posted() != number { Ok(true) } else { server.advance_admissions() }
-        };
         let panicked = |_| Err(EngineError("a worker for the experts panicked".into()));
-        catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked).unwrap_or_else(|error| {
+        if let Err(error) = catch_unwind(AssertUnwindSafe(|| server.serve())).unwrap_or_else(panicked) {
             server.failure = Some(error);
             self.signals.reply(HostReply { number, failed: 1, ..Default::default() });
-            false
-        })
+        }
     }
 }
 
@@ -147,8 +135,8 @@ impl Drop for ServerThread {
     fn drop(&mut self) {
         self.shared.is_closed.store(true, Relaxed);
         self.wake();
-        // A thread that is stuck keeps the server's memory alive, and starts no copy once it sees the flag.
-        if self.lock().map(|mut server| _ = server.settle()).is_ok() {
+        // A thread that is stuck keeps the server's memory alive.
+        if self.lock().is_ok() {
             self.thread.take().map(JoinHandle::join);
         }
     }

@@ -54,9 +54,9 @@ impl<'a> StateParts<'a> {
         if bytes.len() != self.bytes() {
             return Err(EngineError(format!("a copy of this state has {} bytes, not {}", self.bytes(), bytes.len())));
         }
-        for &(device, part) in &self.0 {
-            device.upload(part, &bytes[..part.len()])?;
-            bytes = &bytes[part.len()..];
+        for stage in self.0.chunk_by(|a, b| std::ptr::addr_eq(a.0, b.0)) {
+            let own = |&(_, part): &(_, Buffer)| Some((part, bytes.split_off(..part.len())?));
+            stage[0].0.upload_all(&Vec::from_iter(stage.iter().filter_map(own)))?;
         }
         Ok(())
     }

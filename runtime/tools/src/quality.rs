@@ -50,7 +50,6 @@ impl Reference {
             )));
         }
         let logprobs = predict(executor, tokens, window_tokens, |_, logprobs| logprobs)?;
-        #[rustfmt::skip] let _ = std::env::var("X_DUMP").map(|path| std::fs::write(path, Vec::from_iter(logprobs.iter().flatten().flat_map(|x: &f32| x.to_le_bytes())))); // KNOB
         Ok(Reference { tokens: tokens.to_vec(), window_tokens, logprobs })
     }
 

@@ -103,6 +103,7 @@ fn every_other_example_in_the_manual_runs() {
     };
     save("mine.ron", include_str!("../../golden/ron-1/mine.ron"));
     let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let pages = pages.filter(|page| page.extension().is_some_and(|extension| extension == "md"));
     let pages = pages.filter(|page| !page.ends_with("adding-a-model.md") && !page.ends_with("adding-a-scheme.md"));
     let mut models = 0;
     for page in pages.chain([root.join("README.md")]).map(|page| fs::read_to_string(page).unwrap()) {

@@ -1,11 +1,11 @@
 // The cache of offloaded experts, managed on the device.
 //
 // An expert's address is its slot if it has one, and otherwise a copy in pinned memory, so any number of slots works.
-// Where that copy may be missing or may move, the host is asked for it. A miss takes one of three ways:
-//   fetched    Kernels copy it into a slot before they multiply by it.
-//   admitted   The CPU multiplies by it, and the host fills its slot beside later layers.
-//   neither    The CPU multiplies by it or, without the CPU, kernels read it over the link.
-// The CPU's experts have the address `stand_in`.
+// Where that copy may be missing or may move, the host is asked for it. A miss is either fetched into a slot by kernels,
+// or left to the CPU, which gives it the address `stand_in`. Without the CPU, one that finds no slot is read over the link.
+//
+// The CPU's experts stay out of the cache. Bringing them in afterwards on the copy engine saves a sixth of the misses,
+// but slows the CPU and the polling so much that an H100 decodes a quarter more slowly.
 #pragma once
 #include "replay_route.cuh"
 #include "host_requests.cuh"
@@ -37,26 +37,17 @@ template <int THREADS> DEVICE int rank_victims(const u32* last_used, SlotRange s
   return ranked[thread_index()];
 }
 
-// What a block's threads must agree on. Late misses have a slot that is yet to be filled.
-struct Tally { u32 fresh, late, pending, failed, cpu_picks; float cpu_cost; };
+// What a block's threads must agree on.
+struct Tally { u32 misses, failed, cpu_picks; float cpu_cost; };
 
-// Marks on a slot's number, for an expert that was admitted.
-constexpr int ON_ITS_WAY = 1 << 30, JUST_ARRIVED = 1 << 29;
-
-DEVICE int mark_of(u32 ticket, u32 arrived) {
-  return ticket == 0 ? 0 : (int)(ticket - (2 * arrived + 1)) > 0 ? ON_ITS_WAY : JUST_ARRIVED;
-}
-
-// The link's time for `fetches` experts, which share it with the admissions. The last layer's are usually done.
-DEVICE int link_load(int fetches, const Tally& tally) { return fetches + lesser(fetches, greater((int)tally.pending - 2, 0)); }
-
-// How many misses to fetch, so that the later of the link and the CPU ends soonest.
-DEVICE int best_fetches(int misses, int most, const Tally& tally, u32 now, u32 x) {
-  constexpr u32 PROBE_LAYERS = 257;
-  const auto time = [&](int fetches) { return greater((float)(x & 256 ? fetches : link_load(fetches, tally)), (misses - fetches) * tally.cpu_cost + (fetches < misses ? (x >> 16) * 0.01f : 0.0f)); };
-  // Now and then a slow CPU gets a miss anyway, or it would never be timed again.
-  most = lesser(most, now % PROBE_LAYERS == 0 ? misses - 1 : misses);
-  int fetches = 0;
+// How many misses to fetch, up to `most`, so that the later of the link and the CPU ends soonest.
+DEVICE int best_fetches(int misses, int most, float cpu_cost, u32 now) {
+  // A fast CPU would take every lone miss, and the cache would never learn them. A slow one would never be timed again.
+  constexpr u32 GOLDEN_RATIO = 0x9E3779B9u, FETCH_SHARE = 16, PROBE_SHARE = 256;
+  const u32 lot = now * GOLDEN_RATIO;
+  const auto time = [&](int fetches) { return greater((float)fetches, (misses - fetches) * cpu_cost); };
+  most = lesser(most, ~lot < ~0u / PROBE_SHARE ? misses - 1 : misses);
+  int fetches = lot < ~0u / FETCH_SHARE ? lesser(most, 1) : 0;
   while (fetches < most && time(fetches + 1) <= time(fetches)) fetches++;
   return fetches;
 }
@@ -73,52 +64,42 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
   Tally& tally = *(Tally*)(free_in_warp + WARP);
   u32* times_picked = (u32*)(&tally + 1);
   int* slot_of = (int*)(times_picked + EXPERTS);
-  int* missing = slot_of + EXPERTS;  // Fresh misses from the front, and late ones from the back.
+  int* missing = slot_of + EXPERTS;
 
   const ExpertCache cache = *shared_cache;
   const int first_expert = (int)(bank - cache.addresses);
   const u32 now = load_coherent(&shared_cache->clock) + 1, number = load_coherent(&shared_cache->number) + REQUEST_STEP;
-  const u32 tickets = load_coherent(&shared_cache->tickets), arrived = load_coherent(&shared_cache->arrived);
   const u64 first_host_address = cache.host_addresses[first_expert];
-  for (int expert = thread_index(); expert < EXPERTS; expert += THREADS) {
-    const int mark = WITH_CPU ? mark_of(load_coherent(cache.ticket_of + first_expert + expert), arrived) : 0;
-    times_picked[expert] = 0, slot_of[expert] = load_coherent(cache.slot_of + first_expert + expert) | mark;
-  }
-  if (thread_index() == 0) tally = {0, 0, tickets - arrived, 0, 0, bits_float(load_coherent((const u32*)&shared_cache->cpu_cost))};
+  for (int expert = thread_index(); expert < EXPERTS; expert += THREADS)
+    times_picked[expert] = 0, slot_of[expert] = load_coherent(cache.slot_of + first_expert + expert);
+  if (thread_index() == 0) tally = {0, 0, 0, bits_float(load_coherent((const u32*)&shared_cache->cpu_cost))};
   const int victim = rank_victims<THREADS>(cache.last_used, cache.size_class[first_expert], now, ages, ranked);
   const int evicted = victim < 0 ? -1 : load_coherent(cache.owner + victim);
   const u64 victim_address = victim < 0 ? 0 : cache.slot_addresses[victim];
   const u64 evicted_host_address = evicted < 0 ? 0 : cache.host_addresses[evicted];
-  const bool is_filling = WITH_CPU && evicted >= 0 && mark_of(load_coherent(cache.ticket_of + evicted), arrived) == ON_ITS_WAY;
 
   pdl_wait();
   if (thread_index() == THREADS - 1) tally.failed = load_coherent(&shared_cache->failed);
   for (int pick = thread_index(); pick < picks; pick += THREADS) {
-    const int expert = clamp_index(route(pick), EXPERTS), marked = slot_of[expert], slot = marked & (JUST_ARRIVED - 1);
+    const int expert = clamp_index(route(pick), EXPERTS), slot = slot_of[expert];
     if (atomic_add(times_picked + expert, 1u) > 0) continue;
-    if (marked < 0) {
-      missing[atomic_add(&tally.fresh, 1u)] = expert;
-      continue;
-    }
-    cache.last_used[slot] = now;
-    if (marked & ON_ITS_WAY) missing[picks - 1 - atomic_add(&tally.late, 1u)] = expert;
-    if (marked & JUST_ARRIVED) cache.addresses[first_expert + expert] = cache.slot_addresses[slot], cache.ticket_of[first_expert + expert] = 0;
+    if (slot < 0) missing[atomic_add(&tally.misses, 1u)] = expert;
+    else cache.last_used[slot] = now;
   }
   sync_block();
-  const int fresh = (int)tally.fresh, misses = fresh + (int)tally.late;
-  const auto expert_of = [&](int miss) { return missing[miss < fresh ? miss : picks - 1 - (miss - fresh)]; };
+  const int misses = (int)tally.misses;
   if (thread_index() == 0) {
     shared_cache->clock = now, shared_cache->copy_count = shared_cache->cpu_pick_count = 0, shared_cache->held_fs = 0;
     atomic_add(&shared_cache->hits, (u64)(picks - misses));
     atomic_add(&shared_cache->misses, (u64)misses);
   }
   const auto leave_unread = [&] {
-    for (int miss = thread_index(); miss < misses; miss += THREADS) cache.addresses[first_expert + expert_of(miss)] = (u64)cache.stand_in;
+    for (int miss = thread_index(); miss < misses; miss += THREADS) cache.addresses[first_expert + missing[miss]] = (u64)cache.stand_in;
   };
   if (misses == 0 || tally.failed) return leave_unread();
 
   const bool in_bank = evicted >= first_expert && evicted < first_expert + EXPERTS;
-  const bool is_free = victim >= 0 && !is_filling && !(in_bank && times_picked[evicted - first_expert] > 0);
+  const bool is_free = victim >= 0 && !(in_bank && times_picked[evicted - first_expert] > 0);
   const u32 free_lanes = ballot(is_free);
   if (lane_index() == 0) free_in_warp[warp_index()] = count_ones(free_lanes);
   sync_block();
@@ -127,33 +108,29 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
     if (warp < warp_index()) turn += free_in_warp[warp];
     all_free += free_in_warp[warp];
   }
-  const int most = cache.max_pending == 0 ? 0 : lesser(fresh, all_free);
-  const int fetches = WITH_CPU ? best_fetches(misses, most, tally, now, cache.max_pending) : most;
-  const int admissions = WITH_CPU ? lesser(most - fetches, greater((int)((cache.max_pending & 255) - tally.pending), 0)) : 0;
+  const int most = cache.is_frozen ? 0 : lesser(misses, all_free);
+  const int fetches = WITH_CPU ? best_fetches(misses, most, tally.cpu_cost, now) : most;
   const int over_link = WITH_CPU ? fetches : misses;
   const bool asks_for_sources = over_link > 0 && first_host_address == 0, posts = first_host_address == 0 || over_link < misses;
 
-  if (is_free && turn < fetches + admissions) {
+  if (is_free && turn < fetches) {
     const int expert = first_expert + missing[turn];
-    if (evicted >= 0) cache.slot_of[evicted] = -1, cache.ticket_of[evicted] = 0, cache.addresses[evicted] = evicted_host_address;
-    cache.owner[victim] = expert, cache.last_used[victim] = now, cache.slot_of[expert] = victim;
-    if (turn >= fetches) cache.ticket_of[expert] = 2 * (tickets + turn - fetches + 1) + 1;
-    else cache.addresses[expert] = victim_address;
+    if (evicted >= 0) cache.slot_of[evicted] = -1, cache.addresses[evicted] = evicted_host_address;
+    cache.owner[victim] = expert, cache.last_used[victim] = now, cache.slot_of[expert] = victim, cache.addresses[expert] = victim_address;
     copy_list(shared_cache)[turn] = {(const u8*)(first_host_address + (u64)missing[turn] * EXPERT_BYTES), (u8*)victim_address, nullptr};
-    if (posts) cache.host_misses[turn] = {missing[turn], victim, evicted, 0};
+    if (posts) cache.host_misses[turn] = {missing[turn], evicted};
   }
   if (thread_index() == 0) {
-    shared_cache->copy_count = shared_cache->doubtful_copies = fetches, shared_cache->tickets = tickets + admissions;
-    if (cache.limit_fs) shared_cache->held_since_ns = clock_ns(), shared_cache->held_fs = link_load(over_link, tally) * cache.limit_fs;
+    shared_cache->copy_count = shared_cache->doubtful_copies = fetches;
+    if (cache.limit_fs) shared_cache->held_since_ns = clock_ns(), shared_cache->held_fs = over_link * cache.limit_fs;
     atomic_add(&shared_cache->cpu_misses, (u64)(misses - over_link));
-    atomic_add(&shared_cache->admitted_bytes, (u64)admissions * EXPERT_BYTES);
     atomic_add(&shared_cache->fetched_bytes, (u64)over_link * EXPERT_BYTES);
   }
   if (!posts) return;
 
   for (int miss = fetches + thread_index(); miss < misses; miss += THREADS) {
-    if (miss >= fetches + admissions) cache.host_misses[miss] = {expert_of(miss), -1, -1, 0};
-    if (WITH_CPU) cache.addresses[first_expert + expert_of(miss)] = (u64)cache.stand_in, slot_of[expert_of(miss)] = -2 - miss;
+    cache.host_misses[miss] = {missing[miss], -1};
+    if (WITH_CPU) cache.addresses[first_expert + missing[miss]] = (u64)cache.stand_in, slot_of[missing[miss]] = -2 - miss;
   }
   if constexpr (WITH_CPU) {
     sync_block();  // `slot_of` tells the CPU's misses from all others.
@@ -173,9 +150,8 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
   }
   if (thread_index() == 0) {
     HostRequest& request = *cache.request;
-    request.first_expert = first_expert, request.misses = misses, request.fetches = fetches, request.admissions = admissions;
+    request.first_expert = first_expert, request.misses = misses, request.fetches = fetches;
     request.cpu_picks = shared_cache->cpu_pick_count = tally.cpu_picks;
-    if (cache.limit_fs) request.fetched_bytes = load_coherent(&shared_cache->fetched_bytes);
     shared_cache->number = number;
   }
   post_request(cache, number + (tally.cpu_picks > 0));

@@ -60,7 +60,7 @@ DEVICE bool poll_host(ExpertCache* cache, u32 number) {
     const Words4 words = load_volatile(reply);
     if (words.w[1] || clock_ns() - start_ns > HOST_WAIT_SECONDS * 1000000000ull) break;
     if ((int)(words.w[0] - number) < 0) continue;
-    cache->arrived = words.w[2], cache->cpu_cost = bits_float(words.w[3]);
+    cache->cpu_cost = bits_float(words.w[2]);
     return true;
   }
   store_volatile(&cache->failed, 1);

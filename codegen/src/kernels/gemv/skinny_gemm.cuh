@@ -72,11 +72,11 @@ template <class Shape> struct SkinnyGemm : Gemv<Shape> {
       Base::share_scales();
       UNROLL for (int d = 0; d < DEPTH; d++) {
         if (!Base::WHOLE_ROUNDS && done + d >= STEPS) break;
-        u32 fragments[4][4];
-        ring[d].decode(fragments);
         wait_copies<STAGES - 2>();
         sync_block();  // This stage has landed, and everyone has left the one that is refilled next.
         fetch(x, rows, done + d + STAGES - 1, free_stage);
+        u32 fragments[4][4];
+        ring[d].decode(fragments);
         multiply(sums, fragments, stage, rows);
         if (Base::REFILLS && done + d + DEPTH < STEPS) ring[d].load(ahead, Base::place() + (MOVES ? d : done + d + DEPTH));
         free_stage = stage, stage = stage + 1 == STAGES ? 0 : stage + 1;

@@ -114,7 +114,7 @@ DEVICE void choose(Workspace& space, const u32* scores, int blocks, i64* output)
     return;
   }
   // A warp owns consecutive blocks, so that the list comes out in order. Padding has the lowest key and loses ties.
-  constexpr int WARPS = S::THREADS / WARP, STEP = 4 * WARP, BATCH = S::DECODE ? 2 : 4;
+  constexpr int WARPS = S::THREADS / WARP, STEP = 4 * WARP, BATCH = S::DECODE || S::WEIGHTED ? 2 : 4;
   const int lane = lane_index(), share = 4 * ceil_div(blocks, 4 * WARPS);
   const int begin = share * warp_index(), end = lesser(blocks, begin + share);
   const auto walk = [&](auto visit) {

@@ -132,7 +132,7 @@ fn step(
             DeltaUpdate::InPlace { staged },
             STEP_INPUT_WARPS,
             STEP_THREADS,
-            if scope.is_wide() { crate::knob("X_DELTA", 3) } else { 2 },
+            if scope.is_wide() { 3 } else { 2 },
             shared_bytes,
         )
     };

@@ -1,7 +1,7 @@
 //! Makes a launch of the matmul groups of a step with few rows. `gemv_tiling.rs` spreads each group over the card.
 
 use super::fusion::{self, fusion_parts, schedule_fusion};
-use super::gemv_tiling::{self, BLOCK_WARPS, Block, Tiled};
+use super::gemv_tiling::{self, BLOCK_WARPS, Block, SKINNY_WARPS, Tiled};
 use super::matmul::{heads, matmul};
 use crate::schedule::kernel::{Gemv, GemvInput, GemvPart, GemvSkeleton, Kernel, Part, Rows};
 use crate::schedule::launch::{Grid, Launch};
@@ -21,13 +21,14 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
     let group_rows = match kind {
         _ if is_skinny => Some(MAX_WIDE_ROWS),
         MatmulKind::SkinnyGemm => Some(MMA_COLUMNS),
-        MatmulKind::GroupedGemv if has_route => Some(MMA_COLUMNS),
         _ => None,
     };
-    let warps = groups.iter().map(|group| group.tiles.len()).fold(BLOCK_WARPS, usize::max);
+    let warps = groups
+        .iter()
+        .map(|group| group.tiles.len())
+        .fold(if is_skinny { SKINNY_WARPS } else { BLOCK_WARPS }, usize::max);
     // Measured on an H100: squeezing registers for a third or fourth resident block costs 13% to 25% of a step.
     let resident = if warps > 10 || (warps > BLOCK_WARPS && group_rows.is_some()) { 1 } else { 2 };
-    let resident = if has_route && group_rows.is_some() { crate::knob("X_RESIDENT", resident) } else { resident }; // KNOB
     let tiles = groups.iter().map(|group| group.epilogue.groups() * group.tiles.len() * group.splits).sum();
     let copies = if has_route && kind == MatmulKind::SkinnyGemm { MAX_WIDE_ROWS / MMA_COLUMNS } else { 1 };
     let block = Block { warps, resident, matmuls: groups.len(), tiles, copies };

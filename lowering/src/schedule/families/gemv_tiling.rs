@@ -6,11 +6,17 @@ use super::fusion::reduction_bytes;
 use super::matmul::heads;
 use crate::schedule::kernel::{GemvSkeleton, GemvTiling, ScaledSums};
 use crate::schedule::scope::{MMA_COLUMNS, Scope};
-use crate::{MAX_WIDE_ROWS, MatmulGroup, MatmulInput, RECORD_COLS, TILE_ROWS};
+use crate::{MAX_WIDE_ROWS, MatmulGroup, MatmulInput, MatmulKind, RECORD_COLS, TILE_ROWS};
 
 pub(super) const BLOCK_WARPS: usize = 8;
+/// A skinny GEMM's sums leave too few registers for two such blocks, so one of this size runs alone.
+pub(super) const SKINNY_WARPS: usize = 12;
 /// Rows are sliced until each multiprocessor has this many warps. Two resident blocks then make one round.
 const WARPS_PER_MULTIPROCESSOR: usize = 12;
+/// Fewer warps than this have too few bytes in flight.
+const MIN_WARPS_PER_MULTIPROCESSOR: usize = 8;
+/// The most records for a warp of a launch that takes several rounds.
+const MAX_LATE_RECORDS: usize = 20;
 /// The most records in flight. An input of several rows takes 8 more registers for each.
 const MAX_DEPTH: usize = 5;
 const MAX_UNSTAGED_DEPTH: usize = 4;
@@ -29,12 +35,13 @@ const MIN_TURN_RECORDS: usize = 8;
 /// With no more turns than this, a block of one group has a thread for each of its outputs.
 const MAX_TURNS: usize = 16;
 /// A warp of a grouped GEMV takes tiles up to this many records, which pays for its block's search of the route.
-const GROUPED_RECORDS: usize = 40;
+/// The many blocks of a short prefill do better with half as many.
+const GROUPED_RECORDS: usize = 128;
 /// Each tile takes shared memory for its sums.
 const MAX_WARP_TILES: usize = 4;
 /// The bytes of `Batch` in `grouped_gemv.cuh`, padded.
 const BATCH_BYTES: usize = 48;
-/// Two blocks of a skinny GEMM then fit the shared memory that an H100 gives the kernels of a graph.
+/// A skinny GEMM then fits beside the next launch in the shared memory that an H100 gives the kernels of a graph.
 const MAX_PIPELINE_BYTES: usize = 64 * 1024;
 
 /// What the matmul groups of a launch have in common.
@@ -67,7 +74,7 @@ fn depth_up_to(max_depth: usize, records: usize, slices: usize) -> usize {
 
 /// The records that fit a ring, in a kernel with few registers to spare.
 fn affordable_depth(layout: &Layout, block: Block) -> usize {
-    let ring_words = if block.warps > BLOCK_WARPS { RING_WORDS / 4 * 3 } else { RING_WORDS };
+    let ring_words = if block.warps > SKINNY_WARPS { RING_WORDS / 4 * 3 } else { RING_WORDS };
     ring_words.div_ceil(layout.code_words() + 2 * layout.scale_words().saturating_sub(1))
 }
 
@@ -83,7 +90,21 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     } else {
         let fills_card =
             |slices: &usize| block.tiles * block.copies * slices >= WARPS_PER_MULTIPROCESSOR * multiprocessors;
-        choices.clone().find(fills_card).or(choices.max())
+        let filling = choices.clone().find(fills_card).or(choices.clone().max());
+        // A few blocks that have to wait for a second round would end long after the others.
+        let warps = |slices: usize| block.tiles * slices;
+        let is_one_round = |&slices: &usize| warps(slices) <= block.warps * block.resident * multiprocessors;
+        let is_long = |slices: usize| records / slices > crate::knob("X_LONG", MAX_LATE_RECORDS);
+        match filling {
+            Some(slices) if max_rows == 1 && !is_one_round(&slices) && is_long(slices) => {
+                let is_enough = |&slices: &usize| {
+                    warps(slices) >= crate::knob("X_MIN", MIN_WARPS_PER_MULTIPROCESSOR) * multiprocessors
+                };
+                let fewer = choices.clone().filter(is_one_round).max().filter(is_enough);
+                fewer.or(choices.clone().find(|&slices| !is_long(slices))).or(choices.max())
+            }
+            _ => filling,
+        }
     };
     let slices = slices.unwrap_or(1);
     let block_groups = tile_warps / slices;
@@ -103,8 +124,10 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     // A block needs few of the heads' vectors, so it reads them from L2.
     let is_staged =
         max_rows == 1 && heads(scope, group) == 1 && vectors * records * RECORD_COLS * 2 <= MAX_STAGED_BYTES;
-    // A larger block leaves each thread fewer registers, and a launch of many matmul groups spills sooner.
-    let is_tight = block.warps > BLOCK_WARPS || (block.matmuls > 3 && is_staged);
+    // A larger block leaves each thread fewer registers, and a launch of many matmul groups, or of groups of rows,
+    // spills sooner.
+    let is_tight =
+        block.warps > BLOCK_WARPS || scope.plan.matmuls == MatmulKind::SkinnyGemm || (block.matmuls > 3 && is_staged);
     let ring_words = if is_tight { RING_WORDS / 4 * 3 } else { RING_WORDS };
     // The limits allow for one plane beside the codes. Turns leave no registers to spare for more.
     let further_words = if takes_turns { 2 * layout.scale_words().saturating_sub(1) } else { 0 };
@@ -132,10 +155,7 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     let table_offset = input_offset + tiling.staged * records * RECORD_COLS * 2;
     let table_bytes = layout.lookup_table().map_or(0, |(entries, entry_bytes)| entries * entry_bytes);
     let table_copies = TABLE_BYTES.checked_div(table_bytes).unwrap_or(0);
-    let table_copies =
-        if table_bytes == 0 { 0 } else { (crate::knob("X_TABLE", TABLE_BYTES) / table_bytes).min(table_copies) }; // KNOB
     let scales_sums = is_staged && layout.has_integer_codes() && table_bytes <= TABLE_BYTES;
-    let scales_sums = scales_sums && crate::knob("X_SUMS", 1) == 1; // KNOB
     let scaled_sums = scales_sums.then_some(ScaledSums { table_offset, table_copies });
     let shared_bytes = table_offset + if scales_sums { table_copies * table_bytes } else { 0 };
     Tiled { blocks, tiling, sums_offset, input_offset, scaled_sums, shared_bytes }
@@ -145,20 +165,15 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
 pub(super) fn grouped(scope: Scope, group: &MatmulGroup, block: Block, chosen: usize) -> Tiled {
     let (layout, group_tiles) = (scope.resources.layout(group.matrix()), group.tiles.len());
     let (records, groups) = (layout.cols.div_ceil(RECORD_COLS), group.epilogue.groups() / chosen);
-    // Eight rows have too few experts to fill the card with long blocks.
-    let max_records =
-        crate::knob("X_RECORDS", GROUPED_RECORDS) / if scope.bucket.max_rows > MMA_COLUMNS { 1 } else { 2 };
+    let max_records = if scope.is_prefill() { GROUPED_RECORDS / 2 } else { GROUPED_RECORDS };
     let fills_blocks = |warp_tiles: &usize| (groups * group_tiles).is_multiple_of(block.warps * warp_tiles);
     let warp_tiles = (1..=(max_records / records).min(MAX_WARP_TILES)).rev().find(fills_blocks).unwrap_or(1);
     let block_groups = block.warps * warp_tiles / group_tiles;
     let input_offset = BATCH_BYTES + MMA_COLUMNS * (block_groups * group_tiles * TILE_ROWS + 4) * 4;
     let staged_end = input_offset + MMA_COLUMNS * (records * RECORD_COLS + 8) * 2;
     let is_staged = staged_end <= MAX_STAGED_BYTES;
-    let max_depth = affordable_depth(layout, block).min(if is_staged {
-        crate::knob("X_DEPTH", WHOLE_TURN_DEPTH)
-    } else {
-        MAX_UNSTAGED_DEPTH
-    });
+    // On an H100, a deeper ring is no faster.
+    let max_depth = affordable_depth(layout, block).min(MAX_UNSTAGED_DEPTH);
     let tiling = GemvTiling {
         block_groups,
         splits: 1,
@@ -178,19 +193,17 @@ pub(super) fn grouped(scope: Scope, group: &MatmulGroup, block: Block, chosen: u
 pub(super) fn skinny(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     let (layout, tile_warps) = (scope.resources.layout(group.matrix()), block.warps / group.tiles.len());
     let records = layout.cols.div_ceil(RECORD_COLS) / group.splits;
-    // A second slice doubles the inputs that are read, so it is only for a launch that would leave the card half idle.
-    let is_sparse = crate::knob("X_SPARSE", 3) * block.tiles.div_ceil(block.warps) < 2 * scope.options.multiprocessors;
+    // A second slice doubles the inputs that are read, so it is only for a launch that would not fill the card.
+    let is_sparse = block.tiles.div_ceil(block.warps) < scope.options.multiprocessors;
     let slices = if is_sparse && tile_warps.is_multiple_of(2) && records.is_multiple_of(2) { 2 } else { 1 };
     let (block_groups, stage_bytes) = (tile_warps / slices, slices * MAX_WIDE_ROWS * RECORD_COLS * 2);
-    // The driver keeps a KiB for each block.
-    let pipeline_bytes = MAX_PIPELINE_BYTES.min(scope.options.max_shared_bytes() / 2 - 1024);
-    let stages = (pipeline_bytes / stage_bytes).min(records / slices + 1);
+    let stages = (MAX_PIPELINE_BYTES / stage_bytes).min(records / slices + 1);
     let tiling = GemvTiling {
         block_groups,
         splits: group.splits,
         slices,
         depth: depth_up_to(affordable_depth(layout, block).min(MAX_UNSTAGED_DEPTH), records, slices),
-        prefetch: records.min((crate::knob("X_PREFETCH", 16) << 20) / (block.tiles * slices * layout.record_bytes)),
+        prefetch: records.min(PREFETCH_BYTES / (block.tiles * slices * layout.record_bytes)),
         skeleton: GemvSkeleton::Skinny { stages },
         rows: MAX_WIDE_ROWS,
         staged: 0,

@@ -26,10 +26,14 @@ fn hollow(name: &str, scratch: &TempDir) -> Option<String> {
 fn a_card_of_16_gb_gets_a_context_for_agents_and_one_of_32_a_third_of_the_experts() {
     let scratch = TempDir::new().unwrap();
     let Some(model) = hollow("fp4-local", &scratch) else { return };
-    for (vram, min_slots) in [("15GiB", 1000), ("31GiB", 7500)] {
-        let report = succeed(SINTER, &["inspect", "--json", "--model", &model, "--vram", vram, "--ram", "96GiB"]).out;
-        let plan = &serde_json::from_str::<Value>(&report).unwrap()["plan"];
+    // The draft head may take a fifth of the cache, which only the larger card can spare.
+    for (vram, speculate, min_slots, has_head) in
+        [("15GiB", "auto", 1000, false), ("31GiB", "off", 7500, false), ("31GiB", "auto", 6000, true)]
+    {
+        let flags = ["inspect", "--json", &model, "--vram", vram, "--ram", "96GiB", "--speculate", speculate];
+        let plan = &serde_json::from_str::<Value>(&succeed(SINTER, &flags).out).unwrap()["plan"];
         assert!(plan["context_tokens"] == 65536 && plan["expert_slots"].as_u64() >= Some(min_slots), "{plan}");
+        assert_eq!(plan["device_bytes"]["draft experts"].is_u64(), has_head, "{plan}");
     }
 }
 

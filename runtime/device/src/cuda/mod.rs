@@ -1,7 +1,6 @@
 //! The GPU, through the driver's own calls: cudarc's safe layer lacks dependent launch and host registration.
 
 mod driver;
-mod mover;
 mod pinning;
 mod transfers;
 
@@ -13,14 +12,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute as Setting};
 
 use self::driver::{Context, Owned, check, exclude_captures, mark_out_of_memory, new_event, new_stream};
-use self::mover::CudaMover;
 use self::pinning::{Pinned, Pinner};
 use self::transfers::Transfers;
 use crate::error::Result;
 use crate::nvrtc::{Nvrtc, Target, Wanted};
 use crate::{
     Argument, Buffer, Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource,
-    Launch, Mover, TRANSFER_LANES, Transfer,
+    Launch, TRANSFER_LANES, Transfer,
 };
 
 /// sm_80 is the first architecture with bf16 tensor cores and asynchronous copies.
@@ -249,8 +247,7 @@ impl State {
         let setting = Setting::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
         commands.iter().try_for_each(|command| {
             let Command::Launch(launch) = command else { return Ok(()) };
-            if launch.grid[1] > FEW_ROWS && launch.shared_bytes > GRAPH_BLOCK_BYTES && std::env::var("X_CARVE").is_err()
-            {
+            if launch.grid[1] > FEW_ROWS && launch.shared_bytes > GRAPH_BLOCK_BYTES {
                 return Ok(());
             }
             let function = self.kernel(launch.kernel)?.function.handle;
@@ -333,14 +330,20 @@ impl Device for Cuda {
     }
 
     fn upload(&self, to: Buffer, from: &[u8]) -> Result<()> {
-        let (state, to) = (self.state()?, to.holding(from.len())?);
-        if !from.is_empty() {
+        self.upload_all(&[(to, from)])
+    }
+
+    fn upload_all(&self, parts: &[(Buffer, &[u8])]) -> Result<()> {
+        let state = self.state()?;
+        let started = parts.iter().filter(|(_, from)| !from.is_empty()).try_for_each(|&(to, from)| {
+            let to = to.holding(from.len())?;
             // SAFETY: `from` stays borrowed until the wait.
-            let status =
-                unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), state.stream.handle) };
-            check(status, "uploading")?;
-        }
-        state.wait()
+            check(
+                unsafe { sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), state.stream.handle) },
+                "uploading",
+            )
+        });
+        started.and(state.wait())
     }
 
     fn download(&self, to: &mut [u8], from: Buffer) -> Result<()> {
@@ -375,10 +378,6 @@ impl Device for Cuda {
     fn limit_transfers(&self, bytes_per_second: f64) -> Result<()> {
         self.state()?.transfers.limit = Some(bytes_per_second);
         Ok(())
-    }
-
-    unsafe fn mover(&self) -> Result<Box<dyn Mover>> {
-        Ok(Box::new(CudaMover::new(&self.context)?))
     }
 
     fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>> {

@@ -6,7 +6,6 @@ mod abi;
 mod block;
 mod compiler;
 mod context;
-mod mover;
 mod signals;
 mod warp;
 
@@ -15,12 +14,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use self::block::{Block, Failure, Fault, MAX_THREADS};
-use self::mover::EmulatedMover;
 use crate::error::{OUT_OF_MEMORY, Result};
 use crate::mapping::Mapping;
 use crate::{
     Buffer, Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource, Launch,
-    Mover, Transfer,
+    Transfer,
 };
 
 /// What the smallest supported card gives a block.
@@ -240,10 +238,6 @@ impl Device for Emulator {
     fn limit_transfers(&self, bytes_per_second: f64) -> Result<()> {
         self.state().transfer_limit = Some(bytes_per_second);
         Ok(())
-    }
-
-    unsafe fn mover(&self) -> Result<Box<dyn Mover>> {
-        Ok(Box::<EmulatedMover>::default())
     }
 
     fn compile(&self, headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<KernelId>> {

@@ -98,6 +98,13 @@ impl CacheFolder {
         lengths
     }
 
+    /// The most recently used files, up to `bytes` of them, with each prefix's pages in order.
+    pub(crate) fn newest(&self, mut bytes: u64) -> Vec<PathBuf> {
+        let index = self.index();
+        let fits = |name: &Name| bytes.checked_sub(index.files[name].0).map(|left| bytes = left).is_some();
+        index.order.iter().rev().map(|&(.., name)| name).take_while(fits).map(|name| self.file(name)).collect()
+    }
+
     /// A file that is missing or damaged is forgotten.
     pub(crate) fn read(&self, name: Name, part_bytes: &[usize]) -> Option<Vec<Vec<u8>>> {
         let parts = entry::read(&self.file(name), name, part_bytes);

@@ -4,6 +4,7 @@
 //! and for a small share of its time, and another thread writes the batch.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::panic::resume_unwind;
@@ -33,6 +34,8 @@ const WRITER_POLL: Duration = Duration::from_millis(2);
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 /// An NVMe drive needs several reads in flight to reach its rate.
 const READERS: usize = 8;
+/// At the start, the system's cache gets this much of the newest files, or a quarter of the available memory.
+const READ_AHEAD_BYTES: u64 = 4 << 30;
 
 struct Prefix {
     chain: Chain,
@@ -72,6 +75,7 @@ pub(super) struct Persistence {
 impl Persistence {
     pub fn new(disk: DiskCache, layout: &str, size: StoreSize, page_tokens: usize) -> Persistence {
         let sizes = format!("{} {} {page_tokens}", size.page_bytes, size.snapshot_bytes);
+        read_ahead(&disk.folder);
         Persistence {
             model: digest(&[disk.model_identity.as_bytes(), layout.as_bytes(), sizes.as_bytes()]),
             folder: disk.folder,
@@ -296,6 +300,16 @@ impl Persistence {
             );
         }
         bytes <= self.folder.max_bytes()
+    }
+}
+
+/// The last conversation is the likeliest to go on, and reading it from disk takes longer than all the rest of a resume.
+fn read_ahead(folder: &CacheFolder) {
+    let files = folder.newest(READ_AHEAD_BYTES.min(crate::available_host_bytes().unwrap_or(0) / 4));
+    for first in 0..READERS.min(files.len()) {
+        let own = Vec::from_iter(files[first..].iter().step_by(READERS).cloned());
+        let read = |path| _ = File::open(path).and_then(|mut file| io::copy(&mut file, &mut io::sink()));
+        _ = thread::Builder::new().name("prefix cache".into()).spawn(move || own.into_iter().for_each(read));
     }
 }
 

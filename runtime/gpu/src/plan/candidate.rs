@@ -88,9 +88,7 @@ pub fn rows_for_picks(graph: &Graph, picks: usize) -> Option<usize> {
 /// The most rows of a short prefill, if a program with chunks of this size gains enough by one to compile it.
 pub fn short_chunk_tokens(graph: &Graph, chunk_tokens: usize) -> Option<usize> {
     // A grouped GEMV reads an expert again for every eight picks.
-    let rows = rows_for_picks(graph, DECODE_ROWS)
-        .unwrap_or(usize::MAX)
-        .min(sinter_codegen::knob("X_SHORT", SHORT_CHUNK_TOKENS));
+    let rows = rows_for_picks(graph, DECODE_ROWS).unwrap_or(usize::MAX).min(SHORT_CHUNK_TOKENS);
     (rows > DECODE_ROWS && chunk_tokens >= 4 * SHORT_CHUNK_TOKENS).then_some(rows)
 }
 

@@ -9,7 +9,6 @@ use sinter_weights::Model;
 use super::Parts;
 use super::candidate::Candidate;
 use super::needs::{Kind, Needs};
-use crate::admissions::MAX_PENDING;
 use crate::expert_cache::CacheSize;
 use crate::expert_memory::bounce_bytes;
 use crate::host_experts::PlacementCounts;
@@ -22,6 +21,9 @@ const RESERVE_BYTES: u64 = 3 << 29;
 
 /// Unless it is asked for more, the process takes no more than this beside offloaded experts and pinned tables.
 const BESIDE_EXPERTS_BYTES: u64 = 6 << 30;
+
+/// Host memory for this many more experts than the GPU lacks spares the first evictions a read from the files.
+const SPARE_PLACES: usize = 64;
 
 pub struct HostPlan {
     pub host_experts: PlacementCounts,
@@ -46,7 +48,7 @@ fn uncached_bytes(stage: &Candidate, cache: CacheSize) -> u64 {
     let banks = &stage.program.banks;
     let lent_bytes = stage.staging_slots(cache.slots).saturating_sub(cache.staging) as u64 * stage.needs.slot_bytes;
     let kept = slots_within(banks, bytes_of_slots(banks, cache.slots).saturating_sub(lent_bytes));
-    let spare = banks.len() + (2 * MAX_PENDING).min(cache.slots / 8);
+    let spare = banks.len() + SPARE_PLACES.min(cache.slots / 8);
     bytes_of_slots(banks, stage.experts() - kept.saturating_sub(spare))
 }
 

@@ -116,7 +116,7 @@ fn the_smallest_cache_writes_back_and_the_coldest_experts_stay_in_the_files() {
 }
 
 #[test]
-fn the_split_follows_the_link_and_the_cpus_misses_join_the_cache() {
+fn the_split_follows_the_link_and_some_misses_always_join_the_cache() {
     let model = model();
     for device in devices() {
         let expected = resident(&model, device);
@@ -137,12 +137,12 @@ fn the_split_follows_the_link_and_the_cpus_misses_join_the_cache() {
 fn a_limit_on_the_link_binds_every_path() {
     const RATE: f64 = 2e6;
     let model = model();
-    // Fetches, reads in place, admissions, the chosen experts of a prompt, and a prompt that streams.
-    let decoding = Vec::from_iter(1..12);
+    // Fetches, reads in place, fetches beside the CPU, the chosen experts of a prompt, and a prompt that streams.
+    let (decoding, longer) = (Vec::from_iter(1..12), Vec::from_iter(1..120));
     let cases = [
         (MoeStrategy::Offload, 16, &decoding[..]),
         (MoeStrategy::Offload, 1, &decoding[..4]),
-        (MoeStrategy::Hybrid, 16, &decoding),
+        (MoeStrategy::Hybrid, 16, &longer),
         (MoeStrategy::Offload, 16, &[5]),
         (MoeStrategy::Offload, 48, &[160]),
     ];
@@ -156,7 +156,6 @@ fn a_limit_on_the_link_binds_every_path() {
         executor.limit_link(RATE).unwrap();
         let started = Instant::now();
         logits(executor, ends);
-        // A prompt waits for the admissions that are on their way.
         logits(executor, &[2]);
         let (seconds, counts) = (started.elapsed().as_secs_f64(), executor.expert_counts().unwrap().unwrap());
         let least = (counts.missed_bytes + counts.streamed_bytes) as f64 / RATE;
