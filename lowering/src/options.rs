@@ -55,8 +55,3 @@ impl CompileOptions {
         self.disabled_passes.iter().all(|name| name != pass)
     }
 }
-
-pub fn knob(name: &str, default: usize) -> usize {
-    // KNOB
-    std::env::var(name).map_or(default, |text| text.parse().unwrap()) // KNOB
-} // KNOB

@@ -61,9 +61,8 @@ impl Loaded {
     ) -> Result<Loaded, EngineError> {
         let start = Instant::now();
         let source = |kernel: &Kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() };
-        #[rustfmt::skip] let headers = Vec::from_iter(HEADERS.iter().map(|&(name, text)| (name, std::env::var("X_HEADERS").ok().and_then(|dir| std::fs::read_to_string(format!("{dir}/{name}")).ok()).map_or(text, |own| &*own.leak())))); // KNOB
         let sources = Vec::from_iter(plan.program.kernels.iter().map(source));
-        let compile = || Ok::<_, EngineError>((device.compile(&headers, &sources)?, start.elapsed()));
+        let compile = || Ok::<_, EngineError>((device.compile(HEADERS, &sources)?, start.elapsed()));
         let (compiled, memory, loaded) = std::thread::scope(|scope| {
             let (compiling, memory) = (scope.spawn(compile), Memory::new(&*device, model, options, &plan));
             let loaded = start.elapsed();

@@ -20,6 +20,9 @@ const MAX_LATE_RECORDS: usize = 20;
 /// The most records in flight. An input of several rows takes 8 more registers for each.
 const MAX_DEPTH: usize = 5;
 const MAX_UNSTAGED_DEPTH: usize = 4;
+/// The same before sm_90, for formats with several planes of scales. Those cards need more registers to decode them,
+/// and fewer bytes in flight.
+const MAX_OLDER_DEPTH: usize = 2;
 /// A turn that fits the ring may have a record for each column of the mma.
 const WHOLE_TURN_DEPTH: usize = 8;
 /// The registers in which a thread keeps weights that are on their way.
@@ -67,7 +70,11 @@ pub(super) struct Tiled {
 }
 
 /// A depth that leaves no partial round, if one is near enough.
-fn depth_up_to(max_depth: usize, records: usize, slices: usize) -> usize {
+fn depth_up_to(scope: Scope, layout: &Layout, max_depth: usize, records: usize, slices: usize) -> usize {
+    let max_depth = match scope.options.sm < 90 && layout.scale_words() > 1 {
+        true => max_depth.min(MAX_OLDER_DEPTH),
+        false => max_depth,
+    };
     let whole_rounds = (max_depth / 2 + 1..=max_depth).rev().find(|depth| records.is_multiple_of(slices * depth));
     whole_rounds.unwrap_or(max_depth).min(records.div_ceil(slices))
 }
@@ -76,6 +83,25 @@ fn depth_up_to(max_depth: usize, records: usize, slices: usize) -> usize {
 fn affordable_depth(layout: &Layout, block: Block) -> usize {
     let ring_words = if block.warps > SKINNY_WARPS { RING_WORDS / 4 * 3 } else { RING_WORDS };
     ring_words.div_ceil(layout.code_words() + 2 * layout.scale_words().saturating_sub(1))
+}
+
+/// A few long blocks in a second round would end well after the others. This avoids that round, or else shortens them.
+fn without_stragglers(
+    scope: Scope,
+    block: Block,
+    records: usize,
+    slices: usize,
+    choices: impl Iterator<Item = usize> + Clone,
+) -> usize {
+    let multiprocessors = scope.options.multiprocessors;
+    let rounds = |slices: usize| (block.tiles * slices).div_ceil(block.warps * block.resident * multiprocessors);
+    if rounds(slices) != 2 || records / slices <= MAX_LATE_RECORDS {
+        return slices;
+    }
+    let is_enough = |&slices: &usize| block.tiles * slices >= MIN_WARPS_PER_MULTIPROCESSOR * multiprocessors;
+    let fewer = choices.clone().filter(|&slices| rounds(slices) == 1).max().filter(is_enough);
+    let is_short = |&more: &usize| more >= slices && records / more <= MAX_LATE_RECORDS;
+    fewer.or(choices.clone().find(is_short)).or(choices.max()).unwrap_or(slices)
 }
 
 /// For `gemv.cuh` and `routed_gemv.cuh`.
@@ -91,20 +117,9 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         let fills_card =
             |slices: &usize| block.tiles * block.copies * slices >= WARPS_PER_MULTIPROCESSOR * multiprocessors;
         let filling = choices.clone().find(fills_card).or(choices.clone().max());
-        // A few blocks that have to wait for a second round would end long after the others.
-        let warps = |slices: usize| block.tiles * slices;
-        let is_one_round = |&slices: &usize| warps(slices) <= block.warps * block.resident * multiprocessors;
-        let is_long = |slices: usize| records / slices > crate::knob("X_LONG", MAX_LATE_RECORDS);
-        match filling {
-            Some(slices) if max_rows == 1 && !is_one_round(&slices) && is_long(slices) => {
-                let is_enough = |&slices: &usize| {
-                    warps(slices) >= crate::knob("X_MIN", MIN_WARPS_PER_MULTIPROCESSOR) * multiprocessors
-                };
-                let fewer = choices.clone().filter(is_one_round).max().filter(is_enough);
-                fewer.or(choices.clone().find(|&slices| !is_long(slices))).or(choices.max())
-            }
-            _ => filling,
-        }
+        filling.map(
+            |slices| if max_rows == 1 { without_stragglers(scope, block, records, slices, choices) } else { slices },
+        )
     };
     let slices = slices.unwrap_or(1);
     let block_groups = tile_warps / slices;
@@ -141,7 +156,7 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         block_groups,
         splits: group.splits,
         slices,
-        depth: depth_up_to(max_depth, records, slices),
+        depth: depth_up_to(scope, layout, max_depth, records, slices),
         prefetch: records.min(PREFETCH_BYTES / (block.tiles * slices * layout.record_bytes)),
         skeleton: if takes_turns { GemvSkeleton::Turns } else { GemvSkeleton::Plain },
         rows,
@@ -178,7 +193,7 @@ pub(super) fn grouped(scope: Scope, group: &MatmulGroup, block: Block, chosen: u
         block_groups,
         splits: 1,
         slices: 1,
-        depth: depth_up_to(max_depth, records, 1),
+        depth: depth_up_to(scope, layout, max_depth, records, 1),
         prefetch: 0,
         skeleton: GemvSkeleton::Grouped { warp_tiles },
         rows: MMA_COLUMNS,
@@ -202,7 +217,7 @@ pub(super) fn skinny(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         block_groups,
         splits: group.splits,
         slices,
-        depth: depth_up_to(affordable_depth(layout, block).min(MAX_UNSTAGED_DEPTH), records, slices),
+        depth: depth_up_to(scope, layout, affordable_depth(layout, block).min(MAX_UNSTAGED_DEPTH), records, slices),
         prefetch: records.min(PREFETCH_BYTES / (block.tiles * slices * layout.record_bytes)),
         skeleton: GemvSkeleton::Skinny { stages },
         rows: MAX_WIDE_ROWS,
