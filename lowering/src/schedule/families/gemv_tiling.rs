@@ -13,10 +13,6 @@ pub(super) const BLOCK_WARPS: usize = 8;
 pub(super) const SKINNY_WARPS: usize = 12;
 /// Rows are sliced until each multiprocessor has this many warps. Two resident blocks then make one round.
 const WARPS_PER_MULTIPROCESSOR: usize = 12;
-/// Fewer warps than this have too few bytes in flight.
-const MIN_WARPS_PER_MULTIPROCESSOR: usize = 8;
-/// The most records for a warp of a launch that takes several rounds.
-const MAX_LATE_RECORDS: usize = 20;
 /// The most records in flight. An input of several rows takes 8 more registers for each.
 const MAX_DEPTH: usize = 5;
 const MAX_UNSTAGED_DEPTH: usize = 4;
@@ -85,25 +81,6 @@ fn affordable_depth(layout: &Layout, block: Block) -> usize {
     ring_words.div_ceil(layout.code_words() + 2 * layout.scale_words().saturating_sub(1))
 }
 
-/// A few long blocks in a second round would end well after the others. This avoids that round, or else shortens them.
-fn without_stragglers(
-    scope: Scope,
-    block: Block,
-    records: usize,
-    slices: usize,
-    choices: impl Iterator<Item = usize> + Clone,
-) -> usize {
-    let multiprocessors = scope.options.multiprocessors;
-    let rounds = |slices: usize| (block.tiles * slices).div_ceil(block.warps * block.resident * multiprocessors);
-    if rounds(slices) != 2 || records / slices <= MAX_LATE_RECORDS {
-        return slices;
-    }
-    let is_enough = |&slices: &usize| block.tiles * slices >= MIN_WARPS_PER_MULTIPROCESSOR * multiprocessors;
-    let fewer = choices.clone().filter(|&slices| rounds(slices) == 1).max().filter(is_enough);
-    let is_short = |&more: &usize| more >= slices && records / more <= MAX_LATE_RECORDS;
-    fewer.or(choices.clone().find(is_short)).or(choices.max()).unwrap_or(slices)
-}
-
 /// For `gemv.cuh` and `routed_gemv.cuh`.
 pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     let (layout, multiprocessors) = (scope.resources.layout(group.matrix()), scope.options.multiprocessors);
@@ -116,10 +93,7 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     } else {
         let fills_card =
             |slices: &usize| block.tiles * block.copies * slices >= WARPS_PER_MULTIPROCESSOR * multiprocessors;
-        let filling = choices.clone().find(fills_card).or(choices.clone().max());
-        filling.map(
-            |slices| if max_rows == 1 { without_stragglers(scope, block, records, slices, choices) } else { slices },
-        )
+        choices.clone().find(fills_card).or(choices.max())
     };
     let slices = slices.unwrap_or(1);
     let block_groups = tile_warps / slices;
@@ -150,6 +124,8 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     let max_depth = affordable.min(match takes_turns {
         true if records.div_ceil(slices) <= affordable.min(WHOLE_TURN_DEPTH) => WHOLE_TURN_DEPTH,
         false if !is_staged => MAX_UNSTAGED_DEPTH,
+        // Taking the CPU's sums needs registers too.
+        _ if scope.options.sm < 90 && scope.options.cpu_experts && block.warps > BLOCK_WARPS => MAX_OLDER_DEPTH,
         _ => MAX_DEPTH,
     });
     let tiling = GemvTiling {

@@ -81,6 +81,22 @@ fn slots_are_as_large_as_their_experts() {
 }
 
 #[test]
+fn a_projection_charges_the_misses_to_the_link() {
+    let model = model();
+    let project = |strategy, slots| {
+        let devices: [Box<dyn sinter_device::Device>; 1] = [Box::new(sinter_device::Emulator::new())];
+        let (options, slowest) = (options(Device::Emulator, strategy, slots), Some(1e3));
+        sinter_gpu::project(&devices, &model, &options, (&[machine()], slowest)).unwrap()
+    };
+    let (resident, offloaded) = (project(MoeStrategy::Fused, None), project(MoeStrategy::Offload, Some(32)));
+    assert!(resident.link.is_none() && resident.step_seconds > 0.0, "{resident:?}");
+    // Each layer picks three experts. Over a link this slow, the rest of the step counts for next to nothing.
+    let missed_seconds = offloaded.miss_share.unwrap() * 3.0 * PAIR_BYTES as f64 / 1e3;
+    assert!((offloaded.step_seconds / missed_seconds - 1.0).abs() < 0.05, "{offloaded:?}");
+    assert!(project(MoeStrategy::Hybrid, Some(32)).step_seconds < offloaded.step_seconds / 2.0);
+}
+
+#[test]
 fn memory_holds_what_the_cache_lacks_and_no_expert_is_read_from_disk() {
     let model = model();
     for device in devices() {

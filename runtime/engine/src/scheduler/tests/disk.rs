@@ -158,3 +158,14 @@ fn deleted_folder_stays_deleted_and_the_error_says_so() {
     let error = folder.write(name, &[], std::time::SystemTime::now()).unwrap_err();
     assert!(error.to_string().contains("only a restart") && !folder.path().exists(), "{error}");
 }
+
+#[test]
+fn reading_ahead_takes_the_latest_conversation_first_and_keeps_to_its_limit() {
+    let dir = tempfile::tempdir().unwrap();
+    cached(&open(dir.path(), AMPLE, "", recurrent()), &prompt(1, 200));
+    let (older, older_bytes) = (files(dir.path()), bytes(dir.path()));
+    cached(&open(dir.path(), AMPLE, "", recurrent()), &prompt(2, 100));
+    let mut newest = CacheFolder::open(dir.path(), AMPLE).unwrap().newest(bytes(dir.path()) - older_bytes);
+    newest.sort();
+    assert_eq!(newest, Vec::from_iter(files(dir.path()).into_iter().filter(|file| !older.contains(file))));
+}
