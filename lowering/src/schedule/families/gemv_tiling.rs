@@ -76,8 +76,8 @@ fn depth_up_to(scope: Scope, layout: &Layout, max_depth: usize, records: usize, 
 }
 
 /// The records that fit a ring, in a kernel with few registers to spare.
-fn affordable_depth(layout: &Layout, block: Block) -> usize {
-    let ring_words = if block.warps > SKINNY_WARPS { RING_WORDS / 4 * 3 } else { RING_WORDS };
+fn affordable_depth(layout: &Layout, is_tight: bool) -> usize {
+    let ring_words = if is_tight { RING_WORDS / 4 * 3 } else { RING_WORDS };
     ring_words.div_ceil(layout.code_words() + 2 * layout.scale_words().saturating_sub(1))
 }
 
@@ -113,6 +113,8 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     // A block needs few of the heads' vectors, so it reads them from L2.
     let is_staged =
         max_rows == 1 && heads(scope, group) == 1 && vectors * records * RECORD_COLS * 2 <= MAX_STAGED_BYTES;
+    let table_bytes = layout.lookup_table().map_or(0, |(entries, entry_bytes)| entries * entry_bytes);
+    let scales_sums = is_staged && layout.has_integer_codes() && table_bytes <= TABLE_BYTES;
     // A larger block leaves each thread fewer registers, and a launch of many matmul groups, or of groups of rows,
     // spills sooner.
     let is_tight =
@@ -126,6 +128,14 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         false if !is_staged => MAX_UNSTAGED_DEPTH,
         // Taking the CPU's sums needs registers too.
         _ if scope.options.sm < 90 && scope.options.cpu_experts && block.warps > BLOCK_WARPS => MAX_OLDER_DEPTH,
+        // So does scaling sums by several planes.
+        _ if scales_sums && layout.scale_words() > 1 => {
+            if block.warps > BLOCK_WARPS {
+                2
+            } else {
+                MAX_DEPTH - 1
+            }
+        }
         _ => MAX_DEPTH,
     });
     let tiling = GemvTiling {
@@ -144,9 +154,7 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     };
     let input_offset = sums_offset + block.warps * rows * TILE_ROWS * 4;
     let table_offset = input_offset + tiling.staged * records * RECORD_COLS * 2;
-    let table_bytes = layout.lookup_table().map_or(0, |(entries, entry_bytes)| entries * entry_bytes);
     let table_copies = TABLE_BYTES.checked_div(table_bytes).unwrap_or(0);
-    let scales_sums = is_staged && layout.has_integer_codes() && table_bytes <= TABLE_BYTES;
     let scaled_sums = scales_sums.then_some(ScaledSums { table_offset, table_copies });
     let shared_bytes = table_offset + if scales_sums { table_copies * table_bytes } else { 0 };
     Tiled { blocks, tiling, sums_offset, input_offset, scaled_sums, shared_bytes }
@@ -164,7 +172,7 @@ pub(super) fn grouped(scope: Scope, group: &MatmulGroup, block: Block, chosen: u
     let staged_end = input_offset + MMA_COLUMNS * (records * RECORD_COLS + 8) * 2;
     let is_staged = staged_end <= MAX_STAGED_BYTES;
     // On an H100, a deeper ring is no faster.
-    let max_depth = affordable_depth(layout, block).min(MAX_UNSTAGED_DEPTH);
+    let max_depth = affordable_depth(layout, true).min(MAX_UNSTAGED_DEPTH);
     let tiling = GemvTiling {
         block_groups,
         splits: 1,
@@ -193,7 +201,13 @@ pub(super) fn skinny(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         block_groups,
         splits: group.splits,
         slices,
-        depth: depth_up_to(scope, layout, affordable_depth(layout, block).min(MAX_UNSTAGED_DEPTH), records, slices),
+        depth: depth_up_to(
+            scope,
+            layout,
+            affordable_depth(layout, block.warps > SKINNY_WARPS).min(MAX_UNSTAGED_DEPTH),
+            records,
+            slices,
+        ),
         prefetch: records.min(PREFETCH_BYTES / (block.tiles * slices * layout.record_bytes)),
         skeleton: GemvSkeleton::Skinny { stages },
         rows: MAX_WIDE_ROWS,
