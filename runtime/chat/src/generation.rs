@@ -313,7 +313,8 @@ pub(crate) fn engine_request(
         logprobs: settings.logprobs,
         prompt_logprobs: settings.echo && settings.logprobs.is_some(),
         images: images.into(),
-        reuse_prefix: true,
+        reuse_prefix: !settings.skips_cache,
+        cache_salt: settings.cache_salt.clone(),
         ..Request::new(prompt, settings.max_tokens.unwrap_or(usize::MAX).min(u32::MAX as usize))
     }
 }

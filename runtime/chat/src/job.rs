@@ -126,6 +126,9 @@ pub struct Settings {
     pub stop_strings: Vec<String>,
     pub stop_tokens: Vec<u32>,
     pub ignore_eos: bool,
+    /// The prefix cache is neither read nor added to.
+    pub skips_cache: bool,
+    pub cache_salt: Option<String>,
     /// Scores each token, with this many alternatives.
     pub logprobs: Option<usize>,
     /// Puts the prompt, and its scores, in front of the output.

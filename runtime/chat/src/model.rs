@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
-use sinter_checkpoint::SmallFiles;
+use sinter_checkpoint::{SmallFiles, carried_definitions};
 use sinter_engine::Engine;
 use sinter_media::Sources;
 
@@ -43,7 +43,8 @@ impl TextModel {
         models_dir: Option<&Path>,
         template: Option<&Path>,
     ) -> Result<TextModel, Error> {
-        let (mut files, definitions) = (TextFiles::read(source)?, Definitions::load(models_dir)?);
+        let (mut files, carried) = (TextFiles::read(source)?, carried_definitions(source).map_err(|bad| Error(bad.0))?);
+        let definitions = Definitions::load(&carried, models_dir)?;
         if let Some(path) = template {
             (files.template, files.tool_template) = (Some(TemplateFile::read(path)?), None);
         }

@@ -28,6 +28,7 @@ impl Shield {
     pub fn new(mut spellings: Vec<String>) -> Self {
         spellings.retain(|spelling| spelling.chars().count() > 1);
         spellings.sort();
+        spellings.dedup();
         let mut first_bytes = [false; 256];
         let mut endings = Vec::new();
         for spelling in &spellings {
@@ -38,6 +39,10 @@ impl Shield {
         endings.dedup();
         let longest = spellings.iter().map(String::len).max().unwrap_or(0);
         Shield { spellings, endings, longest, first_bytes }
+    }
+
+    pub fn with(&self, more: impl IntoIterator<Item = String>) -> Shield {
+        Shield::new(self.spellings.iter().cloned().chain(more).collect())
     }
 
     /// Also breaks a part of a spelling at either end, which the text that the template puts beside it could complete.

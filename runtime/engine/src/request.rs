@@ -24,6 +24,8 @@ pub struct Request {
     pub prompt_logprobs: bool,
     /// Whether to resume from the prefix cache, and to add to it.
     pub reuse_prefix: bool,
+    /// Only requests with the same salt share prefixes, so that one user's timing tells nothing of another's prompts.
+    pub cache_salt: Option<String>,
     /// Lengths of the prompt at which later prompts are likely to branch off, such as the ends of messages.
     pub snapshot_at: Vec<usize>,
     /// Later prompts may also branch off just after the first of these that is generated.
@@ -46,6 +48,7 @@ impl Request {
             logprobs: None,
             prompt_logprobs: false,
             reuse_prefix: false,
+            cache_salt: None,
             snapshot_at: Vec::new(),
             snapshot_after: Vec::new(),
             constraint: None,

@@ -32,20 +32,19 @@ pub struct Definitions {
 }
 
 impl Definitions {
-    /// A file in `models_dir` replaces the built-in one at the same path.
-    pub fn load(models_dir: Option<&Path>) -> Result<Definitions, Error> {
+    /// A file in `models_dir` replaces one that the checkpoint `carried` at the same path, and that the built-in one.
+    pub fn load(carried: &BTreeMap<String, String>, models_dir: Option<&Path>) -> Result<Definitions, Error> {
+        let own = (carried, models_dir);
         Ok(Definitions {
-            formats: parse_folder(FORMATS, models_dir, ChatFormat::check)?,
-            infill: parse_folder(INFILL, models_dir, |tokens: &InfillTokens| check_version(tokens.version))?
+            formats: parse_folder(FORMATS, own, ChatFormat::check)?,
+            infill: parse_folder(INFILL, own, |tokens: &InfillTokens| check_version(tokens.version))?
                 .into_iter()
                 .flatten()
                 .collect(),
-            tokenizer_classes: parse_folder(TOKENIZERS, models_dir, |class: &TokenizerClass| {
-                check_version(class.version)
-            })?
-            .into_iter()
-            .flatten()
-            .collect(),
+            tokenizer_classes: parse_folder(TOKENIZERS, own, |class: &TokenizerClass| check_version(class.version))?
+                .into_iter()
+                .flatten()
+                .collect(),
         })
     }
 
@@ -68,10 +67,12 @@ fn check_version(version: u32) -> Result<(), String> {
 /// The built-in files of one folder, and the user's.
 fn parse_folder<T: DeserializeOwned>(
     folder: &str,
-    models_dir: Option<&Path>,
+    (carried, models_dir): (&BTreeMap<String, String>, Option<&Path>),
     check: impl Fn(&T) -> Result<(), String>,
 ) -> Result<[Vec<T>; 2], Error> {
-    let own = models_dir.map(|root| read_folder(&root.join(folder))).transpose()?.unwrap_or_default();
+    let carried = carried.iter().filter_map(|(path, text)| Some((path.strip_prefix(folder)?.to_owned(), text.clone())));
+    let mut own = BTreeMap::from_iter(carried.filter(|(name, _)| !name.contains('/')));
+    own.extend(models_dir.map(|root| read_folder(&root.join(folder))).transpose()?.unwrap_or_default());
     let built_in = sinter_models::FILES.iter().filter_map(|(path, text)| Some((path.strip_prefix(folder)?, *text)));
     let built_in = built_in.filter(|(name, _)| !name.contains('/') && !own.contains_key(*name));
     let options = ron::Options::default().with_default_extension(ron::extensions::Extensions::IMPLICIT_SOME);

@@ -18,8 +18,10 @@ impl Prompter {
     /// reasoning is shown, and one now and then. Each header was the end of an earlier prompt, so a turn takes only one
     /// new snapshot. The tag that opens its reasoning is left out, because that changes once the reasoning is dropped.
     pub fn branch_points(&self, conversation: &Conversation, tokens: &[u32]) -> Vec<usize> {
-        let think =
-            self.renderer.as_ref().and_then(|renderer| self.tokenizer.first_of_tag(&renderer.reasoning_tags()?.open));
+        let think = self
+            .renderer
+            .as_ref()
+            .and_then(|(renderer, _)| self.tokenizer.first_of_tag(&renderer.reasoning_tags()?.open));
         let mut tail = tokens.len().saturating_sub(THINK_BLOCK_TOKENS)..tokens.len();
         let last = tail.find(|&at| Some(tokens[at]) == think).unwrap_or(tokens.len().saturating_sub(1));
         let is_end = |token: &u32| self.tokenizer.end_tokens.contains(token);

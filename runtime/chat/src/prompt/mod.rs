@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use images::{Images, Refusals};
 use memo::TokenMemo;
+use render::Shields;
 pub use render::{Handover, Renderer};
 use serde_json::{Map, Value};
 use sinter_engine::PlacedImage;
@@ -31,7 +32,7 @@ const SLICE_BYTES: usize = 64 << 10;
 
 pub struct Prompter {
     tokenizer: Arc<Tokenizer>,
-    renderer: Option<Renderer>,
+    renderer: Option<(Renderer, Shields)>,
     infill: Option<InfillTokens>,
     memo: TokenMemo,
     pub images: Images,
@@ -50,6 +51,10 @@ impl Prompter {
     pub fn new(tokenizer: Arc<Tokenizer>, renderer: Option<Renderer>, infill: &[InfillTokens]) -> Prompter {
         let applies = |tokens: &&InfillTokens| tokens.required().all(|token| tokenizer.added_id(token).is_some());
         let infill = infill.iter().rfind(applies).cloned();
+        let renderer = renderer.map(|renderer| {
+            let shields = renderer.shields(&tokenizer.shield, tokenizer.added_spellings());
+            (renderer, shields)
+        });
         Prompter { tokenizer, renderer, infill, memo: TokenMemo::new(), images: Images::new() }
     }
 
@@ -58,7 +63,7 @@ impl Prompter {
     }
 
     pub fn set_template_defaults(&mut self, variables: &Map<String, Value>) -> Result<(), RequestError> {
-        self.renderer.as_mut().ok_or_else(no_template)?.set_defaults(variables)
+        self.renderer.as_mut().ok_or_else(no_template)?.0.set_defaults(variables)
     }
 
     /// With `context_tokens`, a prompt that is far too long is refused without being tokenised to its end. Without
@@ -92,13 +97,13 @@ impl Prompter {
     }
 
     fn chat_prompt(&self, conversation: &Conversation, context_tokens: Option<usize>) -> Result<Prompt, RequestError> {
-        let renderer = self.renderer.as_ref().ok_or_else(no_template)?;
+        let (renderer, shields) = self.renderer.as_ref().ok_or_else(no_template)?;
         let mut messages = history::reshape(tidy(&conversation.messages, renderer.reasoning_tags()), &renderer.format);
         let mut refusals = self.images.refusals(&attachments(&messages))?;
         // An image shows that it is damaged only when it is read, and then the prompt is rendered again without it.
         loop {
             leave_out(conversation, &mut messages, std::mem::take(&mut refusals))?;
-            let (text, handover) = renderer.render(conversation, &messages, &self.tokenizer.shield)?;
+            let (text, handover) = renderer.render(conversation, &messages, shields)?;
             let mut tokens = encode_within(&text, context_tokens, |text| self.encode_rendered(text, context_tokens))?;
             let (attachments, room) = (attachments(&messages), context_tokens.unwrap_or(0));
             let limits = self.images.limits.get().cloned().flatten().filter(|_| !attachments.is_empty());

@@ -33,6 +33,17 @@ pub struct Renderer {
     defaults_switch_thinking: bool,
 }
 
+/// What stays text in each kind of message. Each has the spellings of the one before it.
+pub struct Shields {
+    /// Control tokens. A system message may use the other tags, to show the model how to write them.
+    controls: Shield,
+    /// The reasoning's tags, at which templates cut earlier replies.
+    reasoning: Shield,
+    /// The template's own tags, with which a tool's result could forge another. A client that sends no tools may be
+    /// writing those by hand.
+    markup: Shield,
+}
+
 /// The state of the assistant's turn at the end of a prompt, where the model takes over.
 #[derive(Debug, Default)]
 pub struct Handover {
@@ -81,13 +92,23 @@ impl Renderer {
         self.format.reasoning.as_ref()
     }
 
+    /// `added` are the spellings of the tokenizer's added tokens.
+    pub fn shields<'a>(&self, controls: &Shield, added: impl Iterator<Item = &'a str>) -> Shields {
+        let tags = self.reasoning_tags().into_iter().flat_map(|tags| [tags.open.clone(), tags.close.clone()]);
+        let (reasoning, templates) = (controls.with(tags), [Some(&self.template), self.tool_template.as_ref()]);
+        let is_tag = |token: &&str| token.starts_with(['<', '[']) && token.ends_with(['>', ']']);
+        let markup = added.filter(is_tag).filter(|tag| templates.iter().flatten().any(|own| own.mentions(tag)));
+        Shields { controls: controls.with([]), markup: reasoning.with(markup.map(Into::into)), reasoning }
+    }
+
     /// `messages` are the conversation's, tidied. The text still holds the shield's marks.
     pub fn render(
         &self,
         conversation: &Conversation,
         messages: &[Message],
-        shield: &Shield,
+        shields: &Shields,
     ) -> Result<(String, Handover), RequestError> {
+        let shield = &shields.controls;
         let uses_tools = !conversation.tools.is_empty() || messages.iter().any(|message| !message.calls.is_empty());
         let template = self.tool_template.as_ref().filter(|_| uses_tools).unwrap_or(&self.template);
         if uses_tools && !template.mentions("tools") && self.tool_listing.is_none() {
@@ -112,9 +133,18 @@ impl Renderer {
         let mut variables: Map<_, _> =
             variables.iter().map(|(name, value)| (name.clone(), shield.json(value))).collect();
         let history = &messages[..messages.len() - usize::from(begun.is_some())];
-        let mut shown = Vec::from_iter(history.iter().map(|message| self.message(template, message, shield)));
+        let show = |message: &Message| {
+            let for_text = match message.role {
+                Role::System => shield,
+                Role::Tool => &shields.markup,
+                Role::User if uses_tools => &shields.markup,
+                Role::User | Role::Assistant => &shields.reasoning,
+            };
+            self.message(template, message, for_text)
+        };
+        let mut shown = Vec::from_iter(history.iter().map(show));
         if let Some(message) = begun_content {
-            let mut last = self.message(template, message, shield);
+            let mut last = show(message);
             last["content"] = (shield.text(&message.content) + CURSOR).into();
             shown.push(last);
         }
@@ -170,6 +200,9 @@ impl Renderer {
             variables.insert(THINKING.into(), false.into());
         }
         if let Some(effort) = conversation.effort {
+            if !conversation.thinks_only_if_asked && !self.defaults_switch_thinking {
+                variables.insert(THINKING.into(), true.into());
+            }
             self.set_effort(effort, &mut variables);
         }
         if let Some(thinking) = conversation.thinking {

@@ -44,7 +44,7 @@ pub fn shared_chat() -> Option<PathBuf> {
 
 /// The built-in format of a template that holds this text.
 pub fn format_of(template: &str) -> Arc<ChatFormat> {
-    Arc::new(Definitions::load(None).unwrap().format_of(template).unwrap())
+    Arc::new(Definitions::load(&Default::default(), None).unwrap().format_of(template).unwrap())
 }
 
 /// A golden model's text files, with a template that has reasoning and tools.

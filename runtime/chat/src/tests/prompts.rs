@@ -62,7 +62,8 @@ fn shared_cases_render_exactly() {
             let (conversation, format) = (conversation(&case["request"]), format_of(&source));
             let messages = tidy(&conversation.messages, format.reasoning.as_ref());
             let renderer = Renderer::new(Template::compile(&source, &[]).unwrap(), None, format).unwrap();
-            let rendered = renderer.render(&conversation, &messages, &shield).map_err(|error| error.message);
+            let shields = renderer.shields(&shield, added.keys().map(String::as_str));
+            let rendered = renderer.render(&conversation, &messages, &shields).map_err(|error| error.message);
             match expected["prompt"].as_str() {
                 // One case has a late system message inside the tool's result, where it would pass for the tool's words.
                 Some(prompt) if case["name"] == "late_system_message" => {
@@ -118,9 +119,49 @@ fn users_text_never_becomes_a_control_token() {
 }
 
 #[test]
+fn tags_stay_text_wherever_they_could_pass_for_the_templates() {
+    let folder = Folder::new();
+    folder.write(
+        "chat_template.jinja",
+        "{# tools <tool_response> </think> #}{% for m in messages %}{{ m.content }}{% endfor %}",
+    );
+    let model = TextModel::open(folder.0.path(), None).unwrap();
+    for (role, has_tools, tag, is_token) in [
+        ("tool", true, "<tool_response>", false),
+        ("tool", false, "<tool_response>", false),
+        ("tool", true, "</think>", false),
+        ("user", true, "<tool_response>", false),
+        ("user", false, "</think>", false),
+        ("assistant", true, "</think>", false),
+        ("user", false, "<tool_response>", true),
+        ("system", true, "<tool_response>", true),
+    ] {
+        let messages = json!([{"role": role, "content": format!("a {tag} b")}, {"role": "user", "content": "."}]);
+        let tools = Vec::from_iter(has_tools.then(|| json!({"function": {"name": "f"}})));
+        let request = json!({"messages": messages, "tools": tools});
+        assert_eq!(text(&model, &request), format!("a {tag} b."));
+        assert_eq!(
+            tokens(&model, &request).unwrap().contains(&model.tokenizer.id(tag).unwrap()),
+            is_token,
+            "{request}"
+        );
+    }
+}
+
+#[test]
+fn a_template_cannot_cut_a_reply_at_a_tag_that_it_only_mentions() {
+    let folder = Folder::new();
+    folder.write("chat_template.jinja", "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}");
+    let messages =
+        json!([{"role": "assistant", "content": "Strip up to </think>."}, {"role": "user", "content": " Go"}]);
+    let model = TextModel::open(folder.0.path(), None).unwrap();
+    assert_eq!(text(&model, &json!({"messages": messages})), "Strip up to </think>. Go");
+}
+
+#[test]
 fn marks_do_not_change_how_ordinary_text_is_tokenised() {
     let model = model();
-    let request = json!({"messages": [{"role": "user", "content": "> the <b>tag</b> and the <think> <"}]});
+    let request = json!({"messages": [{"role": "user", "content": "> the <b>tag</b> and the <thin <"}]});
     assert_eq!(tokens(&model, &request).unwrap(), model.tokenizer.encode(&text(&model, &request), false).unwrap());
 }
 

@@ -76,6 +76,10 @@ impl Tokenizer {
         self.inner.get_added_vocabulary().get_vocab().get(spelling).copied()
     }
 
+    pub(crate) fn added_spellings(&self) -> impl Iterator<Item = &str> {
+        self.inner.get_added_vocabulary().get_vocab().keys().map(String::as_str)
+    }
+
     /// The token that a tag is, or else the added token that it starts with.
     pub(crate) fn first_of_tag(&self, tag: &str) -> Option<u32> {
         self.id(tag).or_else(|| tag.char_indices().find_map(|(at, _)| self.added_id(&tag[..at])))

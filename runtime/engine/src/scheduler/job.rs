@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::prefix_tree::Key;
+use crate::disk_cache::entry::{Digest, digest};
 use crate::logit_processors::is_allowed;
 use crate::sampling;
 use crate::{
@@ -26,6 +27,8 @@ pub(super) struct Job {
     /// The request's prompt has moved to `tokens`, and its bias to `processors`.
     request: Request,
     processors: LogitProcessors,
+    /// Of `Request::cache_salt`.
+    salt: Option<Digest>,
     /// The tokens that the constraint allows next.
     mask: Option<Vec<u32>>,
     /// The executor sampled before the mask was known, as it does after a draft.
@@ -76,6 +79,7 @@ impl Job {
         };
         Job {
             processors,
+            salt: request.cache_salt.take().map(|salt| digest(&[salt.as_bytes()])),
             mask: None,
             mask_is_late: false,
             absorbed: 0,
@@ -131,6 +135,10 @@ impl Job {
         for placed in &self.request.images {
             let run = keys.iter_mut().take(placed.tokens().end).skip(placed.start);
             run.zip(placed.image.hash_words()).for_each(|(key, word)| *key = word | 1 << 63);
+        }
+        if let Some(salt) = self.salt {
+            let words = salt.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes)).cycle();
+            keys.iter_mut().zip(words).for_each(|(key, word)| *key ^= word);
         }
         keys
     }

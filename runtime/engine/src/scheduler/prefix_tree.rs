@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-/// A token's id, or for a token that stands for other content, a hash with the top bit set.
+/// A token's id, or for a token that stands for other content, a hash with the top bit set. A salt is mixed in.
 pub(super) type Key = u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -335,6 +335,21 @@ fn next_turn_resumes_whether_or_not_the_reply_is_echoed() {
 }
 
 #[test]
+fn only_requests_with_the_same_salt_share_prefixes() {
+    for has_fixed_state in [false, true] {
+        let (engine, tokens) = (start(Mock::new(2, 16, 400, has_fixed_state)), prompt(1, 50));
+        for is_known in [false, true] {
+            for salt in [None, Some(""), Some("ours"), Some("theirs")] {
+                let request = Request { cache_salt: salt.map(Into::into), ..reusing(&tokens, 6) };
+                let (reply, finish) = run(&engine, request).unwrap();
+                assert_eq!(reply, expected(&tokens, 6, SamplingParams::GREEDY));
+                assert_eq!((finish.cached_tokens > 0, finish.matched_tokens > 0), (is_known, is_known), "{salt:?}");
+            }
+        }
+    }
+}
+
+#[test]
 fn snapshot_of_the_system_turn_outlasts_a_long_conversation() {
     let options = SchedulerOptions { prefix_cache_bytes: 6 * size_of::<u64>(), ..SchedulerOptions::default() };
     let engine = Engine::start(Box::new(Mock::new(1, 16, 400, true)), options);

@@ -10,7 +10,7 @@ use super::{Events, Exchange, Served, Writer, write_data};
 
 pub fn read(fields: &Fields, served: &Served) -> Result<Exchange, RequestError> {
     let mut settings = read_settings(fields)?;
-    refuse(fields, "n_probs", &["0"])?;
+    refuse(fields, "logprobs", &["false"])?;
     refuse(fields, "suffix", &["\"\""])?;
     settings.min_indent = fields.count("n_indent", 0..=usize::MAX)?.unwrap_or(0);
     let limit_ms = fields.read("t_max_predict_ms", "a whole number", Value::as_i64)?.filter(|limit| *limit > 0);

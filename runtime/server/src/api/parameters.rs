@@ -39,6 +39,13 @@ const REFUSED: &[(&str, &[&str])] = &[
     ("repeat_penalty", &["1"]),
     ("dry_multiplier", &["0"]),
     ("xtc_probability", &["0"]),
+    ("dynatemp_range", &["0"]),
+    ("top_n_sigma", &["-1", "0"]),
+    ("no_repeat_ngram_size", &["0"]),
+    ("logits_processors", &["[]"]),
+    ("lora", &["[]"]),
+    ("mm_processor_kwargs", &["{}"]),
+    ("n_probs", &["0"]),
     ("include_stop_str_in_output", &["false"]),
     ("skip_special_tokens", &["true"]),
     ("chat_template", &[]),
@@ -79,7 +86,8 @@ pub fn read_settings(fields: &Fields) -> Result<Settings, RequestError> {
         max_tokens: limit("max_completion_tokens")?
             .or(limit("max_output_tokens")?)
             .or(limit("max_tokens")?)
-            .or(limit("n_predict")?),
+            .or(limit("n_predict")?)
+            .or(limit("max_new_tokens")?),
         sampling: read_sampling(fields)?,
         seed: fields.read("seed", "a whole number", seed)?.filter(|_| !is_none("seed")),
         logit_bias: read_logit_bias(fields)?,
@@ -92,6 +100,8 @@ pub fn read_settings(fields: &Fields) -> Result<Settings, RequestError> {
         )?)
         .unwrap_or_default(),
         ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
+        skips_cache: fields.flag("cache_prompt")? == Some(false),
+        cache_salt: fields.text("cache_salt")?.map(Into::into),
         ..Settings::default()
     })
 }

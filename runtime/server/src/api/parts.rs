@@ -54,7 +54,7 @@ pub fn add_part(part: &Fields, message: &mut Message) -> Result<(), RequestError
                 Some(text) => {
                     file.text("filename")?.into_iter().chain([&*text]).for_each(|text| add_lines(text, message))
                 }
-                None => leave_out(part, "a file", file.text("filename")?, message),
+                None => leave_out(part, "a file that is not UTF-8 text", file.text("filename")?, message),
             }
         }
         "tool_reference" => add_lines(&format!("The tool {} is available.", part.required_text("tool_name")?), message),

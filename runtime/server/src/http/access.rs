@@ -52,7 +52,11 @@ pub fn cors_headers(
 ) -> Result<HeaderMap, RequestError> {
     let mut headers = HeaderMap::new();
     let Some(origin) = request.get(header::ORIGIN) else { return Ok(headers) };
-    if options.cors_origins.iter().any(|listed| listed == "*" || origin == listed) {
+    if options
+        .cors_origins
+        .iter()
+        .any(|listed| listed == "*" || origin.as_bytes().eq_ignore_ascii_case(listed.as_bytes()))
+    {
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
         headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
         headers.insert(header::VARY, HeaderValue::from_static("Origin, Access-Control-Request-Headers"));

@@ -45,6 +45,8 @@ pub struct ServerOptions {
     pub port: u16,
     /// The id in `/v1/models` and in replies. Requests may name any model, unless others are offered.
     pub served_model_name: String,
+    /// For the card of each model, by which `sinter launch` knows it under any name.
+    pub source_digests: Vec<String>,
     /// Without it, the first model is the only one, and stays loaded.
     pub offer: Option<Offer>,
     pub api_key: Option<String>,
@@ -72,6 +74,7 @@ impl Default for ServerOptions {
             host: "127.0.0.1".into(),
             port: 1919,
             served_model_name: "model".into(),
+            source_digests: Vec::new(),
             offer: None,
             api_key: None,
             cors_origins: Vec::new(),
@@ -150,7 +153,7 @@ impl Server {
             tracing::warn!("anyone who can reach {address} can use this server; set --api-key to require a key");
         }
         let state = Arc::new(State {
-            models: Arc::new(Models::new(&options.served_model_name, model, options.offer.clone())),
+            models: Arc::new(Models::new(model, &options)),
             options: options.clone(),
             is_loopback: address.ip().is_loopback(),
             created: ids::unix_seconds(),

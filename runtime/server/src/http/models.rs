@@ -15,8 +15,8 @@ use sinter_engine::{Engine, Health};
 use tokio::sync::{OwnedMutexGuard, Semaphore, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use super::STACK_BYTES;
 use super::metrics::Metrics;
+use super::{STACK_BYTES, ServerOptions};
 use crate::api::{Served, responses};
 
 const POLL: Duration = Duration::from_millis(200);
@@ -95,6 +95,7 @@ struct Status {
 
 pub struct Models {
     names: Vec<String>,
+    source_digests: Vec<String>,
     offer: Option<Offer>,
     status: Mutex<Status>,
     turn: Arc<tokio::sync::Mutex<()>>,
@@ -108,7 +109,8 @@ pub struct Models {
 }
 
 impl Models {
-    pub fn new(first_name: &str, first: TextModel, offer: Option<Offer>) -> Models {
+    pub fn new(first: TextModel, options: &ServerOptions) -> Models {
+        let (first_name, offer) = (&options.served_model_name, options.offer.clone());
         let others = offer.iter().flat_map(|offer| offer.other_names.iter().cloned());
         let names = Vec::from_iter([first_name.to_owned()].into_iter().chain(others));
         let (responses, now) = (Arc::<responses::Store>::default(), Instant::now());
@@ -122,6 +124,7 @@ impl Models {
             leases: watch::Sender::new(()),
             metrics: names.iter().map(|_| Arc::new(Metrics::new())).collect(),
             started: now,
+            source_digests: options.source_digests.clone(),
             names,
             offer,
             responses,
@@ -184,6 +187,7 @@ impl Models {
             "object": "model",
             "created": created,
             "owned_by": "sinter",
+            "source_digest": self.source_digests.get(index),
             "max_model_len": context,
             "context_length": context,
             "input_modalities": abilities.map(|can| if can.sees_images { &["text", "image"][..] } else { &["text"] }),

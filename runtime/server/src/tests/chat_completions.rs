@@ -154,6 +154,9 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (json!({"tools": [{"function": {"name": "a>b"}}]}), "`tools[0].function.name`"),
         (json!({"tools": [{"function": {"name": "f", "parameters": {"title": "x".repeat(300_000)}}}]}), "256 KiB"),
         (json!({"temperature": "hot"}), "`temperature` must be a number"),
+        (json!({"dynatemp_range": 0.5}), "`dynatemp_range` is not supported"),
+        (json!({"n_probs": 3}), "`n_probs` is not supported"),
+        (json!({"cache_salt": 3}), "`cache_salt`"),
         (json!({"top_p": 1.5}), "`top_p`"),
         (json!({"max_tokens": -2}), "`max_tokens`"),
         (json!({"stop": [""]}), "`stop`"),
@@ -175,7 +178,26 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         answer.assert_error(400, cause);
         assert_eq!(answer.json()["error"]["type"], "invalid_request_error");
     }
+    let scored = json!({"input": "Hi", "include": ["message.output_text.logprobs"]});
+    live.client.post("/v1/responses", &scored).assert_error(400, "`include`");
     assert_eq!(live.stage.script().steps, 0);
+}
+
+#[test]
+fn a_request_can_keep_its_prefix_apart_or_out_of_the_cache() {
+    let live = Live::with(options(), SchedulerOptions::default());
+    let base = json!({"messages": [{"role": "user", "content": "7".repeat(300)}], "max_tokens": 1});
+    for (extra, is_cached) in [
+        (json!({"cache_prompt": false}), false),
+        (json!({}), false),
+        (json!({"cache_prompt": false}), false),
+        (json!({"cache_salt": "a"}), false),
+        (json!({"cache_salt": "a"}), true),
+        (json!({}), true),
+    ] {
+        let usage = &live.whole(PATH, &merged(&base, extra.clone()), "1111")["usage"];
+        assert_eq!(usage["prompt_tokens_details"]["cached_tokens"] != 0, is_cached, "{extra}");
+    }
 }
 
 #[test]

@@ -112,7 +112,7 @@ fn the_key_guards_all_but_health_and_the_page() {
 
 #[test]
 fn only_listed_origins_may_call() {
-    let live = Live::with(ServerOptions { cors_origins: vec!["https://listed.test".into()], ..options() }, UNCACHED);
+    let live = Live::with(ServerOptions { cors_origins: vec!["https://Listed.test".into()], ..options() }, UNCACHED);
     let from = |line, origin: &str| {
         let headers = format!("Origin: {origin}\r\nAccess-Control-Request-Headers: x-api-key\r\n");
         live.client.open(line, &headers, b"").answer()

@@ -33,7 +33,7 @@ fn every_block_gives_its_text_or_is_said_to_be_left_out() {
         [{"type": "bash_code_execution_tool_result", "content": {"stdout": "out"}}, r#""stdout":"out""#],
         [{"type": "compaction", "content": "summary"}, "summary"],
         [{"type": "input_file", "filename": "a.txt", "file_data": "data:text/plain;base64,77u/d29yZHM="}, "a.txt\nwords"],
-        [{"type": "file", "file": {"filename": "a.pdf", "file_data": "JVBERi0xLjQK"}}, "read it: a file a.pdf]"],
+        [{"type": "file", "file": {"filename": "a.pdf", "file_data": "JVBERi0xLjQK"}}, "read it: a file that is not UTF-8 text a.pdf]"],
         [{"type": "input_audio", "input_audio": {"data": "AAAA"}}, "read it: audio]"],
         [{"type": "yet_to_come"}, "a part of the type yet_to_come"],
     ]);

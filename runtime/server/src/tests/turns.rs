@@ -62,6 +62,19 @@ fn later_sources_of_template_variables_win() {
 }
 
 #[test]
+fn an_effort_switches_thinking_on_unless_the_operator_named_the_switch() {
+    let request = json!({"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": "high"});
+    for (defaults, thinks) in [(r#"{"reasoning_effort": "none"}"#, true), (r#"{"enable_thinking": false}"#, false)] {
+        let mut model = model();
+        model.set_template_defaults(defaults).unwrap();
+        let conversation =
+            crate::api::chat_completions::read_conversation(&Fields::of_body(&request).unwrap()).unwrap();
+        let prompt = model.tokenizer.decode(&model.tokenize(&Input::Chat(conversation)).unwrap()).unwrap();
+        assert_eq!(prompt.ends_with("<think>\n"), thinks, "{prompt}");
+    }
+}
+
+#[test]
 fn a_prefill_is_continued_where_the_api_means_that() {
     let live = Live::start();
     let begun = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "It is"}]);

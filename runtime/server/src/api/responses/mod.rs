@@ -17,6 +17,8 @@ use super::parameters::{read_reasoning, read_settings, refuse, refuse_choices};
 use super::tools::Toolbox;
 use super::{Exchange, Served};
 
+const LOGPROBS: &str = "message.output_text.logprobs";
+
 /// How the client knows a tool that the prompt shows as a plain function.
 pub struct Origin {
     name: String,
@@ -37,6 +39,9 @@ pub fn read(fields: &Fields, served: &Served) -> Result<Exchange, RequestError> 
     refuse_choices(fields)?;
     refuse(fields, "prompt", &[])?;
     refuse(fields, "top_logprobs", &["0"])?;
+    if fields.get("include").and_then(Value::as_array).is_some_and(|all| all.contains(&LOGPROBS.into())) {
+        return Err(fields.error("include", format!("has {LOGPROBS}, which only chat and completions give")));
+    }
     let (conversation, format) = (read_reasoning(fields)?, settings.format.clone());
     let mut reader = Reader { conversation, format, toolbox: Toolbox::default(), origins: HashMap::new() };
     let instructions = fields.text("instructions")?.filter(|text| !text.is_empty());
