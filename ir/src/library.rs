@@ -91,13 +91,13 @@ impl Library {
                  Copy the built-in file again, or remove yours"
             )
         };
-        Ok(self
-            .definitions(&[self.chosen(config, options)?])?
-            .unused()
-            .into_iter()
-            .filter(is_lost)
-            .map(warning)
-            .collect())
+        let (model, unread) = (self.chosen(config, options)?, self.unread_keys(config, options)?);
+        let definitions = self.definitions(&[model])?;
+        let lost_keys = unread.iter().filter_map(|key| {
+            let old = self.replaced.iter().find(|old| old.text().contains(&format!("config.{key}")))?;
+            Some(["the config", key, old.name()])
+        });
+        Ok(definitions.unused().into_iter().filter(is_lost).chain(lost_keys).map(warning).collect())
     }
 
     /// If no model file serves the config's `model_type`, what each file that can read the config would make of it.

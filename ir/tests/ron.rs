@@ -392,3 +392,15 @@ fn a_setting_that_a_replaced_import_no_longer_reads_is_reported() {
     let lost = library.lost_settings(&Value::Null, &options).unwrap().concat();
     assert!(lost.starts_with("m.ron sets `gain`, which your b.ron does not read"), "{lost}");
 }
+
+#[test]
+fn a_config_key_that_a_replaced_import_no_longer_reads_is_reported() {
+    let (mut library, options) =
+        (Library::new(), ElaborateOptions { graph: Some("m.ron".into()), ..Default::default() });
+    library.add("m.ron", &model(r#""y": Let("f(x)")"#, r#"imports: ["b.ron"]"#));
+    library.add("b.ron", r#"Blocks(version: 1, functions: { "f(x)": "x * (config.gain ?? 1)" })"#);
+    library.add("b.ron", r#"Blocks(version: 1, functions: { "f(x)": "x" })"#);
+    assert_eq!(library.lost_settings(&serde_json::json!({"other": 2}), &options).unwrap(), [""; 0]);
+    let lost = library.lost_settings(&serde_json::json!({"gain": 2}), &options).unwrap().concat();
+    assert!(lost.starts_with("the config sets `gain`, which your b.ron does not read"), "{lost}");
+}

@@ -109,6 +109,9 @@ pub(crate) fn read_text(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
     if text.starts_with(LFS_MAGIC) {
         return Err(Error::at(path, LFS_ADVICE));
     }
+    if let [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] = text[..] {
+        return Err(Error::at(path, "it is in UTF-16; save it as UTF-8"));
+    }
     if text.starts_with("\u{feff}".as_bytes()) {
         text.drain(..3);
     }

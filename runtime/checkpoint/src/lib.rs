@@ -30,7 +30,7 @@ pub use hub::{CachedModel, Holds, HubCache, Support};
 pub use json::read_json;
 pub use locate::{find_gguf, resolve};
 pub use manifest::{ManifestRules, RowPart};
-pub use prepared::{PreparedTensor, PreparedWriter};
+pub use prepared::{PreparedTensor, PreparedWriter, carried_definitions};
 pub use rearrange::Rearrangement;
 pub use safetensors::Dtype;
 pub use small_files::{SmallFiles, TOKENIZER_REMEDY};

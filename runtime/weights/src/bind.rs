@@ -3,7 +3,7 @@
 //! A matrix must be in exactly one of the layouts that the dialect allows, and fit exactly one scheme. Afterwards
 //! every tensor must have been claimed or be one that the dialect skips.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use rayon::prelude::*;
 use sinter_checkpoint::{Checkpoint, Dtype, Tensor};
@@ -19,7 +19,8 @@ use crate::names::{Names, TensorId, describe};
 
 /// How many tensors an error lists.
 const LISTED_TENSORS: usize = 8;
-const MAX_RANGE_BYTES: u64 = 1 << 20;
+/// The largest tensor that binding looks into.
+const MAX_READ_BYTES: u64 = 1 << 20;
 
 /// A matrix in one scheme, with the distinct tensors that this explains.
 struct Candidate {
@@ -70,12 +71,23 @@ pub(crate) fn bind(
     binding.params.iter().for_each(|param| claimed[param.tensor.0] = true);
 
     let biases = bias_names(graph, &binding, &names, dialect);
-    let is_needless = |name: &str| {
+    let mut claims_by_module = HashMap::<_, usize>::new();
+    for (tensor, _) in checkpoint.tensors().iter().zip(&claimed).filter(|(_, claimed)| **claimed) {
+        *claims_by_module.entry(module_of(&tensor.name)).or_default() += 1;
+    }
+    let is_needless = |tensor: &Tensor| {
+        let name = &*dialect.plain_name(&tensor.name);
+        let claims = claims_by_module.get(module_of(&tensor.name)).copied().unwrap_or(0);
         let is_cut = kept_layers.zip(dialect.layer_of(name)).is_some_and(|(kept, layer)| layer >= kept);
-        is_cut || (dialect.skips(name) && !biases.contains(name))
+        // A weight that is skipped takes its scales with it.
+        let is_skipped = dialect.skips(name) || claims == 0 && dialect.skips(&format!("{}.weight", module_of(name)));
+        // Some quantisers give every module that they pack a bias of zeros.
+        let is_small_bias = claims > 1 && name.ends_with(".bias") && tensor.bytes <= MAX_READ_BYTES;
+        let is_zero = || checkpoint.read_whole(tensor).is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0));
+        is_cut || is_skipped && !biases.contains(name) || is_small_bias && is_zero()
     };
     let unclaimed = checkpoint.tensors().iter().zip(claimed);
-    let unclaimed = unclaimed.filter(|(tensor, claimed)| !claimed && !is_needless(&dialect.plain_name(&tensor.name)));
+    let unclaimed = unclaimed.filter(|(tensor, claimed)| !claimed && !is_needless(tensor));
     let unclaimed: Vec<&str> = unclaimed.map(|(tensor, _)| &*tensor.name).collect();
     if unclaimed.is_empty() {
         return Ok(binding);
@@ -92,6 +104,10 @@ pub(crate) fn bind(
     .into())
 }
 
+fn module_of(tensor: &str) -> &str {
+    tensor.rsplit_once('.').map_or("", |(module, _)| module)
+}
+
 /// The names that a bias would have beside each weight in use. A module's output depends on its bias, so no dialect
 /// may skip one of these.
 fn bias_names(graph: &Graph, binding: &Binding, names: &Names, dialect: &Dialect) -> HashSet<String> {
@@ -105,7 +121,7 @@ fn bias_names(graph: &Graph, binding: &Binding, names: &Names, dialect: &Dialect
 
 /// A gather clamps its index, so a table that is too short for the ranges stored beside it would go unnoticed.
 fn check_row_ranges(checkpoint: &Checkpoint, names: &Names, dialect: &Dialect, table: &Matrix) -> Result<()> {
-    let is_short_list = |tensor: &&Tensor| tensor.dtype == Dtype::I64 && tensor.bytes <= MAX_RANGE_BYTES;
+    let is_short_list = |tensor: &&Tensor| tensor.dtype == Dtype::I64 && tensor.bytes <= MAX_READ_BYTES;
     let find = |name: String| names.find(&name).map(|id| names.tensor(id)).filter(is_short_list);
     let Some([Some(starts), Some(sizes)]) = dialect.row_ranges(&table.name).map(|params| params.map(find)) else {
         return Ok(());
@@ -139,7 +155,9 @@ fn bind_matrix(fitter: &Fitter, matrix: &Matrix) -> std::result::Result<Candidat
             }
         }
     }
-    fitting.sort_by_key(|candidate| std::cmp::Reverse(candidate.claims.len()));
+    // A user's own scheme wins a tie, so that no release takes a checkpoint away from it.
+    let rank = |own: &Candidate| (own.claims.len(), fitter.definitions.own_schemes.contains(&own.matrix.format.scheme));
+    fitting.sort_by_key(|candidate| std::cmp::Reverse(rank(candidate)));
     let mut fitting = fitting.into_iter();
     let best = fitting.next().ok_or_else(|| closest.map_or("its tensors are missing".into(), |r| r.reason))?;
     // Schemes can coincide on a small matrix, such as one scale per block and one per tensor.
@@ -160,7 +178,7 @@ fn bind_matrix(fitter: &Fitter, matrix: &Matrix) -> std::result::Result<Candidat
             "it is ambiguous: two layouts fit {tensor:?}; rename it in the dialect that should read it"
         ));
     }
-    match fitting.find(|other| other.claims.len() == claims.len() && differs(other)) {
+    match fitting.find(|other| rank(other) == rank(&best) && differs(other)) {
         Some(other) => Err(format!(
             "it is ambiguous: both {:?} as `{}` and {:?} as `{}` fit",
             fitter.names.tensor(claims[0]).name,

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use regex_lite::{Regex, RegexBuilder};
 use serde_json::Value;
 use sinter_checkpoint::SmallFiles;
+use sinter_checkpoint::Tensor;
 use sinter_ir::{Dialect, Format, Matching, Matrix, ModuleList, Recipe, Scheme, Trust};
 
 use crate::binding::BoundMatrix;
@@ -108,7 +109,11 @@ impl<'a> Declared<'a> {
             Trust::IfQuantised if is_plain => return Ok(()),
             _ => {}
         }
-        let tensor = &names.tensor(bound.planes[0].pieces[0].tensors()[0]).name;
+        let Tensor { name: tensor, shape, .. } = names.tensor(bound.planes[0].pieces[0].tensors()[0]);
+        // A stack of experts is no linear module, so exporters pass it by without listing it.
+        if is_plain && matrix.experts.is_some() && shape.len() == 3 {
+            return Ok(());
+        }
         let spelled = tensor.rsplit_once(".weight").map_or(&**tensor, |(module, _)| module);
         for lists in &self.declarations {
             let fits = |recipe: &Recipe| self.disagreement(recipe, matrix, bound).is_none();

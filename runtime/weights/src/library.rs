@@ -55,10 +55,10 @@ pub(crate) fn add_graph(library: &mut Library, file: &Path) -> Result<String> {
     Ok(path)
 }
 
-/// The user's own model files, and which of them `graph` is, without the path that it had on the user's machine.
+/// The user's own model files and chat formats, and which of them `graph` is, without the path that it had on the user's machine.
 pub(crate) fn own_files(library: &Library, graph: Option<&str>) -> (BTreeMap<String, String>, Option<String>) {
     const GRAPH: &str = "./graph.ron";
-    let is_storage = |path: &str| ["schemes/", "dialects/", "chat/"].iter().any(|folder| path.starts_with(folder));
+    let is_storage = |path: &str| ["schemes/", "dialects/"].iter().any(|folder| path.starts_with(folder));
     let files = library.files().map(|(path, source)| (if Some(path) == graph { GRAPH } else { path }, source.text()));
     let own = files.filter(|file| !is_storage(file.0) && !sinter_models::FILES.contains(file));
     (own.map(|(path, text)| (path.to_owned(), text.to_owned())).collect(), graph.map(|_| GRAPH.to_owned()))

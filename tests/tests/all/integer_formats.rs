@@ -62,6 +62,10 @@ fn what_would_be_misread_is_refused() {
         refusal(&tensors, json!({ "quant_method": "gptq", "checkpoint_format": "gptq_v2" }))
             .contains("checkpoint_format")
     );
+    let auto_round = |key: &str, value| json!({ "quant_method": "auto-round", key: value });
+    assert!(refusal(&tensors, auto_round("packing_format", json!("auto_round"))).contains("packing formats"));
+    assert!(refusal(&tensors, auto_round("rotation_config", json!({ "block_size": 32 }))).contains("rotated"));
+    assert!(open(&tensors, auto_round("packing_format", json!("auto_round:auto_gptq"))).is_ok());
     assert!(refusal(&tensors, json!({ "quant_method": "awq", "version": "gemv" })).contains("`gemm`"));
     assert!(refusal(&tensors, json!({ "quant_method": "gptq" })).contains("but its tensors are `awq`"));
 

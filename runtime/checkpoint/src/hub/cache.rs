@@ -98,6 +98,16 @@ fn trail(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     std::iter::successors(place(path), next).take(MAX_LINKS).filter(|path| path.symlink_metadata().is_ok())
 }
 
+fn remove_if_empty(root: &Path) {
+    if files_below(root).is_ok_and(|files| files.is_empty()) {
+        remove_empty_folders(root);
+    }
+}
+
+fn blobs_of(root: &Path) -> Result<BTreeSet<PathBuf>> {
+    Ok(files_below(&root.join("blobs"))?.iter().filter_map(|blob| trail(blob).next()).collect())
+}
+
 fn file_bytes(path: &Path) -> u64 {
     fs::metadata(path).map_or(0, |found| found.len())
 }
@@ -180,7 +190,8 @@ impl HubCache {
             let is_unused = |blob: &PathBuf| trail(blob).next().is_some_and(|blob| !used.contains(&blob));
             let bytes = files_below(&root.join("blobs"))?.into_iter().filter(is_unused).map(|b| file_bytes(&b)).sum();
             if bytes > 0 {
-                models.push(CachedModel { id: repository, bytes, holds: Holds::Leftovers, path: root.join("blobs") });
+                let id = format!("{repository}:{}", Holds::Leftovers.name());
+                models.push(CachedModel { id, bytes, holds: Holds::Leftovers, path: root.join("blobs") });
             }
         }
         models.sort_by(|a, b| a.id.cmp(&b.id));
@@ -208,6 +219,9 @@ impl HubCache {
     /// Removes one model, and returns the bytes that this freed.
     pub fn remove(&self, text: &str) -> Result<u64> {
         let (id, root) = self.locate(text)?;
+        if id.tag == Some(Holds::Leftovers.name()) {
+            return self.remove_files(&root, &[], blobs_of(&root)?).inspect(|_| remove_if_empty(&root));
+        }
         let (revisions, repository) = (revisions(&root)?, id.repository);
         let is_named =
             |held: &&Revision| held.commit == id.revision || held.references.iter().any(|r| r == id.revision);
@@ -232,9 +246,7 @@ impl HubCache {
             revision.references.iter().for_each(|name| _ = fs::remove_file(root.join("refs").join(name)));
             _ = fs::remove_dir_all(root.join(".no_exist").join(&revision.commit));
         }
-        if files_below(&root)?.is_empty() {
-            remove_empty_folders(&root);
-        }
+        remove_if_empty(&root);
         Ok(freed_bytes)
     }
 
@@ -244,8 +256,7 @@ impl HubCache {
         if text != id.repository {
             return Err(Error(format!("--all removes a whole repository, so give {} alone", id.repository)));
         }
-        let blobs = files_below(&root.join("blobs"))?.iter().filter_map(|blob| trail(blob).next()).collect();
-        let freed_bytes = self.remove_files(&root, &files_below(&root.join("snapshots"))?, blobs)?;
+        let freed_bytes = self.remove_files(&root, &files_below(&root.join("snapshots"))?, blobs_of(&root)?)?;
         ["refs", ".no_exist"].iter().for_each(|name| _ = fs::remove_dir_all(root.join(name)));
         remove_empty_folders(&root);
         Ok(freed_bytes)

@@ -84,7 +84,11 @@ fn download(settings: &Settings, id: ModelId, support: &dyn Support) -> Result<P
     let look_in = |cache: &Path| {
         let root = cache.join(id.folder_name());
         let commit = fs::read_to_string(root.join("refs").join(revision)).unwrap_or_else(|_| revision.to_owned());
-        (cached_model(root.join("snapshots").join(commit.trim()), id), commit.trim().to_owned())
+        let in_commit = |commit: &str| (cached_model(root.join("snapshots").join(commit), id), commit.to_owned());
+        let named = in_commit(commit.trim());
+        // Downloading another quantisation moves `main` to a commit whose snapshot lacks this one.
+        let earlier = (named.0.is_err() && tag.is_some() && revision == "main").then(|| commits_by_age(&root));
+        earlier.iter().flatten().map(|commit| in_commit(commit)).find(|found| found.0.is_ok()).unwrap_or(named)
     };
     let cache = match &settings.hollow_cache {
         Some(hollow_cache) => match look_in(&settings.cache).0 {
@@ -145,6 +149,13 @@ fn download(settings: &Settings, id: ModelId, support: &dyn Support) -> Result<P
             Err(Error(format!("{repository} is not a folder here, and cannot be downloaded: {failure}")))
         }
     }
+}
+
+/// Those that have a snapshot, newest first.
+fn commits_by_age(root: &Path) -> Vec<String> {
+    let mut snapshots = Vec::from_iter(fs::read_dir(root.join("snapshots")).into_iter().flatten().flatten());
+    snapshots.sort_by_key(|entry| entry.metadata().and_then(|found| found.modified()).ok());
+    snapshots.iter().rev().filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
 /// The model in a snapshot, if that is whole. The error lists the GGUF models there, if `id` names none of them.

@@ -7,7 +7,7 @@ mod companions;
 mod format;
 mod writer;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::Read;
 use std::path::Path;
 
@@ -22,6 +22,7 @@ use crate::checksums::{Checksums, checksum};
 use crate::error::{Error, Result};
 use crate::index::{MAX_FILES, MAX_INDEX_BYTES};
 use crate::json::{is_present, open_regular, read_text};
+use crate::small_files::SmallFiles;
 use crate::tensors::{Checkpoint, DataFile, Tensor};
 
 /// Refuses a folder whose writing never ended.
@@ -30,6 +31,14 @@ pub(crate) fn refuse_unfinished(dir: &Path) -> Result<()> {
         true => Err(Error::at(dir, "`sinter checkpoint` has not finished here; if it was interrupted, run it again")),
         false => Ok(()),
     }
+}
+
+/// The RON files that a prepared checkpoint carries, by their paths in the library. Any other model has none.
+pub fn carried_definitions(files: &SmallFiles) -> Result<BTreeMap<String, String>> {
+    let SmallFiles::Folder(dir) = files else { return Ok(BTreeMap::new()) };
+    let Some(path) = Some(dir.join(INDEX_FILE)).filter(|path| is_present(path)) else { return Ok(BTreeMap::new()) };
+    let index = parse(&read_text(&path, MAX_INDEX_BYTES)?).map_err(|cause| Error::at(&path, cause))?;
+    BTreeMap::deserialize(&index.model["definitions"]).map_err(|cause| Error::at(&path, cause))
 }
 
 pub(crate) fn open(dir: &Path) -> Result<Checkpoint> {

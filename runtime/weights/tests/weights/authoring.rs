@@ -77,6 +77,37 @@ fn a_declaration_accepts_a_users_own_scheme_in_the_declared_sizes() {
     declare(2, &["w"]).assert_refused(&["as `plain`, but its tensors are `two_bits`"]);
 }
 
+#[test]
+fn a_users_own_scheme_wins_over_a_built_in_one_for_the_same_tensors() {
+    let tensors = [tensor("w.weight_packed", "I32", &[16, 16], &[7]), bf16s("w.weight_scale", &[16, 1], &[1.0])];
+    let fixture = Fixture::new(&table("w", 16, 128), &tensors);
+    let scheme = r#"Scheme(version: 1, value: "s * (q - 8)", planes: {
+        "q": Plane(elem: "u4", dtype: "I32", from: [Tensor("weight_packed")]),
+        "s": Plane(elem: "bf16", per: "[1, 128]", from: [Tensor("weight_scale")]) })"#;
+    let bound = |fixture: &Fixture| fixture.open().weights.format(sinter_ir::MatrixId(0)).scheme.clone();
+    assert_eq!(bound(&fixture), "int4_compressed_tensors");
+    assert_eq!(bound(fixture.write("models/schemes/mine.ron", scheme)), "mine");
+}
+
+#[test]
+fn only_tensors_that_cannot_change_the_output_may_be_left_over() {
+    let quantised = |module: &str| {
+        let codes = tensor(&format!("{module}.weight"), "F8_E4M3", &[16, 16], &[0x38]);
+        vec![codes, floats(&format!("{module}.weight_scale"), &[], &[1.0])]
+    };
+    for (more, is_accepted) in [
+        (vec![floats("w.bias", &[16], &[0.0])], true),
+        (vec![floats("w.bias", &[16], &[0.0, 0.5])], false),
+        (quantised("spare"), true),
+        (quantised("other"), false),
+        (vec![floats("w.rotation", &[16], &[0.0])], false),
+    ] {
+        let fixture = Fixture::new(&table("w", 16, 16), &[quantised("w"), more.clone()].concat());
+        fixture.write("models/dialects/d.ron", dialect(r#"skip: ["w.weight", "spare.weight"]"#));
+        assert_eq!(fixture.read_all().is_ok(), is_accepted, "{}", more[0].name);
+    }
+}
+
 /// The dense golden model under another type, with one more key and with one kind of tensor renamed.
 fn stranger(model_type: &str) -> Fixture {
     let folder = repository("tests/golden/relatives/qwen3_5");

@@ -102,3 +102,18 @@ fn fp8_lists_whole_segments_and_mlx_its_sizes() {
     assert_accepts("quantization", json!({"bits": 8, MODULE: {"bits": 4, "group_size": 64}}), &["plain", "mlx"]);
     assert_accepts("quantization", json!({"bits": 4, "group_size": 64, MODULE: false}), &["plain"]);
 }
+
+#[test]
+fn a_plain_stack_of_experts_need_not_be_listed_as_ignored() {
+    let weights = json!({"num_bits": 8, "type": "float", "strategy": "tensor"});
+    let groups = json!({"0": {"targets": ["Linear"], "weights": weights}});
+    let config = json!({"model_type": "tiny", "quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}});
+    let open = |tensors: &[Stored]| {
+        Fixture::new(&bank("l.experts.{e}.down_proj", 2, 4, 8), tensors)
+            .write("config.json", config.to_string())
+            .read_all()
+    };
+    assert_eq!(open(&[floats("l.experts.down_proj", &[2, 4, 8], &[1.0])]), Ok(()));
+    let apart = [0, 1].map(|expert| floats(&format!("l.experts.{expert}.down_proj.weight"), &[4, 8], &[1.0]));
+    assert!(open(&apart).unwrap_err().contains("but its tensors are `plain`"));
+}

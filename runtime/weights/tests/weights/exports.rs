@@ -278,3 +278,12 @@ fn image_settings_are_read_with_the_precedence_and_the_defaults_of_transformers(
         assert!(model.unbound_entries[0].1.contains(key), "{:?}", model.unbound_entries);
     }
 }
+
+#[test]
+fn gemmas_experts_may_lie_below_moe() {
+    let tensors =
+        [0, 1].map(|e| floats(&format!("model.layers.0.moe.experts.{e}.up_proj.weight"), &[2, 4], &[e as f32]));
+    let mut fixture = Fixture::new(&bank("layers.0.experts.{e}.up_proj", 2, 2, 4), &tensors);
+    fixture.options.graph = Some(fixture.dir.path().join("models/tiny.ron"));
+    assert_eq!(weights(&fixture.write("config.json", r#"{"model_type": "gemma4"}"#).open(), 0, 1), [1.0; 8]);
+}

@@ -55,6 +55,10 @@ fn encoded(value: &Value) -> (u32, Vec<u8>) {
 
 impl Golden {
     pub fn open(folder: &Path) -> Golden {
+        Golden::open_renamed(folder, str::to_owned)
+    }
+
+    pub fn open_renamed(folder: &Path, rename: impl Fn(&str) -> String) -> Golden {
         let [recipe, recorded] = ["recipe.json", "recorded.json"].map(|file| read_json(&folder.join(file)));
         let (mut header, mut data, mut elements) = (Map::new(), Vec::new(), Vec::new());
         let kinds: Vec<(String, String, Vec<usize>, f64, f64)> = from_value(recorded["tensors"].clone()).unwrap();
@@ -71,7 +75,10 @@ impl Golden {
                         _ => vec![value as u8],
                     });
                 }
-                header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]}));
+                header.insert(
+                    rename(&name),
+                    json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]}),
+                );
             }
         }
         let positions: Vec<usize> = from_value(recorded["positions"].clone()).unwrap();

@@ -111,6 +111,22 @@ fn gguf_files_of_the_converter_match_transformers() {
     });
 }
 
+#[test]
+fn gguf_files_of_other_converters_match_too_or_are_refused() {
+    let edited = |name: &str, edit: fn(&mut serde_json::Value)| {
+        let (mut golden, folder) = (Golden::open(&golden_dir("families").join(name)), tempfile::tempdir().unwrap());
+        edit(&mut golden.recorded["gguf"]);
+        (golden.write_gguf(folder.path()).unwrap(), golden, folder)
+    };
+    let count_a_draft_layer = |gguf: &mut serde_json::Value| gguf["keys"]["nextn_predict_layers"] = 1.into();
+    let (file, golden, _folder) = edited("deepseek_v4", count_a_draft_layer);
+    interpret(&golden, &file, false);
+    let (file, _, _folder) = edited("minimax_m2", count_a_draft_layer);
+    assert!(try_open(&file, &[]).err().unwrap().contains("nextn_predict_layers"));
+    let (file, golden, _folder) = edited("glm5_next", |gguf| gguf["architecture"] = "glm5next".into());
+    interpret(&golden, &file, golden.recorded["gguf"]["keys"]["nextn_predict_layers"].as_u64() > Some(0));
+}
+
 /// A recipe's `refuses` lists changes to its config, each with words of the error.
 #[test]
 fn configs_that_a_model_file_does_not_compute_are_refused_by_name() {
@@ -124,6 +140,17 @@ fn configs_that_a_model_file_does_not_compute_are_refused_by_name() {
             assert!(error.lines().next().unwrap().contains(case[1].as_str().unwrap()), "{case}: {error}");
         }
     });
+}
+
+#[test]
+fn other_exporters_names_give_the_same_model() {
+    let cases = [("glm5_next", ".f_a_proj", ".forget_gate.f_a_proj"), ("glm5_next", ".A_log", ".forget_gate.A_log")];
+    for (name, old, new) in cases {
+        let folder = tempfile::tempdir().unwrap();
+        let golden = Golden::open_renamed(&golden_dir("families").join(name), |name| name.replace(old, new));
+        golden.write_checkpoint(folder.path());
+        interpret(&golden, folder.path(), !golden.recipe["draft"].is_null());
+    }
 }
 
 /// The logits after each token. The prompt runs in chunks up to each of `chunk_ends`, and then token by token.

@@ -71,7 +71,7 @@ fn nothing_outside_the_named_model_is_removed() {
     drop(lock);
 
     cache(&mock).remove(&format!("owner/name@{COMMIT}")).unwrap();
-    assert_eq!(listed(&mock), ["owner/name leftovers", "owner/twin@abc incomplete"]);
+    assert_eq!(listed(&mock), ["owner/name:leftovers leftovers", "owner/twin@abc incomplete"]);
     assert_eq!(cache(&mock).remove_repository("owner/name").unwrap(), 4);
     assert_eq!(fs::read(twin.join("shard")).unwrap(), shard_bytes());
     assert_eq!(fs::read_to_string(outside).unwrap(), "mine");
@@ -89,9 +89,22 @@ fn a_file_in_the_shared_store_goes_with_its_last_repository() {
     for link in [blob, twin.join("etag")] {
         std::os::unix::fs::symlink("../../blobs/ab/abcd", link).unwrap();
     }
-    assert_eq!(listed(&mock), ["owner/name safetensors", "owner/twin leftovers"]);
+    assert_eq!(listed(&mock), ["owner/name safetensors", "owner/twin:leftovers leftovers"]);
     cache(&mock).remove("owner/name").unwrap();
-    assert_eq!((listed(&mock), shared.exists()), (vec!["owner/twin leftovers".into()], true));
+    assert_eq!((listed(&mock), shared.exists()), (vec!["owner/twin:leftovers leftovers".into()], true));
     assert_eq!(cache(&mock).remove_repository("owner/twin").unwrap(), shard_bytes().len() as u64);
     assert_eq!((listed(&mock), shared.exists()), (vec![], false));
+}
+
+#[test]
+fn every_row_of_the_list_removes_itself_alone() {
+    for row in 0..2 {
+        let mock = Mock::start();
+        mock.download().unwrap();
+        fs::write(mock.settings.cache.join("models--owner--name/blobs/next.incomplete"), "half").unwrap();
+        let (mut rows, models) = (listed(&mock), cache(&mock).list().unwrap());
+        assert_eq!(cache(&mock).remove(&models[row].id).unwrap(), models[row].bytes);
+        rows.remove(row);
+        assert_eq!(listed(&mock), rows);
+    }
 }

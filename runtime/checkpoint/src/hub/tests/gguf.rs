@@ -49,6 +49,19 @@ fn tag_downloads_that_quantisation_and_its_companions_alone_and_once() {
 }
 
 #[test]
+fn a_quantisation_stays_usable_offline_after_another_of_a_later_commit() {
+    let mut mock = repository(&[("m-Q4_K_M.gguf", 900), ("m-Q8_0.gguf", 1000)]);
+    let first = mock.download_id("owner/name:Q4_K_M").unwrap();
+    mock.change(|state| state.commit = Some(NEXT_COMMIT));
+    mock.download_id("owner/name:Q8_0").unwrap();
+    mock.change(|state| state.status = Some(503));
+    assert_eq!(mock.download_id("owner/name:Q4_K_M").unwrap(), first);
+    mock.settings.offline = true;
+    assert_eq!(mock.download_id("owner/name:Q4_K_M").unwrap(), first);
+    assert!(mock.download_id(&format!("owner/name@{NEXT_COMMIT}:Q4_K_M")).is_err());
+}
+
+#[test]
 fn several_quantisations_and_no_tag_give_a_list() {
     let mock = repository(&[("m-Q4_K_M.gguf", 900), (PARTS[0], 1024), (PARTS[1], 1024)]);
     for has_config in [false, true] {
