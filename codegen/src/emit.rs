@@ -87,6 +87,7 @@ impl Kernels {
             covers: launch.covers,
             name: launch.name.clone(),
             kernel,
+            shape: launch.shape.clone(),
             grid: launch.grid,
             join: launch.join,
             args,

@@ -48,12 +48,7 @@ pub(crate) fn define(writer: &mut Writer, layout: &Layout, scales_sums: bool) ->
             copies += &format!("to.entry{number} = from.entry{number};\n");
         }
     }
-    let outer = match (&layout.form.outer, layout.outer_per_row) {
-        (None, _) => String::new(),
-        (Some(_), per_row) => {
-            format!(" * ((const float*)(matrix + {}))[{}]", layout.outer_offset(), if per_row { "row" } else { "0" })
-        }
-    };
+    let outer = times_outer(layout);
     let sizes = constants(&[
         ("BITS", layout.code_order.map_or(0, |_| layout.code_words())),
         ("OWN_BYTES", layout.own_bytes),
@@ -73,6 +68,13 @@ pub(crate) fn define(writer: &mut Writer, layout: &Layout, scales_sums: bool) ->
     );
     let further = affine.filter(|_| scales_sums).and_then(|affine| bare_codes(writer, layout, affine, unit));
     writer.define("Format", text + &further.unwrap_or_default())
+}
+
+/// Multiplies by the outer factor of `row`, if `matrix` has one.
+pub(crate) fn times_outer(layout: &Layout) -> String {
+    let row = if layout.outer_per_row { "row" } else { "0" };
+    let product = |_| format!(" * ((const float*)(matrix + {}))[{row}]", layout.outer_offset());
+    layout.form.outer.as_ref().map_or(String::new(), product)
 }
 
 /// The members that give codes and their factors separately.
@@ -172,18 +174,23 @@ fn single_decoder(writer: &mut Writer, layout: &Layout) -> Decoder {
             let code = format!("code_at<BITS>(words, number, {odd}){flip}");
             values[0] = value(writer, &layout.planes[0], &code, &col);
         }
-        let term = |term: &Formula| formula(term, &|plane| values[plane].clone());
-        match &layout.form.inner {
-            Inner::General(general) => term(general),
-            Inner::Affine(Affine { zero, scale, offset, signs, .. }) => {
-                let [scale, offset] =
-                    [(scale, 1.0), (offset, -0.0)].map(|(x, absent)| x.as_ref().map_or(float(absent), term));
-                let sign = signs.map_or(float(1.0), |plane| values[plane].clone());
-                format!("(({} - {}) * {scale} + {offset}) * {sign}", values[0], float(*zero))
-            }
-        }
+        inner_weight(layout, &values)
     });
     Decoder { factors: "{}".into(), weights: format!("pack_bf16({even}, {odd})"), unit: 1.0 }
+}
+
+/// A weight but for its outer factor, from each plane's value.
+pub(crate) fn inner_weight(layout: &Layout, values: &[String]) -> String {
+    let term = |term: &Formula| formula(term, &|plane| values[plane].clone());
+    match &layout.form.inner {
+        Inner::General(general) => term(general),
+        Inner::Affine(Affine { zero, scale, offset, signs, .. }) => {
+            let [scale, offset] =
+                [(scale, 1.0), (offset, -0.0)].map(|(x, absent)| x.as_ref().map_or(float(absent), term));
+            let sign = signs.map_or(float(1.0), |plane| values[plane].clone());
+            format!("(({} - {}) * {scale} + {offset}) * {sign}", values[0], float(*zero))
+        }
+    }
 }
 
 fn code_pair(writer: &mut Writer, layout: &Layout) -> Option<CodePair> {
@@ -251,7 +258,7 @@ fn field(layout: &Layout, plane: usize, col: &str) -> String {
 }
 
 /// The value of an element, from an expression for its bits.
-fn value(writer: &mut Writer, plane: &Plane, bits: &str, col: &str) -> String {
+pub(crate) fn value(writer: &mut Writer, plane: &Plane, bits: &str, col: &str) -> String {
     if let Some(table) = &plane.table {
         let (kind, bias) = table.bytes().map_or(("float", 0.0), |(_, bias)| ("u8", bias));
         let words = table_words(writer, table);

@@ -14,6 +14,7 @@ mod format;
 mod kernels;
 mod program;
 mod stage;
+mod unpack;
 mod writer;
 
 use sinter_ir::{Graph, Weights};
@@ -26,7 +27,7 @@ pub use sinter_lowering::schedule::{
     Arg, Bank, Covers, Cut, ExpertUse, Grid, HIDDEN_TOKENS, Input, Join, KEPT_BITS, LiveRows, MAX_COPIES, MAX_DRAFTS,
     Region, RoundArg, RoutedLinear, StagedRows, State, Static, TICKETS, Traffic,
 };
-pub use sinter_lowering::{CompileOptions, DECODE_ROWS, MAX_WIDE_ROWS, interleaved_position};
+pub use sinter_lowering::{CompileOptions, DECODE_ROWS, MAX_WIDE_ROWS, Tuning, Variant, interleaved_position};
 pub use sinter_quant::Layout;
 
 /// The name and text of every file that a kernel may include.

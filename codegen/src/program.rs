@@ -59,6 +59,8 @@ pub struct Launch {
     pub name: String,
     /// An index into `Program::kernels`.
     pub kernel: usize,
+    /// What a `Tuning` knows it by, if it has variants.
+    pub shape: Option<String>,
     pub covers: Covers,
     pub grid: Grid,
     pub join: Join,

@@ -16,11 +16,13 @@ mod fuse;
 mod options;
 mod plan;
 pub mod schedule;
+mod tuning;
 
 pub use fuse::*;
 pub use options::*;
 pub use plan::*;
 pub use sinter_quant::{RECORD_COLS, TILE_ROWS};
+pub use tuning::*;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]

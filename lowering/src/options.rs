@@ -1,5 +1,7 @@
 //! What the compiler is told about the card and the way of serving.
 
+use crate::Tuning;
+
 /// The rows of `Schedule::batch`, which are the columns of one `mma`.
 pub const DECODE_ROWS: usize = 8;
 /// The most rows of `Schedule::wide`, and the most that one launch samples from.
@@ -42,6 +44,7 @@ pub struct CompileOptions {
     pub cut_layers: bool,
     /// Names from `optional_passes`.
     pub disabled_passes: Vec<String>,
+    pub tuning: Tuning,
 }
 
 impl CompileOptions {

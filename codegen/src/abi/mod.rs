@@ -220,7 +220,7 @@ declare::shared! {
         /// The copies that a failed step may not have made.
         doubtful_copies: u32,
         cpu_pick_count: u32,
-        /// 1 if the CPU takes every miss, so that the cache never changes.
+        /// 1 if the CPU takes every miss, but for those that find an empty slot.
         is_frozen: u32,
         /// The CPU's time for an expert, over the link's.
         cpu_cost: f32,

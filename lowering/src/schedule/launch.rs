@@ -11,6 +11,8 @@ pub struct Launch {
     /// The RON path of what it computes.
     pub name: String,
     pub kernel: Kernel,
+    /// What a `Tuning` knows it by, if it has variants.
+    pub shape: Option<String>,
     pub covers: Covers,
     pub grid: Grid,
     pub threads: usize,
@@ -34,6 +36,7 @@ impl Launch {
         Launch {
             name: kernel.label().into(),
             kernel,
+            shape: None,
             covers: Covers::Step,
             grid,
             threads,

@@ -224,8 +224,15 @@ pub struct BoundCache {
 #[derive(Clone, Debug)]
 pub struct Table {
     pub format: Format,
-    pub planes: Vec<Arg>,
+    pub place: TablePlace,
     /// The table's rows or, where the host stages them, those of one token.
     pub rows: usize,
     pub cols: usize,
+}
+
+#[derive(Clone, Debug)]
+pub enum TablePlace {
+    Planes(Vec<Arg>),
+    /// A matmul reads the table too, and its copy serves both.
+    Packed(Arg, Box<Layout>),
 }

@@ -6,7 +6,9 @@ use sinter_ir::{Cache, CacheKind, DType, Graph, MatrixId, Op, ParamId, ValueId, 
 use sinter_quant::Layout;
 
 use super::kernel::Route;
-use super::memory::{Arg, Bank, Bindings, BoundCache, Input, Memory, Paging, Ring, StagedRows, State, Static, Table};
+use super::memory::{
+    Arg, Bank, Bindings, BoundCache, Input, Memory, Paging, Ring, StagedRows, State, Static, Table, TablePlace,
+};
 use crate::{Buffer, BufferId, CompileOptions, Expr, HostIndex, KvCache, LoweringError, Source, TableRow, Target};
 
 /// Short enough that a sequence wastes little, and long enough that a page table stays small.
@@ -34,7 +36,7 @@ pub(crate) enum Experts {
 
 pub(crate) struct Resources<'a> {
     graph: &'a Graph,
-    weights: &'a dyn Weights,
+    pub weights: &'a dyn Weights,
     pub memory: Memory,
     pub warnings: Vec<String>,
     layouts: HashMap<MatrixId, Layout>,
@@ -246,11 +248,18 @@ impl<'a> Resources<'a> {
     fn table(&mut self, table: MatrixId, staged_for: Option<ValueId>) -> Table {
         let (matrix, format) = (self.graph.matrix(table), self.weights.format(table));
         let rows = staged_for.map_or(matrix.rows, |gather| self.graph.node(gather).elements() / matrix.cols);
-        let place = |plane| match staged_for {
-            Some(gather) => Arg::Staged { table: self.gathers[&gather], plane },
-            None => self.add_static(Key::Plane(table, plane), || Static::Plane { table, plane }),
+        let layout = self.layouts.get(&table).filter(|_| !matrix.streamed && matrix.experts.is_none()).cloned();
+        let place = if let Some(layout) = layout {
+            let packed = self.add_static(Key::Packed(table), || Static::Packed(table, layout.clone()));
+            TablePlace::Packed(packed, layout.into())
+        } else {
+            let of_plane = |plane| match staged_for {
+                Some(gather) => Arg::Staged { table: self.gathers[&gather], plane },
+                None => self.add_static(Key::Plane(table, plane), || Static::Plane { table, plane }),
+            };
+            TablePlace::Planes((0..format.planes.len()).map(of_plane).collect())
         };
-        Table { planes: (0..format.planes.len()).map(place).collect(), format: format.clone(), rows, cols: matrix.cols }
+        Table { place, format: format.clone(), rows, cols: matrix.cols }
     }
 
     fn ring(&mut self, past: ValueId) -> Ring {

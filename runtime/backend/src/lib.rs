@@ -1,19 +1,21 @@
 //! Chooses the executor for a model: generated kernels on GPUs or on the emulator, or CPU cores.
 //!
-//! In go a model and options; out comes an executor. Read `load` first. `devices` opens what the options name, and
-//! `kernel_check` tests a card before its first model.
+//! In go a model and options; out comes an executor. Read `load` first. `devices` opens what the options name,
+//! `kernel_check` tests a card before its first model, and `tuning` remembers its fastest tiles.
 //!
 //! Internal to Sinter's commands: any item may change in any release.
 #![doc(hidden)]
 
 mod devices;
 mod kernel_check;
+mod tuning;
 
 use sinter_cpu::CpuExecutor;
 use sinter_device::OUT_OF_MEMORY;
-use sinter_engine::{Backend, Device, EngineError, EngineOptions, Projection};
+use sinter_engine::{Backend, Device, EngineError, EngineOptions, PlanSummary, Projection};
 use sinter_gpu::Machine;
 use sinter_progress::Progress;
+use sinter_tools::Tuned;
 use sinter_weights::Model;
 
 pub use devices::{gpu_index, missing_gpu};
@@ -48,13 +50,20 @@ fn load_after(
     mut options: EngineOptions,
     await_check: impl FnOnce() -> Result<(), EngineError>,
 ) -> Result<Box<dyn Backend>, EngineError> {
+    if let Some((asked, trained)) = options.context_tokens.zip(model.context_tokens).filter(|pair| pair.0 > pair.1) {
+        tracing::warn!("--max-context is {asked}, but the model was trained for {trained} tokens, and degrades beyond");
+    }
     if options.device == Device::Cpu {
         return Ok(Box::new(CpuExecutor::load(model, &options)?));
     }
     let _loading = Progress::waiting("loading the model");
     let mut is_checked = false;
     let await_check = || await_check().inspect(|()| is_checked = true);
-    let mut outcome = sinter_gpu::load(devices::open(&options)?, model, &options, await_check);
+    let gpus = devices::open(&options)?;
+    if options.tuning.is_none() {
+        options.tuning = Some(tuning::read(&*gpus[0])?);
+    }
+    let mut outcome = sinter_gpu::load(gpus, model, &options, await_check);
     // A driver may refuse memory that it reported as free, as it does under WSL2 or when another program takes some.
     for share in RETRY_SHARES.into_iter().filter(|_| is_checked) {
         let Some(refusal) = outcome.as_ref().err().filter(|error| error.0.contains(OUT_OF_MEMORY)) else { break };
@@ -72,6 +81,15 @@ fn load_after(
     outcome
 }
 
+/// Times the variants of a model's kernels on the first GPU, and keeps the winners for every later `load`.
+pub fn tune(model: &Model, options: &EngineOptions) -> Result<Tuned, EngineError> {
+    let options = devices::resolve(options)?;
+    // This handle also keeps the GPU's context alive between the loads.
+    let gpu = devices::open(&options)?.into_iter().next().ok_or_else(|| EngineError("the CPU has no tiles".into()))?;
+    let tuned = sinter_tools::tune(|tuning| load(model, &EngineOptions { tuning: Some(tuning), ..options.clone() }))?;
+    tuning::add(&*gpu, &tuned.tuning).map(|()| tuned)
+}
+
 /// The largest share of any GPU's free memory that the plan takes.
 fn planned_share(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Result<f64, EngineError> {
     let plan = sinter_gpu::plan_for_gpus(model, options, machines)?;
@@ -86,6 +104,14 @@ fn planned_share(model: &Model, options: &EngineOptions, machines: &[Machine]) -
 /// What `load` would plan for: a machine for each stage, or none for the CPU.
 pub fn machines_for(options: &EngineOptions) -> Result<Vec<Machine>, EngineError> {
     Machine::with_devices(&devices::open(&devices::resolve(options)?)?)
+}
+
+/// The plan that `load` would follow with the memory that is free now, or the error that it would give.
+pub fn plan(model: &Model, options: &EngineOptions) -> Result<PlanSummary, EngineError> {
+    match &machines_for(options)?[..] {
+        [] => sinter_cpu::plan_for_cpu(model, options, sinter_engine::available_host_bytes()),
+        machines => sinter_gpu::plan_for_gpus(model, options, machines),
+    }
 }
 
 /// Measures the GPUs that `machines` describes. `None` unless the model would run on real ones.

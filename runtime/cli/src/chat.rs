@@ -109,7 +109,7 @@ fn read_line() -> Result<Option<String>> {
     match read.map_err(|error| format!("cannot read standard input: {error}"))? as u64 {
         0 => Ok(None),
         MAX_LINE_BYTES => Err(format!("a line of input must be shorter than {MAX_LINE_BYTES} bytes").into()),
-        _ => Ok(Some(line)),
+        _ => Ok(Some(line.trim_start_matches('\u{feff}').into())),
     }
 }
 
@@ -127,7 +127,7 @@ fn answer(chat: &mut Chat, message: &str) -> Result<()> {
             ChatPiece::Reasoning(text) => (text, &mut std::io::stderr()),
             ChatPiece::Content(text) => (text, &mut std::io::stdout()),
         };
-        out.write_all(printable(text).as_bytes()).and_then(|()| out.flush()).is_ok()
+        out.write_all(printable(text.replace('\r', "")).as_bytes()).and_then(|()| out.flush()).is_ok()
     })?;
     drop(reading);
     terminal::result("")?;

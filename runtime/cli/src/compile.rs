@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use sinter_codegen::{CompileOptions, HEADERS, Program};
+use sinter_codegen::{CompileOptions, HEADERS, Program, Tuning};
 use sinter_device::{Cubin, KernelSource, Nvrtc};
 use sinter_engine::{MAX_SEQUENCES, MoeStrategy, Speculation, TableBackend};
 use sinter_progress::Progress;
@@ -82,6 +82,7 @@ pub fn run(flags: Flags) -> Result<bool> {
         replay_routing: false,
         cut_layers: false,
         disabled_passes: plan.no_pass,
+        tuning: Tuning::default(),
     };
     let planning = Progress::waiting("planning");
     let program = sinter_codegen::compile(&model.graph, model.weights.as_ref(), &options)?;

@@ -90,6 +90,12 @@ pub fn short_name(model: &str) -> String {
     path.file_name().or(absolute.file_name()).map_or("model".into(), |name| name.to_string_lossy().into())
 }
 
+/// Tells apart models whose short names are the same, without showing clients a path.
+pub fn source_digest(model: &str) -> String {
+    let source = Path::new(model).canonicalize().unwrap_or_else(|_| model.into());
+    format!("{:08x}", crc32fast::hash(source.as_os_str().as_encoded_bytes()))
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct DefinitionFlags {
@@ -101,7 +107,7 @@ pub struct DefinitionFlags {
     pub models_dir: Option<PathBuf>,
     /// Keep only the first N layers
     #[arg(long, value_name = "N", value_parser = count(1, 1 << 16))]
-    layers: Option<usize>,
+    pub layers: Option<usize>,
     /// Use random weights, in the checkpoint's own formats; of a hub id, only the headers are downloaded
     #[arg(long)]
     dummy_weight: bool,
@@ -191,7 +197,8 @@ const STRATEGIES: &[(&str, MoeStrategy)] = &[
     ("cpu", MoeStrategy::Cpu),
 ];
 const BACKENDS: &[(&str, TableBackend)] = &[("disk", TableBackend::Disk), ("pinned", TableBackend::Pinned)];
-const DEVICES: &[(&str, Device)] =
+pub const OLDER_TARGETS: &[(&str, u32)] = &[("sm_86", 86), ("sm_89", 89)];
+pub const DEVICES: &[(&str, Device)] =
     &[("auto", Device::Auto), ("cuda", Device::Cuda), ("cpu", Device::Cpu), ("emulator", Device::Emulator)];
 
 fn no_tensor_parallelism(size: &str) -> std::result::Result<usize, &'static str> {
@@ -229,7 +236,7 @@ pub struct EngineFlags {
     #[arg(long, value_name = "TYPE", value_parser = one_of(&[("int8", true), ("f32", false)]))]
     pub cpu_activations: Option<bool>,
     /// Run the kernels that an older GPU would get, from their PTX
-    #[arg(long, value_name = "SM", value_parser = one_of(&[("sm_86", 86u32), ("sm_89", 89)]))]
+    #[arg(long, value_name = "SM", value_parser = one_of(OLDER_TARGETS))]
     target: Option<u32>,
     #[command(flatten)]
     memory: MemoryFlags,

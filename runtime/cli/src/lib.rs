@@ -32,6 +32,7 @@ mod speculation;
 mod state;
 mod terminal;
 mod text;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -82,6 +83,9 @@ enum Command {
         sinter bench DIR --json\n  \
         sinter bench DIR --profile 8192 --profile-trace step.json")]
     Bench(bench::Flags),
+    /// Time a few tilings of a model's decoding on this GPU, and keep the fastest for later starts
+    #[command(after_help = "Examples:\n  sinter tune DIR")]
+    Tune(tune::Flags),
     /// Show what a checkpoint holds and whether it fits, from its headers
     #[command(after_help = "Examples:\n  sinter inspect DIR --vram 24GiB --ram 96GiB")]
     Inspect(inspect::Flags),
@@ -161,6 +165,7 @@ fn run((command, matches): (Command, ArgMatches)) -> Result<bool> {
         Command::Compare(flags) => compare::run(flags),
         Command::Doctor(flags) => doctor::run(flags),
         Command::Completions { shell } => completions(shell).map(|()| true),
+        Command::Tune(flags) => tune::run(flags).map(|()| true),
         Command::Bench(flags) => bench::run(flags).map(|()| true),
     }
 }

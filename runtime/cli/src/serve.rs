@@ -13,7 +13,7 @@ use sinter_server::{Offer, Server, ServerOptions};
 use sinter_weights::Model;
 
 use crate::disk_cache::{self, DiskCacheFlags};
-use crate::flags::{BatchFlags, MAX_TOKENS, count, short_name};
+use crate::flags::{BatchFlags, MAX_TOKENS, count, short_name, source_digest};
 use crate::serving::{RecordFlags, ServingFlags};
 use crate::text::{SamplingFlags, TemplateFlags};
 use crate::{Result, freetoken, signals};
@@ -158,7 +158,8 @@ pub fn run(flags: Flags) -> Result<()> {
     let mut paths = vec![source.path.clone()];
     for other in &flags.serving.model.all()[1..] {
         let source = flags.serving.model.definitions.find(other)?;
-        flags.serving.bind(&source)?;
+        let planned = sinter_backend::plan(&flags.serving.open(&source)?, &flags.engine_options());
+        planned.map_err(|error| format!("{other}: {error}"))?;
         flags.text_model(&source)?;
         paths.push(source.path);
     }
@@ -167,8 +168,9 @@ pub fn run(flags: Flags) -> Result<()> {
         host: flags.host.clone(),
         port: flags.port,
         served_model_name: names[0].clone(),
+        source_digests: flags.serving.model.all().iter().map(|model| source_digest(model)).collect(),
         api_key: flags.api_key.clone(),
-        cors_origins: flags.cors_origins.clone(),
+        cors_origins: flags.cors_origins.iter().map(|origin| origin.trim().into()).collect(),
         max_output_tokens: flags.max_output_tokens,
         thinking_budget: flags.thinking_budget,
         log_requests: flags.log_requests,

@@ -4,7 +4,8 @@
 //! Any other ends by the default action. No stage needs to tidy up first: every file takes its final name only once it
 //! is whole.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::process::{Command, ExitStatus};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 
 const SIGNALS: [libc::c_int; 2] = [libc::SIGINT, libc::SIGTERM];
 
@@ -52,11 +53,22 @@ pub(crate) fn noting_interrupts<T>(work: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// Leaves the terminal's signals to a child. They are handled, not ignored, since a child would inherit the latter.
-pub(crate) fn leave_to_the_child() {
-    extern "C" fn pass(_: libc::c_int) {}
-    for signal in [libc::SIGINT, libc::SIGQUIT] {
-        // SAFETY: the handler does nothing.
-        unsafe { libc::signal(signal, pass as *const () as libc::sighandler_t) };
+/// Runs a child to its end, so that the caller can tidy up after it. The child gets the terminal's Ctrl-C by itself, and
+/// is passed the signals that would end this process.
+pub(crate) fn run_child(command: &mut Command) -> std::io::Result<ExitStatus> {
+    static CHILD: AtomicI32 = AtomicI32::new(0);
+    extern "C" fn pass_on(signal: libc::c_int) {
+        let child = CHILD.load(Ordering::Relaxed);
+        if child > 0 && matches!(signal, libc::SIGHUP | libc::SIGTERM) {
+            // SAFETY: `kill` may be called from a signal handler, and the id is that of a running child.
+            unsafe { libc::kill(child, signal) };
+        }
     }
+    let mut child = command.spawn()?;
+    CHILD.store(child.id().cast_signed(), Ordering::Relaxed);
+    for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGHUP, libc::SIGTERM] {
+        // SAFETY: the handler touches only an atomic.
+        unsafe { libc::signal(signal, pass_on as *const () as libc::sighandler_t) };
+    }
+    child.wait().inspect(|_| CHILD.store(0, Ordering::Relaxed))
 }

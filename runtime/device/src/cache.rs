@@ -22,7 +22,7 @@ pub fn cache_folder(name: &str) -> Result<PathBuf> {
 }
 
 /// Writes `contents` with their checksum. The file takes its name only once it is whole.
-pub(crate) fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
+pub fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
     file.write_all(contents)?;
     file.write_all(&crc32fast::hash(contents).to_le_bytes())?;
@@ -31,7 +31,7 @@ pub(crate) fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
 }
 
 /// The contents that `write` stored, or `None` if the file is absent or damaged.
-pub(crate) fn read(path: &Path) -> Option<Vec<u8>> {
+pub fn read(path: &Path) -> Option<Vec<u8>> {
     let mut bytes = std::fs::read(path).ok()?;
     // The checksum of nothing is zero, so four zero bytes would pass as an empty file.
     let (contents, checksum) = bytes.split_last_chunk::<4>().filter(|(contents, _)| !contents.is_empty())?;

@@ -18,7 +18,7 @@ mod nvrtc;
 mod source;
 
 pub use buffer::{Argument, Buffer};
-pub use cache::cache_folder;
+pub use cache::{cache_folder, read as read_cached, write as write_cached};
 pub use cuda::Cuda;
 pub use device::{Command, Device, DeviceInfo, GraphId, HostMemory, KernelId, Launch, TRANSFER_LANES, Transfer};
 pub use emulator::Emulator;

@@ -20,6 +20,8 @@ pub struct LaunchTime {
     pub kernel: String,
     /// The RON path of what it computes.
     pub launch: String,
+    /// What a `Tuning` knows it by, if it has variants.
+    pub shape: Option<String>,
     pub seconds: f64,
     /// The weights and state that it moves for one row.
     pub bytes: u64,

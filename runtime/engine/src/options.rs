@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use sinter_codegen::Tuning;
+
 use crate::{EngineError, RoutingTrace};
 
 const MAX_STAGES: usize = 16;
@@ -94,6 +96,8 @@ pub struct EngineOptions {
     /// The GPU leaves the model's draft head out where it would displace many experts, or does not fit.
     pub draft_head_is_optional: bool,
     pub disabled_passes: Vec<String>,
+    /// `None` takes what `sinter tune` has kept for the first GPU.
+    pub tuning: Option<Tuning>,
     /// Runs the kernels of this older compute capability, times ten, in place of the card's own.
     pub older_sm: Option<u32>,
     pub cpu_threads: Option<usize>,
@@ -135,6 +139,7 @@ impl Default for EngineOptions {
             table_backend: TableBackend::Disk,
             draft_head_is_optional: false,
             disabled_passes: Vec::new(),
+            tuning: None,
             older_sm: None,
             cpu_threads: None,
             cpu_isa: None,

@@ -1,6 +1,9 @@
 //! Sets up the `abi::ExpertCache`, which the device then manages, lends its memory to prefills, and repairs it after a
 //! step that failed.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
 use sinter_codegen::abi::{self, CpuPick, ExpertCopy, SlotRange};
 use sinter_codegen::{Bank, MAX_COPIES};
 use sinter_device::{Buffer, Device, Transfer};
@@ -9,7 +12,7 @@ use sinter_weights::Model;
 
 use crate::allocation::{ALIGN, allocate, allocate_zeroed};
 use crate::cpu_share::CpuShare;
-use crate::host_experts::HostExpertStore;
+use crate::host_experts::{HostCounts, HostExpertStore};
 use crate::mailbox::Mailbox;
 use crate::miss_server::{CpuSide, MissServer};
 use crate::server_thread::ServerThread;
@@ -57,6 +60,7 @@ pub struct ExpertCache {
     pub is_spoiled: bool,
     pub streamed_bytes: u64,
     pub prompt_cpu_experts: u64,
+    host_counts: Arc<HostCounts>,
     slot_of: Buffer<u32>,
     owner: Buffer<u32>,
     last_used: Buffer<u32>,
@@ -91,7 +95,8 @@ impl ExpertCache {
         let slots = Vec::from_iter(layout.places.iter().map(|place| pool.slice(place.clone())));
         let first = layout.first_owners.iter().map(|&owner| owner as usize).zip(slots.iter().copied());
         store.bring(device, &Vec::from_iter(first))?;
-        store.disk_reads = 0;
+        let host_counts = store.counts.clone();
+        host_counts.disk_reads.store(0, Relaxed);
 
         let experts = host_addresses.len();
         let (addresses, slot_of) = (allocate(device, experts)?, allocate(device, experts)?);
@@ -134,6 +139,7 @@ impl ExpertCache {
             is_spoiled: false,
             streamed_bytes: 0,
             prompt_cpu_experts: 0,
+            host_counts,
             slot_of,
             owner,
             last_used,
@@ -296,7 +302,6 @@ impl ExpertCache {
     pub fn counts(&self, device: &dyn Device) -> Result<ExpertCounts, EngineError> {
         let abi::ExpertCache { hits, misses, cpu_misses, fetched_bytes: missed_bytes, .. } =
             self.header.read(device)?[0];
-        let HostExpertStore { disk_reads, write_backs, .. } = self.server.lock()?.store;
         let ExpertCache { streamed_bytes, prompt_cpu_experts, .. } = *self;
         Ok(ExpertCounts {
             hits,
@@ -305,8 +310,8 @@ impl ExpertCache {
             cpu_misses,
             streamed_bytes,
             prompt_cpu_experts,
-            disk_reads,
-            write_backs,
+            disk_reads: self.host_counts.disk_reads.load(Relaxed),
+            write_backs: self.host_counts.write_backs.load(Relaxed),
         })
     }
 }

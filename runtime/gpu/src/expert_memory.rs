@@ -64,10 +64,10 @@ impl Memory {
     }
 }
 
-/// Fails if the pinned banks leave too little for later allocations, which include the next GPU's bounce buffer. Under
-/// WSL2, pinning close to its limit also makes allocations on the device fail.
-pub fn check_headroom(device: &dyn Device, banks: &[Bank], bounces: bool) -> Result<(), DeviceError> {
+/// Fails if the pinned banks leave too little for later allocations. Under WSL2, pinning close to its limit also makes
+/// allocations on the device fail.
+pub fn check_headroom(device: &dyn Device, banks: &[Bank], bounce_buffers: usize) -> Result<(), DeviceError> {
     let small_bytes = HEADROOM_BYTES.min(banks[0].experts * banks[0].expert_bytes);
-    let _held = device.alloc_host(((1 + usize::from(bounces)) * bounce_bytes(banks) + small_bytes) as u64)?;
+    let _held = device.alloc_host((bounce_buffers * bounce_bytes(banks) + small_bytes) as u64)?;
     device.free(device.alloc((small_bytes as u64).min(device.info()?.free_bytes / 2))?)
 }

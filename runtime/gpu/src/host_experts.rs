@@ -7,6 +7,9 @@
 //! the files then stand in for it.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Receiver;
 use std::sync::{Mutex, PoisonError};
 
@@ -28,6 +31,8 @@ const PIECE_BYTES: usize = 256 << 10;
 pub struct PlacementCounts {
     pub pinned_banks: usize,
     pub pinned_experts: usize,
+    /// The next GPU may need a bounce buffer too.
+    pub has_next_stage: bool,
 }
 
 /// Room for one expert: in a bank's memory, or with the index after the last bank's, in the bounce buffer.
@@ -71,8 +76,14 @@ pub struct HostExpertStore {
     /// The places of the bounce buffer are taken in turn.
     bounce_places: usize,
     next_bounce: usize,
-    pub disk_reads: u64,
-    pub write_backs: u64,
+    pub counts: Arc<HostCounts>,
+}
+
+/// Read without the store's lock, which a stalled disk can keep for long.
+#[derive(Default)]
+pub struct HostCounts {
+    pub disk_reads: AtomicU64,
+    pub write_backs: AtomicU64,
 }
 
 /// Joins a copy to the last one if it carries on from it.
@@ -104,7 +115,8 @@ impl HostExpertStore {
         let mut pinned = memories.iter().take_while(|own| matches!(own, Memory::Pinned(_))).count();
         // Banks give way, the last one first, until there is room for the bounce buffer and for what comes later.
         while pinned > 0 {
-            let Err(error) = check_headroom(device, banks, !is_whole || pinned < banks.len()) else { break };
+            let bounce_buffers = usize::from(!is_whole || pinned < banks.len()) + usize::from(counts.has_next_stage);
+            let Err(error) = check_headroom(device, banks, bounce_buffers) else { break };
             refusal.get_or_insert(error);
             pinned -= 1;
             memories[pinned] = Memory::Pageable(memories[pinned].bytes().to_vec());
@@ -127,8 +139,7 @@ impl HostExpertStore {
             doubtful: Vec::new(),
             bounce_places: bounce_bytes(banks) / largest_expert_bytes(banks),
             next_bounce: 0,
-            disk_reads: 0,
-            write_backs: 0,
+            counts: Arc::default(),
         };
         for (bank, &Bank { experts, expert_bytes: bytes, .. }) in banks.iter().enumerate() {
             let class = class_of(banks, bank);
@@ -246,7 +257,7 @@ impl HostExpertStore {
     pub fn evict(&mut self, expert: usize) -> Option<Buffer> {
         self.update(expert, |own| own.is_cached = false);
         let home = self.home(expert).is_none().then(|| self.give_home(expert))??;
-        self.write_backs += 1;
+        self.counts.write_backs.fetch_add(1, Relaxed);
         self.buffer(home)
     }
 
@@ -275,7 +286,7 @@ impl HostExpertStore {
         for &(expert, place) in wanted {
             let Expert { bank, home, .. } = self.experts[expert];
             let (bank, home) = (&self.banks[bank], home.filter(|&home| home != place));
-            self.disk_reads += u64::from(home.is_none());
+            self.counts.disk_reads.fetch_add(u64::from(home.is_none()), Relaxed);
             for (matrix, layout, offset) in &bank.matrices {
                 for part in layout.parts(PIECE_BYTES) {
                     let at = |own: Place| starts[own.memory].wrapping_add(own.offset + offset + part.start);

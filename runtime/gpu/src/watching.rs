@@ -53,6 +53,7 @@ pub fn time_launches(
     let time = |((_, launch), &seconds): (&(_, &Launch), _)| LaunchTime {
         kernel: loaded.program.kernels[launch.kernel].name.clone(),
         launch: launch.name.clone(),
+        shape: launch.shape.clone(),
         seconds,
         bytes: launch.traffic.bytes(position),
     };

@@ -1,7 +1,7 @@
-//! What measures or checks an executor: `bench`, `ir-check`, `compare`, `eval` and `doctor`.
+//! What measures or checks an executor: `bench`, `tune`, `ir-check`, `compare`, `eval` and `doctor`.
 //!
-//! In goes an executor; out comes a report, which the command line prints. Those five modules are independent, and
-//! `reports` lays their results out.
+//! In goes an executor; out comes a report, which the command line prints. Each has a module, and `reports` lays their
+//! results out.
 //!
 //! Internal to Sinter's commands: any item may change in any release.
 #![doc(hidden)]
@@ -12,9 +12,11 @@ mod compare;
 mod doctor;
 mod quality;
 pub mod reports;
+mod tune;
 
 pub use bench::*;
 pub use check::{CheckOptions, CheckReport, check, check_entry};
 pub use compare::{Comparison, Recording, compare};
 pub use doctor::{Finding, examine};
 pub use quality::{Quality, Reference};
+pub use tune::{Tuned, tune};

@@ -5,6 +5,7 @@ use sinter_engine::{
     Backend, Captured, Device, EngineError, EngineOptions, Executor, Limits, Sampled, Span, StateCopies, Tracer,
 };
 use sinter_ir::{Data, ValueId};
+use sinter_lowering::{TUNED_TILES, Tuning, Variant};
 use sinter_tools::{CheckOptions, CheckReport, check};
 use sinter_weights::Model;
 
@@ -178,4 +179,24 @@ fn steps_may_capture_different_values() {
     let mut executor = Tampered { inner: executor(&model, Device::Cpu).unwrap(), tamper };
     let report = check(&model.graph, &*model.weights, &mut executor, &OPTIONS).unwrap();
     assert!(report.passed(), "{report}");
+}
+
+#[test]
+fn every_variant_that_tuning_may_choose_passes_unless_it_is_switched_off() {
+    let model = golden_model("qwen3.6-bf16");
+    let sizes = EngineOptions { chunk_tokens: Some(80), context_tokens: Some(256), ..Default::default() };
+    for device in devices().into_iter().filter(|&device| device != Device::Cpu) {
+        let kernels = |variant, disabled_passes| {
+            let tuning = Some(Tuning::everywhere(variant));
+            let options = EngineOptions { device, sequences: 5, tuning, disabled_passes, ..sizes.clone() };
+            let executor = &mut *load(&model, &options).unwrap();
+            let options = CheckOptions { tokens: 5, chunk_tokens: 5, ..OPTIONS };
+            let report = check(&model.graph, &*model.weights, executor, &options).unwrap();
+            assert!(report.passed(), "{variant:?} on {device:?}:\n{report}");
+            Vec::from_iter(executor.profile(&[Span::new(0, &[1], 0, &[0])]).unwrap().into_iter().map(|own| own.kernel))
+        };
+        let all = Variant::ALL.map(|variant| kernels(variant, Vec::new()));
+        assert!(all[1] != all[0] && all[2] != all[0] && all[3] != all[0]);
+        assert_eq!(kernels(Variant::FewerSlices, vec![TUNED_TILES.into()]), all[0]);
+    }
 }

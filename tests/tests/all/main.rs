@@ -24,6 +24,7 @@ mod ragged;
 mod random_graphs;
 mod scheduling;
 mod speculation;
+mod tied_tables;
 
 /// Notes that a test could not run, or fails if `SINTER_REQUIRE` names what it lacked.
 fn skip(need: &str, why: impl std::fmt::Display) {

@@ -99,7 +99,7 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
   if (misses == 0 || tally.failed) return leave_unread();
 
   const bool in_bank = evicted >= first_expert && evicted < first_expert + EXPERTS;
-  const bool is_free = victim >= 0 && !(in_bank && times_picked[evicted - first_expert] > 0);
+  const bool is_free = victim >= 0 && (cache.is_frozen ? evicted < 0 : !(in_bank && times_picked[evicted - first_expert] > 0));
   const u32 free_lanes = ballot(is_free);
   if (lane_index() == 0) free_in_warp[warp_index()] = count_ones(free_lanes);
   sync_block();
@@ -108,7 +108,7 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
     if (warp < warp_index()) turn += free_in_warp[warp];
     all_free += free_in_warp[warp];
   }
-  const int most = cache.is_frozen ? 0 : lesser(misses, all_free);
+  const int most = lesser(misses, all_free);
   const int fetches = WITH_CPU ? best_fetches(misses, most, tally.cpu_cost, now) : most;
   const int over_link = WITH_CPU ? fetches : misses;
   const bool asks_for_sources = over_link > 0 && first_host_address == 0, posts = first_host_address == 0 || over_link < misses;

@@ -2,11 +2,11 @@
 
 use sinter_ir::{MatrixId, ValueId};
 use sinter_lowering::KvCache;
-use sinter_lowering::schedule::{Arg, BoundCache, Paging, Ring};
+use sinter_lowering::schedule::{Arg, BoundCache, Paging, Ring, TablePlace};
 
 use crate::arithmetic::{formula, scalar_type};
-use crate::format;
 use crate::kernels::builder::KernelBuilder;
+use crate::{format, unpack};
 
 /// The template arguments and the argument that describe a ring.
 fn ring(out: &mut KernelBuilder, past: ValueId) -> (String, String) {
@@ -55,7 +55,15 @@ pub(super) fn table_element(
 ) -> String {
     out.include("decode.cuh");
     let table = &out.bindings.tables[&(matrix, gather)];
-    let planes = table.format.planes.iter().zip(&table.planes).map(|(plane, &arg)| {
+    let places = match table.place {
+        TablePlace::Planes(ref places) => places,
+        TablePlace::Packed(arg, ref layout) => {
+            out.include("unpack.cuh");
+            let (weight, matrix) = (unpack::define(&mut out.writer, layout), out.arg(arg, "const u8*", "matrix"));
+            return format!("{weight}({matrix}, (int)clamp_index<i64>({row}, {}), {col})", table.rows);
+        }
+    };
+    let planes = table.format.planes.iter().zip(places).map(|(plane, &arg)| {
         let row = match gather {
             None => format!("clamp_index<i64>({row}, {}) / {}", table.rows, plane.tile_rows),
             Some(_) => format!("row * {} + {row}", table.rows),

@@ -6,7 +6,7 @@ use super::matmul::{heads, matmul};
 use crate::schedule::kernel::{Gemv, GemvInput, GemvPart, GemvSkeleton, Kernel, Part, Rows};
 use crate::schedule::launch::{Grid, Launch};
 use crate::schedule::scope::{MMA_COLUMNS, Scope};
-use crate::{Fusion, MAX_WIDE_ROWS, MatmulGroup, MatmulInput, MatmulKind, TILE_ROWS, WARP};
+use crate::{Fusion, MAX_WIDE_ROWS, MatmulGroup, MatmulInput, MatmulKind, TILE_ROWS, TUNED_TILES, Variant, WARP};
 
 /// A larger block of several rows has no registers left for the epilogue's operands while it multiplies.
 const MAX_EARLY_THREADS: usize = 256;
@@ -31,7 +31,10 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
     let resident = if warps > 10 || (warps > BLOCK_WARPS && group_rows.is_some()) { 1 } else { 2 };
     let tiles = groups.iter().map(|group| group.epilogue.groups() * group.tiles.len() * group.splits).sum();
     let copies = if has_route && kind == MatmulKind::SkinnyGemm { MAX_WIDE_ROWS / MMA_COLUMNS } else { 1 };
-    let block = Block { warps, resident, matmuls: groups.len(), tiles, copies };
+    let shape = group_rows.is_none().then(|| shape(scope, groups));
+    let tuned = shape.as_ref().filter(|_| scope.options.runs(TUNED_TILES));
+    let variant = tuned.map_or(Variant::Formula, |shape| scope.options.tuning.variant(shape));
+    let block = Block { warps, resident, matmuls: groups.len(), tiles, copies, variant };
     let tile = |group: &MatmulGroup| match group.route {
         _ if is_skinny => gemv_tiling::skinny(scope, group, block),
         Some((route, _)) if group_rows.is_some() => {
@@ -51,7 +54,23 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
     let kernel = Kernel::Gemv(Gemv { group_rows, awaits_copies: false, copy: None, fusions, matmuls: parts.collect() });
     let width = kernel.blocks_of_parts();
     let grid = group_rows.map_or(Grid::fixed(width, 1), |rows| Grid::per_rows(width, rows));
-    Launch { resident_blocks: resident, ..Launch::new(kernel, grid, warps * WARP, shared_bytes) }
+    Launch { shape, resident_blocks: resident, ..Launch::new(kernel, grid, warps * WARP, shared_bytes) }
+}
+
+/// It says nothing of where the experts are, so that offloading changes no sum's order.
+fn shape(scope: Scope, groups: &[MatmulGroup]) -> String {
+    let of_group = |group: &MatmulGroup| {
+        let (id, rows) = (group.matrix(), group.epilogue.groups() * group.tiles.len() * TILE_ROWS);
+        let (scheme, cols) = (&scope.resources.weights.format(id).scheme, scope.graph.matrix(id).cols);
+        let traits = [
+            (group.route.is_some(), " routed"),
+            (group.splits > 1, " split"),
+            (matches!(group.input, MatmulInput::Prologue(_)), " with a prologue"),
+            (!group.tails.is_empty(), " with a tail"),
+        ];
+        format!("{rows}x{cols} {scheme}{}", String::from_iter(traits.iter().filter(|own| own.0).map(|own| own.1)))
+    };
+    format!("batch {}: {}", scope.bucket.max_rows, Vec::from_iter(groups.iter().map(of_group)).join(", "))
 }
 
 fn part(scope: Scope, group: &MatmulGroup, tiled: &Tiled, threads: usize, only_last_rows: bool) -> GemvPart {

@@ -6,7 +6,7 @@ use super::fusion::reduction_bytes;
 use super::matmul::heads;
 use crate::schedule::kernel::{GemvSkeleton, GemvTiling, ScaledSums};
 use crate::schedule::scope::{MMA_COLUMNS, Scope};
-use crate::{MAX_WIDE_ROWS, MatmulGroup, MatmulInput, MatmulKind, RECORD_COLS, TILE_ROWS};
+use crate::{MAX_WIDE_ROWS, MatmulGroup, MatmulInput, MatmulKind, RECORD_COLS, TILE_ROWS, Variant};
 
 pub(super) const BLOCK_WARPS: usize = 8;
 /// A skinny GEMM's sums leave too few registers for two such blocks, so one of this size runs alone.
@@ -53,6 +53,7 @@ pub(super) struct Block {
     pub tiles: usize,
     /// How many blocks with other rows can be counted on to multiply by each tile.
     pub copies: usize,
+    pub variant: Variant,
 }
 
 pub(super) struct Tiled {
@@ -89,13 +90,19 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     let (takes_turns, tile_warps) = (group.route.is_some() && max_rows > 1, block.warps / group.tiles.len());
     let choices = (1..=tile_warps).filter(|&slices| tile_warps.is_multiple_of(slices) && slices <= records);
     let slices = if takes_turns {
-        choices.filter(|slices| records / slices >= MIN_TURN_RECORDS).max()
+        choices.clone().filter(|slices| records / slices >= MIN_TURN_RECORDS).max()
     } else {
         let fills_card =
             |slices: &usize| block.tiles * block.copies * slices >= WARPS_PER_MULTIPROCESSOR * multiprocessors;
-        choices.clone().find(fills_card).or(choices.max())
+        choices.clone().find(fills_card).or(choices.clone().max())
     };
-    let slices = slices.unwrap_or(1);
+    let by_formula = slices.unwrap_or(1);
+    let varied = match block.variant {
+        Variant::FewerSlices => choices.filter(|&slices| slices < by_formula).max(),
+        Variant::MoreSlices => choices.filter(|&slices| slices > by_formula).min(),
+        Variant::Formula | Variant::ShallowRing => None,
+    };
+    let slices = varied.unwrap_or(by_formula);
     let block_groups = tile_warps / slices;
     let row_blocks = group.epilogue.groups().div_ceil(block_groups) * group.splits;
     let (blocks, rows) = if takes_turns {
@@ -123,21 +130,18 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     // The limits allow for one plane beside the codes. Turns leave no registers to spare for more.
     let further_words = if takes_turns { 2 * layout.scale_words().saturating_sub(1) } else { 0 };
     let affordable = ring_words.div_ceil(layout.code_words() + further_words);
+    let scales_by_planes = scales_sums && layout.scale_words() > 1;
     let max_depth = affordable.min(match takes_turns {
         true if records.div_ceil(slices) <= affordable.min(WHOLE_TURN_DEPTH) => WHOLE_TURN_DEPTH,
         false if !is_staged => MAX_UNSTAGED_DEPTH,
         // Taking the CPU's sums needs registers too.
         _ if scope.options.sm < 90 && scope.options.cpu_experts && block.warps > BLOCK_WARPS => MAX_OLDER_DEPTH,
         // So does scaling sums by several planes.
-        _ if scales_sums && layout.scale_words() > 1 => {
-            if block.warps > BLOCK_WARPS {
-                2
-            } else {
-                MAX_DEPTH - 1
-            }
-        }
+        _ if scales_by_planes && block.warps > BLOCK_WARPS => MAX_OLDER_DEPTH,
+        _ if scales_by_planes => MAX_DEPTH - 1,
         _ => MAX_DEPTH,
     });
+    let max_depth = if block.variant == Variant::ShallowRing { max_depth.div_ceil(2) } else { max_depth };
     let tiling = GemvTiling {
         block_groups,
         splits: group.splits,

@@ -19,7 +19,7 @@ use sinter_engine::IMAGE_ENTRIES;
 use self::agents::{AGENTS, Agent, Invocation, Target};
 use self::own_server::{OwnServer, end_with_parent};
 use self::probe::Probe;
-use crate::flags::{one_of, short_name};
+use crate::flags::one_of;
 use crate::{Result, serve, signals, terminal};
 
 /// The flags of `serve` that say which server and model to use. The others can only shape a new server.
@@ -27,6 +27,7 @@ const FINDING: [&str; 5] = ["positional_model", "model", "host", "port", "api_ke
 const ALSO_SHOWN: [&str; 5] = ["agent", "dry_run", "agent_args", "max_context", "prefix_cache_dir"];
 /// An agent's instructions and tools take up to 20,000 tokens, and its reply a quarter of the context.
 const USEFUL_CONTEXT_TOKENS: usize = 32_768;
+const SHOWN_KEY: &str = "YOUR_KEY";
 
 #[derive(Args)]
 #[group(id = "launch")]
@@ -94,9 +95,7 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
                     format!("a server is running at {url}, so {} cannot apply: {advice}", word.display()).into()
                 );
             }
-            let wanted =
-                Vec::from_iter(server.serving.model.all().iter().map(|model| [model.clone(), short_name(model)]));
-            probe.target(&cards, &wanted)?
+            probe.target(&cards, server.serving.model.all())?
         }
         None if server.serving.model.all().is_empty() => {
             let example = format!("sinter launch {} MODEL", flags.agent.program);
@@ -111,7 +110,13 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
             }
             if flags.dry_run {
                 let target = planned_target(server, url)?;
-                terminal::result(format!("sinter {} &", shell_words(&words)))?;
+                if server.port == 0 {
+                    return Err("--dry-run has to print the server's address, so give a --port other than 0".into());
+                }
+                let key = server.api_key.as_ref().map_or(String::new(), |_| format!("SINTER_API_KEY={SHOWN_KEY} "));
+                let health = shell_words(&[format!("{}/health", target.url).into()]);
+                terminal::result(format!("{key}sinter {} &", shell_words(&words)))?;
+                terminal::result(format!("until curl -fs {health} >/dev/null; do sleep 1; done"))?;
                 target
             } else {
                 // Downloading here shows a bar, which the server's log could not.
@@ -133,7 +138,7 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
         tracing::warn!("a context of {tokens} tokens may not hold an agent's first prompt; serve with -c 64k or more");
     }
     if flags.dry_run {
-        let key = target.key.as_ref().map(|_| "YOUR_KEY".into());
+        let key = target.key.as_ref().map(|_| SHOWN_KEY.into());
         return show(flags.agent.invocation(&Target { key, ..target }, Path::new(".")), &program, &flags.agent_args);
     }
     let folder = tempfile::Builder::new().prefix("sinter-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
@@ -141,8 +146,8 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
     files.iter().try_for_each(|(path, json)| std::fs::write(path, json.to_string()))?;
     let mut agent = Command::new(&program);
     end_with_parent(agent.envs(variables).args(args).args(&flags.agent_args));
-    signals::leave_to_the_child();
-    let status = agent.status().map_err(|error| format!("cannot run {}: {error}", program.display()))?;
+    let status =
+        signals::run_child(&mut agent).map_err(|error| format!("cannot run {}: {error}", program.display()))?;
     own.map(OwnServer::stop).transpose()?;
     Ok(status.code().unwrap_or(128 + status.signal().unwrap_or(0)))
 }
@@ -151,11 +156,7 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
 fn planned_target(server: &serve::Flags, url: String) -> Result<Target> {
     let model = &server.serving.model;
     let opened = server.serving.open(&model.definitions.locate(model.first(), true)?)?;
-    let options = server.engine_options();
-    let plan = match &sinter_backend::machines_for(&options)?[..] {
-        [] => sinter_cpu::plan_for_cpu(&opened, &options, sinter_engine::available_host_bytes())?,
-        machines => sinter_gpu::plan_for_gpus(&opened, &options, machines)?,
-    };
+    let plan = sinter_backend::plan(&opened, &server.engine_options())?;
     Ok(Target {
         url,
         key: server.api_key.clone(),

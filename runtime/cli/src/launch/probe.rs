@@ -9,6 +9,7 @@ use ureq::http::{Method, Request};
 
 use super::agents::Target;
 use crate::Result;
+use crate::flags::source_digest;
 
 /// Sinter lists its models at once, whatever else it is doing.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -78,13 +79,14 @@ impl Probe {
         }
     }
 
-    /// Every model that is `wanted` must be offered under one of its names. The first is used, or else the loaded one.
-    pub fn target(&self, cards: &[Value], wanted: &[[String; 2]]) -> Result<Target> {
-        let find = |names: &[String; 2]| {
-            names.iter().find_map(|name| cards.iter().find(|card| card["id"] == **name)).ok_or_else(|| {
+    /// Every model that is `wanted` must be offered, under that name or from that source. The first is used, or else the loaded one.
+    pub fn target(&self, cards: &[Value], wanted: &[String]) -> Result<Target> {
+        let find = |model: &String| {
+            let with = |key: &str, value: &str| cards.iter().find(|card| card[key] == value);
+            with("source_digest", &source_digest(model)).or_else(|| with("id", model)).ok_or_else(|| {
                 let offered = Vec::from_iter(cards.iter().filter_map(|card| card["id"].as_str())).join(", ");
                 let advice = "Name one that it has, or start a second server with another --port";
-                format!("the server at {} offers {offered}, and not {}. {advice}", self.url, names[0])
+                format!("the server at {} offers {offered}, and not {model}. {advice}", self.url)
             })
         };
         let named = wanted.iter().map(find).collect::<std::result::Result<Vec<_>, _>>()?;

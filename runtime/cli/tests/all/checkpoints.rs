@@ -99,3 +99,22 @@ fn eval_ranks_choices_and_fails_past_its_threshold() {
         assert!(outcome.status == Some(2) && outcome.log.contains(complaint), "{outcome:?}");
     }
 }
+
+#[test]
+fn a_prepared_checkpoint_carries_the_users_chat_formats() {
+    let scratch = TempDir::new().unwrap();
+    let (models, out) = (scratch.path().join("models"), text(&scratch.path().join("out")));
+    let format = fs::read_to_string(repository().join("models/chat/xml.ron")).unwrap();
+    fs::create_dir_all(models.join("chat")).unwrap();
+    fs::write(models.join("chat/xml.ron"), format.replace("qwen3_coder", "my_parser")).unwrap();
+    succeed(SINTER, &["checkpoint", &golden("qwen3.6-bf16"), "--models-dir", &text(&models), "--out", &out]);
+    fail(SINTER, &["serve", &out, "--port", "0", "--tool-call-parser", "unknown"], "my_parser");
+}
+
+#[test]
+fn a_config_in_utf16_is_refused_as_such() {
+    let scratch = TempDir::new().unwrap();
+    let config = Vec::from_iter("\u{feff}{}".encode_utf16().flat_map(u16::to_le_bytes));
+    fs::write(scratch.path().join("config.json"), config).unwrap();
+    fail(SINTER, &["inspect", &text(scratch.path())], "config.json: it is in UTF-16");
+}

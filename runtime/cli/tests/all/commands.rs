@@ -20,10 +20,17 @@ fn chat_answers_a_prompt_and_says_why_it_is_on_the_cpu() {
 #[test]
 fn chat_keeps_the_conversation_until_it_is_cleared() {
     let args = ["chat", "--model", &golden("qwen3.6-bf16"), "--max-tokens", "2"];
-    let outcome = run_with_input(SINTER, &args, "Hello\n\nHello\n/clear\nHello\n/exit\nHello\n");
+    let outcome = run_with_input(SINTER, &args, "\u{feff}Hello\r\n\nHello\n/clear\nHello\n/exit\nHello\n");
     let prompt_tokens = |line: &str| line.split_once(" prompt tokens")?.0.rsplit('[').next()?.parse::<usize>().ok();
     let turns: Vec<usize> = outcome.log.lines().filter_map(prompt_tokens).collect();
     assert!(outcome.status == Some(0) && matches!(turns[..], [a, b, c] if a < b && a == c), "{outcome:?}");
+}
+
+#[test]
+fn a_context_beyond_the_models_own_is_warned_of() {
+    let args = ["chat", &golden("qwen3.6-bf16"), "--prompt", "Hello", "--max-tokens", "1", "-c"];
+    let warns = |context| succeed(SINTER, &[&args[..], &[context]].concat()).log.contains("was trained for");
+    assert!(warns("512k") && !warns("64"));
 }
 
 #[test]

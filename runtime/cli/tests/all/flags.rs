@@ -86,7 +86,7 @@ fn the_cpu_refuses_what_needs_a_gpu_in_every_command_before_it_opens_the_model()
         let (binary, start) = match command.get_name() {
             "ir-check" => (IR_CHECK, vec![]),
             "eval" => (SINTER, vec!["eval", "--text", "/absent", "--quantize", "head=bf16"]),
-            "launch" => (SINTER, vec!["launch", "codex", "--dry-run", "--port", "0"]),
+            "launch" => (SINTER, vec!["launch", "codex", "--port", "0", "--dry-run"]),
             name => (SINTER, vec![name]),
         };
         let has = flags_of(command);

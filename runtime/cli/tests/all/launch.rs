@@ -56,9 +56,15 @@ fn a_server_is_started_with_the_flags_and_stops_with_the_agent() {
     let url = provider["options"]["baseURL"].as_str().unwrap();
     assert!(TcpStream::connect(&url["http://".len()..url.len() - "/v1".len()]).is_err());
 
+    refuse(&[&["codex", &model, "--dry-run"], &flags[..]].concat(), "a --port other than 0");
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
     for agent in ["claude", "codex", "opencode"] {
-        let shown = launch(None, &[&[agent, &model, "--dry-run"], &flags[..]].concat());
-        assert!(shown.out.starts_with("sinter serve ") && shown.out.matches("2048").count() == 1, "{shown:?}");
+        let shown = launch(None, &[&[agent, &model, "--dry-run", "--port", &port], &flags[2..]].concat());
+        assert!(shown.out.starts_with("SINTER_API_KEY=YOUR_KEY sinter serve "), "{shown:?}");
+        assert!(
+            shown.out.contains("/health") && shown.out.replace(&port, "").matches("2048").count() == 1,
+            "{shown:?}"
+        );
         assert!(!shown.out.contains("hush") && !shown.log.contains("API server"), "{shown:?}");
     }
 }
@@ -78,6 +84,13 @@ fn a_running_server_is_found_and_left_running() {
         assert_eq!(provider["models"][name]["limit"]["context"], 256, "{provider}");
     }
     refuse(&[&start[..], &["other"]].concat(), "offers flash-next-bf16, qwen3.6-bf16, and not other");
+    refuse(&[&start[..], &["other/qwen3.6-bf16"]].concat(), "and not other/qwen3.6-bf16");
+    let hung_up = launch(
+        Some(r#"printf %s "$2"; /bin/sleep 0.2; kill -HUP $PPID; exec /bin/sleep 9"#),
+        &[&["claude"], &start[1..]].concat(),
+    );
+    assert!(hung_up.status == Some(129) && hung_up.out.ends_with(".json"), "{hung_up:?}");
+    assert!(!Path::new(&hung_up.out).exists(), "the file with the key was left behind");
     refuse(&[&start[..], &["-c", "1k"]].concat(), "--max-context=1k cannot apply");
     refuse(&start[..3], "set SINTER_API_KEY");
     refuse(&[&start[..4], &["wrong"]].concat(), "set SINTER_API_KEY");

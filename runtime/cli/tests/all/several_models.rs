@@ -70,6 +70,11 @@ fn faults_of_any_offered_model_stop_the_start() {
     start(&["/absent"], "no such folder");
     start(&[&model], "two models are named qwen3.6-bf16");
     start(&[&model, "--served-model-name", "a"], "once for each model");
+    let dense = golden("relatives/qwen3_5");
+    start(
+        &[&dense, "--device", "emulator", "--moe-cache-size", "3"],
+        "qwen3_5: --moe-cache-size sizes the expert cache",
+    );
     start(&["--unload-after", "soon"], "give a time such as");
     start(&["--unload-after", "1h", "--device", "emulator", "--record-routing", "unwritten.npy"], "stays loaded");
 }

@@ -99,7 +99,7 @@ pub fn plan_host(
         let (own, pinned_banks) = (&offloaded[at][..pinned_banks[at]], pinned_banks[at]);
         let pinned_experts = slots_within(own, bytes as u64);
         pinned_bytes += bytes_of_slots(own, pinned_experts);
-        PlacementCounts { pinned_banks, pinned_experts }
+        PlacementCounts { pinned_banks, pinned_experts, has_next_stage: at + 1 < stages.len() }
     }));
     let (pageable_bytes, file_bytes) = (bytes_of(&banks[pinned..]), wanted_bytes.saturating_sub(pinnable - fixed));
     needs.add(Kind::Host, "pinned experts", pinned_bytes);

@@ -11,6 +11,7 @@ mod trace;
 
 pub use context_sweep::{ContextRates, sweep_context};
 pub use image::{ImageReport, bench_image};
+pub(crate) use profile::profile_decoding;
 pub use profile::{Profile, StepProfile, profile};
 pub use routing_spread::distinct_experts;
 pub use speculation::{RoundReport, bench_rounds, profile_round};

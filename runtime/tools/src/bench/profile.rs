@@ -87,6 +87,21 @@ pub fn profile(executor: &mut dyn Backend, prompt_tokens: usize) -> Result<Profi
     Ok(Profile { bandwidth_bytes_per_second: bandwidth, steps, experts: executor.expert_counts()? })
 }
 
+/// Profiles one stream, and then all sequences, decoding from their start.
+pub(crate) fn profile_decoding(executor: &mut dyn Backend) -> Result<Vec<StepProfile>, EngineError> {
+    let limits = executor.limits();
+    let (steps, own_pages) = (2 * RUNS, (2 * RUNS).div_ceil(limits.page_tokens));
+    let pages = Vec::from_iter(0..(limits.sequences * own_pages) as u32);
+    let tokens = (0..limits.sequences * steps).map(|at| (random_bits(0, at as u64) % limits.vocabulary as u64) as u32);
+    let tokens = Vec::from_iter(tokens);
+    let span = |sequence: usize, step: usize| {
+        Span::new(sequence, &tokens[sequence * steps..][..=step], step, &pages[sequence * own_pages..][..own_pages])
+    };
+    let one = measure(executor, "one stream".into(), RUNS, |step| vec![span(0, step)])?;
+    let all = |step| (0..limits.sequences).map(|sequence| span(sequence, step)).collect();
+    Ok(vec![one, measure(executor, format!("{} streams", limits.sequences), RUNS, all)?])
+}
+
 /// Runs `runs` plain steps and as many profiled ones, on the spans that `spans_of` gives for each.
 fn measure<'a>(
     executor: &mut dyn Backend,
@@ -132,7 +147,7 @@ impl fmt::Display for Profile {
                 1e3 * seconds
             )?;
             writeln!(out, "  loss µs   total µs  launches   µs each   MB each  bandwidth  kernel (first launch)")?;
-            for (launches, LaunchTime { kernel, launch, seconds, bytes }) in &kernels {
+            for (launches, LaunchTime { kernel, launch, seconds, bytes, .. }) in &kernels {
                 let (ideal, count) = (*bytes as f64 / bandwidth, *launches as f64);
                 writeln!(
                     out,

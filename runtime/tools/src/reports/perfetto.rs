@@ -12,7 +12,7 @@ pub fn trace(profiles: &[Profile]) -> Value {
             .push(json!({ "ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": { "name": step.title } }));
         // Times are whole nanoseconds, so that rounding makes no launch overlap the next.
         let mut start_ns = 0.0;
-        for LaunchTime { kernel, launch, seconds, bytes } in &step.launches {
+        for LaunchTime { kernel, launch, seconds, bytes, .. } in &step.launches {
             let length_ns = (1e9 * seconds).round();
             events.push(json!({
                 "ph": "X", "pid": 1, "tid": track, "name": launch, "ts": start_ns / 1e3, "dur": length_ns / 1e3,

@@ -150,6 +150,37 @@ fn the_split_follows_the_link_and_some_misses_always_join_the_cache() {
 }
 
 #[test]
+fn the_slots_that_a_prompt_borrows_are_refilled_even_if_the_cpu_takes_the_misses() {
+    let (model, on_cpu) = (model(), options(Device::Emulator, MoeStrategy::Cpu, None));
+    let fits = |bytes| machine().plan(&model, &EngineOptions { device_bytes: Some(bytes), ..on_cpu.clone() }).ok();
+    let is_nearly_whole = |&bytes: &u64| fits(bytes).is_some_and(|plan| plan.cache_slots >= Some(48));
+    let device_bytes = (1..).map(|steps| steps * 4 * PAIR_BYTES).find(is_nearly_whole);
+    let executor = &mut *load(&model, &EngineOptions { device_bytes, ..on_cpu }).unwrap();
+    let mut counts_of = |ends: &[usize]| {
+        let before = executor.expert_counts().unwrap().unwrap();
+        logits(executor, ends);
+        executor.expert_counts().unwrap().unwrap().zip(before, |now, before| now - before)
+    };
+    let decoding = Vec::from_iter(1..100);
+    assert_eq!(counts_of(&decoding).missed_bytes, 0);
+    counts_of(&[100]);
+    let (first, second) = (counts_of(&decoding), counts_of(&decoding));
+    assert!(first.missed_bytes > 0 && second.misses < first.misses, "{first:?} {second:?}");
+}
+
+#[test]
+fn loading_pins_no_more_than_the_plan_says() {
+    let model = model();
+    let offloaded = holding(12, &model, options(Device::Emulator, MoeStrategy::Offload, Some(48)));
+    // Beside the plan, the loader makes sure of room for one bank of the first layer.
+    let planned = machine().plan(&model, &offloaded).unwrap().host.bytes() + 32 * PAIR_BYTES / 4 + (64 << 10);
+    let device = Box::new(sinter_device::Emulator::new().pinning_at_most(planned));
+    let executor = &mut *sinter_backend::load_on(device, &model, &offloaded).unwrap();
+    logits(executor, &ends());
+    assert_eq!(executor.expert_counts().unwrap().unwrap(), run(&model, &offloaded, None).1);
+}
+
+#[test]
 fn a_limit_on_the_link_binds_every_path() {
     const RATE: f64 = 2e6;
     let model = model();
@@ -231,7 +262,10 @@ fn a_worker_that_dies_or_stalls_or_cannot_read_fails_its_step_alone() {
                 fault.store(kind, SeqCst);
                 let mut error = None;
                 in_steps(&Vec::from_iter(1..20), |spans| error = error.take().or_else(|| executor.step(spans).err()));
+                // The scheduler asks for these between requests, and would stop at an error.
+                let counts = executor.expert_counts();
                 fault.store(SOUND, SeqCst);
+                assert!(counts.is_ok(), "{counts:?}");
                 assert!(
                     error.as_ref().is_some_and(|error| error.0.contains(words)) && executor.is_sound(),
                     "{error:?}"
