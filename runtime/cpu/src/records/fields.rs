@@ -6,13 +6,15 @@ use crate::simd::{Line, Simd, bits};
 
 /// Where each lane of a vector finds some bits of a section. It reads only within a record and its span's shared part.
 pub(super) struct Fetch {
-    /// Integers: the number of each lane's word in the window, or without one its offset in bytes.
+    /// Integers: the number of each lane's word in its window.
     places: Line,
     /// Integers: the shift that moves each lane's bits to the top.
     shifts: Line,
-    /// The offset of one vector's worth of words that holds all the bits. A permutation of those is several times
+    /// The offset of one vector's worth of words, which mostly serves every lane. Permutations of a few such windows are
     /// quicker than a gather.
-    window: Option<usize>,
+    window: usize,
+    /// Further windows, each with ones in the lanes that it serves.
+    others: Vec<(usize, Line)>,
 }
 
 impl Fetch {
@@ -29,21 +31,25 @@ impl Fetch {
             false => (section.offset, layout.own_bytes),
         };
         let bit = |lane: usize| 8 * start + first_bit(lane % lanes);
-        let fetch = |window, place: &dyn Fn(usize) -> usize, byte: &dyn Fn(usize) -> usize| {
-            let shift = |lane| (8 * byte(lane) + 32).checked_sub(bit(lane) + width);
-            (0..lanes).all(|lane| shift(lane).is_some()).then(|| Fetch {
-                places: Line::of_integers(place),
-                shifts: Line::of_integers(|lane| shift(lane).unwrap_or(0)),
-                window,
-            })
+        let serves = |window: usize, lane: usize| {
+            bit(lane).checked_sub(8 * window).is_some_and(|bit| bit / 32 < lanes && bit % 32 + width <= 32)
         };
-        let in_window = (end / 4).checked_sub(lanes).and_then(|last| {
-            let first = (0..lanes).map(|lane| bit(lane) / 32).fold(last, usize::min);
-            (0..lanes).all(|lane| bit(lane) / 32 < first + lanes).then_some(())?;
-            fetch(Some(4 * first), &|lane| bit(lane) / 32 - first, &|lane| bit(lane) / 32 * 4)
-        });
-        let byte = |lane| (bit(lane) / 8).min(end - 4);
-        in_window.or_else(|| fetch(None, &byte, &byte))
+        let (mut windows, mut left) = (Vec::new(), Vec::from_iter(0..lanes));
+        while let Some(lowest) = left.iter().copied().min_by_key(|&lane| bit(lane)) {
+            let last = (bit(lowest) / 8).min(end.checked_sub(4 * lanes)?);
+            let candidates = (last.saturating_sub(3)..=last).filter(|&window| serves(window, lowest));
+            let window = candidates.max_by_key(|&window| left.iter().filter(|&&lane| serves(window, lane)).count())?;
+            left.retain(|&lane| !serves(window, lane));
+            windows.push(window);
+        }
+        let window_of = |lane| windows.iter().copied().find(|&window| serves(window, lane)).unwrap_or(0);
+        let mask = |window| Line::of_integers(|lane| if window_of(lane) == window { u32::MAX as usize } else { 0 });
+        Some(Fetch {
+            places: Line::of_integers(|lane| (bit(lane) - 8 * window_of(lane)) / 32),
+            shifts: Line::of_integers(|lane| 32 - width - (bit(lane) - 8 * window_of(lane)) % 32),
+            window: windows[0],
+            others: windows[1..].iter().map(|&window| (window, mask(window))).collect(),
+        })
     }
 
     /// The bits at the top of each lane, with others below them.
@@ -53,14 +59,14 @@ impl Fetch {
     #[inline(always)]
     pub unsafe fn top<S: Simd>(&self, record: *const u8) -> S {
         let places: S = self.places.load();
-        // SAFETY: `new` kept the window and the offsets within what the caller provides.
-        let words = unsafe {
-            match self.window {
-                Some(window) => places.pick(record.add(window).cast()),
-                None => places.gather(record),
+        // SAFETY: `new` kept the windows within what the caller provides.
+        unsafe {
+            let mut words = places.pick(record.add(self.window).cast());
+            for (window, mask) in &self.others {
+                words = places.pick(record.add(*window).cast()).select(mask.load(), words);
             }
-        };
-        words.shift_left(self.shifts.load())
+            words.shift_left(self.shifts.load())
+        }
     }
 }
 

@@ -209,8 +209,9 @@ impl Codes for &Grid {
     #[inline(always)]
     unsafe fn decode<S: Simd, const HALF: usize>(self, at: Place, out: &mut [S; LANE_COLS]) {
         // SAFETY: the caller provides the record.
-        let (words, signs) = unsafe { self.read::<S>(at, HALF) };
-        let signs = signs.unwrap_or([bits(0); 2]);
+        let entry = unsafe { self.entry::<S>(at) };
+        let (([a, b], first), ([c, d], second)) = (self.read(&entry, HALF, 0), self.read(&entry, HALF, 8));
+        let (words, signs) = ([a, b, c, d], [first, second]);
         each_column!(out, |col| {
             let byte = words[col / 4].shift_right(bits(col as u32 % 4 * 8)).and(bits(0xFF));
             signs[col / 8].shift_left(bits(31 - col as u32 % 8)).select(bits(1 << 31), byte.integer_value())

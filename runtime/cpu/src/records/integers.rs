@@ -6,9 +6,10 @@ use sinter_quant::{Affine, CodeOrder, Layout, RECORD_LANES};
 use super::block::{Block, Kernel, Operands, Place, SUM_FLOATS, accumulate};
 use super::fields::Conversion;
 use super::grid::Grid;
+use super::palette::Palette;
 use super::prefetch::Prefetcher;
 use super::rounding::{Arrangement, INPUT_LINES, SCALES, STARTS};
-use crate::simd::{Dots, Isa, bits, vectorised};
+use crate::simd::{Dots, Isa, MAX_UNCENTRED_CODE, bits, vectorised};
 
 /// The largest code with which AVX2 adds all of a lane's products as 16 bits.
 const SMALL_CODE: u8 = 32;
@@ -23,7 +24,7 @@ pub(crate) enum Decoder {
         is_scattered: bool,
         tables: [[u8; 16]; 4],
     },
-    Grid(Grid),
+    Palette(Box<Palette>),
 }
 
 /// The bit of a scattered code that each bit of its index holds: in the first vector, the second, and the other two.
@@ -44,10 +45,9 @@ impl Decoder {
         let (codes, width) = (&layout.planes[0], layout.planes[0].elem.bits());
         let (decoder, bias, unit) = match (layout.code_order, Conversion::of(codes)?) {
             (None, _) => {
-                let grid = Grid::new(layout, affine, isa.lanes())?;
-                (!grid.has_signs() || grid.table.iter().all(|&byte| byte < 128)).then_some(())?;
-                let bias = if grid.has_signs() { 128.0 + grid.bias } else { grid.bias };
-                (Decoder::Grid(grid), bias, 1.0)
+                let palette = Palette::new(Grid::new(layout, affine, isa.lanes())?)?;
+                let bias = palette.bias;
+                (Decoder::Palette(palette.into()), bias, 1.0)
             }
             _ if affine.signs.is_some() => return None,
             (_, Conversion::Unsigned) if width <= 8 => (Decoder::Integers(width), 0.0, 1.0),
@@ -81,6 +81,7 @@ impl Decoder {
         match self {
             &Decoder::Integers(width) => u8::MAX >> (8 - width),
             Decoder::Nibbles { tables, .. } if tables[0].iter().all(|&byte| byte <= SMALL_CODE) => SMALL_CODE,
+            Decoder::Palette(_) => MAX_UNCENTRED_CODE,
             _ => u8::MAX,
         }
     }
@@ -89,8 +90,7 @@ impl Decoder {
 /// The column, among a lane's, whose code the decoders below leave in this byte of this vector.
 fn column(order: Option<CodeOrder>, width: usize, vector: usize, byte: usize) -> usize {
     match (order, width) {
-        (None, _) => 4 * vector + byte,
-        (Some(CodeOrder::Consecutive), _) => 8 * (vector / 2) + 2 * byte + vector % 2,
+        (None | Some(CodeOrder::Consecutive), _) => 8 * (vector / 2) + 2 * byte + vector % 2,
         (Some(CodeOrder::Scattered), _) => 8 * (byte / 2) + 2 * vector + byte % 2,
         (_, 2) => 8 * (byte % 2) + 2 * vector + byte / 2,
         (_, 4) => 8 * (vector / 2) + 4 * (byte % 2) + 2 * (vector % 2) + byte / 2,
@@ -98,11 +98,24 @@ fn column(order: Option<CodeOrder>, width: usize, vector: usize, byte: usize) ->
     }
 }
 
-/// Decodes one half of a vector's lanes.
+/// Decodes both halves of a vector's lanes.
 trait Codes: Copy {
     /// # Safety
     /// The record's codes are of this kind.
-    unsafe fn decode<S: Dots>(self, at: Place, half: usize) -> [S; 4];
+    unsafe fn decode<S: Dots>(self, at: Place) -> [[S; 4]; 2];
+}
+
+/// Codes whose halves share no work.
+trait HalfCodes: Copy {
+    unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4];
+}
+
+impl<C: HalfCodes> Codes for C {
+    #[inline(always)]
+    unsafe fn decode<S: Dots>(self, at: Place) -> [[S; 4]; 2] {
+        // SAFETY: the caller provides the record.
+        unsafe { [self.half(at, 0), self.half(at, 1)] }
+    }
 }
 
 /// The same byte in every byte.
@@ -136,9 +149,9 @@ impl<const BITS: usize> Integers<BITS> {
     }
 }
 
-impl<const BITS: usize> Codes for Integers<BITS> {
+impl<const BITS: usize> HalfCodes for Integers<BITS> {
     #[inline(always)]
-    unsafe fn decode<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
+    unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
         // SAFETY: the caller provides the record.
         unsafe {
             [Self::vector(at, half, 0), Self::vector(at, half, 1), Self::vector(at, half, 2), Self::vector(at, half, 3)]
@@ -149,9 +162,9 @@ impl<const BITS: usize> Codes for Integers<BITS> {
 #[derive(Clone, Copy)]
 struct Nibbles<'a, const IS_SCATTERED: bool>(&'a [[u8; 16]; 4]);
 
-impl<const IS_SCATTERED: bool> Codes for Nibbles<'_, IS_SCATTERED> {
+impl<const IS_SCATTERED: bool> HalfCodes for Nibbles<'_, IS_SCATTERED> {
     #[inline(always)]
-    unsafe fn decode<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
+    unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
         // SAFETY: the caller provides the record, and the tables have 16 bytes.
         unsafe {
             let mut indices: [S; 4] = if IS_SCATTERED {
@@ -166,7 +179,7 @@ impl<const IS_SCATTERED: bool> Codes for Nibbles<'_, IS_SCATTERED> {
                     high.shift_right(bits(5)).and(bytes(3)).xor(high.and(bytes(12))),
                 ]
             } else {
-                Codes::decode(Integers::<4>, at, half)
+                Integers::<4>.half(at, half)
             };
             for (vector, indices) in indices.iter_mut().enumerate() {
                 let table = &self.0[if IS_SCATTERED { vector.min(2) } else { 0 }];
@@ -177,27 +190,11 @@ impl<const IS_SCATTERED: bool> Codes for Nibbles<'_, IS_SCATTERED> {
     }
 }
 
-impl Codes for &Grid {
+impl Codes for &Palette {
     #[inline(always)]
-    unsafe fn decode<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
-        /// For four signs, a word with ones in the bytes that they negate.
-        const MASKS: [f32; 16] = {
-            let (mut masks, mut signs) = ([0.0; 16], 0);
-            while signs < 16 {
-                masks[signs as usize] = f32::from_bits(((signs * 0x0020_4081) & 0x0101_0101) * 0xFF);
-                signs += 1;
-            }
-            masks
-        };
+    unsafe fn decode<S: Dots>(self, at: Place) -> [[S; 4]; 2] {
         // SAFETY: the caller provides the record.
-        let (mut words, signs) = unsafe { self.read::<S>(at, half) };
-        if let Some(signs) = signs {
-            for (four, word) in words.iter_mut().enumerate() {
-                let mask = signs[four / 2].shift_right(bits(four as u32 % 2 * 4)).look_up(&MASKS);
-                *word = word.xor(bytes(0x80)).xor(mask).add_integers(mask.and(bytes(1)));
-            }
-        }
-        words
+        unsafe { Palette::decode(self, at) }
     }
 }
 
@@ -211,7 +208,7 @@ impl<S: Dots, C: Codes, const MAX_CODE: u8> Kernel<S> for Products<C, MAX_CODE> 
     unsafe fn accumulate(self, at: Place, operands: Operands<S>) {
         // SAFETY: the caller provides the record and the operands.
         unsafe {
-            let codes: [[S; 4]; 2] = [self.0.decode(at, 0), self.0.decode(at, 1)];
+            let codes: [[S; 4]; 2] = self.0.decode(at);
             for (token, input) in operands.inputs.iter().enumerate() {
                 let (input, sums) = (input.add(operands.input_at), operands.sums.add(token * SUM_FLOATS));
                 macro_rules! part {
@@ -255,7 +252,7 @@ vectorised! {
             (Decoder::Nibbles { is_scattered: true, .. }, _) => unreachable!("only small floats are scattered"),
             (Decoder::Nibbles { tables, .. }, SMALL_CODE) => with!(Nibbles::<false>(tables), SMALL_CODE),
             (Decoder::Nibbles { tables, .. }, _) => with!(Nibbles::<false>(tables), u8::MAX),
-            (Decoder::Grid(grid), _) => with!(grid, u8::MAX),
+            (Decoder::Palette(palette), _) => with!(&**palette, MAX_UNCENTRED_CODE),
         }
     }
 }

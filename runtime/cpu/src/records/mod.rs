@@ -5,12 +5,15 @@
 //! thread: callers share out the tiles.
 
 mod block;
+mod entries;
 mod factors;
 mod fields;
 mod floats;
 mod grid;
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused))]
 mod integers;
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused))]
+mod palette;
 mod prefetch;
 mod rounding;
 mod tiles;

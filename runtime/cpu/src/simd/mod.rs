@@ -5,7 +5,7 @@ mod vector;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86;
 
-pub(crate) use self::vector::{Dots, Line, MAX_LANES, MAX_UNCENTRED_CODE, Simd, bits, prefetch};
+pub(crate) use self::vector::{Dots, HALVES_PER_PART, Line, MAX_LANES, MAX_UNCENTRED_CODE, Simd, bits, prefetch};
 
 /// An instruction set that this processor is known to have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use sinter_quant::Elem;
 
-use super::vector::Simd;
+use super::vector::{MAX_LANES, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable([f32; 8]);
@@ -139,6 +139,16 @@ impl Simd for Portable {
         let bytes = self.0.map(f32::to_le_bytes);
         let byte = |lane: usize, index: u8| bytes.as_flattened()[lane / 4 * 16 + usize::from(index % 16)];
         Portable::from_bits(|lane| u32::from_le_bytes(indices.0[lane].to_le_bytes().map(|index| byte(lane, index))))
+    }
+    #[inline(always)]
+    fn transpose_fours(rows: [Self; 4]) -> [Self; 4] {
+        std::array::from_fn(|row| Portable::from_bits(|lane| rows[lane % 4].bits(lane / 4 * 4 + row)))
+    }
+    #[inline(always)]
+    unsafe fn load_rows(at: *const u8, starts: &[u32; MAX_LANES]) -> [Self; 4] {
+        let offset = |row: usize, lane: usize| starts[lane / 4 * 4 + row] + lane as u32 % 4 * 4;
+        // SAFETY: the caller provides the bytes.
+        std::array::from_fn(|row| unsafe { Portable::from_bits(|lane| offset(row, lane)).gather(at) })
     }
     #[inline(always)]
     unsafe fn pick(self, at: *const f32) -> Self {

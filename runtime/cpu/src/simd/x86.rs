@@ -2,7 +2,10 @@
 
 use std::arch::x86_64::*;
 
-use super::vector::{Dots, MAX_UNCENTRED_CODE, Simd};
+use super::vector::{Dots, HALVES_PER_PART, MAX_LANES, MAX_UNCENTRED_CODE, Simd, gather_halves};
+
+/// Up to so many parts, AVX-512 searches a table with permutations faster than Zen 5 gathers from it.
+const MAX_SEARCHED_PARTS: usize = 4;
 
 /// Implements methods whose bodies are intrinsics of the type's own instruction set.
 macro_rules! intrinsics {
@@ -13,6 +16,15 @@ macro_rules! intrinsics {
             unsafe { $body }
         }
     )*};
+}
+
+/// `Simd::transpose_fours` with one width's intrinsics.
+macro_rules! transposed {
+    ($rows:ident, $low:ident, $high:ident) => {{
+        let [a, b, c, d] = [$rows[0].0, $rows[1].0, $rows[2].0, $rows[3].0];
+        let [a, b, c, d] = [$low(a, c), $low(b, d), $high(a, c), $high(b, d)];
+        [Self($low(a, b)), Self($high(a, b)), Self($low(c, d)), Self($high(c, d))]
+    }};
 }
 
 /// `VNNI` says whether the processor has AVX-VNNI too.
@@ -98,6 +110,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn div(self, divisor: Self) -> Self { Self(_mm256_div_ps(self.0, divisor.0)) }
         fn shuffle_bytes(self, indices: Self) -> Self {
             Self::of(_mm256_shuffle_epi8(self.integers(), indices.integers()))
+        }
+        fn transpose_fours(rows: [Self; 4]) -> [Self; 4] { transposed!(rows, _mm256_unpacklo_ps, _mm256_unpackhi_ps) }
+        unsafe fn load_rows(at: *const u8, starts: &[u32; MAX_LANES]) -> [Self; 4] {
+            macro_rules! row { ($row:expr) => {
+                Self(_mm256_loadu2_m128(at.add(starts[4 + $row] as usize).cast(), at.add(starts[$row] as usize).cast()))
+            } }
+            [row!(0), row!(1), row!(2), row!(3)]
         }
         unsafe fn pick(self, at: *const f32) -> Self {
             Avx2(_mm256_permutevar8x32_ps(_mm256_loadu_ps(at), self.integers()))
@@ -221,6 +240,15 @@ impl Simd for Avx512 {
         fn shuffle_bytes(self, indices: Self) -> Self {
             Self::of(_mm512_shuffle_epi8(self.integers(), indices.integers()))
         }
+        fn transpose_fours(rows: [Self; 4]) -> [Self; 4] { transposed!(rows, _mm512_unpacklo_ps, _mm512_unpackhi_ps) }
+        unsafe fn load_rows(at: *const u8, starts: &[u32; MAX_LANES]) -> [Self; 4] {
+            macro_rules! four { ($lane:expr) => { _mm_loadu_ps(at.add(starts[$lane] as usize).cast()) } }
+            macro_rules! row { ($row:expr) => {{
+                let low = _mm512_insertf32x4::<1>(_mm512_castps128_ps512(four!($row)), four!(4 + $row));
+                Self(_mm512_insertf32x4::<3>(_mm512_insertf32x4::<2>(low, four!(8 + $row)), four!(12 + $row)))
+            }} }
+            [row!(0), row!(1), row!(2), row!(3)]
+        }
         unsafe fn pick(self, at: *const f32) -> Self { Avx512(_mm512_permutexvar_ps(self.integers(), _mm512_loadu_ps(at))) }
     }
 }
@@ -231,6 +259,38 @@ impl Dots for Avx512 {
             let low = _mm512_srl_epi16(self.integers(), _mm_cvtsi32_si128(count as i32));
             Self::of(_mm512_or_si512(low, _mm512_sll_epi16(above.integers(), _mm_cvtsi32_si128(16 - count as i32))))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_halves<const N: usize>(indices: [Self; N], table: &[u16]) -> [Self; N] {
+        if table.len() / HALVES_PER_PART > MAX_SEARCHED_PARTS {
+            // SAFETY: the caller provides the entries.
+            return unsafe { gather_halves(indices, table) };
+        }
+        let mut found = indices;
+        for (number, part) in table.as_chunks::<HALVES_PER_PART>().0.iter().enumerate() {
+            for (found, indices) in found.iter_mut().zip(&indices) {
+                // SAFETY: see `Simd`. The loads are within the part.
+                unsafe {
+                    let indices = indices.integers();
+                    macro_rules! search {
+                        ($first:expr) => {{
+                            let at = part.as_ptr().add($first).cast::<__m512i>();
+                            _mm512_permutex2var_epi16(_mm512_loadu_si512(at), indices, _mm512_loadu_si512(at.add(1)))
+                        }};
+                    }
+                    let has_64 = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
+                    let low = _mm512_mask_blend_epi16(has_64, search!(0), search!(64));
+                    let high = _mm512_mask_blend_epi16(has_64, search!(128), search!(192));
+                    let entries =
+                        _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(128)), low, high);
+                    let reaches =
+                        _mm512_cmpge_epu16_mask(indices, _mm512_set1_epi16((number * HALVES_PER_PART) as i16));
+                    *found = Self::of(_mm512_mask_blend_epi16(reaches, found.integers(), entries));
+                }
+            }
+        }
+        found
     }
 
     #[inline(always)]

@@ -21,6 +21,13 @@ fn with_table(name: &str, width: usize, value: impl Fn(usize) -> f32) -> Plane {
     Plane { table: Some(Arc::new(Table { width, values })), ..plane }
 }
 
+/// A table of so many distinct values, from 1 up in steps, whose entries have no period.
+fn grid(name: &str, width: usize, values: usize, step: usize) -> Plane {
+    with_table(name, width, |at| {
+        (1 + (at as u32).wrapping_pow(3).wrapping_mul(0x9E37_79B9) as usize / 65_521 % values * step) as f32
+    })
+}
+
 /// Each format, and whether its codes suit dot products of bytes.
 fn formats() -> Vec<(Format, bool)> {
     let signs = |bits| Plane { table: Some(Arc::new(Table::signs(bits))), ..named(&format!("u{bits}"), 8) };
@@ -36,22 +43,22 @@ fn formats() -> Vec<(Format, bool)> {
         (vec![codes("u2"), Plane { tile_cols: 32, ..with_table("u3", 1, |at| at as f32 / 3.0) }], "q * a", true),
         (vec![with_table("u4", 1, |at| at as f32 * 17.0 - 127.0), named("f16", 32)], "q * a", true),
         (vec![with_table("u4", 1, |at| (at * at % 13) as f32 / 4.0 - 1.0), named("f16", 32)], "q * a", true),
+        (vec![grid("u9", 4, 8, 2), signs(8), named("u4", 32), d()], "c * (1 + 2 * b) * q * a", true),
+        (vec![grid("u8", 4, 8, 9), signs(7), named("u4", 32), d()], "c * (0.5 + b) * q * a", true),
+        (vec![grid("u12", 4, 5, 1), signs(8), d()], "b * q * a", true),
+        (vec![grid("u3", 4, 16, 8), d()], "q * a", true),
+        (vec![grid("u9", 8, 3, 21), signs(7), named("u4", 16), d()], "c * (0.5 + b) * q * a", true),
+        (vec![grid("u10", 8, 4, 21), signs(8), named("u4", 16), d()], "c * (0.5 + b) * q * a", true),
+        (vec![grid("u16", 8, 4, 42), d()], "q * a", true),
         (
-            vec![with_table("u9", 4, |at| (at * 7 % 15) as f32), signs(8), named("u4", 32), d()],
-            "c * (1 + 2 * b) * q * a",
+            vec![with_table("u11", 8, |at| (at * at % 7 % 3) as f32 - 1.0), named("u1", 8), named("u3", 16), d()],
+            "c * (2 * b + 1) * (q + 0.125 - a / 4)",
             true,
         ),
-        (
-            vec![with_table("u9", 8, |at| (at * 11 % 43) as f32), signs(7), named("u4", 16), d()],
-            "c * (0.5 + b) * q * a",
-            true,
-        ),
-        (
-            vec![with_table("u11", 8, |at| (at * at % 7 % 3) as f32 - 1.0), named("u1", 8), d()],
-            "b * (q + 0.125 - a / 4)",
-            true,
-        ),
-        (vec![with_table("u13", 8, |at| (at * 5 % 251) as f32), d()], "q * a", true),
+        (vec![grid("u9", 4, 9, 1), signs(8), d()], "b * q * a", false),
+        (vec![grid("u9", 8, 5, 1), signs(7), d()], "b * q * a", false),
+        (vec![grid("u9", 8, 2, 64), signs(7), d()], "b * q * a", false),
+        (vec![grid("u13", 8, 251, 1), d()], "q * a", false),
         (vec![with_table("u4", 1, |at| (at as f32).sin()), named("f16", 64)], "q * a", false),
         (vec![with_table("u8", 1, |at| (at as f32).sin()), named("f16", 64)], "q * a", false),
         (vec![codes("u4"), named("f16", 8), named("f16", 8)], "q * a + b", false),
