@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use sinter_tools::Recording;
 use sinter_weights::{Model, ModelOptions};
 
-use crate::flags::count;
+use crate::flags::{count, free_memory};
 use crate::{Result, terminal};
 
 const DEFAULT_TOKENS: usize = 23;
@@ -13,9 +13,12 @@ const DEFAULT_TOKENS: usize = 23;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Comparing")]
 pub struct Flags {
-    /// A checkpoint's folder, which both Sinter and transformers load
-    #[arg(long, value_name = "DIR")]
-    model: PathBuf,
+    /// A checkpoint's folder, or an id on the Hugging Face hub, which both Sinter and transformers load
+    #[arg(value_name = "MODEL", required_unless_present = "model", conflicts_with = "model")]
+    positional_model: Option<String>,
+    /// The same, as a flag
+    #[arg(short, long, value_name = "DIR|HUB_ID")]
+    model: Option<String>,
     /// A model file to use, whatever the checkpoint's model_type
     #[arg(long, value_name = "FILE.ron")]
     graph: Option<PathBuf>,
@@ -45,8 +48,10 @@ fn tolerance(text: &str) -> std::result::Result<f64, &'static str> {
 
 /// Returns false if the logits differ.
 pub fn run(flags: Flags) -> Result<bool> {
-    let Flags { model: folder, graph, models_dir, python, tokens, record, recording, tolerance } = flags;
-    let model = Model::open(&folder, &ModelOptions { graph, models_dir, ..ModelOptions::default() })?;
+    let Flags { positional_model, model, graph, models_dir, python, tokens, record, recording, tolerance } = flags;
+    let name = model.or(positional_model).unwrap_or_default();
+    let source = sinter_weights::find_source(&name, models_dir.as_deref(), graph.as_deref(), None, &free_memory)?;
+    let model = Model::read(&source, &ModelOptions { graph, models_dir, ..ModelOptions::default() })?;
     if let Some(file) = record.as_ref().filter(|file| file.exists()) {
         return Err(format!("{} exists already; --recording compares with it", file.display()).into());
     }
@@ -54,7 +59,7 @@ pub fn run(flags: Flags) -> Result<bool> {
         Some(file) => Recording::read(&file)?,
         None => {
             tracing::info!("running {tokens} tokens in transformers");
-            Recording::make(&python, &folder, tokens, record.as_deref())?
+            Recording::make(&python, &source.path, tokens, record.as_deref())?
         }
     };
     let comparison = sinter_tools::compare(&model.graph, model.weights.as_ref(), &recording, tolerance)?;

@@ -104,9 +104,9 @@ fn eval_ranks_choices_and_fails_past_its_threshold() {
 fn a_prepared_checkpoint_carries_the_users_chat_formats() {
     let scratch = TempDir::new().unwrap();
     let (models, out) = (scratch.path().join("models"), text(&scratch.path().join("out")));
-    let format = fs::read_to_string(repository().join("models/chat/xml.ron")).unwrap();
+    let format = fs::read_to_string(repository().join("models/chat/json.ron")).unwrap();
     fs::create_dir_all(models.join("chat")).unwrap();
-    fs::write(models.join("chat/xml.ron"), format.replace("qwen3_coder", "my_parser")).unwrap();
+    fs::write(models.join("chat/json.ron"), format.replace("hermes", "my_parser")).unwrap();
     succeed(SINTER, &["checkpoint", &golden("qwen3.6-bf16"), "--models-dir", &text(&models), "--out", &out]);
     fail(SINTER, &["serve", &out, "--port", "0", "--tool-call-parser", "unknown"], "my_parser");
 }

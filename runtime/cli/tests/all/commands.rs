@@ -92,8 +92,8 @@ fn compile_dumps_plans_and_kernels_and_counts_launches() {
     let all_passes = launches(&["--dump", &text(folder.path())]);
     assert!(launches(&["--layers", "2"]) < all_passes && all_passes < launches(&["--no-pass", "merge_projections"]));
     let names = |path: &Path| Vec::from_iter(path.read_dir().unwrap().map(|entry| text(&entry.unwrap().path())));
-    let passes =
-        sinter_lowering::optional_passes().into_iter().filter(|pass| *pass != sinter_lowering::DEPENDENT_LAUNCH);
+    let within_schedule = [sinter_lowering::DEPENDENT_LAUNCH, sinter_lowering::TUNED_TILES];
+    let passes = sinter_lowering::optional_passes().into_iter().filter(|pass| !within_schedule.contains(pass));
     for pass in passes.chain(["schedule", "launches"]) {
         assert!(names(folder.path()).iter().any(|name| name.contains(pass)), "no dump after {pass}");
     }
@@ -117,6 +117,24 @@ fn compile_reports_what_the_assembler_used_even_if_its_cache_is_full() {
         outcome.out.lines().nth(1).and_then(registers).is_some_and(|used| (1..=255).contains(&used)),
         "{outcome:?}"
     );
+}
+
+#[test]
+fn tune_times_each_shape_and_keeps_what_it_prints() {
+    let (cache, model) = (tempfile::tempdir().unwrap(), golden("qwen3.6-bf16"));
+    let mut tune = command(SINTER, &["tune", &model, "--layers", "1", "--device", "emulator"]);
+    let output = tune.env("SINTER_CACHE_DIR", cache.path()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let file = cache.path().join("tuning").read_dir().unwrap().next().unwrap().unwrap().path();
+    let kept: Value = serde_json::from_slice(&sinter_device::read_cached(&file).unwrap()).unwrap();
+    let report = String::from_utf8(output.stdout).unwrap();
+    let rows = Vec::from_iter(report.lines().filter(|line| line.contains("batch ")));
+    assert!(rows.len() > 2 && rows.len() == kept.as_object().unwrap().len(), "{report}");
+    for (shape, variant) in kept.as_object().unwrap() {
+        let end = format!("{:<14}{shape}", variant.as_str().unwrap().replace('_', " "));
+        assert!(rows.iter().any(|row| row.ends_with(&end)), "{end} in {report}");
+    }
+    fail(SINTER, &["tune", &model], "this would run on the CPU");
 }
 
 #[test]

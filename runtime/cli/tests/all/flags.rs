@@ -87,6 +87,8 @@ fn the_cpu_refuses_what_needs_a_gpu_in_every_command_before_it_opens_the_model()
             "ir-check" => (IR_CHECK, vec![]),
             "eval" => (SINTER, vec!["eval", "--text", "/absent", "--quantize", "head=bf16"]),
             "launch" => (SINTER, vec!["launch", "codex", "--port", "0", "--dry-run"]),
+            // It refuses the CPU whatever its flags.
+            "tune" => continue,
             name => (SINTER, vec![name]),
         };
         let has = flags_of(command);

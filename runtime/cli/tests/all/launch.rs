@@ -85,12 +85,12 @@ fn a_running_server_is_found_and_left_running() {
     }
     refuse(&[&start[..], &["other"]].concat(), "offers flash-next-bf16, qwen3.6-bf16, and not other");
     refuse(&[&start[..], &["other/qwen3.6-bf16"]].concat(), "and not other/qwen3.6-bf16");
-    let hung_up = launch(
-        Some(r#"printf %s "$2"; /bin/sleep 0.2; kill -HUP $PPID; exec /bin/sleep 9"#),
+    let stopped = launch(
+        Some(r#"printf %s "$2"; /bin/sleep 0.2; kill -TERM $PPID; exec /bin/sleep 9"#),
         &[&["claude"], &start[1..]].concat(),
     );
-    assert!(hung_up.status == Some(129) && hung_up.out.ends_with(".json"), "{hung_up:?}");
-    assert!(!Path::new(&hung_up.out).exists(), "the file with the key was left behind");
+    assert!(stopped.status == Some(143) && stopped.out.ends_with(".json"), "{stopped:?}");
+    assert!(!Path::new(&stopped.out).exists(), "the file with the key was left behind");
     refuse(&[&start[..], &["-c", "1k"]].concat(), "--max-context=1k cannot apply");
     refuse(&start[..3], "set SINTER_API_KEY");
     refuse(&[&start[..4], &["wrong"]].concat(), "set SINTER_API_KEY");
