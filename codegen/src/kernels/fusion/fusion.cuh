@@ -10,23 +10,29 @@
 // `i` counts through an array in registers.
 #define FOR_ITEMS(COUNT) UNROLL for (int i = 0; i < COUNT; i++)
 
+// The mask changes no value. It lets the compiler fold the quotients of a long loop's lanes, and merge repeated loads.
+#define MEMBER(EXTENT, TEAM)      \
+  (TEAM == WARP ? lane_index()    \
+   : EXTENT > 16 * TEAM && (TEAM & (TEAM - 1)) == 0 ? thread_index() & (TEAM - 1) : thread_index())
+
 // In the two loops below, `i` counts the lanes that a thread holds, and LANE is declared as each of them. A thread's
 // item `i` is in this run of the loop:
-#define RUN_OF_ITEM(TEAM, RUN) (TEAM == WARP ? lane_index() : thread_index()) + i / RUN * TEAM
+#define RUN_OF_ITEM(EXTENT, TEAM, RUN) MEMBER(EXTENT, TEAM) + i / RUN * TEAM
 #define FOR_RUNS(EXTENT, TEAM, RUN) FOR_ITEMS((EXTENT + TEAM * RUN - 1) / (TEAM * RUN) * RUN)
 
 // For loads and arithmetic. Threads past the extent repeat its last run, which keeps loads in bounds with no branch.
-#define FOR_LANES(LANE, EXTENT, TEAM, RUN)                                                                           \
-  FOR_RUNS(EXTENT, TEAM, RUN)                                                                                        \
-  if (const int LANE = (EXTENT % (TEAM * RUN) == 0 ? RUN_OF_ITEM(TEAM, RUN)                                          \
-                                                   : lesser(RUN_OF_ITEM(TEAM, RUN), EXTENT / RUN - 1)) * RUN + i % RUN; \
+#define FOR_LANES(LANE, EXTENT, TEAM, RUN)                                                                \
+  FOR_RUNS(EXTENT, TEAM, RUN)                                                                             \
+  if (const int LANE = (EXTENT % (TEAM * RUN) == 0                                                        \
+                            ? RUN_OF_ITEM(EXTENT, TEAM, RUN)                                              \
+                            : lesser(RUN_OF_ITEM(EXTENT, TEAM, RUN), EXTENT / RUN - 1)) * RUN + i % RUN; \
       true)
 
 // For stores and reductions, which must see each lane once. Threads stop at the extent.
-#define FOR_LANES_ONCE(LANE, EXTENT, TEAM, RUN)                                                  \
-  FOR_RUNS(EXTENT, TEAM, RUN)                                                                    \
-  if (EXTENT % (TEAM * RUN) != 0 && i % RUN == 0 && RUN_OF_ITEM(TEAM, RUN) >= EXTENT / RUN) break; \
-  else if (const int LANE = (RUN_OF_ITEM(TEAM, RUN)) * RUN + i % RUN; true)
+#define FOR_LANES_ONCE(LANE, EXTENT, TEAM, RUN)                                                            \
+  FOR_RUNS(EXTENT, TEAM, RUN)                                                                              \
+  if (EXTENT % (TEAM * RUN) != 0 && i % RUN == 0 && RUN_OF_ITEM(EXTENT, TEAM, RUN) >= EXTENT / RUN) break; \
+  else if (const int LANE = (RUN_OF_ITEM(EXTENT, TEAM, RUN)) * RUN + i % RUN; true)
 
 template <class T> DEVICE int clamp_index(T index, int extent) { return (int)lesser<T>(greater<T>(index, 0), extent - 1); }
 

@@ -14,11 +14,13 @@ const REDUCTION_BYTES: usize = WARP * 8;
 const WARP_LANES: usize = 256;
 /// Decode loads all taps of a ring ahead of their use. With more than these, four lanes would fill a thread's registers.
 const MANY_TAPS: usize = 24;
+/// With more lanes for each thread, their indices spill unless they fold, as `MEMBER` of `fusion.cuh` lets them.
+const LONG_LOOP_ITEMS: usize = 16;
 
 /// A launch of fusions alone.
 pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> Launch {
     // Decode wants the shortest chain of loads in each thread, and prefill several blocks on each multiprocessor.
-    let (items, max_threads) = if scope.is_prefill() { (8, 320) } else { (4, 640) };
+    let (items, max_threads): (usize, usize) = if scope.is_prefill() { (8, 320) } else { (4, 640) };
     let wanted = |fusion: &Fusion| match team_for(scope, fusion, max_threads) {
         WARP => WARP * fusion.groups().min(4),
         _ => {
@@ -28,6 +30,11 @@ pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> 
                 true => items,
                 false => 4,
             };
+            let even = 1 << max_threads.ilog2();
+            if lanes > LONG_LOOP_ITEMS * max_threads && !lanes.is_multiple_of(max_threads) && lanes.is_multiple_of(even)
+            {
+                return even;
+            }
             lanes.div_ceil(items).next_multiple_of(WARP).min(max_threads)
         }
     };
