@@ -207,7 +207,7 @@ fn kernels_match_the_interpreter_before_and_after_each_pass() {
             checked.push(pass.to_owned());
         }
     }
-    // `kernels.rs` compares plain launches with dependent ones.
-    checked.push(sinter_lowering::DEPENDENT_LAUNCH.into());
+    // `kernels.rs` compares plain launches with dependent ones, and `check.rs` runs each variant of the tiles.
+    checked.extend([sinter_lowering::DEPENDENT_LAUNCH, sinter_lowering::TUNED_TILES].map(String::from));
     assert!(sinter_lowering::optional_passes().iter().all(|pass| checked.iter().any(|own| own == pass)), "{checked:?}");
 }
