@@ -16,6 +16,7 @@ pub const CURSOR: &str = "\u{FDD1}2";
 /// Applied in order, these replacements undo `Shield::text`.
 pub const RESTORE: [(&str, &str); 3] = [("\u{FDD0}", ""), ("\u{FDD1}0", "\u{FDD0}"), ("\u{FDD1}1", "\u{FDD1}")];
 
+#[derive(Clone)]
 pub struct Shield {
     /// Sorted, as is `endings`, which holds every proper suffix of a spelling.
     spellings: Vec<String>,

@@ -98,7 +98,7 @@ impl Renderer {
         let (reasoning, templates) = (controls.with(tags), [Some(&self.template), self.tool_template.as_ref()]);
         let is_tag = |token: &&str| token.starts_with(['<', '[']) && token.ends_with(['>', ']']);
         let markup = added.filter(is_tag).filter(|tag| templates.iter().flatten().any(|own| own.mentions(tag)));
-        Shields { controls: controls.with([]), markup: reasoning.with(markup.map(Into::into)), reasoning }
+        Shields { controls: controls.clone(), markup: reasoning.with(markup.map(Into::into)), reasoning }
     }
 
     /// `messages` are the conversation's, tidied. The text still holds the shield's marks.
