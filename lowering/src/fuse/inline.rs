@@ -16,6 +16,8 @@ use crate::{
 
 /// Reductions up to this long become plain sums, which any thread can work out alone.
 const UNROLLED_EXTENT: usize = 16;
+/// From this length a reduction over the lanes is shared all the same, or each thread would hold every lane's operands.
+const SHARED_EXTENT: usize = 12;
 /// Bounds the size of a kernel, and the recursion that builds it.
 const MAX_EXPRS: usize = 4096;
 const MAX_DEPTH: usize = 96;
@@ -239,7 +241,9 @@ impl<'a> Inliner<'a> {
         let (extent, inner) = (shape[axis], shape[axis + 1..].iter().product::<usize>());
         let (outer, within) = index.div_rem(inner);
         let first = outer.times(extent * inner).plus(&within);
-        if extent <= UNROLLED_EXTENT {
+        let can_share = first.vars() & !Var::GROUP.bit() == 0 && !matches!(self.enclosing, Enclosing::Matmul(_));
+        let repeats_lanes = can_share && extent >= SHARED_EXTENT && extent == self.exprs.extent(Var::LANE);
+        if extent <= UNROLLED_EXTENT && !repeats_lanes {
             let items: Result<Vec<_>, _> =
                 (0..extent).map(|step| self.element(x, &first.shifted((step * inner) as i64))).collect();
             let op = match kind {
@@ -249,7 +253,7 @@ impl<'a> Inliner<'a> {
             };
             return Ok(self.fold(op, &items?));
         }
-        if first.vars() & !Var::GROUP.bit() != 0 || matches!(self.enclosing, Enclosing::Matmul(_)) {
+        if !can_share {
             return Err(NeedsStored(value));
         }
         // Sharing a variable with loops of the same extent lets them share their loads too.
