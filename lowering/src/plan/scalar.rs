@@ -126,6 +126,12 @@ impl Exprs {
         self.scalars.iter().enumerate().map(|(id, scalar)| (ExprId(id as u32), scalar))
     }
 
+    /// For each load that varies with more than the group, the variable of its loop.
+    pub(crate) fn loop_loads(&self) -> impl Iterator<Item = Var> {
+        let loads = self.iter().filter(|(_, scalar)| matches!(scalar.expr, Expr::Load(..) | Expr::Past { .. }));
+        loads.filter_map(|(id, _)| self.lane_var(id))
+    }
+
     /// The variable, other than the group, that an expression varies with.
     pub fn lane_var(&self, id: ExprId) -> Option<Var> {
         let lanes = self.get(id).vars & !Var::GROUP.bit();

@@ -215,7 +215,7 @@ DEVICE void run(const Args& args) {
     float own[PER_LANE];
     UNROLL for (int i = 0; i < PER_LANE; i++) own[i] = sampler.logit(first + i * WARP);
     UNROLL for (int i = 0; i < PER_LANE; i++) {
-      if (first + i * WARP < S::VOCABULARY) processed[first + i * WARP] = adjustments.apply(processors, i, own[i]);
+      if (first + i * WARP < sampler.valid_tokens) processed[first + i * WARP] = adjustments.apply(processors, i, own[i]);
     }
     sampler.logits = processed;
   } else {

@@ -8,10 +8,12 @@ use super::PlanBuilder;
 use crate::analysis::is_structured;
 use crate::fuse::inline::{Enclosing, NeedsStored, inline_values};
 use crate::plan::ops::{Place, planned};
-use crate::{BufferId, Fusion, KvCache, Storage, Target, Work};
+use crate::{BufferId, Fusion, KvCache, Storage, Target, Var, Work};
 
 /// With no reduction to keep together, a team covers at most this many elements, so that many blocks share the work.
 const PLAIN_LANES: usize = 1024;
+/// A multiprocessor's registers. With more loads than that, several blocks share the lanes and each repeats the reductions.
+const MAX_LANE_LOADS: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Request {
@@ -25,6 +27,11 @@ pub(super) enum Sink {
     KvCache(KvCache),
     /// The value is the operand of this `TopK` node.
     TopK(ValueId),
+}
+
+/// The elements that a team loads for the lanes that it stores.
+fn lane_loads(fusion: &Fusion) -> usize {
+    fusion.exprs.loop_loads().filter(|&var| var == Var::LANE).count() * fusion.lanes()
 }
 
 impl PlanBuilder<'_> {
@@ -191,7 +198,7 @@ impl PlanBuilder<'_> {
         Ok(fusions)
     }
 
-    /// The widest team under which no reduction depends on the lane.
+    /// The widest team under which no reduction depends on the lane, and whose loads fit a block.
     fn lanes_for(&self, request: &Request) -> Result<usize, NeedsStored> {
         let elements = self.graph.node(request.value).elements();
         if matches!(request.sink, Sink::TopK(_)) {
@@ -201,7 +208,8 @@ impl PlanBuilder<'_> {
         let longest_reduction = narrowest.exprs.extents[2..].iter().copied().max();
         let limit = longest_reduction.unwrap_or(if self.cx.is_prefill() { PLAIN_LANES } else { PLAIN_LANES / 2 });
         let mut widths = (2..=limit.min(elements)).rev().filter(|&lanes| elements.is_multiple_of(lanes));
-        Ok(widths.find(|&lanes| self.inline(&[*request], lanes).is_ok()).unwrap_or(1))
+        let fits = |fusion: Fusion| fusion.lanes() <= PLAIN_LANES || lane_loads(&fusion) <= MAX_LANE_LOADS;
+        Ok(widths.find(|&lanes| self.inline(&[*request], lanes).is_ok_and(fits)).unwrap_or(1))
     }
 
     fn inline(&self, requests: &[Request], lanes: usize) -> Result<Fusion, NeedsStored> {

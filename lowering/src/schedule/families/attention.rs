@@ -17,7 +17,7 @@ const LISTED_KEYS: usize = 2560;
 const MAX_SPLITS: usize = 64;
 /// Up to this head size, one warp's registers hold 16 queries and their sums.
 const WHOLE_HEAD: usize = 256;
-/// The registers for queries and sums that leave room for the scores of 32 keys.
+/// With this many registers for queries and sums, the scores of 32 keys spill.
 const WIDE_TILE_REGISTERS: usize = 192;
 /// Sliced decode splits its keys so that this many rows fill the card. Splits for fewer would take too much scratch.
 const FILLING_ROWS: usize = 4;
@@ -142,7 +142,7 @@ fn sliced(
     let columns = if shape.is_latent { width } else { width + value_width };
     let other_bytes = |keys: usize| if slices > 1 { warps } else { 1 } * keys / 8 * WARP * 16 + 32;
     let stages_for = |keys| ((PORTABLE_SHARED_BYTES - other_bytes(keys)) / tile_bytes(keys, columns)).min(MAX_STAGES);
-    let tile_keys = if registers / slices <= WIDE_TILE_REGISTERS && stages_for(32) >= 2 { 32 } else { 16 };
+    let tile_keys = if registers / slices < WIDE_TILE_REGISTERS && stages_for(32) >= 2 { 32 } else { 16 };
     let (stages, rows) = (stages_for(tile_keys), context.max_rows);
 
     let (grid, splits, partials) = if spans {

@@ -21,6 +21,8 @@ use crate::source::{Headers, KernelSource, check_names};
 
 /// NVRTC recurses deeply, and expects a main thread's stack.
 const COMPILER_STACK_BYTES: usize = 32 << 20;
+/// The assembler's default level can spill a few words to save a few instructions. A kernel that spills gets this one.
+const FRUGAL_REGISTERS: &str = "--ptxas-options=--register-usage-level=2";
 /// A library that suits this target suits the older ones too.
 const NEWEST_TARGET_SM: u32 = 120;
 
@@ -91,7 +93,7 @@ impl Nvrtc {
             // A hit in NVRTC's own cache would skip the assembler's report.
             options.push("--no-cache");
         }
-        let identity = format!("{} {options:?}", self.version());
+        let identity = format!("{} {options:?} {FRUGAL_REGISTERS}", self.version());
         let folder = cache_folder("cubins")?;
         let progress = Progress::items("compiling kernels", kernels.len());
         let warning = Once::new();
@@ -101,15 +103,17 @@ impl Nvrtc {
                 progress.skip(1);
                 return Ok(cubin);
             }
-            let (image, log) = (self.0.compile(headers, kernel, &options, output)).map_err(|why| {
-                DeviceError(format!("NVRTC refused the kernel {} ({architecture}):\n{why}", kernel.name))
-            })?;
-            let cubin = Cubin {
-                image,
-                registers: largest_before(&log, " registers"),
-                spill_bytes: largest_before(&log, " bytes spill stores"),
-                stack_bytes: largest_before(&log, " bytes stack frame"),
+            let assemble = |options: &[&str]| {
+                let (image, log) = (self.0.compile(headers, kernel, options, output)).map_err(|why| {
+                    DeviceError(format!("NVRTC refused the kernel {} ({architecture}):\n{why}", kernel.name))
+                })?;
+                Ok(Cubin::reported(image, &log))
             };
+            let mut cubin = assemble(&options)?;
+            if cubin.spill_bytes > 0 {
+                let frugal = assemble(&[&options[..], &[FRUGAL_REGISTERS]].concat())?;
+                cubin = std::cmp::min_by_key(cubin, frugal, |cubin| cubin.spill_bytes);
+            }
             progress.advance(1);
             if let Err(error) = cache::write(&path, &cubin.encode()) {
                 let advice = "They will be compiled at every start. Free some space, or set SINTER_CACHE_DIR";
@@ -130,6 +134,15 @@ fn largest_before(log: &str, unit: &str) -> u32 {
 }
 
 impl Cubin {
+    fn reported(image: Vec<u8>, log: &str) -> Cubin {
+        Cubin {
+            image,
+            registers: largest_before(log, " registers"),
+            spill_bytes: largest_before(log, " bytes spill stores"),
+            stack_bytes: largest_before(log, " bytes stack frame"),
+        }
+    }
+
     fn encode(&self) -> Vec<u8> {
         [[self.registers, self.spill_bytes, self.stack_bytes].map(u32::to_le_bytes).as_flattened(), &self.image]
             .concat()
