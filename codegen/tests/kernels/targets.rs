@@ -12,6 +12,7 @@ fn full_size_ops() -> Vec<OpLaunches> {
     let prefill = Context { decode: false, max_rows: 8192, ..decode };
     let mut ops = vec![
         sample(&decode, 248_320, Arg::Step, operands()),
+        sample(&decode, 262_144, Arg::Step, operands()),
         delta_chunks(&prefill, &PLAIN, operands()),
         delta_chunks(&prefill, &DeltaShape { value_size: 80, has_delta: false, ..PLAIN }, operands()),
         delta_chunks(&Context { max_rows: 4096, ..prefill }, &DeltaShape { channel_decay: true, ..PLAIN }, operands()),
@@ -28,6 +29,7 @@ fn full_size_ops() -> Vec<OpLaunches> {
             windowed(1024, shape(32, 16, 256, None)),
             shape(32, 4, 512, None),
             latent(512, shape(128, 1, 576, None)),
+            latent(512, shape(64, 1, 512, Some((4, 512)))),
             summarised(64, 512, 128, (4, 512)),
         ] {
             ops.push(attention(&context, &shape, operands()));

@@ -34,7 +34,7 @@ fn model(width: usize, nodes: &str, choose: impl FnMut(&Matrix, &[Format]) -> us
     Model::with_random_weights(graph, 3, choose).unwrap()
 }
 
-fn interpret(model: &Model, tokens: &[u32]) -> Vec<Vec<f32>> {
+pub fn interpret(model: &Model, tokens: &[u32]) -> Vec<Vec<f32>> {
     Interpreter::new(&model.graph, &*model.weights, Roundoff::NONE).unwrap().logits(tokens).unwrap()
 }
 
@@ -44,7 +44,7 @@ fn assert_same(width: usize, nodes: [&str; 2]) {
     assert!(distance(&found, &expected) < 1e-5, "{found:?} against {expected:?}");
 }
 
-fn assert_passes(model: &Model) {
+pub fn assert_passes(model: &Model) {
     for device in devices() {
         let executor = &mut *executor_with_every_bucket(model, device).unwrap();
         let report = check(&model.graph, &*model.weights, executor, &OPTIONS).unwrap();

@@ -10,6 +10,7 @@ mod families;
 mod filetests;
 mod fixtures;
 mod general_ops;
+mod heavy_fusions;
 mod images;
 mod integer_formats;
 mod interpreter;

@@ -8,12 +8,10 @@ use super::PlanBuilder;
 use crate::analysis::is_structured;
 use crate::fuse::inline::{Enclosing, NeedsStored, inline_values};
 use crate::plan::ops::{Place, planned};
-use crate::{BufferId, Fusion, KvCache, Storage, Target, Var, Work};
+use crate::{BufferId, Fusion, KvCache, MULTIPROCESSOR_REGISTERS, Storage, Target, Var, Work};
 
 /// With no reduction to keep together, a team covers at most this many elements, so that many blocks share the work.
 const PLAIN_LANES: usize = 1024;
-/// A multiprocessor's registers. With more loads than that, several blocks share the lanes and each repeats the reductions.
-const MAX_LANE_LOADS: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Request {
@@ -29,9 +27,9 @@ pub(super) enum Sink {
     TopK(ValueId),
 }
 
-/// The elements that a team loads for the lanes that it stores.
+/// The registers that a team loads for the lanes that it stores.
 fn lane_loads(fusion: &Fusion) -> usize {
-    fusion.exprs.loop_loads().filter(|&var| var == Var::LANE).count() * fusion.lanes()
+    fusion.exprs.loop_loads().filter(|&(var, _)| var == Var::LANE).map(|(_, words)| words * fusion.lanes()).sum()
 }
 
 impl PlanBuilder<'_> {
@@ -198,7 +196,8 @@ impl PlanBuilder<'_> {
         Ok(fusions)
     }
 
-    /// The widest team under which no reduction depends on the lane, and whose loads fit a block.
+    /// The widest team under which no reduction depends on the lane, and whose loads fit a block. Where several
+    /// teams then share a row, each repeats its reductions.
     fn lanes_for(&self, request: &Request) -> Result<usize, NeedsStored> {
         let elements = self.graph.node(request.value).elements();
         if matches!(request.sink, Sink::TopK(_)) {
@@ -208,7 +207,7 @@ impl PlanBuilder<'_> {
         let longest_reduction = narrowest.exprs.extents[2..].iter().copied().max();
         let limit = longest_reduction.unwrap_or(if self.cx.is_prefill() { PLAIN_LANES } else { PLAIN_LANES / 2 });
         let mut widths = (2..=limit.min(elements)).rev().filter(|&lanes| elements.is_multiple_of(lanes));
-        let fits = |fusion: Fusion| fusion.lanes() <= PLAIN_LANES || lane_loads(&fusion) <= MAX_LANE_LOADS;
+        let fits = |fusion: Fusion| fusion.lanes() <= PLAIN_LANES || lane_loads(&fusion) <= MULTIPROCESSOR_REGISTERS;
         Ok(widths.find(|&lanes| self.inline(&[*request], lanes).is_ok_and(fits)).unwrap_or(1))
     }
 

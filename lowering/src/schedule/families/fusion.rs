@@ -6,7 +6,7 @@ use crate::schedule::kernel::{
 use crate::schedule::launch::{Covers, Grid, Launch};
 use crate::schedule::memory::Bindings;
 use crate::schedule::scope::Scope;
-use crate::{BufferId, Expr, ExprId, Fusion, Index, Plan, Source, Target, Var, WARP};
+use crate::{BufferId, Expr, ExprId, Fusion, Index, MULTIPROCESSOR_REGISTERS, Plan, Source, Target, Var, WARP};
 
 /// `REDUCTION_BYTES` of `fusion.cuh`.
 const REDUCTION_BYTES: usize = WARP * 8;
@@ -16,7 +16,6 @@ const WARP_LANES: usize = 256;
 const MANY_TAPS: usize = 24;
 /// With more lanes for each thread, their indices spill unless they fold, as `MEMBER` of `fusion.cuh` lets them.
 const LONG_LOOP_ITEMS: usize = 16;
-const MULTIPROCESSOR_REGISTERS: usize = 64 << 10;
 const MAX_THREAD_REGISTERS: usize = 255;
 
 /// A launch of fusions alone.
@@ -110,7 +109,7 @@ pub(super) fn schedule_fusion(scope: Scope, fusion: &Fusion, team: usize) -> Fus
 /// If a thread's loads would take over three quarters of its registers, each waits for the last level that allows it.
 fn within_registers(mut schedule: FusionSchedule, registers: usize) -> FusionSchedule {
     let exprs = &schedule.fusion.exprs;
-    let held: usize = exprs.loop_loads().map(|var| schedule.items(var)).sum();
+    let held: usize = exprs.loop_loads().map(|(var, words)| words * schedule.items(var)).sum();
     if 4 * held <= 3 * registers {
         return schedule;
     }

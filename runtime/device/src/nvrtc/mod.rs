@@ -21,8 +21,8 @@ use crate::source::{Headers, KernelSource, check_names};
 
 /// NVRTC recurses deeply, and expects a main thread's stack.
 const COMPILER_STACK_BYTES: usize = 32 << 20;
-/// The assembler's default level can spill a few words to save a few instructions. A kernel that spills gets this one.
-const FRUGAL_REGISTERS: &str = "--ptxas-options=--register-usage-level=2";
+/// The assembler's default level can spill a few words to save a few instructions. Such a kernel tries these in turn.
+const OTHER_REGISTER_LEVELS: [u32; 2] = [2, 7];
 /// A library that suits this target suits the older ones too.
 const NEWEST_TARGET_SM: u32 = 120;
 
@@ -93,7 +93,7 @@ impl Nvrtc {
             // A hit in NVRTC's own cache would skip the assembler's report.
             options.push("--no-cache");
         }
-        let identity = format!("{} {options:?} {FRUGAL_REGISTERS}", self.version());
+        let identity = format!("{} {options:?} {OTHER_REGISTER_LEVELS:?}", self.version());
         let folder = cache_folder("cubins")?;
         let progress = Progress::items("compiling kernels", kernels.len());
         let warning = Once::new();
@@ -110,9 +110,12 @@ impl Nvrtc {
                 Ok(Cubin::reported(image, &log))
             };
             let mut cubin = assemble(&options)?;
-            if cubin.spill_bytes > 0 {
-                let frugal = assemble(&[&options[..], &[FRUGAL_REGISTERS]].concat())?;
-                cubin = std::cmp::min_by_key(cubin, frugal, |cubin| cubin.spill_bytes);
+            for level in OTHER_REGISTER_LEVELS {
+                if cubin.spill_bytes > 0 {
+                    let option = format!("--ptxas-options=--register-usage-level={level}");
+                    let other = assemble(&[&options[..], &[&option]].concat())?;
+                    cubin = std::cmp::min_by_key(cubin, other, |cubin| cubin.spill_bytes);
+                }
             }
             progress.advance(1);
             if let Err(error) = cache::write(&path, &cubin.encode()) {
