@@ -30,6 +30,8 @@ pub(crate) struct Block<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct Place {
     pub record: *const u8,
+    /// The record's number in its block.
+    pub number: usize,
     pub lane: usize,
 }
 
@@ -104,7 +106,7 @@ pub(super) fn accumulate<S: Simd, K: Kernel<S>, const IS_SINGLE: bool>(
                     input_at: (first + record) * K::INPUT_LINES * MAX_LANES,
                     sums: if IS_SINGLE { own } else { shared },
                 };
-                kernel.accumulate(Place { record: records.at(record), lane }, operands);
+                kernel.accumulate(Place { record: records.at(record), number: record, lane }, operands);
             }
             if IS_SINGLE {
                 S::load(own).store(shared);

@@ -1,7 +1,8 @@
 //! Evaluates a scheme's scale or offset for a few records at a time.
 //!
 //! The formula becomes a short list of steps, each one loop over those records. A step reads a plane, applies the
-//! constants next to it in the formula, and multiplies by the steps before, so `d * (1 + 2 * s)` takes two.
+//! constants next to it in the formula, and multiplies by the steps before. A plane that a span shares joins the step
+//! beside it, so `d * (1 + 2 * s)` takes one.
 
 use sinter_quant::{Affine, Binary, Formula, LANE_COLS, Layout, RECORD_LANES, SPAN_RECORDS, TILE_ROWS, Unary};
 
@@ -110,6 +111,11 @@ struct Read {
 
 enum Step {
     Read(Read),
+    /// The product of a plane that a span shares and one that each record has.
+    Scaled {
+        shared: Read,
+        own: Read,
+    },
     Fill(f32),
     /// Combines the partial result with the next deeper one.
     Merge(Binary),
@@ -175,8 +181,25 @@ impl Builder<'_> {
             }
             _ => return None,
         };
-        self.steps.push((depth, step));
+        self.push(depth, step);
         Some(())
+    }
+
+    fn push(&mut self, depth: usize, step: Step) {
+        let pairs_with = |(at, last): &mut (usize, Step)| match (last, &step) {
+            (Step::Read(a), Step::Read(b)) => {
+                *at == depth && !a.multiplies && b.multiplies && a.is_shared != b.is_shared
+            }
+            _ => false,
+        };
+        let step = match (self.steps.pop_if(pairs_with), step) {
+            (Some((_, Step::Read(a))), Step::Read(b)) => {
+                let (shared, own) = if a.is_shared { (a, b) } else { (b, a) };
+                Step::Scaled { shared, own: Read { multiplies: false, ..own } }
+            }
+            (_, step) => step,
+        };
+        self.steps.push((depth, step));
     }
 }
 
@@ -219,37 +242,48 @@ impl Records {
     }
 }
 
-/// `conversion` is that of `read`, as a constant, so that the loops have no choice left to make.
+impl Read {
+    /// One vector of a shared plane's term.
+    #[inline(always)]
+    unsafe fn of_span<S: Simd>(&self, vector: usize, last_record: *const u8) -> S {
+        // SAFETY: the caller provides the span.
+        let values = unsafe {
+            let [top] = self.fetches.get_unchecked(vector).tops::<S, 1>([last_record]);
+            self.conversion.values(top, self.width, &self.table)
+        };
+        values.mul_add(S::splat(self.term.slope), S::splat(self.term.intercept))
+    }
+}
+
+/// `conversion` is that of `read`, as a constant, so that the loops have no choice left to make. A last, partial span is
+/// filled up with its last record.
 #[inline(always)]
-unsafe fn run_read<S: Simd>(read: &Read, conversion: Conversion, records: Records, out: *mut f32) {
+unsafe fn run_read<S: Simd>(read: &Read, conversion: Conversion, by: Option<&Read>, records: Records, out: *mut f32) {
     let record_values = read.fetches.len() * S::LANES;
-    let &Read { term, multiplies, is_shared, width, .. } = read;
-    let (slope, intercept, table) = (S::splat(term.slope), S::splat(term.intercept), &read.table[..]);
-    // SAFETY: the caller provides the records and the room, and a shared section implies whole spans.
-    unsafe {
+    for first in (0..records.count).step_by(SPAN_RECORDS) {
+        let mut span = [records.first; SPAN_RECORDS];
+        for (at, record) in span.iter_mut().enumerate() {
+            *record = records.at(first).wrapping_add(at.min(records.count - 1 - first) * records.own_bytes);
+        }
         for (vector, fetch) in read.fetches.iter().enumerate() {
-            let out = out.add(vector * S::LANES);
-            macro_rules! value {
-                ($record:expr) => {
-                    conversion.values::<S>(fetch.top(records.at($record)), width, table).mul_add(slope, intercept)
-                };
-            }
-            macro_rules! put {
-                ($record:expr, $value:expr) => {
-                    let (out, value) = (out.add($record * record_values), $value);
-                    if multiplies { value.mul(S::load(out)) } else { value }.store(out);
-                };
-            }
-            if is_shared {
-                for span in 0..records.count / SPAN_RECORDS {
-                    let value = value!(span * SPAN_RECORDS + SPAN_RECORDS - 1);
-                    for record in 0..SPAN_RECORDS {
-                        put!(span * SPAN_RECORDS + record, value);
+            let (mut slope, mut intercept) = (S::splat(read.term.slope), S::splat(read.term.intercept));
+            // SAFETY: the caller provides the records and the room, and a shared section implies whole spans.
+            unsafe {
+                if let Some(shared) = by {
+                    let factor: S = shared.of_span(vector, span[SPAN_RECORDS - 1]);
+                    (slope, intercept) = (slope.mul(factor), intercept.mul(factor));
+                }
+                let mut values = [slope; SPAN_RECORDS];
+                if read.is_shared {
+                    values = [read.of_span(vector, span[SPAN_RECORDS - 1]); SPAN_RECORDS];
+                } else {
+                    for (value, top) in values.iter_mut().zip(fetch.tops::<S, SPAN_RECORDS>(span)) {
+                        *value = conversion.values(top, read.width, &read.table).mul_add(slope, intercept);
                     }
                 }
-            } else {
-                for record in 0..records.count {
-                    put!(record, value!(record));
+                for (record, value) in (first..).zip(values) {
+                    let out = out.add(record * record_values + vector * S::LANES);
+                    if read.multiplies { value.mul(S::load(out)) } else { value }.store(out);
                 }
             }
         }
@@ -258,18 +292,24 @@ unsafe fn run_read<S: Simd>(read: &Read, conversion: Conversion, records: Record
 
 vectorised! {
     fn run_steps<S>(factor: &Factor, records: &Records, out: *mut f32) {
-        let len = records.count * factor.record_values;
+        let len = records.count.next_multiple_of(SPAN_RECORDS) * factor.record_values;
         for (depth, step) in &factor.steps {
             // SAFETY: `evaluate`'s caller provides the records and the room, and a step reads only what an earlier one wrote.
             unsafe {
                 let out = out.add(depth * BLOCK_VALUES);
+                macro_rules! read {
+                    ($read:expr, $by:expr) => {
+                        match $read.conversion {
+                            Conversion::Unsigned => run_read::<S>($read, Conversion::Unsigned, $by, *records, out),
+                            Conversion::Signed => run_read::<S>($read, Conversion::Signed, $by, *records, out),
+                            Conversion::Narrow(exp) => run_read::<S>($read, Conversion::Narrow(exp), $by, *records, out),
+                            other => run_read::<S>($read, other, $by, *records, out),
+                        }
+                    };
+                }
                 match step {
-                    Step::Read(read) => match read.conversion {
-                        Conversion::Unsigned => run_read::<S>(read, Conversion::Unsigned, *records, out),
-                        Conversion::Signed => run_read::<S>(read, Conversion::Signed, *records, out),
-                        Conversion::Narrow(exp) => run_read::<S>(read, Conversion::Narrow(exp), *records, out),
-                        other => run_read::<S>(read, other, *records, out),
-                    },
+                    Step::Read(read) => read!(read, None),
+                    Step::Scaled { shared, own } => read!(own, Some(shared)),
                     Step::Fill(value) => (0..len).for_each(|at| out.add(at).write(*value)),
                     Step::Merge(op) => {
                         let others = std::slice::from_raw_parts(out.add(BLOCK_VALUES), len);

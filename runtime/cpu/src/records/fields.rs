@@ -52,21 +52,29 @@ impl Fetch {
         })
     }
 
-    /// The bits at the top of each lane, with others below them.
+    /// For each record, the bits at the top of each lane, with others below them.
     ///
     /// # Safety
-    /// `record` points at a whole record. For a shared section that is the last of a span, with the shared part after it.
+    /// The records are whole. For a shared section each is the last of a span, with the shared part after it.
     #[inline(always)]
-    pub unsafe fn top<S: Simd>(&self, record: *const u8) -> S {
+    pub unsafe fn tops<S: Simd, const N: usize>(&self, records: [*const u8; N]) -> [S; N] {
         let places: S = self.places.load();
+        let mut words = [places; N];
         // SAFETY: `new` kept the windows within what the caller provides.
         unsafe {
-            let mut words = places.pick(record.add(self.window).cast());
-            for (window, mask) in &self.others {
-                words = places.pick(record.add(*window).cast()).select(mask.load(), words);
+            for (words, record) in words.iter_mut().zip(records) {
+                *words = places.pick(record.add(self.window).cast());
             }
-            words.shift_left(self.shifts.load())
+            for (window, mask) in &self.others {
+                for (words, record) in words.iter_mut().zip(records) {
+                    *words = places.pick(record.add(*window).cast()).select(mask.load(), *words);
+                }
+            }
         }
+        for words in &mut words {
+            *words = words.shift_left(self.shifts.load());
+        }
+        words
     }
 }
 
@@ -128,5 +136,23 @@ impl Conversion {
                 top.shift_right(bits(32 - width)).shift_left(bits(2)).gather(table.as_ptr().cast())
             },
         }
+    }
+}
+
+/// 16 values as `(byte - bias) * unit`.
+pub(crate) struct ByteValues {
+    pub bytes: [u8; 16],
+    pub bias: f32,
+    pub unit: f32,
+}
+
+impl ByteValues {
+    /// `None` unless the values are a byte's worth of integers times a power of two.
+    pub fn new(values: [f32; 16]) -> Option<ByteValues> {
+        let mut units = (0..8).map(|power| 0.5f32.powi(power));
+        let unit = units.find(|unit| values.iter().all(|value| (value / unit).fract() == 0.0))?;
+        let bias = -values.into_iter().fold(0.0, f32::min) / unit;
+        let bytes = values.map(|value| value / unit + bias);
+        bytes.iter().all(|&byte| byte < 256.0).then(|| ByteValues { bytes: bytes.map(|byte| byte as u8), bias, unit })
     }
 }

@@ -209,8 +209,8 @@ impl Codes for &Grid {
     #[inline(always)]
     unsafe fn decode<S: Simd, const HALF: usize>(self, at: Place, out: &mut [S; LANE_COLS]) {
         // SAFETY: the caller provides the record.
-        let entry = unsafe { self.entry::<S>(at) };
-        let (([a, b], first), ([c, d], second)) = (self.read(&entry, HALF, 0), self.read(&entry, HALF, 8));
+        let words = unsafe { self.words::<S>(at.record, at.lane) };
+        let (([a, b], first), ([c, d], second)) = (self.read(&words, 2 * HALF), self.read(&words, 2 * HALF + 1));
         let (words, signs) = ([a, b, c, d], [first, second]);
         each_column!(out, |col| {
             let byte = words[col / 4].shift_right(bits(col as u32 % 4 * 8)).and(bits(0xFF));

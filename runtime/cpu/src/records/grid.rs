@@ -2,8 +2,7 @@
 
 use sinter_quant::{Affine, Field, Layout, RECORD_LANES};
 
-use super::block::Place;
-use super::entries::{Entries, Entry};
+use super::entries::Entries;
 use crate::simd::{Simd, bits};
 
 pub(crate) struct Grid {
@@ -12,49 +11,75 @@ pub(crate) struct Grid {
     pub(super) bias: f32,
     /// The columns of an entry of the table.
     pub(super) width: usize,
-    pub(super) indices: Field,
-    pub(super) signs: Option<Field>,
+    pub(super) index_bits: u32,
+    /// The bits that each 8 columns have beside their indices, or 0.
+    pub(super) sign_bits: u32,
     /// By vector of lanes. Indices and signs both change within a lane, so they share a section.
     entries: Vec<Entries>,
+}
+
+/// A vector's lanes of one record. Each word has other bits above those that are meant.
+pub(super) struct Words<S> {
+    /// The indices, two to a word. A width of 8 has only the first two words.
+    pub pairs: [S; 4],
+    /// For each 8 columns of each half.
+    pub signs: [S; 4],
 }
 
 impl Grid {
     /// `None` unless the codes are such a grid.
     pub(super) fn new(layout: &Layout, affine: &Affine, lanes: usize) -> Option<Grid> {
+        let grid = Grid::beside(layout, affine.signs, lanes)?;
+        (affine.signs.is_none() || affine.zero + grid.bias == 0.0 && affine.offset.is_none()).then_some(grid)
+    }
+
+    /// With any plane that changes after 8 columns in the place of the signs.
+    pub(super) fn beside(layout: &Layout, plane: Option<usize>, lanes: usize) -> Option<Grid> {
         let table = layout.planes[0].table.as_ref().filter(|table| table.width >= 4)?;
         let ((bytes, bias), (section, indices)) = (table.bytes()?, layout.field(0)?);
-        (affine.signs.is_none() || affine.zero + bias == 0.0 && affine.offset.is_none()).then_some(())?;
-        let signs = if let Some(plane) = affine.signs { Some(layout.field(plane)?.1) } else { None };
-        let end = signs.unwrap_or(indices).bit(2, 0);
-        let entries = |first| Entries::new(layout, &layout.sections[section], first..first + lanes, end);
+        let signs = if let Some(plane) = plane { Some(layout.field(plane)?.1) } else { None };
+        let in_pairs = |Field { first_bit, stride_bits, count, .. }| {
+            (0..count).map(move |pair| first_bit + 2 * pair * stride_bits..first_bit + 2 * (pair + 1) * stride_bits)
+        };
+        let runs = Vec::from_iter([indices].into_iter().chain(signs).flat_map(in_pairs));
+        let entries = |first| Entries::new(layout, &layout.sections[section], first..first + lanes, &runs);
         let entries = (0..RECORD_LANES).step_by(lanes).map(entries).collect::<Option<_>>()?;
-        Some(Grid { table: bytes, bias, width: table.width, indices, signs, entries })
+        let (index_bits, sign_bits) = (indices.stride_bits as u32, signs.map_or(0, |field| field.stride_bits as u32));
+        Some(Grid { table: bytes, bias, width: table.width, index_bits, sign_bits, entries })
     }
 
     /// # Safety
     /// The record is of this grid's layout.
     #[inline(always)]
-    pub(super) unsafe fn entry<S: Simd>(&self, at: Place) -> Entry<S> {
+    pub(super) unsafe fn words<S: Simd>(&self, record: *const u8, lane: usize) -> Words<S> {
         // SAFETY: the caller provides the record.
-        unsafe { self.entries[at.lane / S::LANES].load(at.record) }
+        let entry = unsafe { self.entries[lane / S::LANES].load::<S>(record) };
+        let pairs = entry.runs(0);
+        let [first, second] = match (self.sign_bits, self.width) {
+            (0, _) => [bits(0); 2],
+            (_, 4) => [entry.runs(1)[0], entry.runs(1)[1]],
+            _ => [pairs[2], pairs[3]],
+        };
+        let count = bits(self.sign_bits);
+        Words { pairs, signs: [first, first.shift_right(count), second, second.shift_right(count)] }
     }
 
-    /// The bytes of 8 of each lane's columns, and a bit for each of those that is negated.
+    /// The bytes of one of each lane's four runs of 8 columns, and a bit for each of those that is negated.
     #[inline(always)]
-    pub(super) fn read<S: Simd>(&self, entry: &Entry<S>, half: usize, col: usize) -> ([S; 2], S) {
-        let (pair, width) = (entry.bits_from(self.indices.bit(half, col)), self.indices.stride_bits as u32);
-        let (mask, table) = (bits((1 << width) - 1), self.table.as_ptr());
+    pub(super) fn read<S: Simd>(&self, words: &Words<S>, eight: usize) -> ([S; 2], S) {
+        let (width, table) = (self.index_bits, self.table.as_ptr());
+        let mask = bits((1 << width) - 1);
         let offsets = if self.width == 4 {
+            let pair = words.pairs[eight];
             [pair.and(mask).shift_left(bits(2)), pair.shift_right(bits(width)).and(mask).shift_left(bits(2))]
         } else {
-            let first = pair.and(mask).shift_left(bits(3));
+            let first =
+                words.pairs[eight / 2].shift_right(bits(eight as u32 % 2 * width)).and(mask).shift_left(bits(3));
             [first, first.xor(bits(4))]
         };
         // SAFETY: a table has an entry for every index, as `Table::check` saw.
-        let words = unsafe { [offsets[0].gather(table), offsets[1].gather(table)] };
-        let Some(field) = self.signs else { return (words, bits(0)) };
-        let signs = entry.bits_from(field.bit(half, col));
-        (words, if field.stride_bits == 7 { with_parity(signs.and(bits(0x7F))) } else { signs })
+        let (bytes, signs) = (unsafe { [offsets[0].gather(table), offsets[1].gather(table)] }, words.signs[eight]);
+        (bytes, if self.sign_bits == 7 { with_parity(signs.and(bits(0x7F))) } else { signs })
     }
 }
 

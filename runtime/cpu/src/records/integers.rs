@@ -1,12 +1,13 @@
 //! The kernel for 8-bit activations. Codes become unsigned bytes in registers, and meet each token in integer dot
 //! products, which are exact.
 
+use std::mem::MaybeUninit;
+
 use sinter_quant::{Affine, CodeOrder, Layout, RECORD_LANES};
 
 use super::block::{Block, Kernel, Operands, Place, SUM_FLOATS, accumulate};
-use super::fields::Conversion;
-use super::grid::Grid;
-use super::palette::Palette;
+use super::fields::{ByteValues, Conversion};
+use super::palette::{Eights, Palette, Room};
 use super::prefetch::Prefetcher;
 use super::rounding::{Arrangement, INPUT_LINES, SCALES, STARTS};
 use crate::simd::{Dots, Isa, MAX_UNCENTRED_CODE, bits, vectorised};
@@ -33,9 +34,11 @@ const SCATTERED_BITS: [[usize; 4]; 3] = [[2, 0, 1, 3], [3, 0, 1, 2], [0, 1, 2, 3
 const LOW_THEN_HIGH: [u8; 16] = [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15];
 
 impl Decoder {
+    /// With what is left of the form for the factors.
+    ///
     /// `None` if the codes are not a byte's worth of integers times a power of two, if scales change within a lane, or
     /// if the instruction set has no dot products of bytes.
-    pub(super) fn new(layout: &Layout, affine: &Affine, isa: Isa) -> Option<(Decoder, Arrangement)> {
+    pub(super) fn new(layout: &Layout, affine: &Affine, isa: Isa) -> Option<(Decoder, Arrangement, Affine)> {
         isa.has_dots().then_some(())?;
         let scale_planes = Affine { offset: None, ..affine.clone() }.factor_planes();
         scale_planes
@@ -43,37 +46,34 @@ impl Decoder {
             .all(|&plane| layout.field(plane).is_some_and(|(_, field)| field.count == 1))
             .then_some(())?;
         let (codes, width) = (&layout.planes[0], layout.planes[0].elem.bits());
+        let mut left = affine.clone();
         let (decoder, bias, unit) = match (layout.code_order, Conversion::of(codes)?) {
             (None, _) => {
-                let palette = Palette::new(Grid::new(layout, affine, isa.lanes())?)?;
-                let bias = palette.bias;
-                (Decoder::Palette(palette.into()), bias, 1.0)
+                let palette;
+                (palette, left) = Palette::new(layout, affine, isa)?;
+                let ByteValues { bias, unit, .. } = palette.values;
+                (Decoder::Palette(palette.into()), bias, unit)
             }
             _ if affine.signs.is_some() => return None,
             (_, Conversion::Unsigned) if width <= 8 => (Decoder::Integers(width), 0.0, 1.0),
             (_, Conversion::Signed) if width == 8 => (Decoder::Integers(width), 128.0, 1.0),
             (Some(order), _) if width == 4 => {
-                let values: [f32; 16] = std::array::from_fn(|code| codes.value(code as u32, 0));
-                let mut units = (0..8).map(|power| 0.5f32.powi(power));
-                let unit = units.find(|unit| values.iter().all(|value| (value / unit).fract() == 0.0))?;
-                let bias = -values.into_iter().fold(0.0, f32::min) / unit;
-                values.iter().all(|value| value / unit + bias < 256.0).then_some(())?;
+                let ByteValues { bytes, bias, unit } =
+                    ByteValues::new(std::array::from_fn(|code| codes.value(code as u32, 0)))?;
                 let is_scattered = order == CodeOrder::Scattered;
                 let [first, second, rest] = SCATTERED_BITS.map(|places| {
                     let moved = |index: usize| (0..4).map(|bit| (index >> bit & 1) << places[bit]).sum();
-                    std::array::from_fn(|index| {
-                        (values[if is_scattered { moved(index) } else { index }] / unit + bias) as u8
-                    })
+                    std::array::from_fn(|index| bytes[if is_scattered { moved(index) } else { index }])
                 });
                 (Decoder::Nibbles { is_scattered, tables: [first, second, rest, LOW_THEN_HIGH] }, bias, unit)
             }
             _ => return None,
         };
-        let zero = affine.zero / unit + bias;
+        let zero = left.zero / unit + bias;
         (zero.fract() == 0.0 && zero.abs() <= 1024.0).then_some(())?;
         let columns = std::array::from_fn(|at| column(layout.code_order, width, at / 4, at % 4) as u8);
         let zero = zero - isa.centre(decoder.max_code());
-        Some((decoder, Arrangement { columns, zero, unit }))
+        Some((decoder, Arrangement { columns, zero, unit }, left))
     }
 
     /// No less than the largest byte.
@@ -81,6 +81,7 @@ impl Decoder {
         match self {
             &Decoder::Integers(width) => u8::MAX >> (8 - width),
             Decoder::Nibbles { tables, .. } if tables[0].iter().all(|&byte| byte <= SMALL_CODE) => SMALL_CODE,
+            Decoder::Palette(palette) if palette.values.bytes.iter().all(|&byte| byte <= SMALL_CODE) => SMALL_CODE,
             Decoder::Palette(_) => MAX_UNCENTRED_CODE,
             _ => u8::MAX,
         }
@@ -190,11 +191,11 @@ impl<const IS_SCATTERED: bool> HalfCodes for Nibbles<'_, IS_SCATTERED> {
     }
 }
 
-impl Codes for &Palette {
+impl Codes for Eights<'_> {
     #[inline(always)]
     unsafe fn decode<S: Dots>(self, at: Place) -> [[S; 4]; 2] {
         // SAFETY: the caller provides the record.
-        unsafe { Palette::decode(self, at) }
+        unsafe { Eights::decode(self, at) }
     }
 }
 
@@ -252,7 +253,12 @@ vectorised! {
             (Decoder::Nibbles { is_scattered: true, .. }, _) => unreachable!("only small floats are scattered"),
             (Decoder::Nibbles { tables, .. }, SMALL_CODE) => with!(Nibbles::<false>(tables), SMALL_CODE),
             (Decoder::Nibbles { tables, .. }, _) => with!(Nibbles::<false>(tables), u8::MAX),
-            (Decoder::Palette(palette), _) => with!(&**palette, MAX_UNCENTRED_CODE),
+            (Decoder::Palette(palette), max_code) => {
+                let mut room = MaybeUninit::<Room>::uninit();
+                // SAFETY: the block's records are of the palette's layout.
+                let eights = unsafe { palette.look_up::<S>(block.records, &mut room) };
+                if max_code == SMALL_CODE { with!(eights, SMALL_CODE) } else { with!(eights, MAX_UNCENTRED_CODE) }
+            }
         }
     }
 }

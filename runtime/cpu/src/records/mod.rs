@@ -68,13 +68,16 @@ impl RecordMatrix {
     /// `None` if there is no kernel for such a format, which does not depend on the arithmetic.
     pub fn new(layout: &Layout, Arithmetic { isa, int8 }: Arithmetic) -> Option<RecordMatrix> {
         let Inner::Affine(affine) = &layout.form.inner else { return None };
-        let (decoder, arrangement) = match int8.then(|| integers::Decoder::new(layout, affine, isa)).flatten() {
-            Some((decoder, arrangement)) => (Decoder::Integers(decoder), Arrangement::Integers(arrangement)),
-            None => {
-                let (decoder, arrangement) = floats::Decoder::new(layout, affine, isa)?;
-                (Decoder::Floats(decoder), Arrangement::Floats(arrangement))
-            }
-        };
+        let (decoder, arrangement, ref affine) =
+            match int8.then(|| integers::Decoder::new(layout, affine, isa)).flatten() {
+                Some((decoder, arrangement, left)) => {
+                    (Decoder::Integers(decoder), Arrangement::Integers(arrangement), left)
+                }
+                None => {
+                    let (decoder, arrangement) = floats::Decoder::new(layout, affine, isa)?;
+                    (Decoder::Floats(decoder), Arrangement::Floats(arrangement), affine.clone())
+                }
+            };
         let spread = Spread::new(layout, affine, isa.lanes());
         let factor = |formula| Factor::new(layout, &spread, isa.lanes(), formula);
         let scale = factor(affine.scale.as_ref().unwrap_or(&Formula::Const(1.0)))?;

@@ -1,105 +1,169 @@
 //! Decodes a grid of few distinct values to bytes. An entry then fits 16 bits, as places in a palette, so that a
 //! look-up needs half the gathers, or none.
+//!
+//! A block goes through each stage in a loop of its own. One loop for all stages is a chain of dependent instructions
+//! that is too long for the processor to overlap with the next.
+
+use std::mem::MaybeUninit;
+
+use sinter_quant::{Affine, Binary, Formula, LANE_COLS, Layout, RECORD_LANES};
 
 use super::block::Place;
-use super::entries::Entry;
+use super::factors::{BLOCK_RECORDS, Records};
+use super::fields::ByteValues;
 use super::grid::Grid;
-use crate::simd::{Dots, HALVES_PER_PART, MAX_UNCENTRED_CODE, bits};
+use crate::simd::{Dots, HalfTable, Isa, Line, MAX_LANES, MAX_UNCENTRED_CODE, bits};
 
-/// The bit of a nibble that selects the palette's negated half.
+/// The bit of a nibble that selects the palette's second half, which is negated or shifted.
 const SIGN: usize = 8;
 
 pub(crate) struct Palette {
     grid: Grid,
     /// Nibble `j` of an entry has the place of column `j`, and in its upper two bits that of any column `4 + j`.
-    places: Vec<u16>,
-    values: [u8; 16],
+    places: HalfTable,
+    pub(super) values: ByteValues,
     /// By the first and the last four bits of the signs, integers whose XOR has `SIGN` in each negated column's nibble.
     signs: [[f32; 16]; 2],
-    /// Where each 8 columns' index and signs start in a lane's entry.
-    first_bits: [[usize; 2]; 4],
-    /// What the values are too large by.
-    pub(super) bias: f32,
+}
+
+/// If the offset is the scale times one of two shifts, which a bit for each 8 columns chooses: its plane, and those.
+fn shifts_of(layout: &Layout, affine: &Affine) -> Option<(usize, [f32; 2])> {
+    let Some(Formula::Binary(Binary::Mul, shift, scale)) = &affine.offset else { return None };
+    let planes = Affine { offset: Some((**shift).clone()), ..Affine::default() }.factor_planes();
+    let &[plane] = &planes[..] else { return None };
+    let (own, is_alone) = (&layout.planes[plane], affine.signs.is_none() && affine.scale.as_ref() == Some(scale));
+    let of_bit = |bit| shift.evaluate(&vec![own.value(bit, 0); layout.planes.len()]);
+    (is_alone && own.elem.bits() == 1 && layout.field(plane)?.1.count == 2).then(|| (plane, [0, 1].map(of_bit)))
 }
 
 impl Palette {
-    /// `None` if the grid has too many distinct values, or too large ones.
-    pub(super) fn new(grid: Grid) -> Option<Palette> {
+    /// With what is left of the form for the factors. `None` if the grid has too many distinct values, or too large ones.
+    pub(super) fn new(layout: &Layout, affine: &Affine, isa: Isa) -> Option<(Palette, Affine)> {
+        let shifted = shifts_of(layout, affine).and_then(|(plane, shifts)| {
+            let grid = Grid::beside(layout, Some(plane), isa.lanes())?;
+            let palette = Palette::of(grid, isa, |value, half| value - affine.zero + shifts[half])?;
+            Some((palette, Affine { zero: 0.0, offset: None, run_cols: LANE_COLS, ..affine.clone() }))
+        });
+        shifted.or_else(|| {
+            let grid = Grid::new(layout, affine, isa.lanes())?;
+            let palette = Palette::of(grid, isa, |value, half| (value - affine.zero) * [1.0, -1.0][half])?;
+            Some((palette, Affine { zero: 0.0, ..affine.clone() }))
+        })
+    }
+
+    /// `in_half` gives what one of the grid's values is in each half of the palette.
+    fn of(grid: Grid, isa: Isa, in_half: impl Fn(f32, usize) -> f32) -> Option<Palette> {
         let mut distinct = grid.table.clone();
         distinct.sort_unstable();
         distinct.dedup();
-        let (place_bits, largest) = (16 / grid.width, *distinct.last()?);
-        let (room, centre) = if grid.signs.is_some() { (SIGN, largest) } else { (16, 0) };
-        let fits = distinct.len() <= room.min(1 << place_bits) && largest.checked_add(centre)? <= MAX_UNCENTRED_CODE;
-        fits.then_some(())?;
+        let room = if grid.sign_bits > 0 { SIGN } else { 16 };
+        (distinct.len() <= room.min(1 << (16 / grid.width))).then_some(())?;
+        let value = |at: usize| in_half(f32::from(distinct[at % room % distinct.len()]) - grid.bias, at / room);
+        let values = ByteValues::new(std::array::from_fn(value))?;
+        values.bytes.iter().all(|&byte| byte <= MAX_UNCENTRED_CODE).then_some(())?;
 
-        let mut values = [0; 16];
-        for (place, value) in distinct.iter().enumerate() {
-            values[place] = centre + value;
-            if grid.signs.is_some() {
-                values[SIGN + place] = centre - value;
-            }
-        }
         let place = |(col, value): (usize, &u8)| {
             (distinct.partition_point(|other| other < value) as u16) << (col % 4 * 4 + col / 4 * 2)
         };
-        let mut places =
-            Vec::from_iter(grid.table.chunks(grid.width).map(|entry| entry.iter().enumerate().map(place).sum()));
-        places.resize(places.len().next_multiple_of(HALVES_PER_PART) + 1, 0);
+        let places = grid.table.chunks(grid.width).map(|entry| entry.iter().enumerate().map(place).sum());
+        let places = HalfTable::new(isa, places.collect());
 
-        let sign_bits = grid.signs.map_or(0, |field| field.stride_bits);
         let nibbles = |signs: usize| {
-            let signs = signs % (1 << sign_bits);
-            let signs = if sign_bits == 7 { signs | (signs.count_ones() as usize % 2) << 7 } else { signs };
+            let signs = match (grid.sign_bits, signs % (1 << grid.sign_bits)) {
+                (1, bit) => bit * 0xFF,
+                (7, signs) => signs | (signs.count_ones() as usize % 2) << 7,
+                (_, signs) => signs,
+            };
             f32::from_bits((0..8).map(|col| ((signs >> col & 1) * SIGN) << (4 * col)).sum::<usize>() as u32)
         };
         let signs = [0, 4].map(|first| std::array::from_fn(|four| nibbles(four << first)));
-        let first_bits = std::array::from_fn(|at| {
-            [grid.indices, grid.signs.unwrap_or(grid.indices)].map(|field| field.bit(at / 2, at % 2 * 8))
-        });
-        Some(Palette { bias: f32::from(centre) + grid.bias, grid, places, values, signs, first_bits })
+        Some(Palette { grid, places, values, signs })
     }
 
+    /// # Safety
+    /// The records are of the grid's layout.
+    #[inline(always)]
+    pub(super) unsafe fn look_up<'a, S: Dots>(
+        &'a self,
+        records: Records,
+        room: &'a mut MaybeUninit<Room>,
+    ) -> Eights<'a> {
+        let (grid, room) = (&self.grid, room.as_mut_ptr());
+        let (lane_pairs, width) = (LANE_COLS / grid.width, grid.index_bits);
+        let (low, mask) = (bits(0xFFFF), bits(((1 << width) - 1) * 0x0001_0001));
+        // SAFETY: the caller provides the records, the room has four words of each kind for each of their lanes, and
+        // the table has an entry for every index.
+        unsafe {
+            let (pairs, signs) = ((&raw mut (*room).pairs).cast::<f32>(), (&raw mut (*room).signs).cast::<f32>());
+            for record in 0..records.count {
+                for lane in (0..RECORD_LANES).step_by(S::LANES) {
+                    let (words, first) = (grid.words::<S>(records.at(record), lane), record * RECORD_LANES + lane);
+                    for (at, pair) in words.pairs.into_iter().enumerate() {
+                        if at < 2 || at < lane_pairs {
+                            let halves = pair.select(low, pair.shift_left(bits(16 - width))).and(mask);
+                            halves.store(pairs.add(lane_pairs * first + at * S::LANES));
+                        }
+                    }
+                    for (at, own) in words.signs.into_iter().enumerate() {
+                        let high = own.shift_right(bits(4)).look_up(&self.signs[1]);
+                        own.look_up(&self.signs[0]).xor(high).store(signs.add(4 * first + at * S::LANES));
+                    }
+                }
+            }
+            let halves = 2 * lane_pairs * RECORD_LANES * records.count;
+            self.places.look_up(std::slice::from_raw_parts_mut(pairs.cast(), halves));
+            Eights { palette: self, pairs, signs }
+        }
+    }
+}
+
+/// Four words for each lane of a block, as `[record][vector][word][lane]`.
+type BlockWords = [Line; 4 * BLOCK_RECORDS * RECORD_LANES / MAX_LANES];
+
+pub(super) struct Room {
+    /// Pairs of indices, and then of their entries. A width of 8 has two words in place of four.
+    pairs: BlockWords,
+    /// `SIGN` in each negated column's nibble.
+    signs: BlockWords,
+}
+
+/// A block that has been looked up, in its `Room`.
+#[derive(Clone, Copy)]
+pub(super) struct Eights<'a> {
+    palette: &'a Palette,
+    pairs: *const f32,
+    signs: *const f32,
+}
+
+impl Eights<'_> {
     /// Each half's bytes, in `CodeOrder::Consecutive`.
     ///
     /// # Safety
-    /// The record is of the grid's layout.
+    /// The record is among those that were looked up, with these vectors.
     #[inline(always)]
-    pub(super) unsafe fn decode<S: Dots>(&self, at: Place) -> [[S; 4]; 2] {
-        // SAFETY: the caller provides the record, and there are 16 values.
-        let (entry, values) = unsafe { (self.grid.entry::<S>(at), S::load_fours(self.values.as_ptr().cast())) };
-        let mut eights = if self.grid.width == 4 {
-            self.look_up(&entry, [0, 1, 2, 3])
-        } else {
-            let [a, b] = self.look_up(&entry, [0, 2]);
-            let ([a, b], [c, d]) = (widened(a), widened(b));
-            [a, b, c, d]
+    pub(super) unsafe fn decode<S: Dots>(self, at: Place) -> [[S; 4]; 2] {
+        let first = at.number * RECORD_LANES + at.lane;
+        // SAFETY: the caller provides the record, whose vectors are aligned, and there are 16 values.
+        let (eights, signs, values) = unsafe {
+            let eights = if self.palette.grid.width == 4 {
+                *self.pairs.add(4 * first).cast::<[S; 4]>()
+            } else {
+                let [a, b] = *self.pairs.add(2 * first).cast::<[S; 2]>();
+                let ([a, b], [c, d]) = (widened(a), widened(b));
+                [a, b, c, d]
+            };
+            (
+                eights,
+                *self.signs.add(4 * first).cast::<[S; 4]>(),
+                S::load_fours(self.palette.values.bytes.as_ptr().cast()),
+            )
         };
-        if self.grid.signs.is_some() {
-            for (eight, [_, first]) in eights.iter_mut().zip(self.first_bits) {
-                let signs = entry.bits_from(first);
-                *eight =
-                    eight.xor(signs.look_up(&self.signs[0])).xor(signs.shift_right(bits(4)).look_up(&self.signs[1]));
-            }
-        }
         let mut codes = [[values; 4]; 2];
         for (at, codes) in codes.as_flattened_mut().iter_mut().enumerate() {
-            *codes = values.shuffle_bytes(eights[at / 2].shift_right(bits(at as u32 % 2 * 4)).and(bits(0x0F0F_0F0F)));
+            let nibbles = eights[at / 2].xor(signs[at / 2]);
+            *codes = values.shuffle_bytes(nibbles.shift_right(bits(at as u32 % 2 * 4)).and(bits(0x0F0F_0F0F)));
         }
         codes
-    }
-
-    /// For each of these runs of 8 columns, the places of its first index, and above them those of the next.
-    #[inline(always)]
-    fn look_up<S: Dots, const N: usize>(&self, entry: &Entry<S>, eights: [usize; N]) -> [S; N] {
-        let width = self.grid.indices.stride_bits as u32;
-        let mut pairs = [bits::<S>(((1 << width) - 1) * 0x0001_0001); N];
-        for (pair, eight) in pairs.iter_mut().zip(eights) {
-            let both = entry.bits_from(self.first_bits[eight][0]);
-            *pair = pair.and(both.select(bits(0xFFFF), both.shift_left(bits(16 - width))));
-        }
-        // SAFETY: the table has an entry for every index, and `new` padded it.
-        unsafe { S::look_up_halves(pairs, &self.places) }
     }
 }
 

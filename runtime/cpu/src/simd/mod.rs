@@ -1,11 +1,13 @@
 //! The instruction sets, and functions that are compiled once for each. `vector.rs` has what such a function may use.
 
+mod half_table;
 pub(crate) mod portable;
 mod vector;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86;
 
-pub(crate) use self::vector::{Dots, HALVES_PER_PART, Line, MAX_LANES, MAX_UNCENTRED_CODE, Simd, bits, prefetch};
+pub(crate) use self::half_table::HalfTable;
+pub(crate) use self::vector::{Dots, Line, MAX_LANES, MAX_UNCENTRED_CODE, Simd, bits, prefetch};
 
 /// An instruction set that this processor is known to have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,9 +5,6 @@ pub(crate) const MAX_LANES: usize = 16;
 /// Two larger codes times two signed bytes overflow the 16 bits in which AVX2 adds them.
 pub(crate) const MAX_UNCENTRED_CODE: u8 = 128;
 
-/// `Dots::look_up_halves` goes through its table in parts of this many entries.
-pub(crate) const HALVES_PER_PART: usize = 256;
-
 /// A cache line. A load that straddles two costs double.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
@@ -84,29 +81,9 @@ pub(crate) trait Simd: Copy {
 pub(crate) trait Dots: Simd {
     /// Shifts each 16 bits right by 1 to 15, and fills them up from the same 16 bits of `above`.
     fn funnel_halves(self, above: Self, count: u32) -> Self;
-    /// Each 16 bits become the entry that they number. The table has whole parts, and then one more entry.
-    #[inline(always)]
-    unsafe fn look_up_halves<const N: usize>(indices: [Self; N], table: &[u16]) -> [Self; N] {
-        // SAFETY: the caller provides the entries.
-        unsafe { gather_halves(indices, table) }
-    }
     /// Adds the 16 products of each lane's unsigned bytes in `codes`, less `Isa::centre`, with its signed bytes in `x`.
     /// No byte of `x` is -128.
     fn add_dots<const MAX_CODE: u8>(self, codes: [Self; 4], x: [Self; 4]) -> Self;
-}
-
-/// `Dots::look_up_halves` with a gather for each half.
-#[inline(always)]
-pub(super) unsafe fn gather_halves<S: Simd, const N: usize>(mut pairs: [S; N], table: &[u16]) -> [S; N] {
-    let (low, table) = (bits(0xFFFF), table.as_ptr().cast());
-    for pair in &mut pairs {
-        let (first, second) = (pair.and(low), pair.shift_right(bits(16)));
-        // SAFETY: the caller provides the entries, and one more for the rest of the last word.
-        let (first, second) =
-            unsafe { (first.add_integers(first).gather(table), second.add_integers(second).gather(table)) };
-        *pair = first.select(low, second.shift_left(bits(16)));
-    }
-    pairs
 }
 
 /// The same integer in every lane.

@@ -2,10 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::vector::{Dots, HALVES_PER_PART, MAX_LANES, MAX_UNCENTRED_CODE, Simd, gather_halves};
-
-/// Up to so many parts, AVX-512 searches a table with permutations faster than Zen 5 gathers from it.
-const MAX_SEARCHED_PARTS: usize = 4;
+use super::vector::{Dots, MAX_LANES, MAX_UNCENTRED_CODE, Simd};
 
 /// Implements methods whose bodies are intrinsics of the type's own instruction set.
 macro_rules! intrinsics {
@@ -259,38 +256,6 @@ impl Dots for Avx512 {
             let low = _mm512_srl_epi16(self.integers(), _mm_cvtsi32_si128(count as i32));
             Self::of(_mm512_or_si512(low, _mm512_sll_epi16(above.integers(), _mm_cvtsi32_si128(16 - count as i32))))
         }
-    }
-
-    #[inline(always)]
-    unsafe fn look_up_halves<const N: usize>(indices: [Self; N], table: &[u16]) -> [Self; N] {
-        if table.len() / HALVES_PER_PART > MAX_SEARCHED_PARTS {
-            // SAFETY: the caller provides the entries.
-            return unsafe { gather_halves(indices, table) };
-        }
-        let mut found = indices;
-        for (number, part) in table.as_chunks::<HALVES_PER_PART>().0.iter().enumerate() {
-            for (found, indices) in found.iter_mut().zip(&indices) {
-                // SAFETY: see `Simd`. The loads are within the part.
-                unsafe {
-                    let indices = indices.integers();
-                    macro_rules! search {
-                        ($first:expr) => {{
-                            let at = part.as_ptr().add($first).cast::<__m512i>();
-                            _mm512_permutex2var_epi16(_mm512_loadu_si512(at), indices, _mm512_loadu_si512(at.add(1)))
-                        }};
-                    }
-                    let has_64 = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64));
-                    let low = _mm512_mask_blend_epi16(has_64, search!(0), search!(64));
-                    let high = _mm512_mask_blend_epi16(has_64, search!(128), search!(192));
-                    let entries =
-                        _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(128)), low, high);
-                    let reaches =
-                        _mm512_cmpge_epu16_mask(indices, _mm512_set1_epi16((number * HALVES_PER_PART) as i16));
-                    *found = Self::of(_mm512_mask_blend_epi16(reaches, found.integers(), entries));
-                }
-            }
-        }
-        found
     }
 
     #[inline(always)]

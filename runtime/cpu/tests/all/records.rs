@@ -55,6 +55,11 @@ fn formats() -> Vec<(Format, bool)> {
             "c * (2 * b + 1) * (q + 0.125 - a / 4)",
             true,
         ),
+        (vec![with_table("u8", 8, |at| (at * at % 7 % 3) as f32 - 2.0), signs(7), d()], "b * (q + 2) * a", true),
+        // Shifts that no palette holds stay an offset.
+        (vec![grid("u8", 8, 3, 1), named("u1", 8), d()], "b * (q + a * 0.3)", true),
+        (vec![grid("u8", 4, 9, 1), named("u1", 8), d()], "b * (q + a * 0.5)", true),
+        (vec![grid("u8", 4, 8, 1), named("u1", 8), d()], "b * (q - a * 0.5)", true),
         (vec![grid("u9", 4, 9, 1), signs(8), d()], "b * q * a", false),
         (vec![grid("u9", 8, 5, 1), signs(7), d()], "b * q * a", false),
         (vec![grid("u9", 8, 2, 64), signs(7), d()], "b * q * a", false),
