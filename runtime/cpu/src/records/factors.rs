@@ -99,22 +99,20 @@ impl Term {
 
 struct Read {
     term: Term,
-    /// Whether the term multiplies the partial result, or replaces it.
-    multiplies: bool,
-    /// One for each vector of a record's values.
+    /// One for each vector of a record's values, or of a tile's rows if the plane is shared.
     fetches: Vec<Fetch>,
-    is_shared: bool,
     width: u32,
     conversion: Conversion,
     table: Vec<f32>,
 }
 
 enum Step {
-    Read(Read),
-    /// The product of a plane that a span shares and one that each record has.
-    Scaled {
-        shared: Read,
-        own: Read,
+    /// The product of a plane that a span shares and one that each record has, of which either may be missing.
+    /// It multiplies the partial result, or replaces it.
+    Read {
+        shared: Option<Read>,
+        own: Option<Read>,
+        multiplies: bool,
     },
     Fill(f32),
     /// Combines the partial result with the next deeper one.
@@ -124,7 +122,8 @@ enum Step {
 pub(crate) struct Factor {
     /// Each with the depth of the partial result that it writes.
     steps: Vec<(usize, Step)>,
-    record_values: usize,
+    /// For each vector of a record's values: the vector of rows that holds theirs, and each lane's place in that.
+    rows: Vec<(usize, Line)>,
 }
 
 struct Builder<'a> {
@@ -138,22 +137,26 @@ impl Builder<'_> {
     fn read(&self, term: Term, multiplies: bool) -> Option<Step> {
         let (number, field) = self.layout.field(term.plane?)?;
         let (section, plane) = (&self.layout.sections[number], &self.layout.planes[field.plane]);
-        let (entries, width, conversion) = (self.spread.run_values() / 2, plane.elem.bits(), Conversion::of(plane)?);
+        let (width, conversion) = (plane.elem.bits(), Conversion::of(plane)?);
+        let (entries, values) = match section.is_shared {
+            true => (TILE_ROWS / 2, TILE_ROWS),
+            false => (self.spread.run_values() / 2, self.spread.record_values()),
+        };
         let first_bit = |value: usize| {
             let entry = value % entries * (TILE_ROWS / 2 * section.groups) / entries;
             entry * section.entry_bits + field.bit(value / entries % 2, value / entries / 2 * 8)
         };
         let fetch = |first| Fetch::new(self.layout, section, self.lanes, width, &|lane| first_bit(first + lane));
         let table_len = if conversion == Conversion::LookedUp { 1 << width } else { 0 };
-        Some(Step::Read(Read {
+        let read = Some(Read {
             term: Term { slope: term.slope * conversion.factor(), ..term },
-            multiplies,
-            fetches: (0..self.spread.record_values()).step_by(self.lanes).map(fetch).collect::<Option<_>>()?,
-            is_shared: section.is_shared,
+            fetches: (0..values).step_by(self.lanes).map(fetch).collect::<Option<_>>()?,
             width: width as u32,
             conversion,
             table: (0..table_len).map(|element| plane.value(element, 0)).collect(),
-        }))
+        });
+        let (shared, own) = if section.is_shared { (read, None) } else { (None, read) };
+        Some(Step::Read { shared, own, multiplies })
     }
 
     /// Adds the steps for `factor` times the formula.
@@ -185,21 +188,21 @@ impl Builder<'_> {
         Some(())
     }
 
+    /// A read joins the one before it if that has room.
     fn push(&mut self, depth: usize, step: Step) {
-        let pairs_with = |(at, last): &mut (usize, Step)| match (last, &step) {
-            (Step::Read(a), Step::Read(b)) => {
-                *at == depth && !a.multiplies && b.multiplies && a.is_shared != b.is_shared
+        match (self.steps.last_mut(), step) {
+            (
+                Some((at, Step::Read { shared: free @ None, .. })),
+                Step::Read { shared: read @ Some(_), multiplies: true, .. },
+            )
+            | (
+                Some((at, Step::Read { own: free @ None, .. })),
+                Step::Read { own: read @ Some(_), multiplies: true, .. },
+            ) if *at == depth => {
+                *free = read;
             }
-            _ => false,
-        };
-        let step = match (self.steps.pop_if(pairs_with), step) {
-            (Some((_, Step::Read(a))), Step::Read(b)) => {
-                let (shared, own) = if a.is_shared { (a, b) } else { (b, a) };
-                Step::Scaled { shared, own: Read { multiplies: false, ..own } }
-            }
-            (_, step) => step,
-        };
-        self.steps.push((depth, step));
+            (_, step) => self.steps.push((depth, step)),
+        }
     }
 }
 
@@ -208,7 +211,9 @@ impl Factor {
     pub(super) fn new(layout: &Layout, spread: &Spread, lanes: usize, formula: &Formula) -> Option<Factor> {
         let mut builder = Builder { layout, spread, lanes, steps: Vec::new() };
         builder.add(formula, 1.0, 0)?;
-        Some(Factor { steps: builder.steps, record_values: spread.record_values() })
+        let row = |value: usize| value / spread.groups % TILE_ROWS;
+        let pick = |first| (row(first) / lanes * lanes, Line::of_integers(|lane| row(first + lane % lanes) % lanes));
+        Some(Factor { steps: builder.steps, rows: (0..spread.record_values()).step_by(lanes).map(pick).collect() })
     }
 
     /// Writes the values to `out`, as `[record][value]`.
@@ -242,48 +247,56 @@ impl Records {
     }
 }
 
-impl Read {
-    /// One vector of a shared plane's term.
-    #[inline(always)]
-    unsafe fn of_span<S: Simd>(&self, vector: usize, last_record: *const u8) -> S {
-        // SAFETY: the caller provides the span.
-        let values = unsafe {
-            let [top] = self.fetches.get_unchecked(vector).tops::<S, 1>([last_record]);
-            self.conversion.values(top, self.width, &self.table)
-        };
-        values.mul_add(S::splat(self.term.slope), S::splat(self.term.intercept))
+/// A term for each row of a tile, from the span that ends with this record.
+#[inline(always)]
+unsafe fn read_rows<S: Simd>(read: &Read, last_record: *const u8, out: &mut Line) {
+    for (vector, fetch) in read.fetches.iter().enumerate() {
+        // SAFETY: the caller provides the span, and a line has room for the rows.
+        unsafe {
+            let values: S = read.conversion.values(fetch.tops::<S, 1>([last_record])[0], read.width, &read.table);
+            let terms = values.mul_add(S::splat(read.term.slope), S::splat(read.term.intercept));
+            terms.store(out.0.as_mut_ptr().add(vector * S::LANES));
+        }
     }
 }
 
-/// `conversion` is that of `read`, as a constant, so that the loops have no choice left to make. A last, partial span is
-/// filled up with its last record.
+/// A `Step::Read`. `own` comes with its conversion as a constant, so that the loops have no choice left to make. A last,
+/// partial span is filled up with its last record.
 #[inline(always)]
-unsafe fn run_read<S: Simd>(read: &Read, conversion: Conversion, by: Option<&Read>, records: Records, out: *mut f32) {
-    let record_values = read.fetches.len() * S::LANES;
+unsafe fn run_read<S: Simd>(
+    factor: &Factor,
+    (shared, own, multiplies): (Option<&Read>, Option<(&Read, Conversion)>, bool),
+    records: Records,
+    out: *mut f32,
+) {
+    let (record_values, mut rows) = (factor.rows.len() * S::LANES, Line([1.0; TILE_ROWS]));
+    let Term { slope, intercept, .. } = own.map_or(Term { plane: None, slope: 0.0, intercept: 1.0 }, |own| own.0.term);
+    let (width, table) = own.map_or((0, &[][..]), |own| (own.0.width, &own.0.table));
     for first in (0..records.count).step_by(SPAN_RECORDS) {
         let mut span = [records.first; SPAN_RECORDS];
         for (at, record) in span.iter_mut().enumerate() {
             *record = records.at(first).wrapping_add(at.min(records.count - 1 - first) * records.own_bytes);
         }
-        for (vector, fetch) in read.fetches.iter().enumerate() {
-            let (mut slope, mut intercept) = (S::splat(read.term.slope), S::splat(read.term.intercept));
-            // SAFETY: the caller provides the records and the room, and a shared section implies whole spans.
-            unsafe {
-                if let Some(shared) = by {
-                    let factor: S = shared.of_span(vector, span[SPAN_RECORDS - 1]);
-                    (slope, intercept) = (slope.mul(factor), intercept.mul(factor));
-                }
-                let mut values = [slope; SPAN_RECORDS];
-                if read.is_shared {
-                    values = [read.of_span(vector, span[SPAN_RECORDS - 1]); SPAN_RECORDS];
-                } else {
-                    for (value, top) in values.iter_mut().zip(fetch.tops::<S, SPAN_RECORDS>(span)) {
-                        *value = conversion.values(top, read.width, &read.table).mul_add(slope, intercept);
+        // SAFETY: the caller provides the records and the room, a shared section implies whole spans, and `own` has a
+        // fetch for each vector.
+        unsafe {
+            if let Some(shared) = shared {
+                read_rows::<S>(shared, span[SPAN_RECORDS - 1], &mut rows);
+            }
+            for (vector, (first_row, places)) in factor.rows.iter().enumerate() {
+                let by = places.load::<S>().pick(rows.0.as_ptr().add(*first_row));
+                let mut values = [by; SPAN_RECORDS];
+                if let Some((own, conversion)) = own {
+                    let (slope, intercept) = (by.mul(S::splat(slope)), by.mul(S::splat(intercept)));
+                    for (value, top) in
+                        values.iter_mut().zip(own.fetches.get_unchecked(vector).tops::<S, SPAN_RECORDS>(span))
+                    {
+                        *value = conversion.values::<S>(top, width, table).mul_add(slope, intercept);
                     }
                 }
                 for (record, value) in (first..).zip(values) {
                     let out = out.add(record * record_values + vector * S::LANES);
-                    if read.multiplies { value.mul(S::load(out)) } else { value }.store(out);
+                    if multiplies { value.mul(S::load(out)) } else { value }.store(out);
                 }
             }
         }
@@ -292,24 +305,23 @@ unsafe fn run_read<S: Simd>(read: &Read, conversion: Conversion, by: Option<&Rea
 
 vectorised! {
     fn run_steps<S>(factor: &Factor, records: &Records, out: *mut f32) {
-        let len = records.count.next_multiple_of(SPAN_RECORDS) * factor.record_values;
+        let len = records.count.next_multiple_of(SPAN_RECORDS) * factor.rows.len() * S::LANES;
         for (depth, step) in &factor.steps {
             // SAFETY: `evaluate`'s caller provides the records and the room, and a step reads only what an earlier one wrote.
             unsafe {
                 let out = out.add(depth * BLOCK_VALUES);
-                macro_rules! read {
-                    ($read:expr, $by:expr) => {
-                        match $read.conversion {
-                            Conversion::Unsigned => run_read::<S>($read, Conversion::Unsigned, $by, *records, out),
-                            Conversion::Signed => run_read::<S>($read, Conversion::Signed, $by, *records, out),
-                            Conversion::Narrow(exp) => run_read::<S>($read, Conversion::Narrow(exp), $by, *records, out),
-                            other => run_read::<S>($read, other, $by, *records, out),
-                        }
-                    };
-                }
                 match step {
-                    Step::Read(read) => read!(read, None),
-                    Step::Scaled { shared, own } => read!(own, Some(shared)),
+                    Step::Read { shared, own, multiplies } => {
+                        macro_rules! read {
+                            ($own:expr) => { run_read::<S>(factor, (shared.as_ref(), $own, *multiplies), *records, out) };
+                        }
+                        match own.as_ref().map(|own| (own, own.conversion)) {
+                            Some((own, Conversion::Unsigned)) => read!(Some((own, Conversion::Unsigned))),
+                            Some((own, Conversion::Signed)) => read!(Some((own, Conversion::Signed))),
+                            Some((own, Conversion::Narrow(exp))) => read!(Some((own, Conversion::Narrow(exp)))),
+                            other => read!(other),
+                        }
+                    }
                     Step::Fill(value) => (0..len).for_each(|at| out.add(at).write(*value)),
                     Step::Merge(op) => {
                         let others = std::slice::from_raw_parts(out.add(BLOCK_VALUES), len);
