@@ -36,7 +36,9 @@ pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> 
             {
                 return even;
             }
-            lanes.div_ceil(items).next_multiple_of(WARP).min(max_threads)
+            // Threads that would only pad the last round of runs leave their registers to the others.
+            let items = items.max(lanes.div_ceil(max_threads).next_multiple_of(items.min(4)));
+            lanes.div_ceil(items).next_multiple_of(WARP)
         }
     };
     let threads = fusions.iter().map(wanted).max().unwrap_or(WARP);
