@@ -16,7 +16,6 @@ pub use index::{Atom, Index, Var};
 pub use scalar::*;
 
 pub const WARP: usize = 32;
-pub(crate) const MULTIPROCESSOR_REGISTERS: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {

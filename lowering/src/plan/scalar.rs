@@ -126,14 +126,6 @@ impl Exprs {
         self.scalars.iter().enumerate().map(|(id, scalar)| (ExprId(id as u32), scalar))
     }
 
-    /// For each load that varies with more than the group, the variable of its loop and the registers of a value.
-    pub(crate) fn loop_loads(&self) -> impl Iterator<Item = (Var, usize)> {
-        let loads = self
-            .iter()
-            .filter(|(_, scalar)| matches!(scalar.expr, Expr::Load(..) | Expr::Past { .. } | Expr::Table { .. }));
-        loads.filter_map(|(id, scalar)| Some((self.lane_var(id)?, if scalar.dtype == DType::I64 { 2 } else { 1 })))
-    }
-
     /// The variable, other than the group, that an expression varies with.
     pub fn lane_var(&self, id: ExprId) -> Option<Var> {
         let lanes = self.get(id).vars & !Var::GROUP.bit();

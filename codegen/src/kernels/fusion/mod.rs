@@ -97,7 +97,7 @@ impl<'a> FusionWriter<'a> {
             let ids = members(Some(var));
             for dtype in [DType::F32, DType::I64] {
                 let arrays = ids.iter().filter(|&&id| exprs.get(id).dtype == dtype);
-                let arrays: Vec<String> = arrays.map(|id| format!("e{}[{}]", id.0, self.schedule.items(var))).collect();
+                let arrays: Vec<String> = arrays.map(|id| format!("e{}[{}]", id.0, self.items(var))).collect();
                 if !arrays.is_empty() {
                     out.line(format!("{} {};", scalar_type(dtype), arrays.join(", ")));
                 }
@@ -127,7 +127,7 @@ impl<'a> FusionWriter<'a> {
             // The entries of this step's own rows are being written.
             let distance = format!("greater({reach} - ({}) * {stride}, row - at.span_first_row + 1)", self.index(tap));
             let element = state::from_ring(out, history.ring, &distance, &self.index(index), &self.name(*fill));
-            out.line(format!("{} ring{}[{}];", scalar_type(scalar.dtype), id.0, self.schedule.items(var)));
+            out.line(format!("{} ring{}[{}];", scalar_type(scalar.dtype), id.0, self.items(var)));
             self.for_lanes(out, var, Excess::Repeat, |out| out.line(format!("ring{}[i] = {element};", id.0)));
         }
     }
@@ -137,7 +137,7 @@ impl<'a> FusionWriter<'a> {
             let value = self.name(store.value);
             match store.target {
                 Target::Buffer(buffer) if store.top_k => {
-                    let (items, k) = (self.schedule.items(Var::LANE), out.buffer_type(buffer).elements);
+                    let (items, k) = (self.items(Var::LANE), out.buffer_type(buffer).elements);
                     let to = out.row_of(buffer, "row");
                     out.line(format!("float scores[{items}];"));
                     out.line(format!("FOR_ITEMS({items}) scores[i] = (float){value};"));
@@ -172,6 +172,11 @@ impl<'a> FusionWriter<'a> {
 
     fn run(&self, var: Var) -> usize {
         self.schedule.runs[var.0 as usize]
+    }
+
+    /// The lanes that one thread holds.
+    fn items(&self, var: Var) -> usize {
+        self.exprs.extent(var).div_ceil(self.schedule.team * self.run(var)) * self.run(var)
     }
 
     /// The elements that move as one access, and the first of them. Interleaving keeps only pairs together.

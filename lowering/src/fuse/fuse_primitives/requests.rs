@@ -8,10 +8,12 @@ use super::PlanBuilder;
 use crate::analysis::is_structured;
 use crate::fuse::inline::{Enclosing, NeedsStored, inline_values};
 use crate::plan::ops::{Place, planned};
-use crate::{BufferId, Fusion, KvCache, MULTIPROCESSOR_REGISTERS, Storage, Target, Var, Work};
+use crate::{BufferId, Expr, Fusion, KvCache, Storage, Target, Var, Work};
 
 /// With no reduction to keep together, a team covers at most this many elements, so that many blocks share the work.
 const PLAIN_LANES: usize = 1024;
+/// A team has all of its loads in flight at once, and a multiprocessor has this many registers.
+const MAX_LANE_LOADS: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Request {
@@ -27,9 +29,11 @@ pub(super) enum Sink {
     TopK(ValueId),
 }
 
-/// The registers that a team loads for the lanes that it stores.
-fn lane_loads(fusion: &Fusion) -> usize {
-    fusion.exprs.loop_loads().filter(|&(var, _)| var == Var::LANE).map(|(_, words)| words * fusion.lanes()).sum()
+/// The elements that a team loads for the lanes that it stores.
+fn lane_loads(Fusion { exprs, .. }: &Fusion) -> usize {
+    let loads =
+        exprs.iter().filter(|(_, own)| matches!(own.expr, Expr::Load(..) | Expr::Past { .. } | Expr::Table { .. }));
+    loads.filter(|&(id, _)| exprs.lane_var(id) == Some(Var::LANE)).count() * exprs.extent(Var::LANE)
 }
 
 impl PlanBuilder<'_> {
@@ -207,7 +211,7 @@ impl PlanBuilder<'_> {
         let longest_reduction = narrowest.exprs.extents[2..].iter().copied().max();
         let limit = longest_reduction.unwrap_or(if self.cx.is_prefill() { PLAIN_LANES } else { PLAIN_LANES / 2 });
         let mut widths = (2..=limit.min(elements)).rev().filter(|&lanes| elements.is_multiple_of(lanes));
-        let fits = |fusion: Fusion| fusion.lanes() <= PLAIN_LANES || lane_loads(&fusion) <= MULTIPROCESSOR_REGISTERS;
+        let fits = |fusion: Fusion| fusion.lanes() <= PLAIN_LANES || lane_loads(&fusion) <= MAX_LANE_LOADS;
         Ok(widths.find(|&lanes| self.inline(&[*request], lanes).is_ok_and(fits)).unwrap_or(1))
     }
 

@@ -139,7 +139,7 @@ fn step(
     let heads = scope.part_per_row(shape.heads);
     let inputs = std::array::from_fn(|at| (schedule_fusion(scope, &inputs[at], WARP), input_warps[at]));
     let (epilogue, fusions) =
-        (schedule_fusion(scope, epilogue, WARP), fusion_parts(scope, fusions, threads, resident_blocks, heads.rows));
+        (schedule_fusion(scope, epilogue, WARP), fusion_parts(scope, fusions, threads, heads.rows));
     let shared_bytes = shared_bytes.max(fusion::shared_bytes(&fusions));
     let kernel = Kernel::from(DeltaStep { heads, shape, state, update, inputs, epilogue, fusions });
     let grid = Grid::per_row(kernel.blocks_of_parts());

@@ -6,7 +6,7 @@ use crate::schedule::kernel::{
 use crate::schedule::launch::{Covers, Grid, Launch};
 use crate::schedule::memory::Bindings;
 use crate::schedule::scope::Scope;
-use crate::{BufferId, Expr, ExprId, Fusion, Index, MULTIPROCESSOR_REGISTERS, Plan, Source, Target, Var, WARP};
+use crate::{BufferId, Expr, ExprId, Fusion, Index, Plan, Source, Target, Var, WARP};
 
 /// `REDUCTION_BYTES` of `fusion.cuh`.
 const REDUCTION_BYTES: usize = WARP * 8;
@@ -16,7 +16,6 @@ const WARP_LANES: usize = 256;
 const MANY_TAPS: usize = 24;
 /// With more lanes for each thread, their indices spill unless they fold, as `MEMBER` of `fusion.cuh` lets them.
 const LONG_LOOP_ITEMS: usize = 16;
-const MAX_THREAD_REGISTERS: usize = 255;
 
 /// A launch of fusions alone.
 pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> Launch {
@@ -42,7 +41,7 @@ pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> 
         }
     };
     let threads = fusions.iter().map(wanted).max().unwrap_or(WARP);
-    let mut parts = fusion_parts(scope, fusions, threads, 1, scope.part_per_row(0).rows);
+    let mut parts = fusion_parts(scope, fusions, threads, scope.part_per_row(0).rows);
     let mut grid = Grid::per_row(parts.iter().map(|own| own.part.width()).sum());
     let mut covers = Covers::Step;
     // Of each span of a prefill, only the last rows stay in a ring.
@@ -56,15 +55,8 @@ pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> 
     Launch { covers, ..Launch::new(Kernel::Fusions(parts), grid, threads, shared_bytes) }
 }
 
-/// Gives each fusion blocks of its own, in a kernel with `resident` blocks of `threads` threads on a multiprocessor.
-pub(super) fn fusion_parts(
-    scope: Scope,
-    fusions: &[Fusion],
-    threads: usize,
-    resident: usize,
-    rows: Rows,
-) -> Vec<FusionPart> {
-    let registers = (MULTIPROCESSOR_REGISTERS / (threads * resident)).min(MAX_THREAD_REGISTERS);
+/// Gives each fusion blocks of its own, in a kernel whose blocks have `threads` threads.
+pub(super) fn fusion_parts(scope: Scope, fusions: &[Fusion], threads: usize, rows: Rows) -> Vec<FusionPart> {
     let part = |fusion: &Fusion| {
         let team = team_for(scope, fusion, threads);
         let reaches = fusion.exprs.iter().filter_map(|(_, scalar)| match scalar.expr {
@@ -73,7 +65,7 @@ pub(super) fn fusion_parts(
         });
         FusionPart {
             part: Part { blocks: fusion.groups().div_ceil(threads / team), rows },
-            schedule: within_registers(schedule_fusion(scope, fusion, team), registers),
+            schedule: schedule_fusion(scope, fusion, team),
             ringless_from: reaches.max().filter(|_| scope.is_prefill()),
         }
     };
@@ -106,28 +98,6 @@ pub(super) fn schedule_fusion(scope: Scope, fusion: &Fusion, team: usize) -> Fus
     }
     let runs = (0..fusion.exprs.extents.len()).map(|var| run_length(scope.plan, fusion, Var(var as u8), team));
     FusionSchedule { fusion: fusion.clone(), team, runs: runs.collect(), levels, taps }
-}
-
-/// If a thread's loads would take over three quarters of its registers, each waits for the last level that allows it.
-fn within_registers(mut schedule: FusionSchedule, registers: usize) -> FusionSchedule {
-    let exprs = &schedule.fusion.exprs;
-    let held: usize = exprs.loop_loads().map(|(var, words)| words * schedule.items(var)).sum();
-    if 4 * held <= 3 * registers {
-        return schedule;
-    }
-    let last = schedule.levels.iter().copied().max().unwrap_or(BEFORE_INPUTS);
-    let mut latest = vec![last; schedule.levels.len()];
-    for (id, scalar) in Vec::from_iter(exprs.iter()).into_iter().rev() {
-        let level = &mut schedule.levels[id.0 as usize];
-        if exprs.lane_var(id).is_some() {
-            *level = latest[id.0 as usize];
-        }
-        let needed_by = if matches!(scalar.expr, Expr::Reduce { .. }) { *level - 1 } else { *level };
-        for operand in scalar.expr.operands() {
-            latest[operand.0 as usize] = latest[operand.0 as usize].min(needed_by);
-        }
-    }
-    schedule
 }
 
 fn tap_source(scope: Scope, fusion: &Fusion, id: ExprId, team: usize) -> Option<TapSource> {

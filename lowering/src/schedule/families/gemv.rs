@@ -49,7 +49,7 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
         (None, 1) => Rows::One,
         (None, rows) => Rows::AlongX(rows),
     };
-    let fusions = fusion_parts(scope, fusions, warps * WARP, resident, rows);
+    let fusions = fusion_parts(scope, fusions, warps * WARP, rows);
     let shared_bytes = tiled.iter().map(|own| own.shared_bytes).fold(fusion::shared_bytes(&fusions), usize::max);
     let kernel = Kernel::Gemv(Gemv { group_rows, awaits_copies: false, copy: None, fusions, matmuls: parts.collect() });
     let width = kernel.blocks_of_parts();

@@ -13,7 +13,7 @@ use sinter_ir::{MatrixId, ValueId};
 use sinter_quant::Layout;
 
 use super::memory::Arg;
-use crate::{BufferId, ExprId, Fusion, Index, MatmulTile, Var};
+use crate::{BufferId, ExprId, Fusion, Index, MatmulTile};
 pub use attention::*;
 pub use delta_rule::*;
 pub use select_blocks::*;
@@ -185,14 +185,6 @@ pub struct FusionSchedule {
     pub levels: Vec<usize>,
     /// For each `Expr::Past`.
     pub taps: BTreeMap<ExprId, TapSource>,
-}
-
-impl FusionSchedule {
-    /// The lanes of a loop that one thread holds.
-    pub fn items(&self, var: Var) -> usize {
-        let run = self.runs[var.0 as usize];
-        self.fusion.exprs.extent(var).div_ceil(self.team * run) * run
-    }
 }
 
 /// Where an earlier token's element is read.
