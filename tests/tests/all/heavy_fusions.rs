@@ -24,12 +24,15 @@ fn model(width: usize, nodes: &str, logits: &str) -> Model {
     Model::with_random_weights(graph, 3, |_, _| 0).unwrap()
 }
 
-fn heavy_models() -> [Model; 2] {
+fn heavy_models() -> [Model; 3] {
     let norms_of_a_sum = r#"
         "parts": Weight(at: "parts", shape: "[10, 2816]", dummy: (-1.0, 1.0)),
         "a": Weight(at: "a", shape: "[2816]", dummy: (0.5, 1.5)),
         "b": Weight(at: "b", shape: "[8, 2816]", dummy: (0.5, 1.5)),
         "y": Let("rms(rms(x + flat(sum(parts, 0)), 1e-6) * a, 1e-6) * flat(sum(b, 0))")"#;
+    let norm_of_a_wide_sum = r#"
+        "parts": Weight(at: "parts", shape: "[10, 7168]", dummy: (-1.0, 1.0)),
+        "y": Let("rms(x + flat(sum(parts, 0)), 1e-6)")"#;
     let norm_then_rotation = r#"
         "scale": Weight(at: "scale", shape: "[6144]", dummy: (0.5, 1.5)),
         "turn": Weight(at: "turn", shape: "[4, 32]", dummy: (-1.0, 1.0)),
@@ -37,7 +40,7 @@ fn heavy_models() -> [Model; 2] {
         "heads": Let("reshape(rms(x, 1e-6) * scale, [48, 128])"),
         "low, high": Let("[slice(heads, 0, 32), slice(heads, 32, 32)]"),
         "y": Let("flat(concat([low * c - high * s, high * t + low * u, slice(heads, 64, 64)]))")"#;
-    [(2816, norms_of_a_sum), (6144, norm_then_rotation)]
+    [(2816, norms_of_a_sum), (7168, norm_of_a_wide_sum), (6144, norm_then_rotation)]
         .map(|(width, nodes)| model(width, nodes, r#"Linear(x: "y", at: "head", out: "[40]")"#))
 }
 
@@ -61,7 +64,7 @@ fn they_do_not_spill() {
             Vec::from_iter(fusions.map(|kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() }));
         nvrtc.compile(HEADERS, &sources, options.sm).unwrap().iter().map(|cubin| cubin.spill_bytes).max()
     });
-    assert_eq!(spills, [Some(0); 2]);
+    assert_eq!(spills, [Some(0); 3]);
 }
 
 #[test]

@@ -8,12 +8,12 @@ use super::PlanBuilder;
 use crate::analysis::is_structured;
 use crate::fuse::inline::{Enclosing, NeedsStored, inline_values};
 use crate::plan::ops::{Place, planned};
-use crate::{BufferId, Expr, Fusion, KvCache, Storage, Target, Var, Work};
+use crate::{BufferId, Expr, Fusion, KvCache, Scalar, Storage, Target, Var, Work};
 
 /// With no reduction to keep together, a team covers at most this many elements, so that many blocks share the work.
 const PLAIN_LANES: usize = 1024;
 /// A team has all of its loads in flight at once, and a multiprocessor has this many registers.
-const MAX_LANE_LOADS: usize = 64 << 10;
+const MAX_HELD_LOADS: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Request {
@@ -29,11 +29,20 @@ pub(super) enum Sink {
     TopK(ValueId),
 }
 
-/// The elements that a team loads for the lanes that it stores.
-fn lane_loads(Fusion { exprs, .. }: &Fusion) -> usize {
-    let loads =
-        exprs.iter().filter(|(_, own)| matches!(own.expr, Expr::Load(..) | Expr::Past { .. } | Expr::Table { .. }));
-    loads.filter(|&(id, _)| exprs.lane_var(id) == Some(Var::LANE)).count() * exprs.extent(Var::LANE)
+/// The elements that a team loads for its lanes, and holds through its reductions because they feed none.
+fn held_loads(Fusion { exprs, .. }: &Fusion) -> usize {
+    let (mut reduced, mut loads) = (BTreeSet::new(), 0);
+    for (id, Scalar { expr, .. }) in Vec::from_iter(exprs.iter()).into_iter().rev() {
+        match expr {
+            _ if reduced.contains(&id) => reduced.extend(expr.operands()),
+            Expr::Reduce { body, .. } => _ = reduced.insert(*body),
+            Expr::Load(..) | Expr::Past { .. } | Expr::Table { .. } => {
+                loads += usize::from(exprs.lane_var(id).is_some())
+            }
+            _ => {}
+        }
+    }
+    loads * exprs.extent(Var::LANE)
 }
 
 impl PlanBuilder<'_> {
@@ -211,7 +220,7 @@ impl PlanBuilder<'_> {
         let longest_reduction = narrowest.exprs.extents[2..].iter().copied().max();
         let limit = longest_reduction.unwrap_or(if self.cx.is_prefill() { PLAIN_LANES } else { PLAIN_LANES / 2 });
         let mut widths = (2..=limit.min(elements)).rev().filter(|&lanes| elements.is_multiple_of(lanes));
-        let fits = |fusion: Fusion| fusion.lanes() <= PLAIN_LANES || lane_loads(&fusion) <= MAX_LANE_LOADS;
+        let fits = |fusion: Fusion| fusion.lanes() <= PLAIN_LANES || held_loads(&fusion) <= MAX_HELD_LOADS;
         Ok(widths.find(|&lanes| self.inline(&[*request], lanes).is_ok_and(fits)).unwrap_or(1))
     }
 
