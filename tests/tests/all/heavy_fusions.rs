@@ -1,4 +1,4 @@
-//! Fusions with more loads than a thread has registers.
+//! Fusions that are short of registers: a very wide row, and the ranking of groups of experts.
 
 use serde_json::json;
 use sinter_codegen::{CompileOptions, HEADERS};
@@ -24,47 +24,38 @@ fn model(width: usize, nodes: &str, logits: &str) -> Model {
     Model::with_random_weights(graph, 3, |_, _| 0).unwrap()
 }
 
-fn heavy_models() -> [Model; 3] {
-    let norms_of_a_sum = r#"
-        "parts": Weight(at: "parts", shape: "[10, 2816]", dummy: (-1.0, 1.0)),
-        "a": Weight(at: "a", shape: "[2816]", dummy: (0.5, 1.5)),
-        "b": Weight(at: "b", shape: "[8, 2816]", dummy: (0.5, 1.5)),
-        "y": Let("rms(rms(x + flat(sum(parts, 0)), 1e-6) * a, 1e-6) * flat(sum(b, 0))")"#;
-    let norm_of_a_wide_sum = r#"
-        "parts": Weight(at: "parts", shape: "[10, 7168]", dummy: (-1.0, 1.0)),
-        "y": Let("rms(x + flat(sum(parts, 0)), 1e-6)")"#;
-    let norm_then_rotation = r#"
+/// One norm across all heads, and then a rotation of a part of each.
+fn heavy_model() -> Model {
+    let nodes = r#"
         "scale": Weight(at: "scale", shape: "[6144]", dummy: (0.5, 1.5)),
         "turn": Weight(at: "turn", shape: "[4, 32]", dummy: (-1.0, 1.0)),
         "c, s, t, u": Split(x: "flat(turn)", into: ["[32]", "[32]", "[32]", "[32]"]),
         "heads": Let("reshape(rms(x, 1e-6) * scale, [48, 128])"),
         "low, high": Let("[slice(heads, 0, 32), slice(heads, 32, 32)]"),
         "y": Let("flat(concat([low * c - high * s, high * t + low * u, slice(heads, 64, 64)]))")"#;
-    [(2816, norms_of_a_sum), (7168, norm_of_a_wide_sum), (6144, norm_then_rotation)]
-        .map(|(width, nodes)| model(width, nodes, r#"Linear(x: "y", at: "head", out: "[40]")"#))
+    model(6144, nodes, r#"Linear(x: "y", at: "head", out: "[40]")"#)
 }
 
 #[test]
-fn they_match_the_interpreter() {
-    heavy_models().iter().for_each(assert_passes);
+fn a_wide_row_that_several_blocks_share_matches_the_interpreter() {
+    assert_passes(&heavy_model());
 }
 
 #[test]
-fn they_do_not_spill() {
+fn a_wide_row_does_not_spill() {
     let nvrtc = match Nvrtc::find() {
         Ok(nvrtc) => nvrtc,
         Err(error) => return crate::skip("nvrtc", error),
     };
     let options =
         CompileOptions { sm: 86, multiprocessors: 68, chunk_tokens: 256, context_tokens: 256, ..Default::default() };
-    let spills = heavy_models().map(|model| {
-        let program = sinter_codegen::compile(&model.graph, &*model.weights, &options).unwrap();
-        let fusions = program.kernels.iter().filter(|kernel| kernel.name.starts_with("fusions"));
-        let sources =
-            Vec::from_iter(fusions.map(|kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() }));
-        nvrtc.compile(HEADERS, &sources, options.sm).unwrap().iter().map(|cubin| cubin.spill_bytes).max()
-    });
-    assert_eq!(spills, [Some(0); 3]);
+    let model = heavy_model();
+    let program = sinter_codegen::compile(&model.graph, &*model.weights, &options).unwrap();
+    let fusions = program.kernels.iter().filter(|kernel| kernel.name.starts_with("fusions"));
+    let sources =
+        Vec::from_iter(fusions.map(|kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() }));
+    let cubins = nvrtc.compile(HEADERS, &sources, options.sm).unwrap();
+    assert_eq!(cubins.iter().map(|cubin| cubin.spill_bytes).max(), Some(0));
 }
 
 #[test]

@@ -1,8 +1,5 @@
-//! Decodes a grid of few distinct values to bytes. An entry then fits 16 bits, as places in a palette, so that a
-//! look-up needs half the gathers, or none.
-//!
-//! A block goes through each stage in a loop of its own. One loop for all stages is a chain of dependent instructions
-//! that is too long for the processor to overlap with the next.
+//! Decodes a grid of few distinct values to bytes. An entry then fits 16 bits, as places in a palette, and a block's
+//! indices go through a `HalfTable` all at once.
 
 use std::mem::MaybeUninit;
 
