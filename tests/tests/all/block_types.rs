@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use sinter_checkpoint::SmallFiles;
+use sinter_cpu::{Arithmetic, Isa, RecordMatrix};
 use sinter_engine::Device;
 use sinter_ir::{
     Data, Format, Interpreter, Matrix, MatrixId, ParamId, Roundoff, Scheme, Source, WeightError, Weights, parse_table,
@@ -169,12 +170,45 @@ fn no_type_takes_a_twentieth_more_than_in_its_file_or_lacks_a_fast_kernel() {
             let (layout, in_file) = (Layout::new(rows, cols, &format).unwrap(), rows * cols / block.cols * block.bytes);
             assert_eq!(format.bytes(rows, cols), in_file, "{}", scheme.name);
             assert!(100 * layout.bytes() <= 105 * in_file, "{}: {} for {in_file}", scheme.name, layout.bytes());
-            let arithmetic = sinter_cpu::Arithmetic::float32(sinter_cpu::Isa::widest());
-            assert!(
-                layout.is_affine() && sinter_cpu::RecordMatrix::new(&layout, arithmetic).is_some(),
-                "{}",
-                scheme.name
-            );
+            let arithmetic = Arithmetic::float32(Isa::widest());
+            assert!(layout.is_affine() && RecordMatrix::new(&layout, arithmetic).is_some(), "{}", scheme.name);
+        }
+    }
+}
+
+#[test]
+fn every_quantised_type_meets_rounded_inputs_exactly_on_each_instruction_set() {
+    const SIZE: [usize; 2] = [16, 768];
+    // Each 16 are whole numbers that reach 127, so 8 bits lose nothing.
+    let x = Vec::from_iter((0..SIZE[1]).map(|col| if col % 16 == 0 { 127.0 } else { (col * 89 % 255) as f32 - 127.0 }));
+    for scheme in schemes().into_iter().filter(|scheme| scheme.block.unwrap().cols > 1) {
+        let ron =
+            format!(r#"Model(version: 1, main: {{ "logits": Gather(index: "token", at: "w", table: "{SIZE:?}") }})"#);
+        let choose = |_: &Matrix, formats: &[Format]| {
+            formats.iter().position(|own| own.scheme == format!("ggml/{}", scheme.name)).unwrap()
+        };
+        let (model, id) = (Model::standalone_text(&ron, 0, choose).unwrap(), MatrixId(0));
+        let layout = Layout::new(SIZE[0], SIZE[1], model.weights.format(id)).unwrap();
+        let mut bytes = vec![0; layout.bytes()];
+        layout.pack(&|plane, rows, out| model.weights.read_plane(id, 0, plane, rows, out), &mut bytes).unwrap();
+        let tokens = Vec::from_iter(0..SIZE[0] as u32);
+        let rows = Interpreter::new(&model.graph, &*model.weights, Roundoff::NONE).unwrap().logits(&tokens).unwrap();
+        for isa in Isa::available() {
+            let (matrix, mut input) =
+                (RecordMatrix::new(&layout, Arithmetic { isa, int8: true }).unwrap(), Default::default());
+            assert_eq!(matrix.rounds_inputs(), isa.name() != "portable", "{}", scheme.name);
+            let mut sums = [0.0; SIZE[0]];
+            matrix.prepare(&x, &mut input);
+            matrix.multiply(&bytes, 0..1, &[&input], &mut sums);
+            for (row, found) in rows.iter().zip(sums) {
+                let terms = row.iter().zip(&x).map(|(&weight, &x)| f64::from(weight) * f64::from(x));
+                let (error, size) = (f64::from(found) - terms.clone().sum::<f64>(), terms.map(f64::abs).sum::<f64>());
+                assert!(
+                    error.abs() < 32.0 * f64::from(f32::EPSILON) * size,
+                    "{} on {isa:?}: {error} of {size}",
+                    scheme.name
+                );
+            }
         }
     }
 }
