@@ -99,24 +99,11 @@ fn column(order: Option<CodeOrder>, width: usize, vector: usize, byte: usize) ->
     }
 }
 
-/// Decodes both halves of a vector's lanes.
+/// Decodes one half of a vector's lanes.
 trait Codes: Copy {
     /// # Safety
     /// The record's codes are of this kind.
-    unsafe fn decode<S: Dots>(self, at: Place) -> [[S; 4]; 2];
-}
-
-/// Codes whose halves share no work.
-trait HalfCodes: Copy {
     unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4];
-}
-
-impl<C: HalfCodes> Codes for C {
-    #[inline(always)]
-    unsafe fn decode<S: Dots>(self, at: Place) -> [[S; 4]; 2] {
-        // SAFETY: the caller provides the record.
-        unsafe { [self.half(at, 0), self.half(at, 1)] }
-    }
 }
 
 /// The same byte in every byte.
@@ -150,7 +137,7 @@ impl<const BITS: usize> Integers<BITS> {
     }
 }
 
-impl<const BITS: usize> HalfCodes for Integers<BITS> {
+impl<const BITS: usize> Codes for Integers<BITS> {
     #[inline(always)]
     unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
         // SAFETY: the caller provides the record.
@@ -163,7 +150,7 @@ impl<const BITS: usize> HalfCodes for Integers<BITS> {
 #[derive(Clone, Copy)]
 struct Nibbles<'a, const IS_SCATTERED: bool>(&'a [[u8; 16]; 4]);
 
-impl<const IS_SCATTERED: bool> HalfCodes for Nibbles<'_, IS_SCATTERED> {
+impl<const IS_SCATTERED: bool> Codes for Nibbles<'_, IS_SCATTERED> {
     #[inline(always)]
     unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
         // SAFETY: the caller provides the record, and the tables have 16 bytes.
@@ -193,9 +180,9 @@ impl<const IS_SCATTERED: bool> HalfCodes for Nibbles<'_, IS_SCATTERED> {
 
 impl Codes for Eights<'_> {
     #[inline(always)]
-    unsafe fn decode<S: Dots>(self, at: Place) -> [[S; 4]; 2] {
+    unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
         // SAFETY: the caller provides the record.
-        unsafe { Eights::decode(self, at) }
+        unsafe { self.decode(at, half) }
     }
 }
 
@@ -209,7 +196,7 @@ impl<S: Dots, C: Codes, const MAX_CODE: u8> Kernel<S> for Products<C, MAX_CODE> 
     unsafe fn accumulate(self, at: Place, operands: Operands<S>) {
         // SAFETY: the caller provides the record and the operands.
         unsafe {
-            let codes: [[S; 4]; 2] = self.0.decode(at);
+            let codes: [[S; 4]; 2] = [self.0.half(at, 0), self.0.half(at, 1)];
             for (token, input) in operands.inputs.iter().enumerate() {
                 let (input, sums) = (input.add(operands.input_at), operands.sums.add(token * SUM_FLOATS));
                 macro_rules! part {

@@ -96,7 +96,7 @@ impl Palette {
                 for lane in (0..RECORD_LANES).step_by(S::LANES) {
                     let (words, first) = (grid.words::<S>(records.at(record), lane), record * RECORD_LANES + lane);
                     for (at, pair) in words.pairs.into_iter().enumerate() {
-                        if at < 2 || at < lane_pairs {
+                        if at < lane_pairs {
                             let halves = pair.select(low, pair.shift_left(bits(16 - width))).and(mask);
                             halves.store(pairs.add(lane_pairs * first + at * S::LANES));
                         }
@@ -133,30 +133,24 @@ pub(super) struct Eights<'a> {
 }
 
 impl Eights<'_> {
-    /// Each half's bytes, in `CodeOrder::Consecutive`.
+    /// A half's bytes, in `CodeOrder::Consecutive`.
     ///
     /// # Safety
     /// The record is among those that were looked up, with these vectors.
     #[inline(always)]
-    pub(super) unsafe fn decode<S: Dots>(self, at: Place) -> [[S; 4]; 2] {
+    pub(super) unsafe fn decode<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
         let first = at.number * RECORD_LANES + at.lane;
         // SAFETY: the caller provides the record, whose vectors are aligned, and there are 16 values.
         let (eights, signs, values) = unsafe {
-            let eights = if self.palette.grid.width == 4 {
-                *self.pairs.add(4 * first).cast::<[S; 4]>()
-            } else {
-                let [a, b] = *self.pairs.add(2 * first).cast::<[S; 2]>();
-                let ([a, b], [c, d]) = (widened(a), widened(b));
-                [a, b, c, d]
+            let eights = match self.palette.grid.width {
+                4 => *self.pairs.add(4 * first).cast::<[S; 2]>().add(half),
+                _ => widened(*self.pairs.add(2 * first).cast::<S>().add(half)),
             };
-            (
-                eights,
-                *self.signs.add(4 * first).cast::<[S; 4]>(),
-                S::load_fours(self.palette.values.bytes.as_ptr().cast()),
-            )
+            let signs = *self.signs.add(4 * first).cast::<[S; 2]>().add(half);
+            (eights, signs, S::load_fours(self.palette.values.bytes.as_ptr().cast()))
         };
-        let mut codes = [[values; 4]; 2];
-        for (at, codes) in codes.as_flattened_mut().iter_mut().enumerate() {
+        let mut codes = [values; 4];
+        for (at, codes) in codes.iter_mut().enumerate() {
             let nibbles = eights[at / 2].xor(signs[at / 2]);
             *codes = values.shuffle_bytes(nibbles.shift_right(bits(at as u32 % 2 * 4)).and(bits(0x0F0F_0F0F)));
         }
