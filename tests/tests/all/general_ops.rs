@@ -1,5 +1,6 @@
 //! The other forms of the delta rule, a bias for each expert, a matrix for each head, and large constants.
 
+use serde_json::Value;
 use sinter_backend::load;
 use sinter_codegen::{CompileOptions, HEADERS};
 use sinter_device::{KernelSource, Nvrtc};
@@ -26,11 +27,16 @@ fn model(width: usize, nodes: &str, choose: impl FnMut(&Matrix, &[Format]) -> us
             "logits": Linear(x: "hidden", at: "head", out: "[40]"),
         }}) }})"#
     );
+    with_random_weights(&text, &Value::Null, choose)
+}
+
+/// The model in `text`, which may import the built-in blocks.
+pub fn with_random_weights(text: &str, config: &Value, choose: impl FnMut(&Matrix, &[Format]) -> usize) -> Model {
     let mut library = Library::new();
     sinter_models::FILES.iter().for_each(|(path, text)| library.add(path, text));
-    library.add("test.ron", &text);
+    library.add("test.ron", text);
     let wanted = ElaborateOptions { graph: Some("test.ron".into()), entries: vec!["*".into()], ..Default::default() };
-    let graph = library.elaborate(&Default::default(), &wanted).unwrap_or_else(|error| panic!("{error}"));
+    let graph = library.elaborate(config, &wanted).unwrap_or_else(|error| panic!("{error}"));
     Model::with_random_weights(graph, 3, choose).unwrap()
 }
 

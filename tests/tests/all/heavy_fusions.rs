@@ -3,10 +3,9 @@
 use serde_json::json;
 use sinter_codegen::{CompileOptions, HEADERS};
 use sinter_device::{KernelSource, Nvrtc};
-use sinter_ir::{ElaborateOptions, Library};
 use sinter_weights::Model;
 
-use crate::general_ops::{assert_passes, interpret};
+use crate::general_ops::{assert_passes, interpret, with_random_weights};
 
 /// `nodes` go from the embedding `x[width]` to `y`.
 fn model(width: usize, nodes: &str, logits: &str) -> Model {
@@ -16,12 +15,7 @@ fn model(width: usize, nodes: &str, logits: &str) -> Model {
         }})"#
     );
     let config = json!({ "n_routed_experts": 256, "n_group": 8, "topk_group": 4 });
-    let mut library = Library::new();
-    sinter_models::FILES.iter().for_each(|(path, text)| library.add(path, text));
-    library.add("test.ron", &text);
-    let wanted = ElaborateOptions { graph: Some("test.ron".into()), ..Default::default() };
-    let graph = library.elaborate(&config, &wanted).unwrap_or_else(|error| panic!("{error}"));
-    Model::with_random_weights(graph, 3, |_, _| 0).unwrap()
+    with_random_weights(&text, &config, |_, _| 0)
 }
 
 /// One norm across all heads, and then a rotation of a part of each.
