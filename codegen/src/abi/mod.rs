@@ -128,7 +128,8 @@ declare::shared! {
         vectors: u32,
     }
 
-    /// What the device asks of the host, in host memory. The first `fetches` misses join the cache.
+    /// What the device asks of the host, in host memory. The first `fetches` misses join the cache, the next `divided`
+    /// are as `expert_cache.cuh` describes, and the CPU takes the others whole.
     #[repr(align(16))]
     struct HostRequest {
         /// Written last. A multiple of `REQUEST_STEP`, plus the launch's turn if the request has products.
@@ -139,9 +140,8 @@ declare::shared! {
         first_expert: u32,
         misses: u32,
         fetches: u32,
+        divided: u32,
         cpu_picks: u32,
-        /// 1 if no later launch multiplies by these experts.
-        is_last: u32,
         product_count: u32,
         products: [CpuProduct; MAX_CPU_PRODUCTS],
     }
@@ -210,20 +210,26 @@ declare::shared! {
         fetched_bytes: u64,
         /// For benchmarks: 0, or the least time that a byte takes on the link, in femtoseconds.
         limit_fs: u64,
-        /// The layer's copies of bytes 0 to n end no sooner than `held_since_ns` plus n times `held_fs`.
+        /// The layer's copies count their time from then, and as those of this many whole experts and the divided ones.
         held_since_ns: u64,
-        held_fs: u64,
+        held_experts: u32,
 
         /// Counts launches of `assign_slots`. Wrapping only blurs the order of eviction for a while.
         clock: u32,
         copy_count: u32,
+        /// The copies of divided experts, which follow the others in the list.
+        divided_count: u32,
         /// The copies that a failed step may not have made.
         doubtful_copies: u32,
+        /// The CPU's picks in a route's first launch, and in its later ones: the same, or 0 if all are divided.
         cpu_pick_count: u32,
+        later_pick_count: u32,
         /// 1 if the CPU takes every miss, but for those that find an empty slot.
         is_frozen: u32,
-        /// The CPU's time for an expert, over the link's.
+        /// The CPU's time for a byte, over the link's.
         cpu_cost: f32,
+        /// The bytes that the link moves in the time that a request to the CPU takes by itself.
+        trip_bytes: f32,
         /// Request numbers: the last layer's, and the latest that a block has posted, polled for, and seen answered.
         number: u32,
         posted: u32,

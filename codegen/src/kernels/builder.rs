@@ -90,7 +90,7 @@ impl<'a> KernelBuilder<'a> {
         format!("{}[{position}]", self.row_of(id, row))
     }
 
-    /// The code of the grid's next part, which has `block`, and `row` too unless its skeleton shares out the rows.
+    /// The code of the grid's next part, which has `block`, and `row` too if a block has only one.
     pub fn part(&mut self, part: Part, body: impl FnOnce(&mut Self)) {
         let (first, blocks) = (self.taken, part.blocks);
         self.taken += part.width();
@@ -100,6 +100,7 @@ impl<'a> KernelBuilder<'a> {
             Rows::BySkeleton => block,
             Rows::One => format!("{block}\nconst int row = 0;"),
             Rows::AlongY => format!("{block}\nconst int row = block_y();"),
+            Rows::RunsAlongY(rows) => format!("{block}\nconst int first_row = block_y() * {rows};"),
             Rows::FromSpanEnd(rows) => {
                 self.include("step.cuh");
                 format!("{block}\nconst int row = row_from_span_end<{rows}>({});\nif (row < 0) return;", self.step())

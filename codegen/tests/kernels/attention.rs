@@ -116,7 +116,12 @@ pub fn assert_attends(
 }
 
 fn check(context: Context, shape: AttentionShape, steps: &[Step]) {
-    for rig in rigs(attention(&context, &shape, operands())) {
+    let [plain, with_wgmma] = [false, true].map(|wgmma| attention(&Context { wgmma, ..context }, &shape, operands()));
+    let mut all = rigs(plain);
+    if with_wgmma.iter().flat_map(|op| &op.launches).any(|launch| launch.name == "attention_span") {
+        all.extend(rigs_for(with_wgmma, true));
+    }
+    for rig in all {
         for step in steps {
             compare(&rig, &shape, step, false);
             compare(&rig, &shape, step, true);

@@ -83,7 +83,8 @@ pub fn poison(bytes: usize) -> Vec<u8> {
 }
 
 pub fn context(decode: bool, max_rows: usize, page_tokens: usize, tokens: usize) -> Context {
-    Context { decode, max_rows, multiprocessors: 6, page_tokens, pages_per_sequence: tokens.div_ceil(page_tokens) }
+    let pages_per_sequence = tokens.div_ceil(page_tokens);
+    Context { decode, max_rows, multiprocessors: 6, wgmma: false, page_tokens, pages_per_sequence }
 }
 
 /// The description of a step, over shuffled pages.

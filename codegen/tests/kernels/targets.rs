@@ -6,9 +6,9 @@ use crate::attention::{latent, shape, summarised, windowed, with_sinks};
 use crate::delta_rule::PLAIN;
 use crate::rig::{operands, skip, sources};
 
-fn full_size_ops() -> Vec<OpLaunches> {
+fn full_size_ops(sm: u32) -> Vec<OpLaunches> {
     let decode =
-        Context { decode: true, max_rows: 8, multiprocessors: 132, page_tokens: 256, pages_per_sequence: 1024 };
+        Context { decode: true, max_rows: 8, multiprocessors: 132, wgmma: sm == 90, page_tokens: 256, pages_per_sequence: 1024 };
     let prefill = Context { decode: false, max_rows: 8192, ..decode };
     let mut ops = vec![
         sample(&decode, 248_320, Arg::Step, operands()),
@@ -40,7 +40,7 @@ fn full_size_ops() -> Vec<OpLaunches> {
 
 #[test]
 fn full_sizes_fit_in_shared_memory_and_scratch() {
-    for op in full_size_ops() {
+    for op in [86, 90].into_iter().flat_map(full_size_ops) {
         assert!(op.scratch_bytes < 300 << 20);
         assert!(op.launches.iter().all(|launch| launch.shared_bytes <= 99 << 10));
     }
@@ -53,8 +53,8 @@ fn full_sizes_fit_in_registers_on_every_target() {
         Err(error) => return skip("nvrtc", error),
     };
     let mut spills = Vec::new();
-    for (index, kernels) in full_size_ops().iter().map(|op| sources(&emit_launches(&op.launches).0)).enumerate() {
-        for sm in [86, 89, 90, 120] {
+    for sm in [86, 89, 90, 120] {
+        for (index, kernels) in full_size_ops(sm).iter().map(|op| sources(&emit_launches(&op.launches).0)).enumerate() {
             let cubins = nvrtc.compile(HEADERS, &kernels, sm).unwrap_or_else(|error| panic!("{error}"));
             for (kernel, cubin) in kernels.iter().zip(cubins) {
                 let what = format!("{} of op {index} on sm_{sm}", kernel.name);

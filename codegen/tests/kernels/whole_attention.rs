@@ -1,4 +1,4 @@
-use sinter_lowering::schedule::{AttentionShape, whole_attention};
+use sinter_lowering::schedule::{AttentionShape, Context, whole_attention};
 
 use crate::attention::assert_attends;
 use crate::rig::*;
@@ -25,7 +25,7 @@ fn every_row_attends_to_every_row_of_the_step() {
     {
         let shape = AttentionShape::plain(heads, kv_heads, head_size, (head_size as f32).powf(-0.5));
         for wgmma in [false, true] {
-            let op = whole_attention(&context, &shape, wgmma, operands());
+            let op = whole_attention(&Context { wgmma, ..context }, &shape, operands());
             for rig in rigs_for(op, wgmma) {
                 for step in lengths.iter().map(|&rows| Step::span(context, 0, rows)) {
                     compare(&rig, &shape, &step, false);

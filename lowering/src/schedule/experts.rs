@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::kernel::{AssignSlots, CpuLinear, CpuProducts, ExpertCopy, GroupPicks, Kernel, Matmul, Route};
+use super::kernel::{AssignSlots, CpuLinear, CpuProducts, ExpertCopy, GroupPicks, Kernel, Landing, Matmul, Route};
 use super::launch::{ExpertUse, Grid, Launch, OpLaunches, RoutedLinear};
 use super::memory::Arg;
 use super::scope::Scope;
@@ -14,10 +14,14 @@ pub const MAX_COPIES: usize = 256;
 /// `MAX_CPU_PRODUCTS` and `REQUEST_STEP` of the ABI.
 const MAX_CPU_LINEARS: usize = 4;
 const MAX_CPU_TURNS: usize = 15;
+/// With more misses than this, fetching some whole keeps the link as busy. `share_misses.cuh` allows 7.
+const MAX_DIVIDED: usize = 6;
 /// The size of `Tally` in `expert_cache.cuh`.
 const ASSIGN_WORDS: usize = 4;
 
 const GROUPING_THREADS: usize = 1024;
+/// One block is bound by its scattered stores. Each further one reads the whole route again.
+const GROUPING_BLOCKS: usize = 32;
 const REPLAY_THREADS: usize = 256;
 const FETCH_THREADS: usize = 256;
 /// With 4 loads in flight for each thread, 32 blocks already reach the speed of PCIe 5 on an H100.
@@ -44,10 +48,11 @@ pub(super) fn group_picks(ops: &mut [OpLaunches], max_rows: usize) -> usize {
         let Kernel::Gemm(gemm) = &op.last_mut().kernel else { continue };
         let Some(wanted) = gemm.batches.clone().filter(|wanted| sorted.as_ref() != Some(wanted)) else { continue };
         bytes = bytes.max(16 * wanted.max_batches + 4 * max_rows * wanted.route.chosen);
-        let shared_bytes = 8 * wanted.route.experts;
+        let block_experts = wanted.route.experts.div_ceil(GROUPING_BLOCKS).max(2);
+        let blocks = wanted.route.experts.div_ceil(block_experts);
+        let (grid, shared_bytes) = (Grid::fixed(blocks, 1), 4 * (2 * block_experts + 3));
         sorted = Some(wanted.clone());
-        op.launches
-            .insert(0, Launch::new(Kernel::GroupPicks(wanted), Grid::fixed(1, 1), GROUPING_THREADS, shared_bytes));
+        op.launches.insert(0, Launch::new(Kernel::GroupPicks(wanted), grid, GROUPING_THREADS, shared_bytes));
     }
     bytes
 }
@@ -106,14 +111,21 @@ pub(super) fn fetch_experts(ops: &mut [OpLaunches], max_rows: usize) {
 }
 
 /// Lets the CPU work out the products of the experts that the cache lacks. Requires that a route's launches have no
-/// other route's among them.
-pub(super) fn share_with_cpu(scope: Scope, ops: &mut [OpLaunches]) -> Result<(), String> {
+/// other route's among them. Returns the bytes that a `Landing` needs.
+pub(super) fn share_with_cpu(scope: Scope, ops: &mut [OpLaunches]) -> Result<usize, String> {
     let cached_route = |group: &MatmulGroup| Some(scope.resources.route(group.route?)).filter(|route| route.is_cached);
     let sharing = ops.iter_mut().zip(&scope.plan.launches);
     let sharing = sharing.filter_map(|(op, own)| Some((op, own, own.matmuls().iter().find_map(cached_route)?)));
-    let (mut sharing, mut routes) = (Vec::from_iter(sharing), HashSet::new());
+    let (mut sharing, mut routes, mut landing_bytes) = (Vec::from_iter(sharing), HashSet::new(), 0);
     for run in sharing.chunk_by_mut(|a, b| a.2 == b.2) {
         let (turns, is_new) = (run.len(), routes.insert(run[0].2.value));
+        let (route, later) = (&run[0].2, run[1..].iter().flat_map(|own| own.1.matmuls()));
+        let later = later.filter(|group| cached_route(group).is_some()).flat_map(|group| &group.tiles);
+        let first_read = later.filter_map(|tile| route.matrices.get(&tile.matrix)).map(|bytes| bytes.start).min();
+        let landing = first_read.and_then(|first_read| landing(run[0].0, first_read));
+        if let Some(Landing { experts, first_bytes }) = landing {
+            landing_bytes = landing_bytes.max(first_bytes + experts * (route.expert_bytes - first_bytes));
+        }
         for ((op, planned, route), turn) in run.iter_mut().zip(1..) {
             let groups = Vec::from_iter(planned.matmuls().iter().filter(|group| cached_route(group).is_some()));
             let found = cpu_linears(scope, &groups, route).filter(|_| is_new && turns <= MAX_CPU_TURNS);
@@ -121,7 +133,7 @@ pub(super) fn share_with_cpu(scope: Scope, ops: &mut [OpLaunches]) -> Result<(),
                 let path = &scope.graph.node(planned.value).path;
                 format!("{path}: the CPU cannot share the experts of this launch. Use --moe-strategy offload")
             })?;
-            let products = CpuProducts { linears, pick_sums, turn, is_last: turn == turns };
+            let products = CpuProducts { linears, pick_sums, turn, landing: landing.filter(|_| turn == 1) };
             let share = |own: &mut Matmul| own.cpu = (own.route.as_ref() == Some(route)).then(|| products.clone());
             for launch in &mut op.launches {
                 match &mut launch.kernel {
@@ -133,7 +145,14 @@ pub(super) fn share_with_cpu(scope: Scope, ops: &mut [OpLaunches]) -> Result<(),
             }
         }
     }
-    Ok(())
+    Ok(landing_bytes)
+}
+
+/// For the first op on a route, if its own blocks copy all that the later ones read, from byte `first_read` on.
+fn landing(op: &OpLaunches, first_read: usize) -> Option<Landing> {
+    let Kernel::Gemv(gemv) = &op.launches.last()?.kernel else { return None };
+    let first_bytes = gemv.copy.as_ref()?.bytes.start;
+    (first_bytes <= first_read).then_some(Landing { experts: MAX_DIVIDED, first_bytes })
 }
 
 /// With the sums of one pick. `None` unless the groups are all on `route`, and use each matrix on one stored input.

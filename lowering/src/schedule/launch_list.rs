@@ -27,17 +27,17 @@ pub(super) fn schedule_plan(
     let scope = Scope { graph: resources.graph(), plan, bucket, options, resources };
 
     let mut ops = choose_all_kernels(scope, &bindings)?;
-    let batches_bytes = group_picks(&mut ops, rows).next_multiple_of(ALIGNMENT);
+    let mut route_bytes = group_picks(&mut ops, rows);
     if options.replay_routing {
         replay_routes(&mut ops);
     }
     fetch_experts(&mut ops, rows);
     if options.cpu_experts {
-        share_with_cpu(scope, &mut ops).map_err(LoweringError)?;
+        route_bytes = route_bytes.max(share_with_cpu(scope, &mut ops).map_err(LoweringError)?);
     }
     let (log_bytes, mut commit) = log_updates(&mut ops, bucket.log_rows, options.cut_layers);
     let arena = plan_memory(plan, rows, &Vec::from_iter(ops.iter().map(|op| op.scratch_bytes)));
-    let (batches_offset, log_offset) = (arena.bytes, arena.bytes + batches_bytes);
+    let (route_scratch_offset, log_offset) = (arena.bytes, arena.bytes + route_bytes.next_multiple_of(ALIGNMENT));
 
     let region = |id: BufferId| {
         let Buffer { storage, elements, parts, interleaved, .. } = *plan.buffer(id);
@@ -54,7 +54,7 @@ pub(super) fn schedule_plan(
         let bind =
             |&id| (id, BoundBuffer { buffer: *plan.buffer(id), place: place(id), is_written: writes.contains(&id) });
         let (buffers, scratch_offset) = (reads.iter().chain(&writes).map(bind).collect(), arena.scratch_offsets[at]);
-        let bindings = Bindings { buffers, scratch_offset, batches_offset, log_offset, ..bindings };
+        let bindings = Bindings { buffers, scratch_offset, route_scratch_offset, log_offset, ..bindings };
         for launch in &mut op.launches {
             (launch.name, launch.bindings) = (format!("{name} ({})", launch.kernel.label()), bindings.clone());
         }

@@ -184,8 +184,8 @@ pub struct Bindings {
     pub recurrent: Option<Arg>,
     /// The arena offset of uninitialised memory that the launches of one op share.
     pub scratch_offset: usize,
-    /// The arena offset of a prefill's picks, sorted by expert. All the GEMMs on one route read them.
-    pub batches_offset: usize,
+    /// The arena offset of what the launches on one route share: the sorted picks of GEMMs, or the `Landing` of GEMVs.
+    pub route_scratch_offset: usize,
     /// The arena offset of the rollback log, which outlives the launch list.
     pub log_offset: usize,
 }

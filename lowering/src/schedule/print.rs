@@ -80,6 +80,7 @@ impl Display for Part {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self.rows {
             Rows::AlongX(rows) | Rows::InGroup(rows) => write!(f, "{} blocks for each of {rows} rows", self.blocks),
+            Rows::RunsAlongY(rows) => write!(f, "{} blocks for every {rows} rows", self.blocks),
             _ => write!(f, "{} blocks", self.blocks),
         }
     }
@@ -161,7 +162,11 @@ fn describe(kernel: &Kernel) -> Vec<String> {
         Kernel::Sample(own) => vec![format!("{} logits in {} groups", own.vocabulary, own.groups)],
         Kernel::ReplayRoute(route) => vec![format!("route %{}", route.buffer.0)],
         Kernel::AssignSlots(own) => {
-            let flags = flags(&[(own.replays, "replays a trace"), (own.cpu.is_some(), "may leave misses to the CPU")]);
+            let flags = flags(&[
+                (own.replays, "replays a trace"),
+                (own.cpu.is_some(), "may leave misses to the CPU"),
+                (own.cpu.as_ref().is_some_and(|cpu| cpu.landing.is_some()), "may divide them"),
+            ]);
             vec![format!("route %{} into {:?}{flags}", own.route.buffer.0, own.route.bank)]
         }
         Kernel::FetchExperts(copy) => vec![copy.to_string()],

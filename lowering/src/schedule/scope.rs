@@ -72,7 +72,8 @@ impl Scope<'_> {
         let Paging { page_tokens, pages_per_sequence } = self.resources.memory.paging;
         let (max_rows, sharers) = (self.bucket.max_rows, if self.is_wide() { WIDE_SHARERS } else { 1 });
         let multiprocessors = self.options.multiprocessors.div_ceil(sharers);
-        Context { decode: !self.is_prefill(), max_rows, multiprocessors, page_tokens, pages_per_sequence }
+        let (decode, wgmma) = (!self.is_prefill(), self.options.has_wgmma());
+        Context { decode, max_rows, multiprocessors, wgmma, page_tokens, pages_per_sequence }
     }
 
     /// Blocks that work on one row each, in a grid whose y counts the rows.
@@ -88,6 +89,7 @@ pub struct Context {
     pub decode: bool,
     pub max_rows: usize,
     pub multiprocessors: usize,
+    pub wgmma: bool,
     pub page_tokens: usize,
     pub pages_per_sequence: usize,
 }

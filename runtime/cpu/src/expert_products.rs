@@ -136,11 +136,11 @@ impl ExpertWork<'_> {
 /// Has each thread read into its own cache the start of what it will multiply by next: the experts from `offset` on.
 pub fn warm_experts(crew: &Crew, experts: &[&[u8]], offset: usize) -> Result<(), EngineError> {
     let Some(last) = experts.last() else { return Ok(()) };
-    let (first, each) = (experts.iter().take_while(|own| own.is_empty()).count(), last.len() - offset);
-    let share = (experts.len() - first) * each / crew.threads();
+    let each = last.len() - offset;
+    let share = experts.len() * each / crew.threads();
     crew.run(crew.threads(), &|_, threads| {
         for start in threads.map(|thread| thread * share).filter(|_| share > 0) {
-            let bytes = &experts[first + start / each][offset + start % each..];
+            let bytes = &experts[start / each][offset + start % each..];
             let lines = bytes.iter().take(share.min(WARMED_BYTES_PER_THREAD)).step_by(LINE_BYTES);
             std::hint::black_box(lines.fold(0, |all, byte| all ^ byte));
         }

@@ -125,7 +125,8 @@ impl ExpertCache {
         let (header, are_all_pinned, uses_cpu) = (shared.cast().slice(..1), store.are_all_pinned(), cpu.is_some());
         let cpu = cpu.map(|share| CpuSide::new(model, &store, share)).transpose()?;
         let server = MissServer::new(store, mailbox, cpu);
-        header.write(device, &[abi::ExpertCache { cpu_cost: server.cpu_cost(), ..fields }])?;
+        let (cpu_cost, trip_bytes) = (server.cpu_cost(), server.trip_bytes());
+        header.write(device, &[abi::ExpertCache { cpu_cost, trip_bytes, ..fields }])?;
         let cache = ExpertCache {
             server: ServerThread::start(server)?,
             header,
@@ -296,7 +297,8 @@ impl ExpertCache {
         device.limit_transfers(bytes_per_second)?;
         let limit_fs = (1e15 / bytes_per_second).ceil() as u64;
         self.is_link_limited = true;
-        Ok(self.header.write(device, &[abi::ExpertCache { limit_fs, cpu_cost: server.cpu_cost(), ..header }])?)
+        let (cpu_cost, trip_bytes) = (server.cpu_cost(), server.trip_bytes());
+        Ok(self.header.write(device, &[abi::ExpertCache { limit_fs, cpu_cost, trip_bytes, ..header }])?)
     }
 
     pub fn counts(&self, device: &dyn Device) -> Result<ExpertCounts, EngineError> {

@@ -13,8 +13,11 @@ use crate::cpu_share::{CpuShare, Rate, matrices_of};
 use crate::host_experts::{HostExpertStore, Place};
 use crate::mailbox::{Contents, Mailbox};
 
-/// What a launch's trip to the host and back adds to the step, beyond the hits that compute meanwhile.
-pub const ROUND_TRIP_SECONDS: f64 = 4e-6;
+/// What a request to the CPU takes whatever its size, on an H100's host: the threads start, prepare their inputs and
+/// end unevenly.
+const JOB_SECONDS: f64 = 6e-6;
+/// The same with the trip to the host and back.
+pub const TRIP_SECONDS: f64 = JOB_SECONDS + 4e-6;
 
 pub struct CpuSide {
     pub share: CpuShare,
@@ -32,7 +35,6 @@ struct Layer {
     /// By miss.
     places: Vec<Place>,
     picks: Vec<CpuPick>,
-    cpu_seconds: f64,
 }
 
 pub struct MissServer {
@@ -61,6 +63,11 @@ impl MissServer {
         self.cpu.as_ref().map_or(0.0, |cpu| cpu.share.cpu.seconds_per_byte / cpu.share.link.seconds_per_byte) as f32
     }
 
+    /// As `abi::ExpertCache::trip_bytes`.
+    pub fn trip_bytes(&self) -> f32 {
+        self.cpu.as_ref().map_or(0.0, |cpu| TRIP_SECONDS / cpu.share.link.seconds_per_byte) as f32
+    }
+
     fn reply(&self, number: u32) {
         self.mailbox.signals.reply(HostReply { number, cpu_cost: self.cpu_cost(), ..Default::default() });
     }
@@ -79,24 +86,26 @@ impl MissServer {
             return Ok(());
         }
         let (started, products) = (Instant::now(), &request.products[..request.product_count as usize]);
-        let Layer { bank, ref places, ref picks, .. } = self.layer;
+        let Layer { bank, ref places, ref mut picks, .. } = self.layer;
+        let (first_whole, matrices) = ((request.fetches + request.divided) as usize, &self.store.banks[bank].matrices);
+        let first_miss = if turn == 1 { request.fetches as usize } else { first_whole };
+        picks.retain(|own| own.miss as usize >= first_miss);
         let cpu = self.cpu.as_ref().expect("only a program that shares with the CPU posts products");
         let mut experts: Vec<&[u8]> = vec![&[]; places.len()];
-        for miss in request.fetches as usize..places.len() {
+        for miss in first_miss..places.len() {
             experts[miss] = self.store.bytes(places[miss]);
         }
         cpu.multiply(&self.store, self.mailbox.contents(), (bank, &experts, picks), products, &|_| false)?;
-        self.layer.cpu_seconds += started.elapsed().as_secs_f64() + ROUND_TRIP_SECONDS;
+        let (seconds, count) = (started.elapsed().as_secs_f64(), places.len() - first_miss);
         self.reply(request.number);
-        if request.is_last != 0 {
-            let bytes = (places.len() - request.fetches as usize) * self.store.banks[bank].expert_bytes;
-            self.cpu.iter_mut().for_each(|cpu| cpu.share.cpu.observe(self.layer.cpu_seconds, bytes as f64));
-            return Ok(());
-        }
+
+        let bytes: usize = products.iter().map(|own| matrices[own.matrix as usize].1.bytes()).sum();
+        let share = &mut self.cpu.as_mut().expect("it has just multiplied").share;
+        share.cpu.observe((seconds - JOB_SECONDS).max(seconds / 2.0), (count * bytes) as f64);
         // The next launch most likely reads the matrices after these.
         let next = products.iter().map(|own| own.matrix as usize + 1).max().unwrap_or(0);
-        let later = self.store.banks[bank].matrices.get(next);
-        later.map_or(Ok(()), |&(_, _, offset)| warm_experts(&cpu.share.crew, &experts, offset))
+        let Some(&(_, _, offset)) = matrices.get(next).filter(|_| first_whole < experts.len()) else { return Ok(()) };
+        warm_experts(&share.crew, &experts[first_whole..], offset)
     }
 
     /// Brings every miss into memory, and tells the device where those are that it reads itself.
@@ -104,7 +113,6 @@ impl MissServer {
         let (Contents { misses, picks, .. }, layer, store) =
             (self.mailbox.contents(), &mut self.layer, &mut self.store);
         let (first_expert, fetches) = (request.first_expert as usize, request.fetches as usize);
-        layer.cpu_seconds = 0.0;
         layer.bank = store.banks.partition_point(|bank| bank.first_expert < first_expert);
         misses[..request.misses as usize].clone_into(&mut layer.misses);
         picks[..request.cpu_picks as usize].clone_into(&mut layer.picks);
@@ -119,7 +127,8 @@ impl MissServer {
 
         let experts = Vec::from_iter(layer.misses.iter().map(|miss| first_expert + miss.expert as usize));
         let homes = Vec::from_iter(experts.iter().map(|&expert| store.hold(expert)));
-        let (over_link, mut unfilled) = (if self.cpu.is_some() { fetches } else { experts.len() }, Vec::new());
+        let over_link = if self.cpu.is_some() { fetches + request.divided as usize } else { experts.len() };
+        let mut unfilled = Vec::new();
         for (miss, (&expert, home)) in experts.iter().zip(homes).enumerate() {
             let place = match home {
                 Some(home) if miss >= over_link || store.buffer(home).is_some() => home,

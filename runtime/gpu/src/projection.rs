@@ -7,7 +7,7 @@ use sinter_weights::Model;
 
 use crate::bandwidth;
 use crate::cpu_share::{CpuShare, time_link};
-use crate::miss_server::ROUND_TRIP_SECONDS;
+use crate::miss_server::TRIP_SECONDS;
 use crate::plan::{Machine, plan, with_affordable_head};
 
 /// What a launch adds to a step beyond reading its bytes, on an H100.
@@ -62,7 +62,7 @@ fn miss_seconds(bank: &Bank, miss_share: f64, link: Option<f64>, cpu: Option<f64
         _ => rate.map_or(f64::INFINITY, |rate| fixed + (experts * bank.expert_bytes) as f64 / rate),
     };
     let best = |misses: usize| {
-        let split = |fetches| time(fetches, link, 0.0).max(time(misses - fetches, cpu, 2.0 * ROUND_TRIP_SECONDS));
+        let split = |fetches| time(fetches, link, 0.0).max(time(misses - fetches, cpu, TRIP_SECONDS));
         (0..=misses).map(split).fold(f64::INFINITY, f64::min)
     };
     let (mut ways, mut mean) = (1.0, 0.0);

@@ -4,8 +4,10 @@
 // them and a warp 16, which stay in registers with their sums: at a head size of 256 that leaves room for the scores
 // of 32 keys. With selected blocks it reads every key and masks, and so takes only positions below 32 * MASK_WORDS.
 // When those teams of queries are fewer than WORKERS, several blocks split a team's keys and the last one merges.
+// With WGMMA, which only sm_90 can set, each half of the block multiplies together.
 #pragma once
 #include "attention_tiles.cuh"
+#include "group_tiles.cuh"
 #include "last_block.cuh"
 
 namespace attention_span {
@@ -49,10 +51,13 @@ struct Destination {
   int team, split, splits, queries;
 };
 
+template <class S, bool WGMMA = S::WGMMA> struct KeyTile : Tile<S::TILE_KEYS, S::WIDTH> {};
+template <class S> struct KeyTile<S, true> : group_tiles::Panels<S::TILE_KEYS, S::WIDTH> {};
+
 template <class S>
 struct Shared {
   static constexpr int QUERIES = S::THREADS / 2;
-  Tile<S::TILE_KEYS, S::WIDTH> keys[2], values[3];
+  KeyTile<S> keys[2], values[3];
   Destination destination;
   u32 last, masks[((QUERIES - 1) / (S::HEADS / S::KV_HEADS) + 2) * S::MASK_WORDS + 1];
 };
@@ -160,9 +165,13 @@ DEVICE void run(const Args& args) {
   float scores[KEYS / 8][4];
   const auto score = [&](u32 tile) {
     UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i / 4][i % 4] = 0.0f;
-    UNROLL for (int k = 0; k < S::WIDTH / 16; k++) {
-      UNROLL for (int n = 0; n < KEYS / 8; n += 2) {
-        multiply_transposed(scores[n], scores[n + 1], query[k], shared.keys[tile % 2], 8 * n, 16 * k);
+    if constexpr (S::WGMMA) {
+      group_tiles::multiply_transposed(scores, query, shared.keys[tile % 2]);
+    } else {
+      UNROLL for (int k = 0; k < S::WIDTH / 16; k++) {
+        UNROLL for (int n = 0; n < KEYS / 8; n += 2) {
+          multiply_transposed(scores[n], scores[n + 1], query[k], shared.keys[tile % 2], 8 * n, 16 * k);
+        }
       }
     }
   };
@@ -183,16 +192,22 @@ DEVICE void run(const Args& args) {
         }
       }
     }
-    softmax.absorb(scores, shared.values[tile % 3], 0);
+    if constexpr (S::WGMMA) {
+      softmax.weigh(scores, 1.0f);
+      group_tiles::multiply(softmax.sums, scores, shared.values[tile % 3]);
+    } else {
+      softmax.absorb(scores, shared.values[tile % 3], 0);
+    }
   };
   // After the barrier this tile has arrived, and no warp still reads the ones that the next replaces.
   const auto turn = [&](int tile) {
     wait_copies<0>();
+    if constexpr (S::WGMMA) fence_for_group_mma();
     sync_block();
     if (tile + 1 < end) fetch(tile + 1);
   };
   // Two warps share a tensor core. One runs half a tile behind, so that it multiplies during the other's softmax.
-  const bool behind = thread_index() >= S::THREADS / 2;
+  const bool behind = S::WGMMA ? ballot(thread_index() >= S::THREADS / 2) != 0 : thread_index() >= S::THREADS / 2;
   if (behind) turn(begin);
   NO_UNROLL for (int tile = begin; tile < end; tile++) {
     if (!behind) turn(tile);

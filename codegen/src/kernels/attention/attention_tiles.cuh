@@ -114,9 +114,8 @@ struct KeyList {
 
 // The block starts copying the token `token_of(pass, row)` to each row, in passes of THREADS / 8 rows. Eight threads
 // share a row, so each looks up few tokens and together they read whole lines.
-template <class S, class TokenOf>
-DEVICE void fetch_tiles(const Args& args, Tile<S::TILE_KEYS, S::WIDTH>& keys, Tile<S::TILE_KEYS, S::WIDTH>& values,
-                        int kv_head, TokenOf token_of) {
+template <class S, class T, class TokenOf>
+DEVICE void fetch_tiles(const Args& args, T& keys, T& values, int kv_head, TokenOf token_of) {
   UNROLL for (int pass = 0; pass < S::TILE_KEYS / (S::THREADS / 8); pass++) {
     const int row = pass * (S::THREADS / 8) + thread_index() / 8;
     with_entry<S>(args, token_of(pass, row), [&](const auto* all_keys, const auto* all_values, u32 entry) {
@@ -124,8 +123,8 @@ DEVICE void fetch_tiles(const Args& args, Tile<S::TILE_KEYS, S::WIDTH>& keys, Ti
       UNROLL for (int line = 0; line < S::WIDTH; line += 64) {
         const int column = line + thread_index() % 8 * 8;
         const bool inside = S::HEAD_SIZE == S::WIDTH || column < S::HEAD_SIZE;
-        copy_async(&keys.at[row][column], all_keys + start + (inside ? column : 0), inside);
-        copy_async(&values.at[row][column], all_values + start + (inside ? column : 0), inside);
+        copy_async(keys.eight(row, column), all_keys + start + (inside ? column : 0), inside);
+        copy_async(values.eight(row, column), all_values + start + (inside ? column : 0), inside);
       }
     });
   }

@@ -29,8 +29,8 @@ pub(super) fn write(out: &mut KernelBuilder, attention: &Attention) {
         AttentionTiling::Row { team_heads, columns, splits } => {
             &[("TEAM_HEADS", team_heads), ("COLUMNS", columns), ("SPLITS", splits)]
         }
-        AttentionTiling::Span { tile_keys, mask_words, workers } => {
-            &[("TILE_KEYS", tile_keys), ("MASK_WORDS", mask_words), ("WORKERS", workers)]
+        AttentionTiling::Span { tile_keys, mask_words, workers, wgmma } => {
+            &[("TILE_KEYS", tile_keys), ("MASK_WORDS", mask_words), ("WORKERS", workers), ("WGMMA", wgmma.into())]
         }
         AttentionTiling::Gather { tile_keys, first_position, listed_keys } => {
             &[("TILE_KEYS", tile_keys), ("FIRST_POSITION", first_position), ("LISTED_KEYS", listed_keys)]

@@ -4,14 +4,19 @@
 // Where that copy may be missing or may move, the host is asked for it. A miss is either fetched into a slot by kernels,
 // or left to the CPU, which gives it the address `stand_in`. Without the CPU, one that finds no slot is read over the link.
 //
+// A miss can also be *divided*: the CPU does its first launch, while the link brings the other matrices to a `Landing`,
+// where the later launches find them. That keeps both busy with a single miss, and takes only one trip to the host.
+//
 // The CPU's experts stay out of the cache. Bringing them in afterwards on the copy engine saves a sixth of the misses,
 // but slows the CPU and the polling so much that an H100 decodes a quarter more slowly.
 #pragma once
 #include "replay_route.cuh"
 #include "host_requests.cuh"
+#include "share_misses.cuh"
 
 DEVICE ExpertCopy* copy_list(ExpertCache* cache) { return (ExpertCopy*)(cache + 1); }
-DEVICE int copy_count(const ExpertCache* cache) { return (int)load_coherent(&cache->copy_count); }
+// Those that a GEMV's own blocks finish, which include the divided experts'.
+DEVICE int late_copy_count(const ExpertCache* cache) { return (int)(load_coherent(&cache->copy_count) + load_coherent(&cache->divided_count)); }
 
 DEVICE int load_coherent(const int* global) { return (int)load_coherent((const u32*)global); }
 DEVICE u64 load_coherent(const u64* global) { return load_coherent((const u32*)global) | (u64)load_coherent((const u32*)global + 1) << 32; }
@@ -40,22 +45,10 @@ template <int THREADS> DEVICE int rank_victims(const u32* last_used, SlotRange s
 // What a block's threads must agree on.
 struct Tally { u32 misses, failed, cpu_picks; float cpu_cost; };
 
-// How many misses to fetch, up to `most`, so that the later of the link and the CPU ends soonest.
-DEVICE int best_fetches(int misses, int most, float cpu_cost, u32 now) {
-  // A fast CPU would take every lone miss, and the cache would never learn them. A slow one would never be timed again.
-  constexpr u32 GOLDEN_RATIO = 0x9E3779B9u, FETCH_SHARE = 16, PROBE_SHARE = 256;
-  const u32 lot = now * GOLDEN_RATIO;
-  const auto time = [&](int fetches) { return greater((float)fetches, (misses - fetches) * cpu_cost); };
-  most = lesser(most, ~lot < ~0u / PROBE_SHARE ? misses - 1 : misses);
-  int fetches = lot < ~0u / FETCH_SHARE ? lesser(most, 1) : 0;
-  while (fetches < most && time(fetches + 1) <= time(fetches)) fetches++;
-  return fetches;
-}
-
 // One block. It ranks the victims while the router still runs: the launch that follows a fetch lets no later one start
 // before that fetch has ended, so the cache is at rest. No miss evicts an expert of the same layer.
-template <int THREADS, int EXPERTS, int EXPERT_BYTES, class Route, class Work>
-DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route, int picks, const Work& work) {
+template <int THREADS, int EXPERTS, int EXPERT_BYTES, class Route, class Work, class Landing>
+DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route, int picks, const Work& work, Landing landing) {
   constexpr bool WITH_CPU = Work::TURN > 0;
   pdl_launch_dependents();
   u32* ages = (u32*)shared_memory();
@@ -89,7 +82,8 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
   sync_block();
   const int misses = (int)tally.misses;
   if (thread_index() == 0) {
-    shared_cache->clock = now, shared_cache->copy_count = shared_cache->cpu_pick_count = 0, shared_cache->held_fs = 0;
+    shared_cache->clock = now, shared_cache->copy_count = shared_cache->divided_count = shared_cache->held_experts = 0;
+    shared_cache->cpu_pick_count = shared_cache->later_pick_count = 0;
     atomic_add(&shared_cache->hits, (u64)(picks - misses));
     atomic_add(&shared_cache->misses, (u64)misses);
   }
@@ -109,28 +103,37 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
     all_free += free_in_warp[warp];
   }
   const int most = lesser(misses, all_free);
-  const int fetches = WITH_CPU ? best_fetches(misses, most, tally.cpu_cost, now) : most;
-  const int over_link = WITH_CPU ? fetches : misses;
-  const bool asks_for_sources = over_link > 0 && first_host_address == 0, posts = first_host_address == 0 || over_link < misses;
+  MissShares shares = {most, 0};
+  if constexpr (WITH_CPU) {
+    const int most_divided = cache.is_frozen || misses > THREADS ? 0 : Landing::EXPERTS;
+    const MissCosts costs = {(float)Landing::FIRST_BYTES / EXPERT_BYTES, tally.cpu_cost, cache.trip_bytes / EXPERT_BYTES};
+    shares = share_misses(misses, {most, most_divided}, costs, now);
+  }
+  const int fetches = shares.fetches, divided = shares.divided, whole = WITH_CPU ? fetches : misses, over_link = whole + divided;
+  const bool asks_for_sources = over_link > 0 && first_host_address == 0, posts = first_host_address == 0 || whole < misses;
+  const auto host_address = [&](int miss) { return (const u8*)(first_host_address + (u64)missing[miss] * EXPERT_BYTES); };
 
   if (is_free && turn < fetches) {
     const int expert = first_expert + missing[turn];
     if (evicted >= 0) cache.slot_of[evicted] = -1, cache.addresses[evicted] = evicted_host_address;
     cache.owner[victim] = expert, cache.last_used[victim] = now, cache.slot_of[expert] = victim, cache.addresses[expert] = victim_address;
-    copy_list(shared_cache)[turn] = {(const u8*)(first_host_address + (u64)missing[turn] * EXPERT_BYTES), (u8*)victim_address, nullptr};
+    copy_list(shared_cache)[turn] = {host_address(turn), (u8*)victim_address, nullptr};
     if (posts) cache.host_misses[turn] = {missing[turn], evicted};
   }
   if (thread_index() == 0) {
-    shared_cache->copy_count = shared_cache->doubtful_copies = fetches;
-    if (cache.limit_fs) shared_cache->held_since_ns = clock_ns(), shared_cache->held_fs = over_link * cache.limit_fs;
-    atomic_add(&shared_cache->cpu_misses, (u64)(misses - over_link));
-    atomic_add(&shared_cache->fetched_bytes, (u64)over_link * EXPERT_BYTES);
+    shared_cache->copy_count = shared_cache->doubtful_copies = fetches, shared_cache->divided_count = divided;
+    if (cache.limit_fs) shared_cache->held_since_ns = clock_ns(), shared_cache->held_experts = whole;
+    atomic_add(&shared_cache->cpu_misses, (u64)(misses - whole));
+    atomic_add(&shared_cache->fetched_bytes, (u64)over_link * EXPERT_BYTES - (u64)divided * Landing::FIRST_BYTES);
   }
   if (!posts) return;
 
   for (int miss = fetches + thread_index(); miss < misses; miss += THREADS) {
     cache.host_misses[miss] = {missing[miss], -1};
-    if (WITH_CPU) cache.addresses[first_expert + missing[miss]] = (u64)cache.stand_in, slot_of[missing[miss]] = -2 - miss;
+    if (!WITH_CPU) continue;
+    const u8* address = cache.stand_in;
+    if (miss < over_link) address = landing.expert(miss - fetches), copy_list(shared_cache)[miss] = {host_address(miss), (u8*)address, nullptr};
+    cache.addresses[first_expert + missing[miss]] = (u64)address, slot_of[missing[miss]] = -2 - miss;
   }
   if constexpr (WITH_CPU) {
     sync_block();  // `slot_of` tells the CPU's misses from all others.
@@ -150,8 +153,9 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
   }
   if (thread_index() == 0) {
     HostRequest& request = *cache.request;
-    request.first_expert = first_expert, request.misses = misses, request.fetches = fetches;
+    request.first_expert = first_expert, request.misses = misses, request.fetches = fetches, request.divided = divided;
     request.cpu_picks = shared_cache->cpu_pick_count = tally.cpu_picks;
+    if (over_link < misses) shared_cache->later_pick_count = tally.cpu_picks;
     shared_cache->number = number;
   }
   post_request(cache, number + (tally.cpu_picks > 0));
@@ -159,7 +163,7 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
 
   if (thread_index() == 0) {
     tally.failed = !poll_host(shared_cache, number);
-    if (tally.failed) shared_cache->copy_count = 0;
+    if (tally.failed) shared_cache->copy_count = shared_cache->divided_count = 0;
     if (cache.limit_fs) shared_cache->held_since_ns = clock_ns();
   }
   sync_block();
@@ -167,7 +171,7 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
   const auto load_address = [](const void* host) { return load_volatile((const u32*)host) | (u64)load_volatile((const u32*)host + 1) << 32; };
   for (int miss = thread_index(); miss < over_link; miss += THREADS) {
     const u64 from = load_address(&cache.sources[miss].from), write_back = load_address(&cache.sources[miss].write_back);
-    if (miss >= fetches) cache.addresses[first_expert + missing[miss]] = from;
+    if (!WITH_CPU && miss >= fetches) cache.addresses[first_expert + missing[miss]] = from;
     else copy_list(shared_cache)[miss].from = (const u8*)from, copy_list(shared_cache)[miss].write_back = (u8*)write_back;
   }
 }
@@ -177,8 +181,8 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
 template <int THREADS, int BLOCKS, int IN_FLIGHT, int BEGIN, int END>
 DEVICE void copy_experts(ExpertCache* cache, int block) {
   constexpr int WORDS = END / sizeof(Words4), STRIDE = BLOCKS * THREADS;
-  const int count = copy_count(cache);
-  const u64 held_fs = load_coherent(&cache->held_fs);
+  const int divided = BEGIN > 0 ? (int)load_coherent(&cache->divided_count) : 0, count = (int)load_coherent(&cache->copy_count) + divided;
+  const u64 held_bytes = (u64)load_coherent(&cache->held_experts) * END + (u64)divided * (END - BEGIN), limit_fs = cache->limit_fs;
   NO_UNROLL for (int c = 0; c < count; c++) {
     const ExpertCopy copy = copy_list(cache)[c];
     NO_UNROLL for (int first = BEGIN / 16 + block * THREADS + thread_index(); first < WORDS; first += IN_FLIGHT * STRIDE) {
@@ -193,7 +197,7 @@ DEVICE void copy_experts(ExpertCache* cache, int block) {
       }
     }
   }
-  if (held_fs == 0 || block > 0 || thread_index() > 0) return;
-  const u64 until_ns = load_coherent(&cache->held_since_ns) + held_fs / 1000 * END / 1000;
+  if (limit_fs == 0 || held_bytes == 0 || block > 0 || thread_index() > 0) return;
+  const u64 until_ns = load_coherent(&cache->held_since_ns) + (u64)((float)held_bytes * (float)limit_fs * 1e-6f);
   while (clock_ns() < until_ns) pause_polling();
 }

@@ -13,7 +13,7 @@ struct CpuInput { const bf16* x; int matrix, vectors, cols; };
 struct NoCpu { static constexpr int TURN = 0; };
 
 // What the CPU works out for the TURN-th launch of a route.
-template <int PRODUCTS, int CHOSEN, int OWN_TURN, bool IS_LAST> struct CpuWork {
+template <int PRODUCTS, int CHOSEN, int OWN_TURN> struct CpuWork {
   static constexpr int TURN = OWN_TURN;
   CpuInput inputs[PRODUCTS];
   int rows;
@@ -40,7 +40,7 @@ template <int PRODUCTS, int CHOSEN, int OWN_TURN, bool IS_LAST> struct CpuWork {
       }
       if (thread_index() == 0) cache.request->products[i] = {(u32)inputs[i].matrix, offset, (u32)inputs[i].vectors};
     }
-    if (thread_index() == 0) cache.request->product_count = PRODUCTS, cache.request->is_last = IS_LAST;
+    if (thread_index() == 0) cache.request->product_count = PRODUCTS;
   }
 };
 

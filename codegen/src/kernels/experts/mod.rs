@@ -1,6 +1,6 @@
 //! Calls `expert_cache.cuh`, `cpu_sums.cuh` and `replay_route.cuh`.
 
-use sinter_lowering::schedule::{Arg, AssignSlots, CpuLinear, CpuProducts, ExpertCopy, Matmul, Route};
+use sinter_lowering::schedule::{Arg, AssignSlots, CpuLinear, CpuProducts, ExpertCopy, Landing, Matmul, Route};
 
 use super::builder::KernelBuilder;
 
@@ -15,22 +15,33 @@ pub(super) fn write_assign_slots(out: &mut KernelBuilder, AssignSlots { route, r
     let (Route { experts, expert_bytes, chosen, .. }, threads) = (route, out.launch.threads);
     out.line(format!("const auto route = [&](int pick) {{ return {pick}; }};"));
     let work = cpu.as_ref().map_or("NoCpu{}".into(), |cpu| cpu_work(out, route, cpu));
+    let landing = landing(out, route, cpu.as_ref().and_then(|cpu| cpu.landing));
     out.line(format!(
-        "assign_slots<{threads}, {experts}, {expert_bytes}>({cache}, {addresses}, route, {rows} * {chosen}, {work});"
+        "assign_slots<{threads}, {experts}, {expert_bytes}>({cache}, {addresses}, route, {rows} * {chosen}, {work}, \
+         {landing});"
     ));
+}
+
+/// An expression for an `ExpertLanding`.
+fn landing(out: &mut KernelBuilder, Route { expert_bytes, .. }: &Route, landing: Option<Landing>) -> String {
+    let Some(Landing { experts, first_bytes }) = landing else {
+        return format!("ExpertLanding<0, {expert_bytes}, {expert_bytes}>{{}}");
+    };
+    let start = out.arg(Arg::Arena(out.bindings.route_scratch_offset), "const u8*", "landing");
+    format!("ExpertLanding<{experts}, {first_bytes}, {expert_bytes}>{{{start}}}")
 }
 
 /// An expression for the `CpuWork` of a launch.
 fn cpu_work(
     out: &mut KernelBuilder,
     route: &Route,
-    CpuProducts { linears, turn, is_last, .. }: &CpuProducts,
+    CpuProducts { linears, turn, .. }: &CpuProducts,
 ) -> String {
     let input = |&CpuLinear { position, input, vectors, cols, .. }| {
         format!("{{{}, {position}, {vectors}, {cols}}}", out.buffer(input))
     };
     let inputs = Vec::from_iter(linears.iter().map(input)).join(", ");
-    format!("CpuWork<{}, {}, {turn}, {is_last}>{{{{{inputs}}}, {}}}", linears.len(), route.chosen, out.rows())
+    format!("CpuWork<{}, {}, {turn}>{{{{{inputs}}}, {}}}", linears.len(), route.chosen, out.rows())
 }
 
 /// Defines `cpu_picks` in a GEMV that has waited for its inputs, and sends those to the CPU unless `assign_slots` has.
@@ -38,7 +49,8 @@ pub(super) fn write_send_to_cpu(out: &mut KernelBuilder, matmul: &Matmul) {
     let Some((route, cpu)) = matmul.route.as_ref().zip(matmul.cpu.as_ref()) else { return };
     let cache = cache(out);
     out.include("cpu_sums.cuh");
-    out.line(format!("const int cpu_picks = (int)load_coherent(&{cache}->cpu_pick_count);"));
+    let count = if cpu.turn == 1 { "cpu_pick_count" } else { "later_pick_count" };
+    out.line(format!("const int cpu_picks = (int)load_coherent(&{cache}->{count});"));
     if cpu.turn > 1 {
         let (work, threads) = (cpu_work(out, route, cpu), out.launch.threads);
         out.line(format!(
@@ -53,9 +65,14 @@ pub(super) fn first_sums(matmul: &Matmul, cpu: &CpuProducts) -> Vec<usize> {
     matmul.tiles.iter().map(|tile| linear(tile.matrix).first_sum).collect()
 }
 
-/// An expression for whether the CPU took an expert of a route.
-pub(super) fn is_on_cpu(out: &mut KernelBuilder, route: &Route, expert: &str) -> String {
-    format!("{}[{expert}] == {}->stand_in", out.arg(route.bank, "const u8* const*", "experts"), cache(out))
+/// An expression for whether the CPU does a launch's products with an expert of a route.
+pub(super) fn is_on_cpu(out: &mut KernelBuilder, route: &Route, cpu: &CpuProducts, expert: &str) -> String {
+    let address = format!("{}[{expert}]", out.arg(route.bank, "const u8* const*", "experts"));
+    let is_whole = format!("{address} == {}->stand_in", cache(out));
+    match cpu.landing {
+        None => is_whole,
+        Some(_) => format!("({is_whole} || {}.holds({address}))", landing(out, route, cpu.landing)),
+    }
 }
 
 pub(super) fn write_fetch(out: &mut KernelBuilder, copy: &ExpertCopy) {

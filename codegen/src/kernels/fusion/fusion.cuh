@@ -10,6 +10,10 @@
 // `i` counts through an array in registers.
 #define FOR_ITEMS(COUNT) UNROLL for (int i = 0; i < COUNT; i++)
 
+// The loops of a block that has several rows. In the second, `r` counts them.
+#define FOR_ROWS_IN_TURN(ROW, FIRST, END) NO_UNROLL for (int ROW = FIRST; ROW < END; ROW++)
+#define FOR_ROWS_AT_ONCE(ROW, FIRST, COUNT) UNROLL for (int r = 0; r < COUNT; r++) if (const int ROW = FIRST + r; true)
+
 // The mask changes no value. It lets the compiler fold the quotients of a long loop's lanes, and merge repeated loads.
 #define MEMBER(EXTENT, TEAM)      \
   (TEAM == WARP ? lane_index()    \

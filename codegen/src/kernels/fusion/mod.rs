@@ -8,7 +8,7 @@ mod state;
 use std::ops::RangeBounds;
 
 use sinter_ir::{DType, Reduction};
-use sinter_lowering::schedule::{Arg, BEFORE_INPUTS, BEFORE_SKELETON, FusionPart, FusionSchedule, TapSource};
+use sinter_lowering::schedule::{Arg, BEFORE_INPUTS, BEFORE_SKELETON, FusionPart, FusionSchedule, Rows, TapSource};
 use sinter_lowering::{BufferId, Expr, ExprId, Exprs, Index, Source, Store, TableRow, Target, Var};
 
 use super::builder::KernelBuilder;
@@ -24,13 +24,23 @@ pub(super) fn write_parts(out: &mut KernelBuilder, parts: &[FusionPart]) {
                 out.line(format!("if (group >= {groups}) return;"));
             }
             let writer = FusionWriter::new(schedule, Holes::default());
-            if let Some(row) = ringless_from {
-                let last_span = out.arg(Arg::LastSpanRow, "u64", "last_span_row");
-                out.line(format!("if (row < (int){last_span} + {row}) {{"));
+            let ringless = FusionWriter { is_ringless: ringless_from.is_some(), ..writer };
+            let last_span = |out: &mut KernelBuilder| out.arg(Arg::LastSpanRow, "u64", "last_span_row");
+            let near_ring = ringless_from.map(|row| format!("< (int){} + {row}", last_span(out)));
+            if let Rows::RunsAlongY(run) = part.rows {
+                let (rows, near_ring) = (out.rows(), near_ring.map(|near| format!(" || first_row {near}")));
+                out.line(format!("if (first_row + {run} > {rows}{}) {{", near_ring.unwrap_or_default()));
+                out.line(format!("FOR_ROWS_IN_TURN(row, first_row, lesser(first_row + {run}, {rows})) {{"));
+                writer.write_all(out);
+                out.line("}\nreturn;\n}");
+                return ringless.write_run(out, run);
+            }
+            if let Some(near) = near_ring {
+                out.line(format!("if (row {near}) {{"));
                 writer.write_all(out);
                 out.line("return;\n}");
             }
-            FusionWriter { is_ringless: ringless_from.is_some(), ..writer }.write_all(out);
+            ringless.write_all(out);
         });
     }
 }
@@ -66,6 +76,25 @@ impl<'a> FusionWriter<'a> {
         out.wait_for_inputs();
         self.write_levels(out, BEFORE_SKELETON..);
         self.write_stores(out);
+    }
+
+    /// The whole fusion for `rows` rows from `first_row`. With no store between them, the compiler merges their equal loads.
+    fn write_run(&self, out: &mut KernelBuilder, rows: usize) {
+        let (stores, items) = (&self.schedule.fusion.stores, self.items(Var::LANE));
+        out.wait_for_inputs();
+        for (number, store) in stores.iter().enumerate() {
+            out.line(format!("{} result{number}[{rows}][{items}];", scalar_type(self.exprs.get(store.value).dtype)));
+        }
+        out.line(format!("FOR_ROWS_AT_ONCE(row, first_row, {rows}) {{"));
+        self.write_levels(out, ..);
+        for (number, store) in stores.iter().enumerate() {
+            out.line(format!("FOR_ITEMS({items}) result{number}[r][i] = {};", self.name(store.value)));
+        }
+        out.line(format!("}}\nFOR_ROWS_AT_ONCE(row, first_row, {rows}) {{"));
+        for (number, store) in stores.iter().enumerate() {
+            self.write_lanes(out, store, &format!("result{number}[r][i]"));
+        }
+        out.line("}");
     }
 
     pub fn write_levels(&self, out: &mut KernelBuilder, range: impl RangeBounds<usize>) {
@@ -144,15 +173,19 @@ impl<'a> FusionWriter<'a> {
                     out.line(format!("store_top_k<{}, {k}>({to}, scores);", self.schedule.fusion.lanes()));
                 }
                 _ if self.schedule.team == 1 => self.write_store(out, store, &value),
-                Target::Buffer(buffer) if self.run(Var::LANE) > 1 && self.loop_var(store.value).is_some() => {
-                    self.for_lanes(out, Var::LANE, Excess::Skip, |out| {
-                        let (run, memory) = self.run_at(out, Var::LANE, buffer, "row", &store.index);
-                        out.line(format!("if (i % {run} == 0) store_lanes<{run}>(&{memory}, &{value});"));
-                    });
-                }
-                _ => self.for_lanes(out, Var::LANE, Excess::Skip, |out| self.write_store(out, store, &value)),
+                _ => self.write_lanes(out, store, &value),
             }
         }
+    }
+
+    fn write_lanes(&self, out: &mut KernelBuilder, store: &Store, value: &str) {
+        self.for_lanes(out, Var::LANE, Excess::Skip, |out| match store.target {
+            Target::Buffer(buffer) if self.run(Var::LANE) > 1 && self.loop_var(store.value).is_some() => {
+                let (run, memory) = self.run_at(out, Var::LANE, buffer, "row", &store.index);
+                out.line(format!("if (i % {run} == 0) store_lanes<{run}>(&{memory}, &{value});"));
+            }
+            _ => self.write_store(out, store, value),
+        });
     }
 
     pub fn write_store(&self, out: &mut KernelBuilder, store: &Store, value: &str) {

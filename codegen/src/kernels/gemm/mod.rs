@@ -11,15 +11,14 @@ use crate::arithmetic::scalar_type;
 
 fn batches(out: &mut KernelBuilder) -> String {
     out.include("group_picks.cuh");
-    out.arg(Arg::Arena(out.bindings.batches_offset), "Batch*", "batches")
+    out.arg(Arg::Arena(out.bindings.route_scratch_offset), "Batch*", "batches")
 }
 
 pub(super) fn write_group_picks(out: &mut KernelBuilder, GroupPicks { route, tokens, max_batches }: &GroupPicks) {
     let (Route { experts, chosen, .. }, threads) = (route, out.launch.threads);
     let (ids, rows, batches) = (out.buffer(route.buffer), out.rows(), batches(out));
-    out.line(format!(
-        "group_picks<{threads}, {experts}, {tokens}, {max_batches}>({ids}, {rows} * {chosen}, {batches});"
-    ));
+    let sizes = format!("{threads}, {experts}, {}, {tokens}, {max_batches}", experts.div_ceil(out.launch.grid.x));
+    out.line(format!("group_picks<{sizes}>({ids}, {rows} * {chosen}, {batches});"));
 }
 
 pub(super) fn write(out: &mut KernelBuilder, gemm: &Gemm) {
@@ -84,7 +83,7 @@ fn multiply(out: &mut KernelBuilder, gemm: &Gemm, GemmPart { matmul, input, per_
     };
     let run = format!("gemm.run({}, tokens, [&](int token) {{ return {vector}; }});", out.buffer(*input));
     let Some((route, cpu)) = matmul.route.as_ref().zip(matmul.cpu.as_ref()) else { return out.line(run) };
-    let (is_on_cpu, cache) = (experts::is_on_cpu(out, route, "expert"), experts::cache(out));
+    let (is_on_cpu, cache) = (experts::is_on_cpu(out, route, cpu, "expert"), experts::cache(out));
     let first_sums = Vec::from_iter(experts::first_sums(matmul, cpu).iter().map(usize::to_string)).join(", ");
     out.include("cpu_sums.cuh");
     out.line(format!("if ({is_on_cpu}) {{\nconst int first_sums[] = {{{first_sums}}};"));

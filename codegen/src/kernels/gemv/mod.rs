@@ -23,7 +23,7 @@ struct OwnRows {
 pub(super) fn write(out: &mut KernelBuilder, gemv: &Gemv) {
     if gemv.awaits_copies {
         let cache = experts::cache(out);
-        out.line(format!("if (copy_count({cache}) > 0) pdl_wait();"));
+        out.line(format!("if (late_copy_count({cache}) > 0) pdl_wait();"));
     }
     if let Some(copy) = &gemv.copy {
         out.part(copy.part(), |out| {
@@ -271,7 +271,7 @@ fn take_cpu_sums(out: &mut KernelBuilder, part @ GemvPart { matmul, .. }: &GemvP
     let places = Vec::from_iter(matmul.tiles.iter().zip(experts::first_sums(matmul, cpu)).map(place));
     let pick = choose("group_tile", &Vec::from_iter(matmul.tiles.iter().map(|tile| plain(&tile.pick))));
     let expert = format!("clamp_index({}[pick], {})", out.row_of(route.buffer, "row"), route.experts);
-    let (is_on_cpu, cache) = (experts::is_on_cpu(out, route, &expert), experts::cache(out));
+    let (is_on_cpu, cache) = (experts::is_on_cpu(out, route, cpu, &expert), experts::cache(out));
     let (groups, place) = (matmul.epilogue.fusion.groups(), choose("group_tile", &places));
     Some(format!(
         "\nif (cpu_picks > 0) take_cpu_sums<{}>({cache}, gemv, {turns}, [&](int turn, int own, int group_tile) {{\n\

@@ -204,12 +204,13 @@ DEVICE void hold(float (&r)[4]) { asm volatile("" : "+f"(r[0]), "+f"(r[1]), "+f"
 
 // For each n, mma(c[n], a, ..) with pieces 2 * step and 2 * step + 1 of rows 8n..8n + 8 of `b`. Its rows have eight
 // pieces of 16 bytes, piece p of row r lying at p ^ r % 8, and it starts on a multiple of 1,024 bytes. Without
-// ADD, the result replaces `c`.
-template <bool ADD = true, int EIGHTS>
+// ADD, the result replaces `c`. If `b` is TRANSPOSED, it is piece n of rows 16 * step..16 * step + 16 instead.
+template <bool ADD = true, bool TRANSPOSED = false, int EIGHTS>
 DEVICE void group_mma(float (&c)[EIGHTS][4], const u32 (&a)[4], const u8* b, int step) {
   static_assert((EIGHTS % 4 == 0 && EIGHTS <= 16) || EIGHTS == 9, "");
-  constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = 1024ull / 16 << 32, UNUSED_STRIDE = 1 << 16;
-  const u64 descriptor = SWIZZLE_128 | EIGHT_ROWS | UNUSED_STRIDE | ((shared_address(b) & 0x3FFFF) / 16 + 2 * step);
+  static_assert(!TRANSPOSED || EIGHTS == 8, "");
+  constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = 1024ull / 16 << 32, UNUSED_STRIDE = (TRANSPOSED ? 1024 / 16 : 1) << 16;
+  const u64 descriptor = SWIZZLE_128 | EIGHT_ROWS | UNUSED_STRIDE | ((shared_address(b) & 0x3FFFF) / 16 + (TRANSPOSED ? 128 : 2) * step);
 #define EIGHT(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
 #define RUN(n) EIGHT(n), EIGHT(n + 1), EIGHT(n + 2), EIGHT(n + 3)
 #define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"((int)ADD)
@@ -221,7 +222,7 @@ DEVICE void group_mma(float (&c)[EIGHTS][4], const u32 (&a)[4], const u8* b, int
     GROUP_ASM("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
         "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
         "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-        "}, {%32,%33,%34,%35}, %36, %37, 1, 1, 0;" : RUN(0), RUN(4) : OPERANDS);
+        "}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;" : RUN(0), RUN(4) : OPERANDS, "n"((int)TRANSPOSED));
   } else if constexpr (EIGHTS == 9) {
     GROUP_ASM("wgmma.mma_async.sync.aligned.m64n72k16.f32.bf16.bf16 {"
         "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"

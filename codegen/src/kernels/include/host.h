@@ -225,11 +225,16 @@ DEVICE void wait_group_mma() {}
 template <class T, int N>
 DEVICE void hold(T (&)[N]) {}
 
-template <bool ADD = true, int EIGHTS>
+template <bool ADD = true, bool TRANSPOSED = false, int EIGHTS>
 DEVICE void group_mma(float (&c)[EIGHTS][4], const u32 (&a)[4], const u8* b, int step) {
   const int g = thread_index() % 32 / 4, t = thread_index() % 4;
   for (int n = 0; n < EIGHTS; n++) {
     if (!ADD) c[n][0] = c[n][1] = c[n][2] = c[n][3] = 0.0f;
+    if (TRANSPOSED) {
+      const auto at = [&](int k) -> u32 { return ((const u16*)b)[(16 * step + k) * 64 + (n ^ k % 8) * 8 + g]; };
+      mma(c[n], a, at(2 * t) | at(2 * t + 1) << 16, at(2 * t + 8) | at(2 * t + 9) << 16);
+      continue;
+    }
     const Words4* row = (const Words4*)b + (8 * n + g) * 8;
     mma(c[n], a, row[2 * step ^ g].w[t], row[(2 * step + 1) ^ g].w[t]);
   }

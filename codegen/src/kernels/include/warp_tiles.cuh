@@ -9,6 +9,8 @@ namespace warp_tiles {
 template <int ROWS, int COLUMNS>
 struct alignas(16) Tile {
   bf16 at[ROWS][COLUMNS + 8];
+
+  DEVICE void* eight(int row, int column) { return &at[row][column]; }
 };
 
 DEVICE int fragment_row() { return lane_index() / 4; }

@@ -6,7 +6,7 @@ use crate::schedule::kernel::{
 use crate::schedule::launch::{Covers, Grid, Launch};
 use crate::schedule::memory::Bindings;
 use crate::schedule::scope::Scope;
-use crate::{BufferId, Expr, ExprId, Fusion, Index, Plan, Source, Target, Var, WARP};
+use crate::{BufferId, Expr, ExprId, Fusion, Index, MatmulKind, Plan, Source, Store, Target, Var, WARP};
 
 /// `REDUCTION_BYTES` of `fusion.cuh`.
 const REDUCTION_BYTES: usize = WARP * 8;
@@ -16,6 +16,9 @@ const WARP_LANES: usize = 256;
 const MANY_TAPS: usize = 24;
 /// With more lanes for each thread, their indices spill unless they fold, as `MEMBER` of `fusion.cuh` lets them.
 const LONG_LOOP_ITEMS: usize = 16;
+/// In a prefill, a block takes this many rows if a thread loads and stores no more than so many values for each.
+const RUN_ROWS: usize = 4;
+const MAX_HELD_FOR_RUN: usize = 72;
 
 /// A launch of fusions alone.
 pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> Launch {
@@ -51,8 +54,25 @@ pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> 
         let rows = bindings.rings[&past].entries.min(scope.bucket.max_rows);
         (only.part.rows, grid, covers) = (Rows::FromSpanEnd(rows), Grid::per_span(grid.x, rows), Covers::Spans);
     }
+    let run = parts.iter().map(|own| rows_of_block(&own.schedule)).min().unwrap_or(1);
+    if scope.is_prefill() && scope.plan.matmuls == MatmulKind::Gemm && run > 1 {
+        parts.iter_mut().for_each(|own| own.part.rows = Rows::RunsAlongY(run));
+        grid = Grid::per_rows(grid.x, run);
+    }
     let shared_bytes = shared_bytes(&parts);
     Launch { covers, ..Launch::new(Kernel::Fusions(parts), grid, threads, shared_bytes) }
+}
+
+/// A block with one short row is too brief to keep memory busy. Several rows also share their parameters and taps.
+fn rows_of_block(&FusionSchedule { ref fusion, team, .. }: &FusionSchedule) -> usize {
+    let is_plain =
+        |store: &Store| matches!(store.target, Target::Buffer(_)) && !store.top_k && store.index.values().is_empty();
+    let is_load = |expr: &Expr| matches!(expr, Expr::Load(..) | Expr::Past { .. } | Expr::Table { .. });
+    let loads = fusion.exprs.iter().filter(|&(id, own)| is_load(&own.expr) && fusion.exprs.lane_var(id).is_some());
+    let held = longest_loop(fusion).div_ceil(team) * (loads.count() + fusion.stores.len());
+    // A block's reductions have scratch for one row.
+    let suits = fusion.stores.iter().all(is_plain) && (team == WARP || reduction_bytes(fusion) == 0);
+    if suits && held <= MAX_HELD_FOR_RUN { RUN_ROWS } else { 1 }
 }
 
 /// Gives each fusion blocks of its own, in a kernel whose blocks have `threads` threads.

@@ -23,14 +23,13 @@ pub(super) fn of_node(
     let (own, kv_heads) = (&scope.graph.node(node).shape, scope.graph.node(key).shape[0]);
     let shape = AttentionShape::plain(own[0], kv_heads, own[1], scale);
     let operands = [inputs[0], inputs[1], inputs[2], output];
-    whole_attention(&scope.context(), &shape, scope.options.has_wgmma(), operands)
+    whole_attention(&scope.context(), &shape, operands)
 }
 
 /// The operands are those of `WholeAttention`.
 pub fn whole_attention(
     context: &Context,
     shape: &AttentionShape,
-    wgmma: bool,
     operands: [Operand; 4],
 ) -> Result<OpLaunches, String> {
     context.check()?;
@@ -43,7 +42,7 @@ pub fn whole_attention(
     }
 
     let value_rows = WGMMA_WIDTHS.into_iter().find(|&width| width >= head_size).unwrap_or(head_size);
-    let tiles = if wgmma { 2 } else { 1 };
+    let (wgmma, tiles) = (context.wgmma, if context.wgmma { 2 } else { 1 });
     let threads = if wgmma && head_size <= NARROW_HEAD { 512 } else { 256 };
     let (stage_keys, key_panels) = (tiles * TILE_KEYS, (tiles * head_size.div_ceil(16)).div_ceil(4));
     let stage_bytes = (key_panels * TILE_KEYS + tiles * value_rows) * PANEL_ROW_BYTES;

@@ -74,7 +74,7 @@ pub enum AttentionTiling {
     /// Decode: a team of `splits` blocks takes some heads and columns of one row.
     Row { team_heads: usize, columns: usize, splits: usize },
     /// Prefill, with a mask for the rows that see only selected blocks.
-    Span { tile_keys: usize, mask_words: usize, workers: usize },
+    Span { tile_keys: usize, mask_words: usize, workers: usize, wgmma: bool },
     /// Prefill of the rows beyond that mask, each of which gathers its own keys.
     Gather { tile_keys: usize, first_position: usize, listed_keys: usize },
     /// Wide or latent heads: `slices` warps share 16 of a block's queries. With `spans` those are of several rows.

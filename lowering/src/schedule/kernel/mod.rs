@@ -153,6 +153,8 @@ pub enum Rows {
     BySkeleton,
     /// The grid's y is the row.
     AlongY,
+    /// The grid's y counts runs of this many rows. A block loads for all of them before it stores.
+    RunsAlongY(usize),
     /// The grid's y has this many blocks for each span, which count back from its last row.
     FromSpanEnd(usize),
     /// The part's blocks are repeated for up to this many rows.
@@ -375,7 +377,16 @@ pub struct CpuProducts {
     pub pick_sums: usize,
     /// Counts the route's launches, from 1.
     pub turn: usize,
-    pub is_last: bool,
+    /// Only in the first turn, and only if the later ones can do without the CPU.
+    pub landing: Option<Landing>,
+}
+
+/// Room for the later matrices of divided experts, as `expert_cache.cuh` describes them.
+#[derive(Clone, Copy, Debug)]
+pub struct Landing {
+    pub experts: usize,
+    /// The start of an expert that only the first turn reads.
+    pub first_bytes: usize,
 }
 
 #[derive(Clone, Debug)]

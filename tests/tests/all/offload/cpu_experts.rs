@@ -48,6 +48,26 @@ fn every_scheme_gives_the_same_product_in_the_gpus_layout() {
     assert!(schemes.len() >= 12, "only {} formats were tried", schemes.len());
 }
 
+/// Beside a tiny expert a trip to the host is long, so a miss that finds no slot is divided, which takes only one.
+#[test]
+fn divided_misses_match_transformers() {
+    let golden = Golden::open("flash-next-fp4-local");
+    for (device, has_all_homes) in devices().into_iter().flat_map(|device| [(device, false), (device, true)]) {
+        let mut sharing =
+            EngineOptions { moe_strategy: MoeStrategy::Hybrid, moe_cache_slots: Some(1), ..options(device) };
+        if has_all_homes {
+            sharing = crate::offload::with_a_bank_in_each_home(&golden.model, sharing);
+        }
+        let (executor, case) = (&mut *load(&golden.model, &sharing).unwrap(), format!("{device:?}, {has_all_homes}"));
+        golden.assert_close(0, &golden.feed(executor, 0, 0, 6, 1), &case);
+        let counts = executor.expert_counts().unwrap().unwrap();
+        let sizes = CompileOptions { multiprocessors: 4, chunk_tokens: 8, context_tokens: 8, ..Default::default() };
+        let banks = sinter_codegen::compile(&golden.model.graph, &*golden.model.weights, &sizes).unwrap().banks;
+        let fetched_bytes = (counts.misses - counts.cpu_misses) * banks[0].expert_bytes as u64;
+        assert!(counts.missed_bytes > fetched_bytes, "{case}: no part of a CPU's expert crossed the link: {counts:?}");
+    }
+}
+
 #[test]
 fn misses_on_the_cpu_match_transformers() {
     let golden = Golden::open("flash-next-fp4-local");
