@@ -118,7 +118,8 @@ pub fn assert_attends(
 fn check(context: Context, shape: AttentionShape, steps: &[Step]) {
     let [plain, with_wgmma] = [false, true].map(|wgmma| attention(&Context { wgmma, ..context }, &shape, operands()));
     let mut all = rigs(plain);
-    if with_wgmma.iter().flat_map(|op| &op.launches).any(|launch| launch.name == "attention_span") {
+    let (kernels, _) = sinter_codegen::emit_launches(&with_wgmma.as_ref().unwrap().launches);
+    if kernels[0].text.contains("WGMMA = 1;") {
         all.extend(rigs_for(with_wgmma, true));
     }
     for rig in all {

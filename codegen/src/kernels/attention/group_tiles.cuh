@@ -8,6 +8,8 @@ namespace group_tiles {
 // A tile as second operands of `group_mma`, each with 64 of its columns. It must start on a multiple of 1,024 bytes.
 template <int ROWS, int COLUMNS>
 struct Panels {
+  // Where both matmuls have one shape, ptxas 13.0 gives the queries' registers to the weights, and later tiles score wrongly.
+  static_assert(ROWS != COLUMNS, "");
   Words4 pieces[COLUMNS / 64][ROWS][8];
 
   DEVICE void* eight(int row, int column) { return &pieces[column / 64][row][column / 8 % 8 ^ row % 8]; }

@@ -217,7 +217,9 @@ fn prefill(
     let workers = (context.multiprocessors / kv_heads).max(1);
     let grid = Grid { x: kv_heads, y_per_row: group, y_rows_per_block: SPAN_QUERIES, y_extra: workers - 1 };
     check_size("the tiles of a prefill's queries", grid.blocks(context.max_rows)[1] as usize, 1, MAX_GRID_Y)?;
-    let span = kernel(AttentionTiling::Span { tile_keys, mask_words, workers, wgmma: context.wgmma });
+    // `group_tiles.cuh` says why square tiles are left out.
+    let wgmma = context.wgmma && width != tile_keys;
+    let span = kernel(AttentionTiling::Span { tile_keys, mask_words, workers, wgmma });
     let mut launches = vec![Launch::new(span, grid, 2 * SPAN_QUERIES, pipeline_bytes + 4 * span_tokens * mask_words)];
     let first_position = 32 * mask_words;
     if shape.blocks.is_some() && first_position < context.max_tokens() {
