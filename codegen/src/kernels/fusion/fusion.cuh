@@ -62,6 +62,12 @@ template <int RUN, class T, class Wide> DEVICE void load_lanes(Wide* to, const T
   }
 }
 
+// Item `i` of a loop, where the first item of each run loads it whole.
+template <int RUN, class T, class Wide> DEVICE Wide of_run(Wide (&run)[RUN], const T* own, int i) {
+  if (i % RUN == 0) load_lanes<RUN>(run, own);
+  return run[i % RUN];
+}
+
 template <int RUN, class T, class Wide> DEVICE void store_lanes(T* to, const Wide* from) {
   if constexpr (sizeof(T) == 2) {
     Run<u32, RUN / 2> pairs;

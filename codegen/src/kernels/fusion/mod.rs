@@ -54,6 +54,8 @@ pub(super) struct Holes<'a> {
     pub tile_sum: &'a str,
     /// Added to the index of each store.
     pub store_offset: &'a str,
+    /// Above 1, the skeleton's own loop over `i` gives a thread runs of this many neighbouring lanes.
+    pub run: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -181,8 +183,7 @@ impl<'a> FusionWriter<'a> {
     fn write_lanes(&self, out: &mut KernelBuilder, store: &Store, value: &str) {
         self.for_lanes(out, Var::LANE, Excess::Skip, |out| match store.target {
             Target::Buffer(buffer) if self.run(Var::LANE) > 1 && self.loop_var(store.value).is_some() => {
-                let (run, memory) = self.run_at(out, Var::LANE, buffer, "row", &store.index);
-                out.line(format!("if (i % {run} == 0) store_lanes<{run}>(&{memory}, &{value});"));
+                self.write_run_store(out, buffer, &store.index, value);
             }
             _ => self.write_store(out, store, value),
         });
@@ -199,12 +200,39 @@ impl<'a> FusionWriter<'a> {
         out.line(format!("{guard}store({address}, {value});"));
     }
 
+    /// The buffer that an expression loads, if `Holes::run` applies to it.
+    fn loaded_in_runs(&self, id: ExprId) -> Option<BufferId> {
+        let Expr::Load(Source::Buffer(buffer), _) = self.exprs.get(id).expr else { return None };
+        (self.holes.run > 1 && self.exprs.lane_var(id) == Some(Var::LANE)).then_some(buffer)
+    }
+
+    /// Goes before the loop of `Holes::run`.
+    pub fn declare_runs(&self, out: &mut KernelBuilder) {
+        for (id, buffer) in self.exprs.iter().filter_map(|(id, _)| Some((id, self.loaded_in_runs(id)?))) {
+            let run = self.access_run(out, Var::LANE, buffer);
+            out.line(format!("{} run{}[{run}];", scalar_type(self.exprs.get(id).dtype), id.0));
+        }
+    }
+
+    /// As `write_store`, for `Holes::run`. `value` is element `i` of an array.
+    pub fn write_store_of_run(&self, out: &mut KernelBuilder, store: &Store, value: &str) {
+        match store.target {
+            Target::Buffer(buffer) if self.holes.run > 1 => self.write_run_store(out, buffer, &store.index, value),
+            _ => self.write_store(out, store, value),
+        }
+    }
+
+    fn write_run_store(&self, out: &mut KernelBuilder, buffer: BufferId, index: &Index, value: &str) {
+        let (run, memory) = self.run_at(out, Var::LANE, buffer, "row", index);
+        out.line(format!("if (i % {run} == 0) store_lanes<{run}>(&{memory}, &{value});"));
+    }
+
     fn loop_var(&self, id: ExprId) -> Option<Var> {
         self.exprs.lane_var(id).filter(|_| self.schedule.team > 1)
     }
 
     fn run(&self, var: Var) -> usize {
-        self.schedule.runs[var.0 as usize]
+        self.schedule.runs[var.0 as usize].max(self.holes.run)
     }
 
     /// The lanes that one thread holds.
@@ -212,10 +240,14 @@ impl<'a> FusionWriter<'a> {
         self.exprs.extent(var).div_ceil(self.schedule.team * self.run(var)) * self.run(var)
     }
 
-    /// The elements that move as one access, and the first of them. Interleaving keeps only pairs together.
+    /// The elements that move as one access. Interleaving keeps only pairs together.
+    fn access_run(&self, out: &KernelBuilder, var: Var, buffer: BufferId) -> usize {
+        if out.buffer_type(buffer).interleaved { 2 } else { self.run(var) }
+    }
+
+    /// The same, and the first of them.
     fn run_at(&self, out: &mut KernelBuilder, var: Var, buffer: BufferId, row: &str, index: &Index) -> (usize, String) {
-        let run = if out.buffer_type(buffer).interleaved { 2 } else { self.run(var) };
-        (run, out.element_of(buffer, row, &self.index(index)))
+        (self.access_run(out, var, buffer), out.element_of(buffer, row, &self.index(index)))
     }
 
     /// Runs `body` for each of the thread's lanes, with `i` as their count and `var` as the lane.
@@ -278,6 +310,9 @@ impl<'a> FusionWriter<'a> {
             Expr::Position => "at.position".into(),
             Expr::Index(index) => self.index(index),
             Expr::MatmulTile(tile) => self.holes.tile_sum.replace("GROUP_TILE", &tile.to_string()),
+            Expr::Load(source, index) if self.loaded_in_runs(id).is_some() => {
+                format!("of_run(run{}, &{}, i)", id.0, self.load(out, *source, dtype(id), &self.index(index)))
+            }
             Expr::Load(source, index) => format!("widen({})", self.load(out, *source, dtype(id), &self.index(index))),
             Expr::Past { history, index, tap, stride, reach, fill } => {
                 let distance = format!("({reach} - ({}) * {stride})", self.index(tap));

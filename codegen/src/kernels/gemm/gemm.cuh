@@ -19,6 +19,10 @@ constexpr int TOKEN_RUN = 32;
 // STRIDE is the tokens of a batch times WARPS.
 #define FOR_TOKEN_BATCHES(FIRST, TOKENS, STRIDE) NO_UNROLL for (int FIRST = warp_index(); FIRST < TOKENS; FIRST += STRIDE)
 
+// Where a thread's result of that number lies among a token's. Threads take RUN neighbouring ones in turn.
+template <int RUN> DEVICE int result_group(int number) { return (number / RUN * WARP + lane_index()) * RUN / TILE_ROWS; }
+template <int RUN> DEVICE int result_lane(int number) { return lane_index() * RUN % TILE_ROWS + number % RUN; }
+
 // A short prompt is spread over all the blocks along y, so that it still fills the card.
 template <int TOKENS> DEVICE int tokens_per_block(int rows) {
   return lesser(TOKENS, ceil_div(rows, blocks_y() * TOKEN_RUN) * TOKEN_RUN);

@@ -93,10 +93,10 @@ fn multiply(out: &mut KernelBuilder, gemm: &Gemm, GemmPart { matmul, input, per_
 
 /// A warp takes a few tokens at a time across all the block's columns, and stores only after all their loads.
 fn write_epilogue(out: &mut KernelBuilder, GemmPart { matmul, tiling, .. }: &GemmPart) {
-    let GemmTiling { groups, block_groups, epilogue_tokens: batch, .. } = *tiling;
+    let GemmTiling { groups, block_groups, epilogue_tokens: batch, run, .. } = *tiling;
     let (fusion, warps, (within, bound)) = (&matmul.epilogue.fusion, out.launch.warps(), &matmul.within);
     let tile_sum = format!("gemm.total(own * {} + GROUP_TILE, token, lane)", matmul.tiles.len());
-    let writer = FusionWriter::new(&matmul.epilogue, Holes { tile_sum: &tile_sum, ..Holes::default() });
+    let writer = FusionWriter::new(&matmul.epilogue, Holes { tile_sum: &tile_sum, run, ..Holes::default() });
     let each = block_groups * TILE_ROWS / WARP;
     let (row, first_group) = match &matmul.route {
         None => ("first_row + token".into(), earlier_heads(matmul, groups)),
@@ -107,8 +107,8 @@ fn write_epilogue(out: &mut KernelBuilder, GemmPart { matmul, tiling, .. }: &Gem
     let is_whole = groups.is_multiple_of(block_groups) && within.max_value() < *bound as i64;
     let exists = if is_whole { "true".into() } else { format!("tile < {groups} && {} < {bound}", plain(within)) };
     let locate = format!(
-        "const int own = i % {each} * 2 + lane_index() / TILE_ROWS, tile = block * {block_groups} + own;\n\
-         const int row = {row};\nint group = {first_group}tile, lane = lane_index() % TILE_ROWS;"
+        "const int own = result_group<{run}>(i % {each}), tile = block * {block_groups} + own;\n\
+         const int row = {row};\nint group = {first_group}tile, lane = result_lane<{run}>(i);"
     );
     out.line(format!("FOR_TOKEN_BATCHES(first, tokens, {}) {{", batch * warps));
     for (number, store) in fusion.stores.iter().enumerate() {
@@ -118,9 +118,10 @@ fn write_epilogue(out: &mut KernelBuilder, GemmPart { matmul, tiling, .. }: &Gem
         out.line(format!("u32 own_picks[{batch}];\nFOR_ITEMS({batch}) {{"));
         out.line(format!("own_picks[i] = picks[lesser(first + i * {warps}, tokens - 1)];\n}}"));
     }
+    writer.declare_runs(out);
     let each_result = format!("FOR_ITEMS({}) {{", batch * each);
     out.line(format!("{each_result}\nconst int token = lesser(first + i / {each} * {warps}, tokens - 1);\n{locate}"));
-    out.line(format!("if (!({exists})) group = lane = 0;"));
+    out.line(format!("if (!({exists})) group = 0, lane = i % {run};"));
     writer.write_levels(out, ..);
     for (number, store) in fusion.stores.iter().enumerate() {
         out.line(format!("result{number}[i] = {};", writer.name(store.value)));
@@ -128,7 +129,7 @@ fn write_epilogue(out: &mut KernelBuilder, GemmPart { matmul, tiling, .. }: &Gem
     out.line(format!("}}\n{each_result}\nconst int token = first + i / {each} * {warps};"));
     out.line(format!("if (token >= tokens) break;\n{locate}\nif (!({exists})) continue;"));
     for (number, store) in fusion.stores.iter().enumerate() {
-        writer.write_store(out, store, &format!("result{number}[i]"));
+        writer.write_store_of_run(out, store, &format!("result{number}[i]"));
     }
     out.line("}\n}");
 }

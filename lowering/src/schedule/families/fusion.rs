@@ -150,9 +150,15 @@ fn team_for(scope: Scope, fusion: &Fusion, threads: usize) -> usize {
     if longest_loop(fusion) <= warp_lanes || fusion.stores.iter().any(|store| store.top_k) { WARP } else { threads }
 }
 
-/// The longest run under which every buffer access of the loop over `var` is aligned and contiguous. Any other access
-/// would then be strided across the warp, which costs more than runs gain.
 fn run_length(plan: &Plan, fusion: &Fusion, var: Var, team: usize) -> usize {
+    // `store_top_k` expects single lanes.
+    let has_runs = team > 1 && fusion.stores.iter().all(|store| !store.top_k);
+    longest_run(plan, fusion, var, |run| has_runs && fusion.exprs.extent(var) >= run * team)
+}
+
+/// The longest allowed run under which every buffer access that follows `var` is aligned and contiguous. Any other
+/// access would then be strided across the warp, which costs more than runs gain.
+pub(super) fn longest_run(plan: &Plan, fusion: &Fusion, var: Var, is_allowed: impl Fn(usize) -> bool) -> usize {
     let reads = fusion.exprs.iter().filter(|&(id, _)| fusion.exprs.lane_var(id) == Some(var));
     let reads = reads.filter_map(|(_, scalar)| scalar.expr.buffer_read());
     let writes = fusion.stores.iter().filter(|_| var == Var::LANE).filter_map(|store| match store.target {
@@ -165,9 +171,7 @@ fn run_length(plan: &Plan, fusion: &Fusion, var: Var, team: usize) -> usize {
         let is_whole = |(buffer, index): &(BufferId, &Index)| {
             index.keeps_runs(var, run) && plan.buffer(*buffer).elements.is_multiple_of(run)
         };
-        extent.is_multiple_of(run) && extent >= run * team && accesses.iter().all(is_whole)
+        is_allowed(run) && extent.is_multiple_of(run) && accesses.iter().all(is_whole)
     };
-    // `store_top_k` expects single lanes.
-    let has_runs = team > 1 && fusion.stores.iter().all(|store| !store.top_k);
-    [4, 2].into_iter().find(suits).filter(|_| has_runs).unwrap_or(1)
+    [4, 2].into_iter().find(suits).unwrap_or(1)
 }

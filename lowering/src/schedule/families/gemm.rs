@@ -2,11 +2,12 @@
 
 use sinter_ir::DType;
 
+use super::fusion::longest_run;
 use super::matmul::matmul;
 use crate::schedule::kernel::{Gemm, GemmPart, GemmTiling, GroupPicks, Kernel, Part, Rows};
 use crate::schedule::launch::{Grid, Launch};
 use crate::schedule::scope::{PORTABLE_SHARED_BYTES, Scope};
-use crate::{Expr, MatmulGroup, MatmulInput, RECORD_COLS, TILE_ROWS, WARP};
+use crate::{Expr, MatmulGroup, MatmulInput, RECORD_COLS, TILE_ROWS, Target, Var, WARP};
 
 /// `TOKEN_RUN` of `gemm.cuh`.
 const TOKEN_RUN: usize = 32;
@@ -95,7 +96,14 @@ fn part(scope: Scope, group: &MatmulGroup, block: Block) -> GemmPart {
     // An integer, such as the expert that picks a row of biases, takes two registers.
     let loads: usize = loads.map(|(_, scalar)| if scalar.dtype == DType::I64 { 2 } else { 1 }).sum();
     let results_per_token = block_groups * TILE_ROWS / WARP;
+    let (within, bound) = &matmul.within;
+    let allows_run = |run: usize| {
+        let stores_buffers = epilogue.stores.iter().all(|store| matches!(store.target, Target::Buffer(_)));
+        let ends_with_run = within.keeps_runs(Var::LANE, run) && bound.is_multiple_of(run);
+        stores_buffers && ends_with_run && results_per_token.is_multiple_of(run)
+    };
     let tiling = GemmTiling {
+        run: longest_run(scope.plan, epilogue, Var::LANE, allows_run),
         groups,
         block_groups,
         warp_tiles,

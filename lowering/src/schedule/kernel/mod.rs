@@ -348,6 +348,8 @@ pub struct GemmTiling {
     pub pipeline_bytes: usize,
     /// The tokens whose results a warp has under way at once.
     pub epilogue_tokens: usize,
+    /// The neighbouring lanes that a thread of the epilogue takes, and moves as one access.
+    pub run: usize,
 }
 
 /// Sorts a prefill's picks by expert, into batches of up to `tokens`.
