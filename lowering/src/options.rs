@@ -9,6 +9,8 @@ pub const MAX_WIDE_ROWS: usize = 64;
 
 /// The name of the pass that joins launches by PDL.
 pub const DEPENDENT_LAUNCH: &str = "dependent_launch";
+/// The name of the pass that fits a GEMV's blocks to the card, and has them prefetch as they go.
+pub const ONE_WAVE: &str = "one_wave";
 
 #[derive(Clone, Debug, Default)]
 pub struct CompileOptions {

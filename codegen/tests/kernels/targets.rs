@@ -7,8 +7,14 @@ use crate::delta_rule::PLAIN;
 use crate::rig::{operands, skip, sources};
 
 fn full_size_ops(sm: u32) -> Vec<OpLaunches> {
-    let decode =
-        Context { decode: true, max_rows: 8, multiprocessors: 132, wgmma: sm == 90, page_tokens: 256, pages_per_sequence: 1024 };
+    let decode = Context {
+        decode: true,
+        max_rows: 8,
+        multiprocessors: 132,
+        wgmma: sm == 90,
+        page_tokens: 256,
+        pages_per_sequence: 1024,
+    };
     let prefill = Context { decode: false, max_rows: 8192, ..decode };
     let mut ops = vec![
         sample(&decode, 248_320, Arg::Step, operands()),

@@ -49,7 +49,7 @@ const PLAN_PASSES: [Pass<Plan>; 2] =
 
 /// The names of the passes that can be switched off.
 pub fn optional_passes() -> Vec<&'static str> {
-    PARTITION_PASSES.iter().map(|pass| pass.0).chain([crate::TUNED_TILES, DEPENDENT_LAUNCH]).collect()
+    PARTITION_PASSES.iter().map(|pass| pass.0).chain([crate::ONE_WAVE, crate::TUNED_TILES, DEPENDENT_LAUNCH]).collect()
 }
 
 /// What a pass has made.

@@ -200,10 +200,11 @@ fn kernels_match_the_interpreter_before_and_after_each_pass() {
     let mut checked = Vec::new();
     for test in file_tests() {
         for (_, pass) in test.directives().filter(|(key, _)| *key == "run without") {
-            let model = test.model();
+            let (model, target) = (test.model(), test.directives().find(|(key, _)| *key == "target"));
+            let sm = target.map_or(86, |(_, name)| name.trim_start_matches("sm_").parse().unwrap());
             [&[pass][..], &[]]
                 .iter()
-                .for_each(|disabled| assert_checks(Box::new(Emulator::new()), &model, disabled, 3));
+                .for_each(|disabled| assert_checks(Box::new(Emulator::new().posing_as(sm)), &model, disabled, 3));
             checked.push(pass.to_owned());
         }
     }

@@ -32,11 +32,7 @@ fn landing(out: &mut KernelBuilder, Route { expert_bytes, .. }: &Route, landing:
 }
 
 /// An expression for the `CpuWork` of a launch.
-fn cpu_work(
-    out: &mut KernelBuilder,
-    route: &Route,
-    CpuProducts { linears, turn, .. }: &CpuProducts,
-) -> String {
+fn cpu_work(out: &mut KernelBuilder, route: &Route, CpuProducts { linears, turn, .. }: &CpuProducts) -> String {
     let input = |&CpuLinear { position, input, vectors, cols, .. }| {
         format!("{{{}, {position}, {vectors}, {cols}}}", out.buffer(input))
     };

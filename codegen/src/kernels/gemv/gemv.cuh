@@ -6,8 +6,8 @@
 // inputs.
 //
 // Shape: Format, COLS, GROUPS (in the matmul group), BLOCK_GROUPS, GROUP_TILES, SLICES, SPLITS, ROWS (1 or 8), THREADS,
-// DEPTH (records in registers), PREFETCH (further records asked into L2), SUMS_AT, INPUT_AT, TABLE_AT (in shared memory),
-// TABLE_COPIES (0 if the table stays in global memory).
+// DEPTH (records in registers), PREFETCH (further records asked into L2), ROLLS (whether every round asks for more),
+// SUMS_AT, INPUT_AT, TABLE_AT (in shared memory), TABLE_COPIES (0 if the table stays in global memory).
 #pragma once
 #include "decode.cuh"
 #include "last_block.cuh"
@@ -27,7 +27,7 @@ template <class Shape> struct Gemv {
   static constexpr int SPLIT_COLS = SPLIT_RECORDS * RECORD_COLS, DEPTH = Shape::DEPTH, ROWS = Shape::ROWS;
   // With no test between the records of a round, the compiler overlaps their work.
   static constexpr bool WHOLE_ROUNDS = SPLIT_RECORDS % (Shape::SLICES * DEPTH) == 0, REFILLS = SPLIT_RECORDS > Shape::SLICES * DEPTH;
-  static constexpr int SPAN = SPAN_RECORDS<Format>;
+  static constexpr int SPAN = SPAN_RECORDS<Format>, LINE_BYTES = 128;
   static constexpr bool WHOLE_SPANS = SPLIT_RECORDS % (Shape::SLICES * SPAN) == 0;
 
   int first_group, split;  // of the block
@@ -58,7 +58,6 @@ template <class Shape> struct Gemv {
   }
 
   DEVICE void start(const u8* matrix, int tile) {
-    constexpr int LINE_BYTES = 128;
     span = matrix + record_offset<Format>((u64)tile * RECORDS + split * SPLIT_RECORDS + first - place());
     UNROLL for (int d = 0; d < DEPTH; d++)
       if (d < count) ring[d].load(span, place() + d);
@@ -91,9 +90,15 @@ template <class Shape> struct Gemv {
   // A pointer that moves by whole spans spares working out each record's address.
   static constexpr bool MOVES = SPAN > 1 && DEPTH % SPAN == 0;
 
-  DEVICE void start_round(const u8*& ahead) {
+  DEVICE void start_round(const u8*& ahead, int done) {
     if constexpr (MOVES) ahead += record_offset<Format>(DEPTH);
     share_scales();
+    if constexpr (Shape::ROLLS) {
+      const int first = place() + done + DEPTH + Shape::PREFETCH, begin = record_offset<Format>(first) + lane_index() * LINE_BYTES;
+      const int end = record_offset<Format>(lesser(place() + count, first + DEPTH));
+      UNROLL for (int at = 0; at < DEPTH * Format::RECORD_BYTES; at += WARP * LINE_BYTES)
+        if (begin + at < end) prefetch_l2(span + (begin + at));
+    }
   }
 
   DEVICE void refill(const u8* ahead, int done, int d) {
@@ -114,7 +119,7 @@ template <class Shape> struct Gemv {
     ScaledSums<Format> sums;
     const u8* ahead = span;
     NO_UNROLL for (int done = 0; done < count; done += DEPTH) {
-      start_round(ahead);
+      start_round(ahead, done);
       UNROLL for (int d = 0; d < DEPTH; d++) {
         if (!WHOLE_ROUNDS && done + d >= count) break;
         const bool has_next = d + 1 < DEPTH && (WHOLE_ROUNDS || done + d + 1 < count);
@@ -142,7 +147,7 @@ template <class Shape> struct Gemv {
     float sums[2][4] = {};  // Two chains hide the latency of the mma.
     const u8* ahead = span;
     NO_UNROLL for (int done = 0; done < count; done += DEPTH) {
-      start_round(ahead);
+      start_round(ahead, done);
       Words4 inputs[DEPTH][2];
       const auto load_inputs = [&](int d) {
         UNROLL for (int i = 0; i < 2; i++)

@@ -84,6 +84,7 @@ fn declare(out: &mut KernelBuilder, part: &GemvPart) {
         ("THREADS", out.launch.threads),
         ("DEPTH", tiling.depth),
         ("PREFETCH", tiling.prefetch),
+        ("ROLLS", tiling.rolls.into()),
         ("SUMS_AT", part.sums_offset),
         ("INPUT_AT", part.input_offset),
     ];

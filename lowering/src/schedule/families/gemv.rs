@@ -3,6 +3,7 @@
 use super::fusion::{self, fusion_parts, schedule_fusion};
 use super::gemv_tiling::{self, BLOCK_WARPS, Block, SKINNY_WARPS, Tiled};
 use super::matmul::{heads, matmul};
+use super::one_wave;
 use crate::schedule::kernel::{Gemv, GemvInput, GemvPart, GemvSkeleton, Kernel, Part, Rows};
 use crate::schedule::launch::{Grid, Launch};
 use crate::schedule::scope::{MMA_COLUMNS, Scope};
@@ -34,7 +35,11 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
     let shape = group_rows.is_none().then(|| shape(scope, groups));
     let tuned = shape.as_ref().filter(|_| scope.options.runs(TUNED_TILES));
     let variant = tuned.map_or(Variant::Formula, |shape| scope.options.tuning.variant(shape));
-    let block = Block { warps, resident, matmuls: groups.len(), tiles, copies, variant };
+    let mut block = Block { warps, resident, matmuls: groups.len(), tiles, copies, variant, max_slices: None };
+    if one_wave::applies(scope) && group_rows.is_none() && matches!(variant, Variant::Formula | Variant::ShallowRing) {
+        block = one_wave::fit(scope, groups, block, fusions.len());
+    }
+    let Block { warps, resident, .. } = block;
     let tile = |group: &MatmulGroup| match group.route {
         _ if is_skinny => gemv_tiling::skinny(scope, group, block),
         Some((route, _)) if group_rows.is_some() => {

@@ -4,6 +4,7 @@ use sinter_quant::Layout;
 
 use super::fusion::reduction_bytes;
 use super::matmul::heads;
+use super::one_wave;
 use crate::schedule::kernel::{GemvSkeleton, GemvTiling, ScaledSums};
 use crate::schedule::scope::{MMA_COLUMNS, Scope};
 use crate::{MAX_WIDE_ROWS, MatmulGroup, MatmulInput, MatmulKind, RECORD_COLS, TILE_ROWS, Variant};
@@ -25,6 +26,10 @@ const WHOLE_TURN_DEPTH: usize = 8;
 const RING_WORDS: usize = 32;
 /// The weights that a launch asks into L2, beyond its rings. On an H100, 0 and twice this are both about 1% slower.
 const PREFETCH_BYTES: usize = 16 << 20;
+/// The same with `one_wave.rs`, where a warp asks for more as it goes.
+const ROLLING_PREFETCH_BYTES: usize = 8 << 20;
+/// Rings that together hold this much keep memory busy, and prefetching as well would slow it by a tenth.
+const SATURATING_BYTES: usize = 8 << 20;
 /// Inputs up to this size are staged in shared memory.
 const MAX_STAGED_BYTES: usize = 48 * 1024;
 /// The shared memory for the copies of a table.
@@ -36,8 +41,8 @@ const MAX_TURNS: usize = 16;
 /// A warp of a grouped GEMV takes tiles up to this many records, which pays for its block's search of the route.
 /// The many blocks of a short prefill do better with half as many.
 const GROUPED_RECORDS: usize = 128;
-/// Each tile takes shared memory for its sums.
-const MAX_WARP_TILES: usize = 4;
+/// Each tile takes shared memory for its sums, so a warp has more than half of these only beside a staged input.
+const MAX_WARP_TILES: usize = 8;
 /// The bytes of `Batch` in `grouped_gemv.cuh`, padded.
 const BATCH_BYTES: usize = 48;
 /// A skinny GEMM then fits beside the next launch in the shared memory that an H100 gives the kernels of a graph.
@@ -54,6 +59,8 @@ pub(super) struct Block {
     /// How many blocks with other rows can be counted on to multiply by each tile.
     pub copies: usize,
     pub variant: Variant,
+    /// Takes the place of the formula for slices.
+    pub max_slices: Option<usize>,
 }
 
 pub(super) struct Tiled {
@@ -89,7 +96,9 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         (layout.cols.div_ceil(RECORD_COLS) / group.splits, scope.bucket.max_rows.min(MMA_COLUMNS));
     let (takes_turns, tile_warps) = (group.route.is_some() && max_rows > 1, block.warps / group.tiles.len());
     let choices = (1..=tile_warps).filter(|&slices| tile_warps.is_multiple_of(slices) && slices <= records);
-    let slices = if takes_turns {
+    let slices = if let Some(most) = block.max_slices {
+        choices.clone().filter(|&slices| slices <= most).max()
+    } else if takes_turns {
         choices.clone().filter(|slices| records / slices >= MIN_TURN_RECORDS).max()
     } else {
         let fills_card =
@@ -138,16 +147,23 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         _ if scope.options.sm < 90 && scope.options.cpu_experts && block.warps > BLOCK_WARPS => MAX_OLDER_DEPTH,
         // So does scaling sums by several planes.
         _ if scales_by_planes && block.warps > BLOCK_WARPS => MAX_OLDER_DEPTH,
+        _ if block.resident > 2 => MAX_OLDER_DEPTH,
         _ if scales_by_planes => MAX_DEPTH - 1,
         _ => MAX_DEPTH,
     });
     let max_depth = if block.variant == Variant::ShallowRing { max_depth.div_ceil(2) } else { max_depth };
+    let (depth, all_warps) = (depth_up_to(scope, layout, max_depth, records, slices), block.tiles * slices);
+    let prefetch_bytes = if one_wave::applies(scope) { ROLLING_PREFETCH_BYTES } else { PREFETCH_BYTES };
+    let prefetch = records.min(prefetch_bytes / (all_warps * layout.record_bytes));
+    let may_roll = one_wave::applies(scope) && all_warps <= block.resident * block.warps * multiprocessors;
+    let starves = all_warps * depth * layout.record_bytes < SATURATING_BYTES;
     let tiling = GemvTiling {
         block_groups,
         splits: group.splits,
         slices,
-        depth: depth_up_to(scope, layout, max_depth, records, slices),
-        prefetch: records.min(PREFETCH_BYTES / (block.tiles * slices * layout.record_bytes)),
+        depth,
+        prefetch,
+        rolls: may_roll && starves && records > slices * (depth + prefetch),
         skeleton: if takes_turns { GemvSkeleton::Turns } else { GemvSkeleton::Plain },
         rows,
         staged: if is_staged { vectors } else { 0 },
@@ -170,10 +186,15 @@ pub(super) fn grouped(scope: Scope, group: &MatmulGroup, block: Block, chosen: u
     let (records, groups) = (layout.cols.div_ceil(RECORD_COLS), group.epilogue.groups() / chosen);
     let max_records = if scope.is_prefill() { GROUPED_RECORDS / 2 } else { GROUPED_RECORDS };
     let fills_blocks = |warp_tiles: &usize| (groups * group_tiles).is_multiple_of(block.warps * warp_tiles);
-    let warp_tiles = (1..=(max_records / records).min(MAX_WARP_TILES)).rev().find(fills_blocks).unwrap_or(1);
-    let block_groups = block.warps * warp_tiles / group_tiles;
-    let input_offset = BATCH_BYTES + MMA_COLUMNS * (block_groups * group_tiles * TILE_ROWS + 4) * 4;
-    let staged_end = input_offset + MMA_COLUMNS * (records * RECORD_COLS + 8) * 2;
+    let block_groups = |warp_tiles: usize| block.warps * warp_tiles / group_tiles;
+    let sums_end =
+        |warp_tiles| BATCH_BYTES + MMA_COLUMNS * (block_groups(warp_tiles) * group_tiles * TILE_ROWS + 4) * 4;
+    let input_bytes = MMA_COLUMNS * (records * RECORD_COLS + 8) * 2;
+    let has_room = |&tiles: &usize| tiles <= MAX_WARP_TILES / 2 || sums_end(tiles) + input_bytes <= MAX_STAGED_BYTES;
+    let choices = (1..=(max_records / records).min(MAX_WARP_TILES)).filter(has_room);
+    let warp_tiles = choices.rev().find(fills_blocks).unwrap_or(1);
+    let (block_groups, input_offset) = (block_groups(warp_tiles), sums_end(warp_tiles));
+    let staged_end = input_offset + input_bytes;
     let is_staged = staged_end <= MAX_STAGED_BYTES;
     // On an H100, a deeper ring is no faster.
     let max_depth = affordable_depth(layout, true).min(MAX_UNSTAGED_DEPTH);
@@ -183,6 +204,7 @@ pub(super) fn grouped(scope: Scope, group: &MatmulGroup, block: Block, chosen: u
         slices: 1,
         depth: depth_up_to(scope, layout, max_depth, records, 1),
         prefetch: 0,
+        rolls: false,
         skeleton: GemvSkeleton::Grouped { warp_tiles },
         rows: MMA_COLUMNS,
         staged: if is_staged { MMA_COLUMNS } else { 0 },
@@ -213,6 +235,7 @@ pub(super) fn skinny(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
             slices,
         ),
         prefetch: records.min(PREFETCH_BYTES / (block.tiles * slices * layout.record_bytes)),
+        rolls: false,
         skeleton: GemvSkeleton::Skinny { stages },
         rows: MAX_WIDE_ROWS,
         staged: 0,

@@ -9,6 +9,7 @@ mod gemm;
 mod gemv;
 mod gemv_tiling;
 mod matmul;
+mod one_wave;
 mod sample;
 mod select_blocks;
 mod whole_attention;

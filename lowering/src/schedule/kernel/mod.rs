@@ -299,6 +299,8 @@ pub struct GemvTiling {
     /// The records that a warp has in flight to registers, and those beyond that it asks into L2.
     pub depth: usize,
     pub prefetch: usize,
+    /// It keeps that lead to its last record. Otherwise it asks only once.
+    pub rolls: bool,
     pub skeleton: GemvSkeleton,
     /// The most rows, or turns, whose sums a block holds.
     pub rows: usize,

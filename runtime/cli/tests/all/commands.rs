@@ -92,7 +92,7 @@ fn compile_dumps_plans_and_kernels_and_counts_launches() {
     let all_passes = launches(&["--dump", &text(folder.path())]);
     assert!(launches(&["--layers", "2"]) < all_passes && all_passes < launches(&["--no-pass", "merge_projections"]));
     let names = |path: &Path| Vec::from_iter(path.read_dir().unwrap().map(|entry| text(&entry.unwrap().path())));
-    let within_schedule = [sinter_lowering::DEPENDENT_LAUNCH, sinter_lowering::TUNED_TILES];
+    let within_schedule = [sinter_lowering::DEPENDENT_LAUNCH, sinter_lowering::ONE_WAVE, sinter_lowering::TUNED_TILES];
     let passes = sinter_lowering::optional_passes().into_iter().filter(|pass| !within_schedule.contains(pass));
     for pass in passes.chain(["schedule", "launches"]) {
         assert!(names(folder.path()).iter().any(|name| name.contains(pass)), "no dump after {pass}");
