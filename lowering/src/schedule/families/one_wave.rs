@@ -30,7 +30,9 @@ pub(super) fn fit(scope: Scope, groups: &[MatmulGroup], block: Block, others: us
     let fits = |block: &Block| blocks(*block) <= block.resident * multiprocessors;
     // The dense matrices beside a route are short, and have their weights before the route is known.
     let routed: usize = tiled(block).filter(|(group, _)| group.route.is_some()).map(|(_, own)| own.blocks).sum();
-    if fits(&block) || (1..=block.resident * multiprocessors).contains(&routed) {
+    // Larger blocks have no registers for inputs that are not staged.
+    let is_staged = tiled(block).all(|(_, own)| own.tiling.staged > 0);
+    if !is_staged || fits(&block) || (1..=block.resident * multiprocessors).contains(&routed) {
         return block;
     }
     let is_plain = routed == 0 && groups.iter().all(|group| matches!(group.input, MatmulInput::Buffer { .. }));
