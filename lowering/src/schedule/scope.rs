@@ -68,6 +68,11 @@ impl Scope<'_> {
         !self.is_prefill() && self.bucket.max_rows > MMA_COLUMNS
     }
 
+    /// Whether `families/one_wave.rs` applies.
+    pub fn wants_one_wave(&self) -> bool {
+        self.options.sm == 90 && self.bucket.max_rows == 1 && self.options.runs(crate::ONE_WAVE)
+    }
+
     pub fn context(&self) -> Context {
         let Paging { page_tokens, pages_per_sequence } = self.resources.memory.paging;
         let (max_rows, sharers) = (self.bucket.max_rows, if self.is_wide() { WIDE_SHARERS } else { 1 });

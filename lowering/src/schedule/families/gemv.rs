@@ -36,7 +36,7 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
     let tuned = shape.as_ref().filter(|_| scope.options.runs(TUNED_TILES));
     let variant = tuned.map_or(Variant::Formula, |shape| scope.options.tuning.variant(shape));
     let mut block = Block { warps, resident, matmuls: groups.len(), tiles, copies, variant, max_slices: None };
-    if one_wave::applies(scope) && group_rows.is_none() && matches!(variant, Variant::Formula | Variant::ShallowRing) {
+    if scope.wants_one_wave() && group_rows.is_none() && matches!(variant, Variant::Formula | Variant::ShallowRing) {
         block = one_wave::fit(scope, groups, block, fusions.len());
     }
     let Block { warps, resident, .. } = block;

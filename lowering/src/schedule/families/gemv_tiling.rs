@@ -4,7 +4,6 @@ use sinter_quant::Layout;
 
 use super::fusion::reduction_bytes;
 use super::matmul::heads;
-use super::one_wave;
 use crate::schedule::kernel::{GemvSkeleton, GemvTiling, ScaledSums};
 use crate::schedule::scope::{MMA_COLUMNS, Scope};
 use crate::{MAX_WIDE_ROWS, MatmulGroup, MatmulInput, MatmulKind, RECORD_COLS, TILE_ROWS, Variant};
@@ -153,9 +152,9 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     });
     let max_depth = if block.variant == Variant::ShallowRing { max_depth.div_ceil(2) } else { max_depth };
     let (depth, all_warps) = (depth_up_to(scope, layout, max_depth, records, slices), block.tiles * slices);
-    let prefetch_bytes = if one_wave::applies(scope) { ROLLING_PREFETCH_BYTES } else { PREFETCH_BYTES };
+    let prefetch_bytes = if scope.wants_one_wave() { ROLLING_PREFETCH_BYTES } else { PREFETCH_BYTES };
     let prefetch = records.min(prefetch_bytes / (all_warps * layout.record_bytes));
-    let may_roll = one_wave::applies(scope) && all_warps <= block.resident * block.warps * multiprocessors;
+    let may_roll = scope.wants_one_wave() && all_warps <= block.resident * block.warps * multiprocessors;
     let starves = all_warps * depth * layout.record_bytes < SATURATING_BYTES;
     let tiling = GemvTiling {
         block_groups,

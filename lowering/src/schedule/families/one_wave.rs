@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 
 use super::gemv_tiling::{self, BLOCK_WARPS, Block};
 use crate::schedule::scope::Scope;
-use crate::{MatmulGroup, MatmulInput, ONE_WAVE};
+use crate::{MatmulGroup, MatmulInput};
 
 /// Two such blocks share a multiprocessor.
 const PAIRED_WARPS: std::ops::RangeInclusive<usize> = 6..=10;
@@ -17,10 +17,6 @@ const LONE_WARPS: std::ops::RangeInclusive<usize> = 11..=24;
 /// A lone block must bring the busiest multiprocessor's work down to this percentage.
 const LONE_LOAD_PERCENT: usize = 85;
 const MAX_SLICES: usize = 10;
-
-pub(super) fn applies(scope: Scope) -> bool {
-    scope.options.sm == 90 && scope.bucket.max_rows == 1 && scope.options.runs(ONE_WAVE)
-}
 
 /// `block` follows the formulas, and stays if it fits or if nothing does. The launch has `others` blocks for fusions.
 pub(super) fn fit(scope: Scope, groups: &[MatmulGroup], block: Block, others: usize) -> Block {
