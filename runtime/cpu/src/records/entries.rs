@@ -5,17 +5,20 @@ use std::ops::Range;
 
 use sinter_quant::{Layout, Section};
 
-use crate::simd::{Line, MAX_LANES, Simd};
+use crate::simd::{Line, MAX_LANES, Simd, bits};
 
 /// What one load brings of a lane's entry.
 const LOAD_BYTES: usize = 16;
+/// A grid has up to four runs of indices, and two of signs.
+const MAX_FOURS: usize = 2;
 
 /// Where a vector of lanes finds runs of bits in its entries. It reads only within a record.
 pub(super) struct Entries {
     starts: [u32; MAX_LANES],
-    fours: Vec<FourRuns>,
+    fours: [FourRuns; MAX_FOURS],
 }
 
+#[derive(Default)]
 struct FourRuns {
     /// For each vector of `Simd::load_rows`: these move the bytes of each run to a word of its own.
     shuffles: [Line; 4],
@@ -48,7 +51,7 @@ impl Entries {
         };
         Some(Entries {
             starts: std::array::from_fn(|lane| start(lane) as u32),
-            fours: runs.chunks(4).map(four).collect(),
+            fours: std::array::from_fn(|at| runs.chunks(4).nth(at).map(four).unwrap_or_default()),
         })
     }
 
@@ -64,7 +67,7 @@ impl Entries {
 #[derive(Clone, Copy)]
 pub(super) struct Entry<'a, S> {
     rows: [S; 4],
-    fours: &'a [FourRuns],
+    fours: &'a [FourRuns; MAX_FOURS],
 }
 
 impl<S: Simd> Entry<'_, S> {
@@ -77,7 +80,8 @@ impl<S: Simd> Entry<'_, S> {
         }
         let mut runs = S::transpose_fours(self.rows);
         for (run, shifts) in runs.iter_mut().zip(shifts) {
-            *run = run.shift_right(shifts.load());
+            // Unless the compiler sees that the counts are small, it spends three more instructions on large ones.
+            *run = run.shift_right(shifts.load::<S>().and(bits(7)));
         }
         runs
     }

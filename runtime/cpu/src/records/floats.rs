@@ -5,7 +5,7 @@ use sinter_quant::{Affine, CodeOrder, LANE_COLS, Layout, RECORD_COLS, RECORD_LAN
 use super::block::{Block, Kernel, Operands, Place, SUM_FLOATS, accumulate};
 use super::factors::Spread;
 use super::fields::Conversion;
-use super::grid::Grid;
+use super::grid::{Grid, Words};
 use super::prefetch::Prefetcher;
 use crate::simd::{Isa, Line, Simd, bits, vectorised};
 
@@ -209,7 +209,7 @@ impl Codes for &Grid {
     #[inline(always)]
     unsafe fn decode<S: Simd, const HALF: usize>(self, at: Place, out: &mut [S; LANE_COLS]) {
         // SAFETY: the caller provides the record.
-        let words = unsafe { self.words::<S>(at.record, at.lane) };
+        let words = unsafe { Words::<S>::read(self.entries::<S>(at.lane), at.record, self.width, self.sign_bits) };
         let (([a, b], first), ([c, d], second)) = (self.read(&words, 2 * HALF), self.read(&words, 2 * HALF + 1));
         let (words, signs) = ([a, b, c, d], [first, second]);
         each_column!(out, |col| {

@@ -22,8 +22,25 @@ pub(crate) struct Grid {
 pub(super) struct Words<S> {
     /// The indices, two to a word. A width of 8 has only the first two words.
     pub pairs: [S; 4],
-    /// For each 8 columns of each half.
-    pub signs: [S; 4],
+    /// The signs of each half's 16 columns.
+    pub signs: [S; 2],
+}
+
+impl<S: Simd> Words<S> {
+    /// # Safety
+    /// The entries, the width and the bits are those of a grid, and the record is of its layout.
+    #[inline(always)]
+    pub unsafe fn read(entries: &Entries, record: *const u8, width: usize, sign_bits: u32) -> Self {
+        // SAFETY: the caller provides the record.
+        let entry = unsafe { entries.load::<S>(record) };
+        let pairs = entry.runs(0);
+        let signs = match (sign_bits, width) {
+            (0, _) => [bits(0); 2],
+            (_, 4) => [entry.runs(1)[0], entry.runs(1)[1]],
+            _ => [pairs[2], pairs[3]],
+        };
+        Words { pairs, signs }
+    }
 }
 
 impl Grid {
@@ -48,20 +65,9 @@ impl Grid {
         Some(Grid { table: bytes, bias, width: table.width, index_bits, sign_bits, entries })
     }
 
-    /// # Safety
-    /// The record is of this grid's layout.
     #[inline(always)]
-    pub(super) unsafe fn words<S: Simd>(&self, record: *const u8, lane: usize) -> Words<S> {
-        // SAFETY: the caller provides the record.
-        let entry = unsafe { self.entries[lane / S::LANES].load::<S>(record) };
-        let pairs = entry.runs(0);
-        let [first, second] = match (self.sign_bits, self.width) {
-            (0, _) => [bits(0); 2],
-            (_, 4) => [entry.runs(1)[0], entry.runs(1)[1]],
-            _ => [pairs[2], pairs[3]],
-        };
-        let count = bits(self.sign_bits);
-        Words { pairs, signs: [first, first.shift_right(count), second, second.shift_right(count)] }
+    pub(super) fn entries<S: Simd>(&self, lane: usize) -> &Entries {
+        &self.entries[lane / S::LANES]
     }
 
     /// The bytes of one of each lane's four runs of 8 columns, and a bit for each of those that is negated.
@@ -78,17 +84,18 @@ impl Grid {
             [first, first.xor(bits(4))]
         };
         // SAFETY: a table has an entry for every index, as `Table::check` saw.
-        let (bytes, signs) = (unsafe { [offsets[0].gather(table), offsets[1].gather(table)] }, words.signs[eight]);
+        let bytes = unsafe { [offsets[0].gather(table), offsets[1].gather(table)] };
+        let signs = words.signs[eight / 2].shift_right(bits(eight as u32 % 2 * self.sign_bits));
         (bytes, if self.sign_bits == 7 { with_parity(signs.and(bits(0x7F))) } else { signs })
     }
 }
 
-/// Sets bit 7 so that the count of ones in the low byte is even.
+/// Sets bit 7 of each byte, which is clear, so that its count of ones is even.
 #[inline(always)]
-fn with_parity<S: Simd>(signs: S) -> S {
+pub(super) fn with_parity<S: Simd>(signs: S) -> S {
     let mut parity = signs;
     for distance in [4, 2, 1] {
         parity = parity.xor(parity.shift_left(bits(distance)));
     }
-    signs.select(bits(0x7F), parity)
+    signs.xor(parity.and(bits(0x8080_8080)))
 }

@@ -6,8 +6,9 @@ use std::mem::MaybeUninit;
 use sinter_quant::{Affine, CodeOrder, Layout, RECORD_LANES};
 
 use super::block::{Block, Kernel, Operands, Place, SUM_FLOATS, accumulate};
+use super::eights::{Eights, Room};
 use super::fields::{ByteValues, Conversion};
-use super::palette::{Eights, Palette, Room};
+use super::palette::{self, Palette};
 use super::prefetch::Prefetcher;
 use super::rounding::{Arrangement, INPUT_LINES, SCALES, STARTS};
 use crate::simd::{Dots, Isa, MAX_UNCENTRED_CODE, bits, vectorised};
@@ -71,7 +72,7 @@ impl Decoder {
         };
         let zero = left.zero / unit + bias;
         (zero.fract() == 0.0 && zero.abs() <= 1024.0).then_some(())?;
-        let columns = std::array::from_fn(|at| column(layout.code_order, width, at / 4, at % 4) as u8);
+        let columns = std::array::from_fn(|at| column(layout, at / 4, at % 4) as u8);
         let zero = zero - isa.centre(decoder.max_code());
         Some((decoder, Arrangement { columns, zero, unit }, left))
     }
@@ -89,9 +90,10 @@ impl Decoder {
 }
 
 /// The column, among a lane's, whose code the decoders below leave in this byte of this vector.
-fn column(order: Option<CodeOrder>, width: usize, vector: usize, byte: usize) -> usize {
-    match (order, width) {
-        (None | Some(CodeOrder::Consecutive), _) => 8 * (vector / 2) + 2 * byte + vector % 2,
+fn column(layout: &Layout, vector: usize, byte: usize) -> usize {
+    match (layout.code_order, layout.planes[0].elem.bits()) {
+        (None, _) => palette::column(layout.planes[0].tile_cols, vector, byte),
+        (Some(CodeOrder::Consecutive), _) => 8 * (vector / 2) + 2 * byte + vector % 2,
         (Some(CodeOrder::Scattered), _) => 8 * (byte / 2) + 2 * vector + byte % 2,
         (_, 2) => 8 * (byte % 2) + 2 * vector + byte / 2,
         (_, 4) => 8 * (vector / 2) + 4 * (byte % 2) + 2 * (vector % 2) + byte / 2,
@@ -178,7 +180,7 @@ impl<const IS_SCATTERED: bool> Codes for Nibbles<'_, IS_SCATTERED> {
     }
 }
 
-impl Codes for Eights<'_> {
+impl<const WIDTH: usize> Codes for Eights<'_, WIDTH> {
     #[inline(always)]
     unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
         // SAFETY: the caller provides the record.
@@ -242,9 +244,14 @@ vectorised! {
             (Decoder::Nibbles { tables, .. }, _) => with!(Nibbles::<false>(tables), u8::MAX),
             (Decoder::Palette(palette), max_code) => {
                 let mut room = MaybeUninit::<Room>::uninit();
-                // SAFETY: the block's records are of the palette's layout.
-                let eights = unsafe { palette.look_up::<S>(block.records, &mut room) };
-                if max_code == SMALL_CODE { with!(eights, SMALL_CODE) } else { with!(eights, MAX_UNCENTRED_CODE) }
+                macro_rules! looked_up {
+                    ($width:literal) => {{
+                        // SAFETY: the block's records are of the palette's layout.
+                        let eights = unsafe { Eights::<$width>::look_up(palette, &block.records, &mut room) };
+                        if max_code == SMALL_CODE { with!(eights, SMALL_CODE) } else { with!(eights, MAX_UNCENTRED_CODE) }
+                    }};
+                }
+                if palette.grid.width == 4 { looked_up!(4) } else { looked_up!(8) }
             }
         }
     }

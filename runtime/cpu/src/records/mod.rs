@@ -5,6 +5,8 @@
 //! thread: callers share out the tiles.
 
 mod block;
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused))]
+mod eights;
 mod entries;
 mod factors;
 mod fields;

@@ -1,6 +1,6 @@
 //! A table of 16-bit entries, for many look-ups at once.
 //!
-//! With VBMI it is searched in registers. Otherwise scalar loads read it, which on Zen 5 are as fast as gathers.
+//! With VBMI it is searched in registers. Otherwise scalar loads read it, which on Zen 5 are faster than gathers.
 
 use super::{Isa, Level};
 
@@ -8,27 +8,30 @@ use super::{Isa, Level};
 const PART_ENTRIES: usize = 128;
 /// A larger table takes longer to search than to read entry by entry.
 const MAX_SEARCHED_PARTS: usize = 16;
+const UNROLLED: usize = 16;
 
 pub(crate) struct HalfTable {
-    entries: Vec<u16>,
+    /// Each entry in the low half of a word, and in the high half.
+    words: [Vec<u32>; 2],
     /// The low bytes of each part and its high bytes, or empty if the table is not searched.
     parts: Vec<[[u8; PART_ENTRIES]; 2]>,
 }
 
 impl HalfTable {
-    pub fn new(isa: Isa, entries: Vec<u16>) -> HalfTable {
+    pub fn new(isa: Isa, entries: &[u16]) -> HalfTable {
         let is_searched = isa.0 == Level::Avx512 && has_vbmi() && entries.len() <= MAX_SEARCHED_PARTS * PART_ENTRIES;
         let bytes = |part: &[u16]| {
             [0, 1].map(|byte| std::array::from_fn(|at| part.get(at).map_or(0, |entry| entry.to_le_bytes()[byte])))
         };
-        HalfTable { parts: entries.chunks(PART_ENTRIES).filter(|_| is_searched).map(bytes).collect(), entries }
+        let words = [0, 16].map(|up| entries.iter().map(|&entry| u32::from(entry) << up).collect());
+        HalfTable { parts: entries.chunks(PART_ENTRIES).filter(|_| is_searched).map(bytes).collect(), words }
     }
 
-    /// Each index becomes the entry that it numbers.
+    /// Each index becomes the entry that it numbers. The pairs are a multiple of `UNROLLED`, and aligned as words.
     ///
     /// # Safety
     /// The table has those entries.
-    pub unsafe fn look_up(&self, mut indices: &mut [u16]) {
+    pub unsafe fn look_up(&self, mut indices: &mut [[u16; 2]]) {
         #[cfg(target_arch = "x86_64")]
         if !self.parts.is_empty() {
             let whole;
@@ -36,9 +39,17 @@ impl HalfTable {
             // SAFETY: `new` saw that the processor has the instructions.
             whole.iter_mut().for_each(|indices| unsafe { search(&self.parts, indices) });
         }
-        for index in indices {
-            // SAFETY: the caller provides the entry.
-            *index = unsafe { *self.entries.get_unchecked(usize::from(*index)) };
+        let [low, high] = self.words.each_ref().map(Vec::as_ptr);
+        for pairs in indices.as_chunks_mut::<UNROLLED>().0 {
+            for pair in pairs {
+                // SAFETY: the caller provides the entries and the alignment.
+                unsafe {
+                    // Without volatile accesses, the compiler inserts each entry into a vector, which takes half as long again.
+                    let index = |half: usize| usize::from(pair.as_ptr().add(half).read_volatile());
+                    let entries = *low.add(index(0)) | *high.add(index(1));
+                    pair.as_mut_ptr().cast::<u32>().write_volatile(entries);
+                }
+            }
         }
     }
 }
@@ -53,7 +64,7 @@ fn has_vbmi() -> bool {
 /// Four vectors of indices at a time hide the latency of the permutations.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
-fn search(parts: &[[[u8; PART_ENTRIES]; 2]], indices: &mut [u16; 256]) {
+fn search(parts: &[[[u8; PART_ENTRIES]; 2]], indices: &mut [[u16; 2]; 128]) {
     use std::arch::x86_64::*;
     // SAFETY: these are the same bytes, and any bits are valid in both.
     let pairs: [[__m512i; 2]; 4] = unsafe { std::mem::transmute(*indices) };
@@ -78,5 +89,5 @@ fn search(parts: &[[[u8; PART_ENTRIES]; 2]], indices: &mut [u16; 256]) {
         (*low, *high) = (_mm512_unpacklo_epi8(*low, *high), _mm512_unpackhi_epi8(*low, *high));
     }
     // SAFETY: as above.
-    *indices = unsafe { std::mem::transmute::<[[__m512i; 2]; 4], [u16; 256]>(found) };
+    *indices = unsafe { std::mem::transmute::<[[__m512i; 2]; 4], [[u16; 2]; 128]>(found) };
 }

@@ -81,6 +81,10 @@ pub(crate) trait Simd: Copy {
 pub(crate) trait Dots: Simd {
     /// Shifts each 16 bits right by 1 to 15, and fills them up from the same 16 bits of `above`.
     fn funnel_halves(self, above: Self, count: u32) -> Self;
+    /// Each lane's own low 16 bits, and the high ones of `high`.
+    fn join_halves(self, high: Self) -> Self;
+    /// The low 16 bits of the product of each 16 bits.
+    fn mul_halves(self, factors: Self) -> Self;
     /// Adds the 16 products of each lane's unsigned bytes in `codes`, less `Isa::centre`, with its signed bytes in `x`.
     /// No byte of `x` is -128.
     fn add_dots<const MAX_CODE: u8>(self, codes: [Self; 4], x: [Self; 4]) -> Self;

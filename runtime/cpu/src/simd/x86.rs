@@ -123,6 +123,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
 impl<const VNNI: bool> Dots for Avx2<VNNI> {
     intrinsics! {
+        fn join_halves(self, high: Self) -> Self { Self::of(_mm256_blend_epi16::<0xAA>(self.integers(), high.integers())) }
+        fn mul_halves(self, factors: Self) -> Self { Self::of(_mm256_mullo_epi16(self.integers(), factors.integers())) }
         fn funnel_halves(self, above: Self, count: u32) -> Self {
             let low = _mm256_srl_epi16(self.integers(), _mm_cvtsi32_si128(count as i32));
             Self::of(_mm256_or_si256(low, _mm256_sll_epi16(above.integers(), _mm_cvtsi32_si128(16 - count as i32))))
@@ -252,6 +254,8 @@ impl Simd for Avx512 {
 
 impl Dots for Avx512 {
     intrinsics! {
+        fn join_halves(self, high: Self) -> Self { Self::of(_mm512_mask_blend_epi16(0xAAAA_AAAA, self.integers(), high.integers())) }
+        fn mul_halves(self, factors: Self) -> Self { Self::of(_mm512_mullo_epi16(self.integers(), factors.integers())) }
         fn funnel_halves(self, above: Self, count: u32) -> Self {
             let low = _mm512_srl_epi16(self.integers(), _mm_cvtsi32_si128(count as i32));
             Self::of(_mm512_or_si512(low, _mm512_sll_epi16(above.integers(), _mm_cvtsi32_si128(16 - count as i32))))
