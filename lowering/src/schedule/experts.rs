@@ -122,7 +122,8 @@ pub(super) fn share_with_cpu(scope: Scope, ops: &mut [OpLaunches]) -> Result<usi
         let (route, later) = (&run[0].2, run[1..].iter().flat_map(|own| own.1.matmuls()));
         let later = later.filter(|group| cached_route(group).is_some()).flat_map(|group| &group.tiles);
         let first_read = later.filter_map(|tile| route.matrices.get(&tile.matrix)).map(|bytes| bytes.start).min();
-        let landing = first_read.and_then(|first_read| landing(run[0].0, first_read));
+        let landing =
+            first_read.and_then(|first_read| landing(run[0].0, first_read, scope.bucket.max_rows * route.chosen));
         if let Some(Landing { experts, first_bytes }) = landing {
             landing_bytes = landing_bytes.max(first_bytes + experts * (route.expert_bytes - first_bytes));
         }
@@ -149,10 +150,10 @@ pub(super) fn share_with_cpu(scope: Scope, ops: &mut [OpLaunches]) -> Result<usi
 }
 
 /// For the first op on a route, if its own blocks copy all that the later ones read, from byte `first_read` on.
-fn landing(op: &OpLaunches, first_read: usize) -> Option<Landing> {
+fn landing(op: &OpLaunches, first_read: usize, picks: usize) -> Option<Landing> {
     let Kernel::Gemv(gemv) = &op.launches.last()?.kernel else { return None };
     let first_bytes = gemv.copy.as_ref()?.bytes.start;
-    (first_bytes <= first_read).then_some(Landing { experts: MAX_DIVIDED, first_bytes })
+    (first_bytes <= first_read).then_some(Landing { experts: MAX_DIVIDED.min(picks), first_bytes })
 }
 
 /// With the sums of one pick. `None` unless the groups are all on `route`, and use each matrix on one stored input.

@@ -43,7 +43,8 @@ pub fn project(
         // A cache that never changes hits only its own share.
         let miss_share = if takes_all { 1.0 - cached } else { miss_share(cached) };
         let cpu = share.map(|share| share.cpu.seconds_per_byte.recip());
-        let seconds = |bank| miss_seconds(bank, miss_share, (!takes_all).then_some(link), cpu);
+        let first_bytes = |bank: &Bank| bank.matrices.last().map_or(0, |&(.., offset)| offset);
+        let seconds = |bank| miss_seconds(bank, first_bytes(bank), miss_share, (!takes_all).then_some(link), cpu);
         projection.step_seconds += banks.iter().map(seconds).sum::<f64>();
         (projection.miss_share, projection.link, projection.cpu) = (Some(miss_share), Some(link), cpu);
     }
@@ -55,15 +56,22 @@ fn miss_share(cached: f64) -> f64 {
     around.map_or(0.0, |[below, above]| below.1 + (above.1 - below.1) * (cached - below.0) / (above.0 - below.0))
 }
 
-/// A layer's mean time for its misses, if each pick misses on its own and the link and the CPU split them at best.
-fn miss_seconds(bank: &Bank, miss_share: f64, link: Option<f64>, cpu: Option<f64>) -> f64 {
-    let time = |experts: usize, rate: Option<f64>, fixed: f64| match experts {
+/// A layer's mean time for its misses, if each pick misses on its own and they are shared out at best, at the costs of
+/// `share_misses.cuh`. The first launch reads `first_bytes` of an expert.
+fn miss_seconds(bank: &Bank, first_bytes: usize, miss_share: f64, link: Option<f64>, cpu: Option<f64>) -> f64 {
+    let time = |bytes: usize, rate: Option<f64>, fixed: f64| match bytes {
         0 => 0.0,
-        _ => rate.map_or(f64::INFINITY, |rate| fixed + (experts * bank.expert_bytes) as f64 / rate),
+        _ => rate.map_or(f64::INFINITY, |rate| fixed + bytes as f64 / rate),
     };
+    let later_bytes = bank.expert_bytes - first_bytes;
     let best = |misses: usize| {
-        let split = |fetches| time(fetches, link, 0.0).max(time(misses - fetches, cpu, TRIP_SECONDS));
-        (0..=misses).map(split).fold(f64::INFINITY, f64::min)
+        let shared = |(fetches, divided): (usize, usize)| {
+            let crossing = time(fetches * bank.expert_bytes + divided * later_bytes, link, 0.0);
+            crossing.max(time((misses - fetches) * first_bytes, cpu, TRIP_SECONDS))
+                + time((misses - fetches - divided) * later_bytes, cpu, TRIP_SECONDS)
+        };
+        let shares = (0..=misses).flat_map(|fetches| (0..=misses - fetches).map(move |divided| (fetches, divided)));
+        shares.map(shared).fold(f64::INFINITY, f64::min)
     };
     let (mut ways, mut mean) = (1.0, 0.0);
     for misses in 1..=bank.chosen {
@@ -84,9 +92,11 @@ mod tests {
     fn misses_cost_their_bytes_over_the_link_and_half_as_much_beside_an_equal_cpu() {
         let bank =
             Bank { experts: 64, expert_bytes: 1000, matrices: vec![], first_expert: 0, chosen: 4, decode_rows: 8 };
-        assert!((miss_seconds(&bank, 0.25, Some(100.0), None) - 10.0).abs() < 1e-9);
-        assert!((miss_seconds(&bank, 1.0, Some(100.0), Some(100.0)) - 20.0).abs() < 1e-3);
-        assert!((miss_seconds(&bank, 1.0, None, Some(100.0)) - 40.0).abs() < 1e-3);
+        assert!((miss_seconds(&bank, 600, 0.25, Some(100.0), None) - 10.0).abs() < 1e-9);
+        assert!((miss_seconds(&bank, 1000, 1.0, Some(100.0), Some(100.0)) - 20.0).abs() < 1e-3);
+        assert!((miss_seconds(&bank, 600, 1.0, None, Some(100.0)) - 40.0).abs() < 1e-3);
+        let lone = Bank { chosen: 1, ..bank };
+        assert!((miss_seconds(&lone, 600, 1.0, Some(100.0), Some(100.0)) - 6.0).abs() < 1e-3, "a lone miss is divided");
         assert_eq!([0.0, 0.22, 1.0].map(|cached| (100.0 * miss_share(cached)).round()), [100.0, 16.0, 0.0]);
     }
 }
