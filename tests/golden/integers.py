@@ -32,7 +32,7 @@ class Matrix:
     def __init__(self, rows: int, bits: int, group: int, scattered: bool = False, symmetric: bool = False) -> None:
         self.rows, self.bits, self.group, self.symmetric = rows, bits, group, symmetric
         self.codes = torch.randint(0, 2**bits, (rows, COLS))
-        # GPTQ stores a zero point less one, so it has no 0.
+        # AutoGPTQ's packer damages the rest of a word that has a zero point of 0.
         self.zeros = torch.randint(1, 2**bits, (rows, COLS // group))
         if symmetric:
             self.zeros[:] = 2 ** (bits - 1)

@@ -21,6 +21,8 @@ pub struct Packing {
     pub along: Axis,
     /// For each place in a word, lowest first, which of those elements lies there. Empty if they are in order.
     pub order: Vec<usize>,
+    /// Added to each element, which wraps around.
+    pub plus: u8,
 }
 
 /// A `Packing` of one plane, whose sizes count elements.
@@ -30,6 +32,7 @@ pub struct PackedPlane {
     along: Axis,
     /// The bit of its word at which each of a word's elements starts.
     shifts: Vec<usize>,
+    plus: u8,
     cols: usize,
     elem_bits: usize,
     word_bytes: usize,
@@ -56,12 +59,15 @@ impl PackedPlane {
         let shifts = shifts.filter(|_| word_bits.is_multiple_of(elem_bits) && word_bits.is_multiple_of(8));
         let shifts =
             shifts.ok_or_else(|| format!("elements of {elem_bits} bits do not fill its words in that order"))?;
+        if packing.plus > 0 && elem_bits > 8 {
+            return Err("`plus` is for elements of up to 8 bits".into());
+        }
         let words = match packing.along {
             Axis::Rows => [rows.div_ceil(count), cols],
             Axis::Cols => [rows, cols.div_ceil(count)],
         };
-        let (transposed, along) = (packing.transposed, packing.along);
-        Ok(PackedPlane { transposed, along, shifts, cols, elem_bits, word_bytes: word_bits / 8, words })
+        let Packing { transposed, along, plus, .. } = *packing;
+        Ok(PackedPlane { transposed, along, shifts, plus, cols, elem_bits, word_bytes: word_bits / 8, words })
     }
 
     /// Of the tensor.
@@ -116,8 +122,9 @@ impl PackedPlane {
                 let shift = if self.along == Axis::Rows { self.shifts[row % count] } else { 0 };
                 let row_bit = (row / self.word_rows() - band.start) * row_step + shift;
                 for (col, from) in (first..).zip(col_bits.iter().map(|col_bit| row_bit + col_bit)) {
-                    if bits < 8 {
-                        out[col * bits / 8] |= (words[from / 8] >> (from % 8) & ((1 << bits) - 1)) << (col * bits % 8);
+                    if bits <= 8 {
+                        let element = (words[from / 8] >> (from % 8)).wrapping_add(self.plus) & u8::MAX >> (8 - bits);
+                        out[col * bits / 8] |= element << (col * bits % 8);
                     } else {
                         (0..bits / 8).for_each(|byte| out[col * bits / 8 + byte] = words[from / 8 + byte]);
                     }

@@ -24,8 +24,8 @@ pub(super) fn holds(value: &Value) -> bool {
 impl Facts<'_> {
     /// A key that is not there is null, which counts as false.
     pub(super) fn evaluate<'a>(&self, expr: &Expr<'a>, locals: &[(&str, &Value)]) -> Result<Value, Fault<'a>> {
-        let expected = "expected `config.KEY`, `declared.KEY`, `has('PATTERN')`, `shape('PATTERN')`, constants, \
-                        [index] == != ! && || ?? or ? :";
+        let expected = "expected `config.KEY`, `declared.KEY`, `has('PATTERN')`, `shape('PATTERN')`, \
+                        `contains(LIST, X)`, constants, [index] == != ! && || ?? or ? :";
         let (unexpected, value) = (|| Fault::new(expr.text, expected), |x| self.evaluate(x, locals));
         Ok(match &expr.kind {
             ExprKind::Int(value) => (*value).into(),
@@ -44,6 +44,10 @@ impl Facts<'_> {
                 let pattern = Pattern::parse(Text(pattern))?;
                 let found = self.tensors.iter().find(|tensor| pattern.capture(tensor.0).is_some());
                 if *name == "has" { found.is_some().into() } else { found.map(|tensor| tensor.1).into() }
+            }
+            ExprKind::Call("contains", arguments) if arguments.len() == 2 => {
+                let wanted = value(&arguments[1])?;
+                value(&arguments[0])?.as_array().is_some_and(|items| items.contains(&wanted)).into()
             }
             ExprKind::Index(list, index) => {
                 let index = value(index)?.as_u64().ok_or_else(unexpected)?;

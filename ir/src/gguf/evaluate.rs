@@ -17,8 +17,10 @@ const MAX_DEPTH: usize = 128;
 /// Bounds the work of params that use one another many times.
 const MAX_STEPS: usize = 1 << 24;
 const MAX_TEXT_BYTES: usize = 1024;
+const MAX_JOINED_ITEMS: usize = 1024;
 const FUNCTIONS: &str = "has(x), shape(tensor), floats(tensor), find(list, x), slice(list, start, length), \
-                         present(list), min(list), max(list), each(list, expression of x), object(key, value, ..)";
+                         present(list), min(list), max(list), common(list), each(list, expression of x), \
+                         object(key, value, ..)";
 
 pub(super) struct Scope<'s, 'a> {
     pub keys: &'s Map<String, Value>,
@@ -162,6 +164,9 @@ fn arithmetic(op: Infix, a: &Value, b: &Value) -> Result<Value, String> {
             let joined = text.clone() + &b.as_str().map_or_else(|| b.to_string(), String::from);
             (joined.len() <= MAX_TEXT_BYTES).then(|| joined.into())
         }
+        (Value::Array(a), Value::Array(b), ..) if op == Infix::Add => {
+            (a.len() + b.len() <= MAX_JOINED_ITEMS).then(|| [&a[..], b].concat().into())
+        }
         (.., Some((a, b))) if compare(a, b).is_some() => compare(a, b).map(Value::from),
         (.., Some((a, b)), _) => integers(a, b).map(Value::from),
         (.., Some((a, b))) => floats(a, b).filter(|result| result.is_finite()).map(Value::from),
@@ -191,6 +196,10 @@ fn call(name: &str, arguments: &[&Value], tensors: &dyn TensorTable) -> Result<V
         ("min" | "max", [number @ Value::Number(_)]) => (*number).clone(),
         ("min", [Value::Array(items)]) => integers(items).into_iter().min().into(),
         ("max", [Value::Array(items)]) => integers(items).into_iter().max().into(),
+        ("common", [list]) => {
+            let mut items = list.as_array().into_iter().flatten().filter(|item| holds(item));
+            items.next().filter(|first| items.all(|item| item == *first)).unwrap_or(list).clone()
+        }
         ("object", _) if arguments.len().is_multiple_of(2) && !arguments.contains(&&Value::Null) => {
             let entry =
                 |pair: &[&Value]| (pair[0].as_str().map_or_else(|| brief(pair[0]), String::from), pair[1].clone());

@@ -89,7 +89,8 @@ impl<'a> GgufDialect<'a> {
         let is_unknown = |key: &&String| {
             let own = key.strip_prefix(architecture).and_then(|rest| rest.strip_prefix('.'));
             let is_ignored = |own| self.rules.ignores.iter().any(|ignored| ignored.strip_prefix("arch.") == Some(own));
-            own.is_some_and(|own| !is_ignored(own)) && !scope.read_keys.borrow().contains(*key)
+            // In GGUF metadata, an integer that is 0 is one that is not set.
+            own.is_some_and(|own| !is_ignored(own)) && keys[*key] != 0 && !scope.read_keys.borrow().contains(*key)
         };
         match keys.keys().find(is_unknown) {
             Some(key) => Err(Diagnostic::new(format!(

@@ -86,6 +86,8 @@ pub enum Origin {
         along: Axis,
         #[serde(default)]
         order: Vec<usize>,
+        #[serde(default)]
+        plus: u8,
     },
 }
 

@@ -33,6 +33,6 @@ pub use manifest::{ManifestRules, RowPart};
 pub use prepared::{PreparedTensor, PreparedWriter, carried_definitions};
 pub use rearrange::Rearrangement;
 pub use safetensors::Dtype;
-pub use small_files::{SmallFiles, TOKENIZER_REMEDY};
+pub use small_files::{DECLARATION_FILES, SmallFiles, TOKENIZER_REMEDY};
 pub use source::ModelSource;
 pub use tensors::{BlockType, Checkpoint, Tensor};

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
-use crate::gguf::{Catalog, Memory};
+use crate::gguf::{Catalog, Memory, is_gguf};
 use crate::hub::{self, ModelId, Support};
 use crate::index::{self, file_names};
 use crate::small_files::CONFIG_FILE;
@@ -20,8 +20,7 @@ pub fn resolve(model: &str, hollow_cache: Option<&Path>, support: &dyn Support) 
     if let Some((dir, tag)) = model.rsplit_once(':').filter(|(dir, _)| Path::new(dir).is_dir()) {
         return Ok(find_gguf(dir.as_ref(), Some(tag), &|| support.memory())?.unwrap_or(dir.into()));
     }
-    let id = ModelId::parse(model)
-        .filter(|_| !crate::gguf::is_gguf(model) || model.contains(':') || !is_below_a_folder(path));
+    let id = ModelId::parse(model).filter(|_| !is_gguf(model) || model.contains(':') || !is_below_a_folder(path));
     let unknown = "no such folder or file, and not a hub id (OWNER/NAME). `sinter list` shows the downloaded models";
     hub::fetch(id.ok_or_else(|| Error::at(path, unknown))?, hollow_cache, support)
 }
@@ -33,7 +32,7 @@ fn is_below_a_folder(path: &Path) -> bool {
 /// The GGUF file that a path stands for, or `None` for a folder that holds a model in another container.
 pub fn find_gguf(path: &Path, tag: Option<&str>, memory: &dyn Fn() -> Option<Memory>) -> Result<Option<PathBuf>> {
     if !path.is_dir() {
-        return Ok(path.exists().then(|| path.into()));
+        return Ok((path.exists() || path.to_str().is_some_and(is_gguf)).then(|| path.into()));
     }
     let names = file_names(path)?;
     let is_other_weights = |name: &String| {

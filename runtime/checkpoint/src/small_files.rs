@@ -12,6 +12,8 @@ pub(crate) const CONFIG_FILE: &str = "config.json";
 /// For a model that has no `tokenizer.json`.
 pub const TOKENIZER_REMEDY: &str = "Sinter reads no other tokenizer file, such as tiktoken.model or tokenizer.model. Use a \
                                     GGUF file of this model, or add a converted tokenizer.json to its folder";
+/// Where exporters declare a quantisation, apart from the config. A download fetches them too.
+pub const DECLARATION_FILES: [&str; 2] = ["hf_quant_config.json", "quantize_config.json"];
 /// The small files that a download fetches and a prepared checkpoint copies.
 pub(crate) const NAMES: [&str; 13] = [
     CONFIG_FILE,

@@ -193,6 +193,12 @@ fn tag_chooses_among_the_models_of_a_folder() {
     let lines = listing.lines().skip(1).take(5).map(|line| Vec::from_iter(line.split_whitespace()).join(" "));
     assert_eq!(Vec::from_iter(lines), expected);
 
+    let copies = ["m_q4_0.gguf", "m_q8_0.gguf", "m_q8_0-00001-of-00002.gguf", "m_q8_0-00002-of-00002.gguf"];
+    let both = folder(&copies.map(|name| (name, vec![])));
+    for (tag, file) in [("Q4_0", copies[0]), ("Q8_0", copies[1]), (copies[1], copies[1]), (copies[2], copies[2])] {
+        assert_eq!(find_gguf(both.path(), Some(tag), &memory).unwrap(), Some(both.path().join(file)));
+    }
+
     let beside_safetensors = folder(&["config.json", "model.safetensors", "m-Q4_0.gguf"].map(|name| (name, vec![])));
     assert_eq!(find_gguf(beside_safetensors.path(), None, &memory).unwrap(), None);
     assert!(find_gguf(beside_safetensors.path(), Some("Q4_0"), &memory).unwrap().is_some());
@@ -215,6 +221,23 @@ fn companions_of_other_models_are_left_alone() {
         ["a.mmproj-f16.gguf"]
     );
     assert_eq!(companions(&["a-Q4_0.gguf", "b-Q4_0.gguf", "mmproj-F16.gguf"]), [""; 0]);
+    for names in [
+        ["a-Q8_0/a-Q8_0.gguf", "mmproj-a-f16.gguf"],
+        ["q8_0/a-Q8_0.gguf", "mmproj-F16.gguf"],
+        ["a-Q8_0.gguf", "a-BF16-mmproj.gguf"],
+    ] {
+        assert_eq!(companions(&names), [names[1]]);
+    }
+}
+
+#[test]
+fn a_companion_cannot_change_the_model_itself() {
+    let with = |name| open(&[("m.gguf", file(&[], &[(name, &[4], BYTES, 0)]))]).unwrap();
+    for (name, belongs) in [("blk.2.norm", true), ("table", true), ("blk.1.other", false), ("output.weight", false)] {
+        let mut model = with("blk.1.norm");
+        assert_eq!(model.add_tensors(with(name)).is_ok(), belongs, "{name}");
+        assert_eq!(model.checkpoint.tensors().len(), 1 + usize::from(belongs));
+    }
 }
 
 proptest! {

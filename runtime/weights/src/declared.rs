@@ -4,8 +4,7 @@ use std::collections::HashMap;
 
 use regex_lite::{Regex, RegexBuilder};
 use serde_json::Value;
-use sinter_checkpoint::SmallFiles;
-use sinter_checkpoint::Tensor;
+use sinter_checkpoint::{DECLARATION_FILES, SmallFiles, Tensor};
 use sinter_ir::{Dialect, Format, Matching, Matrix, ModuleList, Recipe, Scheme, Trust};
 
 use crate::binding::BoundMatrix;
@@ -23,10 +22,15 @@ const MAX_REGEX_BYTES: usize = 16 << 10;
 pub(crate) fn find(files: &SmallFiles, config: &Value) -> Result<Value> {
     let places =
         [&config["quantization_config"], &config["text_config"]["quantization_config"], &config["quantization"]];
-    match places.into_iter().find(|place| place.is_object()) {
-        Some(declared) => Ok(declared.clone()),
-        None => Ok(files.read_json("hf_quant_config.json")?.unwrap_or_default()["quantization"].take()),
-    }
+    let [nested_file, flat_file] = DECLARATION_FILES;
+    let declared = match places.into_iter().find(|place| place.is_object()) {
+        Some(declared) => declared.clone(),
+        None => files.read_json(nested_file)?.unwrap_or_default()["quantization"].take(),
+    };
+    // The config may repeat only some of this file's keys.
+    let Some(Value::Object(mut all)) = files.read_json(flat_file)? else { return Ok(declared) };
+    all.extend(declared.as_object().cloned().unwrap_or_default());
+    Ok(all.into())
 }
 
 /// The declarations of every dialect that applies.

@@ -140,10 +140,13 @@ impl Fitter<'_> {
                     check_tensor(self.names.tensor(tensor), plane, grid)?;
                     Ok(Piece::Stored { tensor, start_byte: 0 })
                 }),
-                Origin::Packed { tensor, transposed, along, order } => self.find(module, tensor, false).map(|tensor| {
-                    let packing = Packing { transposed: *transposed, along: *along, order: order.clone() };
-                    self.packed(tensor, plane, &packing, grid)
-                }),
+                Origin::Packed { tensor, transposed, along, order, plus } => {
+                    self.find(module, tensor, false).map(|tensor| {
+                        let packing =
+                            Packing { transposed: *transposed, along: *along, order: order.clone(), plus: *plus };
+                        self.packed(tensor, plane, &packing, grid)
+                    })
+                }
                 Origin::Codec(suffix, codec) => {
                     let piece = self.coded(&[module, suffix].join("."), codec, grid);
                     piece.map(|piece| piece.map_err(|reason| Misfit { closeness: 2, reason }))

@@ -15,8 +15,18 @@ fn open(tensors: &[u8], declared: Value) -> Result<(Model, TempDir), String> {
     std::fs::write(dir.path().join("model.safetensors"), tensors).unwrap();
     let config = if declared.is_null() { json!({}) } else { json!({ "quantization_config": declared }) };
     std::fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
+    Ok((reopen(&dir)?, dir))
+}
+
+fn reopen(dir: &TempDir) -> Result<Model, String> {
     let options = ModelOptions { graph: Some(golden_dir("integers").join("model.ron")), ..ModelOptions::default() };
-    Ok((Model::open(dir.path(), &options).map_err(|error| error.to_string())?, dir))
+    Model::open(dir.path(), &options).map_err(|error| error.to_string())
+}
+
+fn first_byte<'a>(tensors: &'a mut [u8], name: &str) -> &'a mut u8 {
+    let header_bytes = u64::from_le_bytes(*tensors.first_chunk().unwrap()) as usize;
+    let header: Value = serde_json::from_slice(&tensors[8..8 + header_bytes]).unwrap();
+    &mut tensors[8 + header_bytes + header[name]["data_offsets"][0].as_u64().unwrap() as usize]
 }
 
 fn recorded(name: &str) -> Vec<u8> {
@@ -35,6 +45,22 @@ fn packed_integers_are_the_weights_that_were_packed() {
         let mut executor = executor(&packed, device).unwrap();
         let report = check(&packed.graph, &*packed.weights, &mut *executor, &CheckOptions::default()).unwrap();
         assert!(report.passed(), "on {device:?}:\n{report}");
+    }
+}
+
+#[test]
+fn a_gptq_zero_point_of_all_ones_is_zero() {
+    let first_column = |module: &str, stored: u8| {
+        let mut tensors = recorded("packed");
+        *first_byte(&mut tensors, &format!("{module}.qzeros")) = stored;
+        let (model, _dir) = open(&tensors, Value::Null).unwrap();
+        Interpreter::new(&model.graph, &*model.weights, Roundoff::NONE).unwrap().logits(&[0]).unwrap().remove(0)
+    };
+    // Zero points of 0, 1 and 2 move a weight by equal steps.
+    for (module, stored) in [("gptq4", [0x0F, 0x00, 0x01]), ("gptq8", [0xFF, 0x00, 0x01])] {
+        let [zero, one, two] = stored.map(|stored| first_column(module, stored));
+        assert_ne!(one, two);
+        assert_eq!(zero, Vec::from_iter(one.iter().zip(&two).map(|(one, two)| 2.0 * one - two)), "{module}");
     }
 }
 
@@ -64,10 +90,26 @@ fn what_would_be_misread_is_refused() {
     );
     let auto_round = |key: &str, value| json!({ "quant_method": "auto-round", key: value });
     assert!(refusal(&tensors, auto_round("packing_format", json!("auto_round"))).contains("packing formats"));
+    assert!(refusal(&tensors, auto_round("backend", json!("auto_round:exllamav2"))).contains("packing formats"));
+    for method in [json!("GPTQ"), Value::Null] {
+        let declared = json!({ "quant_method": method, "checkpoint_format": "gptq_v2" });
+        assert!(refusal(&tensors, declared).contains("checkpoint_format"));
+    }
+    let compressed = |key: &str, value| json!({ "quant_method": "compressed-tensors", key: value });
+    let ordered = json!({ "group_0": { "weights": { "actorder": "group" } } });
+    assert!(refusal(&tensors, compressed("config_groups", ordered)).contains("weight_g_idx"));
+    assert!(
+        refusal(&tensors, compressed("transform_config", json!({ "config_groups": { "v": {} } }))).contains("rotated")
+    );
+    let mut unordered = tensors.clone();
+    while let Some(at) = unordered.windows(5).position(|name| name == b"g_idx") {
+        unordered[at] = b'h';
+    }
+    assert!(refusal(&unordered, json!({ "quant_method": "gptq", "desc_act": true })).contains("`desc_act` is set"));
     assert!(refusal(&tensors, auto_round("rotation_config", json!({ "block_size": 32 }))).contains("rotated"));
     assert!(open(&tensors, auto_round("packing_format", json!("auto_round:auto_gptq"))).is_ok());
     assert!(refusal(&tensors, json!({ "quant_method": "awq", "version": "gemv" })).contains("`gemm`"));
-    assert!(refusal(&tensors, json!({ "quant_method": "gptq" })).contains("but its tensors are `awq`"));
+    assert!(refusal(&tensors, json!({ "quant_method": "gptq" })).contains("as `gptq` or `plain`, but its tensors are"));
 
     let (model, dir) = open(&tensors, Value::Null).unwrap();
     let error = model
@@ -75,8 +117,10 @@ fn what_would_be_misread_is_refused() {
         .unwrap_err();
     assert!(error.to_string().contains("activation order"), "{error}");
 
-    let header_bytes = u64::from_le_bytes(*tensors.first_chunk().unwrap()) as usize;
-    let header: Value = serde_json::from_slice(&tensors[8..8 + header_bytes]).unwrap();
-    tensors[8 + header_bytes + header["ordered4.g_idx"]["data_offsets"][0].as_u64().unwrap() as usize] ^= 1;
+    std::fs::write(dir.path().join("config.json"), r#"{"quantization_config": {"quant_method": "gptq"}}"#).unwrap();
+    std::fs::write(dir.path().join("quantize_config.json"), r#"{"checkpoint_format": "gptq_v2"}"#).unwrap();
+    assert!(reopen(&dir).map(drop).unwrap_err().contains("checkpoint_format"));
+
+    *first_byte(&mut tensors, "ordered4.g_idx") ^= 1;
     assert!(refusal(&tensors, Value::Null).contains(r#""ordered4.g_idx" does not give 32 columns to each group"#));
 }

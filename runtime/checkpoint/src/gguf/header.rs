@@ -4,10 +4,13 @@
 
 use std::io::{BufReader, Read};
 
+use std::ops::Range;
+
 use serde_json::{Map, Value};
 
 use crate::json::{LFS_ADVICE, LFS_MAGIC};
 
+const F32_TYPE: u32 = 0;
 pub const ARCHITECTURE_KEY: &str = "general.architecture";
 const ALIGNMENT_KEY: &str = "general.alignment";
 const DEFAULT_ALIGNMENT: u64 = 32;
@@ -63,9 +66,17 @@ pub(super) fn read(reader: impl Read, file_bytes: u64) -> Parsed<Header> {
     Ok(Header { keys, records, data_start: parser.position.next_multiple_of(alignment), alignment })
 }
 
-/// Where the tensors' data starts.
-pub(crate) fn header_bytes(reader: impl Read, file_bytes: u64) -> Parsed<u64> {
-    read(reader, file_bytes).map(|header| header.data_start)
+/// Where the tensors' data starts, and the bytes of the F32 vectors outside the layers. Some of those are constants.
+pub(crate) fn outline(reader: impl Read, file_bytes: u64) -> Parsed<(u64, Vec<Range<u64>>)> {
+    let Header { records, data_start, .. } = read(reader, file_bytes)?;
+    let vector = |record: &Record| {
+        let &[count] = &record.shape[..] else { return None };
+        let start = data_start.checked_add(record.offset)?;
+        let is_in_layer = record.name.contains(|letter: char| letter.is_ascii_digit());
+        (record.type_id == F32_TYPE && !is_in_layer)
+            .then_some(start..start.checked_add((count as u64).checked_mul(4)?)?)
+    };
+    Ok((data_start, records.iter().filter_map(vector).collect()))
 }
 
 /// Reads only as far as the architecture, which converters write first.

@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 
 pub use self::header::{ARCHITECTURE_KEY, float_value};
 use self::header::{Header, Record};
-pub(crate) use self::header::{header_bytes, read_architecture};
+pub(crate) use self::header::{outline, read_architecture};
 pub use self::names::Memory;
 pub(crate) use self::names::{Catalog, FileSet, is_gguf};
 use crate::error::{Error, Result};
@@ -69,26 +69,37 @@ impl Gguf {
 
     /// The first parts of the files that, by their names, hold this model's tower, draft head or n-gram table.
     pub fn companions(&self) -> Vec<PathBuf> {
-        let (Some(dir), Some(file)) = (self.path.parent(), self.path.file_name().and_then(|name| name.to_str())) else {
+        let path = std::path::absolute(&self.path).unwrap_or_default();
+        let (Some(dir), Some(file)) = (path.parent(), path.file_name().and_then(|name| name.to_str())) else {
             return Vec::new();
         };
-        let (model, dir) = (FileSet::of(file), if dir.as_os_str().is_empty() { Path::new(".") } else { dir });
+        let model = FileSet::of(file);
         // Large quantisations lie in a folder that is named after them, with their companions one level up.
-        let is_own_folder = dir
-            .file_name()
-            .and_then(|name| name.to_str())
-            .is_some_and(|name| model.name().strip_suffix(name).is_some_and(|rest| !rest.is_empty()));
-        let root = dir.parent().filter(|_| is_own_folder).map_or(dir.into(), |parent| Path::new(".").join(parent));
-        Catalog::of_folder(&root).companions_of(&model).iter().map(|set| root.join(&set.parts[0])).collect()
+        let folder = dir.file_name().map(|name| name.to_string_lossy().to_lowercase());
+        let is_own_folder = folder.is_some_and(|folder| model.name().to_lowercase().ends_with(&folder));
+        let within = |root: &Path| {
+            Vec::from_iter(Catalog::of_folder(root).companions_of(&model).iter().map(|set| root.join(&set.parts[0])))
+        };
+        let above = dir.parent().filter(|_| is_own_folder).map(within).unwrap_or_default();
+        if above.is_empty() { within(dir) } else { above }
     }
 
     /// Adds those tensors of a companion whose names are new. A draft head's file repeats the embedding and the head.
-    pub fn add_tensors(&mut self, companion: Gguf) {
+    /// A companion that would change the model itself was made for another one, and adds nothing.
+    pub fn add_tensors(&mut self, companion: Gguf) -> Result<()> {
         let Checkpoint { files, tensors, .. } = &mut self.checkpoint;
         let known: HashSet<String> = tensors.iter().map(|tensor| tensor.name.clone()).collect();
-        let new = companion.checkpoint.tensors.into_iter().filter(|tensor| !known.contains(&tensor.name));
-        tensors.extend(new.map(|tensor| Tensor { file: files.len() + tensor.file, ..tensor }));
+        let mut new = companion.checkpoint.tensors;
+        new.retain(|tensor| !known.contains(&tensor.name));
+        let layer = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<u64>().ok();
+        let layers: HashSet<u64> = known.iter().filter_map(|name| layer(name)).collect();
+        let is_foreign = |name: &str| name == "output.weight" || layer(name).is_some_and(|own| layers.contains(&own));
+        if let Some(Tensor { name, .. }) = new.iter().find(|tensor| is_foreign(&tensor.name)) {
+            return Err(Error::at(&companion.path, format!("its tensor {name:?} belongs to another model")));
+        }
+        tensors.extend(new.into_iter().map(|tensor| Tensor { file: files.len() + tensor.file, ..tensor }));
         files.extend(companion.checkpoint.files);
+        Ok(())
     }
 }
 

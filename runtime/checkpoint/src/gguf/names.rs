@@ -41,6 +41,8 @@ pub(crate) struct FileSet {
 /// The GGUF files of one folder or repository, by their paths within it.
 pub(crate) struct Catalog {
     models: Vec<FileSet>,
+    /// Models that the repository has, but not this copy of it. Labels and tags mean what they do among all.
+    absent: Vec<FileSet>,
     companions: Vec<(&'static str, FileSet)>,
 }
 
@@ -76,15 +78,23 @@ impl FileSet {
         self.stem.rsplit('/').next().unwrap_or_default()
     }
 
+    /// The path of the first part, without the extension.
+    fn first_stem(&self) -> &str {
+        stem_of(&self.parts[0]).unwrap_or(&self.stem)
+    }
+
     /// Whether `tag` is this set's `label`, or that with more of the path before it.
     pub fn is_exactly(&self, label: &str, tag: &str) -> bool {
-        let (stem, tag) = (self.stem.to_lowercase(), stem_of(tag).unwrap_or(tag).to_lowercase());
-        stem.ends_with(&tag) && tag.ends_with(&label.to_lowercase())
+        let tag = stem_of(tag).unwrap_or(tag).to_lowercase();
+        [&*self.stem, self.first_stem()].iter().any(|stem| stem.to_lowercase().ends_with(&tag))
+            && tag.ends_with(&label.to_lowercase())
     }
 
     fn has_words(&self, words: &str) -> bool {
         let spaced = |text: &str| format!("-{}-", text.to_lowercase().replace('.', "-"));
+        // Where underscores part the words too, only the last ones are certain.
         spaced(self.name()).contains(&spaced(words))
+            || spaced(self.name()).ends_with(&spaced(words).replacen('-', "_", 1))
     }
 }
 
@@ -96,7 +106,7 @@ impl Catalog {
             let set = sets.entry(set.parts[0].clone()).or_insert(set);
             set.bytes = set.bytes.saturating_add(bytes);
         }
-        let mut catalog = Catalog { models: Vec::new(), companions: Vec::new() };
+        let mut catalog = Catalog { models: Vec::new(), absent: Vec::new(), companions: Vec::new() };
         for set in sets.into_values() {
             let name = set.name().to_lowercase();
             let is_role = |role: &&str| {
@@ -126,30 +136,46 @@ impl Catalog {
         Catalog::new(files.iter().map(|(bytes, name)| (&**name, *bytes)))
     }
 
+    /// `files` are those of the repository that this is a partial copy of.
+    pub fn within<'a>(mut self, files: impl IntoIterator<Item = &'a str>) -> Catalog {
+        self.absent = Catalog::new(files.into_iter().map(|file| (file, 0))).models;
+        self.absent.retain(|set| self.models.iter().all(|held| held.parts != set.parts));
+        self
+    }
+
+    fn all(&self) -> impl Iterator<Item = &FileSet> + Clone {
+        self.models.iter().chain(&self.absent)
+    }
+
+    /// Some repositories have a model both whole and in parts. Only the name of its first part then means the parts.
+    fn is_split_copy(&self, set: &FileSet) -> bool {
+        self.all().any(|other| other.stem == set.stem && other.parts.len() < set.parts.len())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.models.is_empty()
     }
 
     /// The model that `tag` names, or the only one. Otherwise the error lists them, as `place:TAG`.
     pub fn choose(&self, place: &str, tag: Option<&str>, memory: &dyn Fn() -> Option<Memory>) -> Result<&FileSet> {
-        let labelled = self.labelled();
-        let wanted = tag.map(|tag| stem_of(tag).unwrap_or(tag));
-        let matching = |fits: &dyn Fn(&str, &FileSet, &str) -> bool| -> Vec<&FileSet> {
-            labelled.iter().filter(|(label, set)| wanted.is_none_or(|tag| fits(label, set, tag))).map(|m| m.1).collect()
+        let (labels, sets) = (self.labels(), Vec::from_iter(self.all()));
+        let (wanted, held) = (tag.map(|tag| stem_of(tag).unwrap_or(tag)), self.models.len());
+        let matching = |fits: &dyn Fn(usize, &str) -> bool| {
+            Vec::from_iter((0..sets.len()).filter(|&at| wanted.map_or(at < held, |tag| fits(at, tag))))
         };
-        let exact = matching(&|label, set, tag| label.eq_ignore_ascii_case(tag) || set.stem == tag);
-        let complaint = match (&exact[..], &matching(&|_, set, tag| set.has_words(tag))[..], tag) {
-            (&[set], ..) | ([], &[set], _) => return Ok(set),
+        let exact = matching(&|at, tag| labels[at].eq_ignore_ascii_case(tag) || self.path_of(sets[at]) == tag);
+        let loose = matching(&|at, tag| sets[at].has_words(tag) && !self.is_split_copy(sets[at]));
+        let complaint = match (&exact[..], &loose[..], tag) {
+            (&[at], ..) | ([], &[at], _) if at < held => return Ok(sets[at]),
             _ if self.is_empty() => return Err(Error("it has no GGUF model".into())),
             (.., None) => "it has several GGUF models".to_owned(),
-            ([], [], Some(tag)) => format!("it has no quantisation {tag:?}"),
+            ([_], _, Some(tag)) | ([], [] | [_], Some(tag)) => format!("it has no quantisation {tag:?}"),
             (.., Some(tag)) => format!("several of its files match {tag:?}"),
         };
-        let (mut labelled, memory) = (labelled, memory());
+        let (mut labelled, memory) = (self.labelled(), memory());
         labelled.sort_by_key(|(_, set)| set.bytes);
         let width = labelled.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
-        let mut lines =
-            vec![format!("{complaint}. Choose one, as in --model {place}:{}", labelled[0].0.escape_debug())];
+        let mut lines = vec![format!("{complaint}. Choose one, as in {place}:{}", labelled[0].0.escape_debug())];
         for (label, set) in labelled {
             let bytes = self.companions_of(set).iter().fold(set.bytes, |sum, other| sum.saturating_add(other.bytes));
             let (label, size) = (label.escape_debug().to_string(), HumanBytes(bytes).to_string());
@@ -169,18 +195,24 @@ impl Catalog {
         self.labels().into_iter().zip(&self.models).collect()
     }
 
+    /// The path that names a set and no other.
+    fn path_of<'a>(&self, set: &'a FileSet) -> &'a str {
+        if self.is_split_copy(set) { set.first_stem() } else { &set.stem }
+    }
+
     /// For each model, what its name has beyond the words that all share. Its path tells equal names apart.
     fn labels(&self) -> Vec<&str> {
         let mut shared = self.models.first().map_or("", |set| family(set.name()));
         let follows = |set: &FileSet, shared: &str| {
             set.name().strip_prefix(shared).is_some_and(|rest| rest.starts_with(SEPARATORS))
         };
-        while !shared.is_empty() && !self.models.iter().all(|set| follows(set, shared)) {
+        while !shared.is_empty() && !self.all().all(|set| follows(set, shared)) {
             shared = family(shared);
         }
-        let is_unique = |set: &FileSet| self.models.iter().filter(|other| other.name() == set.name()).count() == 1;
+        let is_unique = |set: &FileSet| self.all().all(|other| other.name() != set.name() || other.stem == set.stem);
         let skipped = if shared.is_empty() { 0 } else { shared.len() + 1 };
-        self.models.iter().map(|set| if is_unique(set) { &set.name()[skipped..] } else { &set.stem }).collect()
+        let start = |set: &FileSet| if is_unique(set) { set.stem.len() - set.name().len() + skipped } else { 0 };
+        self.all().map(|set| &self.path_of(set)[start(set)..]).collect()
     }
 
     /// At most one companion of each kind: that of the model's own quantisation, or else the smallest.
@@ -192,10 +224,12 @@ impl Catalog {
             || !shortest.is_empty() && self.models.iter().all(|set| set.name().contains(shortest));
         let belongs = |role: &str, set: &FileSet| {
             let own = set.name().to_lowercase();
-            let own = if own.ends_with(role) { &own } else { family(&own) }.replacen(role, "", 1);
+            let is_role_last = own.ends_with(role);
+            let own = if is_role_last { &own } else { family(&own) }.replacen(role, "", 1);
             match own.trim_matches(['-', '.', '_']) {
                 "" | "model" => is_one_family,
-                own => name.contains(own),
+                // The companion's own type may come before its role.
+                own => name.contains(own) || is_role_last && !family(own).is_empty() && family(&name) == family(own),
             }
         };
         let best = |role| {

@@ -9,7 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::settings::Settings;
-use super::{ModelId, is_complete, shared_blobs};
+use super::{ModelId, is_complete, listing_note, shared_blobs};
 use crate::error::{Error, Result};
 use crate::gguf::{Catalog, FileSet, is_gguf};
 
@@ -127,6 +127,7 @@ fn revisions(root: &Path) -> Result<Vec<Revision>> {
 impl Revision {
     fn catalog(&self) -> Catalog {
         Catalog::new(self.files.iter().map(|file| (&**file, file_bytes(&self.folder.join(file)))))
+            .within(listing_note::read(&self.folder).lines())
     }
 
     fn other_files(&self) -> Vec<String> {
@@ -225,26 +226,34 @@ impl HubCache {
         let (revisions, repository) = (revisions(&root)?, id.repository);
         let is_named =
             |held: &&Revision| held.commit == id.revision || held.references.iter().any(|r| r == id.revision);
-        let found = revisions.iter().find(is_named).and_then(|revision| Some((revision, revision.files_of(id.tag)?)));
-        let Some((revision, files)) = found else {
+        // Where a download would fall back on an earlier commit's copy, that copy is this model too.
+        let is_earlier = |held: &&Revision| id.may_be_earlier() && held.references.is_empty();
+        let named = revisions.iter().filter(|held| is_named(held) || is_earlier(held));
+        let found = Vec::from_iter(named.filter_map(|revision| Some((revision, revision.files_of(id.tag)?))));
+        if found.is_empty() {
             let held = revisions.iter().flat_map(|revision| revision.models(repository));
             let held = String::from_iter(held.map(|model| format!("\n  {}", model.id)));
             return Err(Error(format!(
                 "{text} does not name one cached model. `sinter rm --all {repository}` removes all that the cache has \
                  of it{held}"
             )));
-        };
-        if revision.commit != id.revision && revision.references.len() > 1 {
+        }
+        if let Some((revision, _)) =
+            found.iter().find(|(held, _)| held.commit != id.revision && held.references.len() > 1)
+        {
             let (names, commit) = (revision.references.join(" and "), &revision.commit);
             return Err(Error(format!("{names} are one commit. To remove it for all of them, give @{commit}")));
         }
-        let links = Vec::from_iter(files.iter().map(|file| revision.folder.join(file)));
+        let links = found.iter().flat_map(|(revision, files)| files.iter().map(|file| revision.folder.join(file)));
+        let links = Vec::from_iter(links);
         let blobs = links.iter().flat_map(|link| trail(link)).collect();
         let freed_bytes = self.remove_files(&root, &links, blobs)?;
-        remove_empty_folders(&revision.folder);
-        if !revision.folder.exists() {
-            revision.references.iter().for_each(|name| _ = fs::remove_file(root.join("refs").join(name)));
-            _ = fs::remove_dir_all(root.join(".no_exist").join(&revision.commit));
+        for (revision, _) in found {
+            remove_empty_folders(&revision.folder);
+            if !revision.folder.exists() {
+                revision.references.iter().for_each(|name| _ = fs::remove_file(root.join("refs").join(name)));
+                _ = fs::remove_dir_all(root.join(".no_exist").join(&revision.commit));
+            }
         }
         remove_if_empty(&root);
         Ok(freed_bytes)

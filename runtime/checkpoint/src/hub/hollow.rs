@@ -1,7 +1,7 @@
 //! Writes a sparse copy of a file of weights, from range requests for its header.
 //!
-//! The copy has the real length, so every check of a header holds, but its weights read as zero. Small integer tensors
-//! are fetched too: they hold constants, such as those of a hash, that cannot be made up.
+//! The copy has the real length, so every check of a header holds, but its weights read as zero. A few small tensors
+//! are fetched too: they hold constants, such as those of a hash or of RoPE, that cannot be made up.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -14,9 +14,8 @@ use safetensors::Dtype;
 use super::client::Client;
 use super::failure::{Failure, Fetched};
 use crate::error::Error;
-use crate::gguf::{header_bytes, is_gguf};
+use crate::gguf::{is_gguf, outline};
 use crate::header::{MAX_HEADER_BYTES, read_header};
-use crate::tensors::Tensor;
 
 /// A GGUF header does not state its length, so it is asked for in pieces that double from this size.
 const FIRST_PIECE_BYTES: u64 = 64 << 10;
@@ -35,19 +34,21 @@ pub(super) fn fetch(client: &Client, commit: &str, name: &str, file_bytes: u64, 
             client.retrying(true, || client.read_range(commit, name, &range))
         }
     };
-    let header = if is_gguf(name) { gguf_header(&read, name, file_bytes)? } else { safetensors_header(&read)? };
+    let (header, mut constants) =
+        if is_gguf(name) { gguf_header(&read, name, file_bytes)? } else { (safetensors_header(&read)?, Vec::new()) };
     let draft = blob.with_extension("incomplete");
     let disk = |cause| Failure::disk(&draft, cause);
     let file = File::create(&draft).map_err(disk)?;
     file.write_all_at(&header, 0).and_then(|()| file.set_len(file_bytes)).map_err(disk)?;
     if !is_gguf(name) {
-        let is_constant = |tensor: &Tensor| tensor.dtype == Dtype::I64 && tensor.bytes <= MAX_CONSTANT_BYTES;
         let tensors = read_header(&draft, 0).map_err(|cause| Error(format!("{name}: {cause}")))?.1;
-        let mut constants = Vec::from_iter(tensors.into_iter().filter(is_constant));
-        constants.sort_by_key(|tensor| std::cmp::Reverse(tensor.bytes));
-        for Tensor { offset, bytes, .. } in constants.into_iter().take(MAX_CONSTANTS) {
-            file.write_all_at(&read(offset..offset + bytes)?, offset).map_err(disk)?;
-        }
+        let integers = tensors.iter().filter(|tensor| tensor.dtype == Dtype::I64);
+        constants.extend(integers.map(|tensor| tensor.offset..tensor.offset + tensor.bytes));
+    }
+    constants.retain(|range| range.end - range.start <= MAX_CONSTANT_BYTES && range.end <= file_bytes);
+    constants.sort_by_key(|range| std::cmp::Reverse(range.end - range.start));
+    for range in constants.into_iter().take(MAX_CONSTANTS) {
+        file.write_all_at(&read(range.clone())?, range.start).map_err(disk)?;
     }
     file.sync_all().and_then(|()| fs::rename(&draft, blob)).map_err(disk)
 }
@@ -62,12 +63,13 @@ fn safetensors_header(read: ReadRange) -> Fetched<Vec<u8>> {
     Ok(header)
 }
 
-fn gguf_header(read: ReadRange, name: &str, file_bytes: u64) -> Fetched<Vec<u8>> {
+/// With the ranges that may hold constants.
+fn gguf_header(read: ReadRange, name: &str, file_bytes: u64) -> Fetched<(Vec<u8>, Vec<Range<u64>>)> {
     let mut pieces = Pieces { read, fetched: Vec::new(), position: 0, failure: None };
-    match header_bytes(&mut pieces, file_bytes) {
-        Ok(bytes) => {
+    match outline(&mut pieces, file_bytes) {
+        Ok((bytes, constants)) => {
             pieces.fetched.truncate(bytes as usize);
-            Ok(pieces.fetched)
+            Ok((pieces.fetched, constants))
         }
         Err(cause) => Err(pieces.failure.unwrap_or_else(|| Error(format!("{name}: {cause}")).into())),
     }

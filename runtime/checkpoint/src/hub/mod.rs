@@ -8,6 +8,7 @@ mod cache;
 mod client;
 mod failure;
 mod hollow;
+mod listing_note;
 mod settings;
 mod shared_blobs;
 mod snapshot;
@@ -67,6 +68,11 @@ impl ModelId<'_> {
         })
     }
 
+    /// Downloading another quantisation moves `main` to a commit whose snapshot lacks this one.
+    fn may_be_earlier(&self) -> bool {
+        self.tag.is_some() && self.revision == "main"
+    }
+
     fn folder_name(&self) -> String {
         format!("models--{}", self.repository.replace('/', "--"))
     }
@@ -86,8 +92,7 @@ fn download(settings: &Settings, id: ModelId, support: &dyn Support) -> Result<P
         let commit = fs::read_to_string(root.join("refs").join(revision)).unwrap_or_else(|_| revision.to_owned());
         let in_commit = |commit: &str| (cached_model(root.join("snapshots").join(commit), id), commit.to_owned());
         let named = in_commit(commit.trim());
-        // Downloading another quantisation moves `main` to a commit whose snapshot lacks this one.
-        let earlier = (named.0.is_err() && tag.is_some() && revision == "main").then(|| commits_by_age(&root));
+        let earlier = (named.0.is_err() && id.may_be_earlier()).then(|| commits_by_age(&root));
         earlier.iter().flatten().map(|commit| in_commit(commit)).find(|found| found.0.is_ok()).unwrap_or(named)
     };
     let cache = match &settings.hollow_cache {
@@ -164,6 +169,7 @@ fn cached_model(folder: PathBuf, id: ModelId) -> std::result::Result<PathBuf, Op
         return Ok(folder);
     }
     let catalog = Some(Catalog::of_folder(&folder)).filter(|catalog| !catalog.is_empty()).ok_or(None)?;
+    let catalog = catalog.within(listing_note::read(&folder).lines());
     let parts = &catalog.choose(id.repository, id.tag, &|| None)?.parts;
     parts.iter().all(|part| folder.join(part).is_file()).then(|| folder.join(&parts[0])).ok_or(None)
 }
@@ -194,13 +200,15 @@ fn fetch_gguf(snapshot: &Snapshot, listing: &Listing, tag: Option<&str>, support
     for set in catalog.companions_of(model).into_iter().chain([model]) {
         snapshot.fetch_all(&set.parts)?.map_or(Ok(()), |part| Err(lacks(&part)))?;
     }
+    listing_note::write(&snapshot.folder(), listing);
     Ok(path)
 }
 
 /// The small files come first, so a snapshot that has all its weights is complete.
 fn fetch_safetensors(snapshot: &Snapshot, support: &dyn Support) -> Fetched<()> {
     let (folder, client) = (snapshot.folder(), snapshot.client);
-    snapshot.fetch_those_that_exist(&[&small_files::NAMES[..], &["hf_quant_config.json", INDEX_FILE]].concat())?;
+    snapshot
+        .fetch_those_that_exist(&[&small_files::NAMES[..], &small_files::DECLARATION_FILES, &[INDEX_FILE]].concat())?;
     support.check_config(&read_json(&folder.join(CONFIG_FILE))?.unwrap_or_default())?;
     if !folder.join("tokenizer.json").is_file() && !is_complete(&folder) {
         let (repository, remedy) = (client.repository, small_files::TOKENIZER_REMEDY);

@@ -165,7 +165,7 @@ fn make_parent(path: &Path) -> io::Result<()> {
 }
 
 /// Makes a file under a name of its own, and then renames it to `path`.
-fn replace(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
+pub(super) fn replace(path: &Path, make: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
     make_parent(path)?;
     let draft = tempfile::Builder::new().make_in(path.parent().unwrap_or(path), make)?;
     draft.persist(path).map_err(|failure| failure.error)

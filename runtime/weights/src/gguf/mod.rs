@@ -29,15 +29,10 @@ pub(crate) fn open(path: &Path, library: &Library) -> Result<ModelSource> {
     let name = architecture.as_str().ok_or_else(|| fail(&format!("the header has no {ARCHITECTURE_KEY}")))?;
     let dialect = GgufDialect::find(library, name).map_err(|cause| fail(&cause))?;
     for companion in gguf.companions() {
-        let companion = open(&companion)?;
-        let tower_keys = Vec::from_iter(companion.keys.iter().filter(|(key, _)| key.starts_with(TOWER_KEYS)));
-        if tower_keys.is_empty() && companion.keys.get(ARCHITECTURE_KEY) != Some(&architecture) {
-            tracing::warn!("{} is left out, as it is not of the architecture {name}", companion.path.display());
-            continue;
+        match open(&companion).and_then(|opened| add_companion(&mut gguf, opened)) {
+            Ok(()) => tracing::info!("also reading {}", companion.display()),
+            Err(cause) => tracing::warn!("a file beside the model is left out: {cause}"),
         }
-        tracing::info!("also reading {}", companion.path.display());
-        gguf.keys.extend(tower_keys.into_iter().map(|(key, value)| (key.clone(), value.clone())));
-        gguf.add_tensors(companion);
     }
 
     let mut table = Table(Rearrangement::new(gguf.checkpoint));
@@ -50,6 +45,16 @@ pub(crate) fn open(path: &Path, library: &Library) -> Result<ModelSource> {
     let tokenizer = tokenizer::build(&gguf.keys, dialect.tokenizers());
     texts.insert(TOKENIZER_FILE.into(), tokenizer.map_err(|cause| sinter_checkpoint::Error(fail(&cause).0)));
     Ok(ModelSource::derived(path, texts, table.0.finish()))
+}
+
+fn add_companion(model: &mut Gguf, mut companion: Gguf) -> std::result::Result<(), sinter_checkpoint::Error> {
+    let mut keys = std::mem::take(&mut companion.keys);
+    let is_same_architecture = keys.get(ARCHITECTURE_KEY) == model.keys.get(ARCHITECTURE_KEY);
+    keys.retain(|key, _| key.starts_with(TOWER_KEYS));
+    if keys.is_empty() && !is_same_architecture {
+        return Err(sinter_checkpoint::Error(format!("{}: it is of another architecture", companion.path.display())));
+    }
+    model.add_tensors(companion).map(|()| model.keys.extend(keys))
 }
 
 /// The type of tables of integers, which are no matrices and so have no scheme.

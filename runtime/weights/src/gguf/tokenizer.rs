@@ -86,7 +86,7 @@ impl Vocabulary<'_> {
     }
 
     fn listed_merges(&self) -> Built<Vec<(&str, &str)>> {
-        let merges = key::<Vec<&str>>(self.keys, "merges")?.unwrap_or_default().into_iter().map(|merge| {
+        let merges = required::<Vec<&str>>(self.keys, "merges")?.into_iter().map(|merge| {
             let pair = merge
                 .split_once(' ')
                 .filter(|(a, b)| [*a, *b, &[*a, *b].concat()].iter().all(|part| self.ids.contains_key(part)));
@@ -131,7 +131,7 @@ impl Vocabulary<'_> {
             json!({"type": "Fuse"}),
         ];
         decoders.extend(adds_space.then(|| json!({"type": "Strip", "content": " ", "start": 1, "stop": 0})));
-        let prepend_scheme = if adds_space { "first" } else { "never" };
+        let prepend_scheme = if adds_space { "always" } else { "never" };
         let unknown = self.named("unknown")?.map(|token| token.1);
         Ok(json!({
             "pre_tokenizer": {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": prepend_scheme, "split": false},

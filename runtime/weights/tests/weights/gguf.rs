@@ -200,6 +200,38 @@ fn metadata_that_cannot_be_honoured_is_refused() {
 }
 
 #[test]
+fn keys_as_other_writers_spell_them_give_the_same_model() {
+    let (file, plain) = ("llama/tiny-BF16.gguf", open(&converted("llama")).unwrap());
+    let config = open_source(&converted("llama"), None).unwrap().files.read_json("config.json").unwrap().unwrap();
+    let each_layer = |key: &str| json!([config[key], config[key]]);
+    let other = edited(
+        file,
+        json!({
+            "llama.attention.head_count_kv": each_layer("num_key_value_heads"),
+            "llama.feed_forward_length": each_layer("intermediate_size"),
+            "llama.attention.sliding_window": 0, "llama.pooling_type": 0, "llama.rope.scaling.factor": 0.0,
+        }),
+    );
+    // A pointer is what a selective `git lfs pull` leaves of the files that it passes over.
+    fs::write(other.path().join("mmproj-F16.gguf"), "version https://git-lfs.github.com/spec/v1\n").unwrap();
+    assert_same_outputs("other", &[], &open(other.path()).unwrap(), &plain);
+    let missing = open(&other.path().join("absent.gguf")).err().unwrap();
+    assert!(missing.ends_with("absent.gguf: the file is missing"), "{missing}");
+}
+
+#[test]
+fn a_turn_ends_at_the_usual_tokens_unless_they_part_its_messages() {
+    for (tokens, expected) in
+        [(["a", "<|end|>", "<end_of_turn>"], json!([0, 2, 1])), (["a", "<|end|>", "<|channel|>"], json!([0]))]
+    {
+        let file =
+            edited("llama/tiny-BF16.gguf", json!({"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": 0}));
+        let config = open_source(file.path(), None).unwrap().files.read_json("generation_config.json");
+        assert_eq!(config.unwrap().unwrap()["eos_token_id"], expected);
+    }
+}
+
+#[test]
 fn template_stop_tokens_and_sampling_come_from_the_metadata() {
     let json = |path: &Path, name| open_source(path, None).unwrap().files.read_json(name).unwrap().unwrap();
     let expected = json!({"eos_token_id": [354, 352], "temperature": 0.7, "top_k": 20, "top_p": 0.95});
@@ -255,6 +287,8 @@ fn byte_level_tokenizer_gives_the_ids_of_its_source() {
     }
     assert_eq!(ours.get_vocab(true), source.get_vocab(true));
     let unknown = edited("qwen35/tiny-BF16.gguf", json!({"tokenizer.ggml.pre": "abacus"}));
+    let unmerged = edited("qwen35/tiny-BF16.gguf", json!({"tokenizer.ggml.merges": null}));
+    assert!(tokenizer(unmerged.path()).unwrap_err().contains("tokenizer.ggml.merges is missing"));
     assert!(tokenizer(unknown.path()).unwrap_err().contains("unknown tokenizer \"gpt2/abacus\""));
 }
 
@@ -280,6 +314,9 @@ fn sentence_piece_tokenizer_merges_by_score_and_falls_back_to_bytes() {
     let ids = [1, 10, 9, 4, 8, 2, 3];
     assert_eq!(tokenizer.encode("abc abé", true).unwrap().get_ids(), ids);
     assert_eq!(tokenizer.decode(&ids[1..], false).unwrap(), "abc abé");
+    for text in ["<s>a", "<s> a"] {
+        assert_eq!(tokenizer.encode(text, false).unwrap().get_ids(), [1, 10], "{text}");
+    }
 }
 
 #[test]

@@ -108,3 +108,32 @@ fn every_row_of_the_list_removes_itself_alone() {
         assert_eq!(listed(&mock), rows);
     }
 }
+
+#[test]
+fn a_tag_means_in_the_cache_what_it_does_on_the_hub() {
+    let mut mock = repository(&[("m-UD-Q4_K_M.gguf", 900), ("m-Q4_K_M.gguf", 1000)]);
+    let held = mock.download_id("owner/name:UD-Q4_K_M").unwrap();
+    assert_eq!(listed(&mock), ["owner/name:UD-Q4_K_M gguf"]);
+    mock.settings.offline = true;
+    assert!(mock.download_id("owner/name:Q4_K_M").is_err() && cache(&mock).remove("owner/name:Q4_K_M").is_err());
+    assert_eq!(mock.download_id("owner/name:UD-Q4_K_M").unwrap(), held);
+    assert_eq!(cache(&mock).remove("owner/name:UD-Q4_K_M").unwrap(), 900);
+    assert!(!mock.settings.cache.join("models--owner--name").exists());
+}
+
+#[test]
+fn removing_a_quantisation_takes_the_copy_that_an_earlier_commit_would_serve() {
+    for is_pulled_again in [false, true] {
+        let mut mock = repository(&[("m-Q4_K_M.gguf", 900), ("m-Q8_0.gguf", 1000)]);
+        mock.download_id("owner/name:Q4_K_M").unwrap();
+        mock.change(|state| state.commit = Some(NEXT_COMMIT));
+        mock.download_id("owner/name:Q8_0").unwrap();
+        if is_pulled_again {
+            mock.download_id("owner/name:Q4_K_M").unwrap();
+        }
+        assert_eq!(cache(&mock).remove("owner/name:Q4_K_M").unwrap(), 900);
+        mock.settings.offline = true;
+        assert!(mock.download_id("owner/name:Q4_K_M").is_err());
+        assert_eq!(listed(&mock), ["owner/name:Q8_0 gguf"]);
+    }
+}

@@ -69,7 +69,7 @@ fn several_quantisations_and_no_tag_give_a_list() {
             mock.upload(CONFIG_FILE, r#"{"model_type": "abacus"}"#);
         }
         let error = Vec::from_iter(mock.download().unwrap_err().0.split_whitespace()).join(" ");
-        let list = "--model owner/name:Q4_K_M Q4_K_M 900 B fits in RAM Q8_0 2.00 KiB larger than this machine's memory";
+        let list = "as in owner/name:Q4_K_M Q4_K_M 900 B fits in RAM Q8_0 2.00 KiB larger than this machine's memory";
         assert!(error.contains(list), "{error}");
         assert_eq!(mock.sent("store", "host"), []);
     }

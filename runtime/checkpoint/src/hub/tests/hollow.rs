@@ -58,3 +58,19 @@ fn a_hub_without_ranges_and_a_damaged_header_are_refused() {
     mock.upload(SHARD, [255; 100]);
     assert!(headers(&mut mock, "owner/name", &folder).unwrap_err().0.contains("cut short or not safetensors"));
 }
+
+#[test]
+fn a_gguf_copy_keeps_the_divisors_of_rope() {
+    let (mut mock, folder) = (repository(&[]), TempDir::new().unwrap());
+    let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let vector = |name, offset: u64| {
+        [text(name), vec![1, 0, 0, 0], 8u64.to_le_bytes().into(), vec![0; 4], offset.to_le_bytes().into()].concat()
+    };
+    let start = [&b"GGUF\x03\0\0\0"[..], &2u64.to_le_bytes(), &1u64.to_le_bytes()].concat();
+    let key = [text("general.architecture"), vec![8, 0, 0, 0], text("loom")].concat();
+    let mut header = [start, key, vector("rope_freqs.weight", 0), vector("blk.0.norm.weight", 32)].concat();
+    header.resize(header.len().next_multiple_of(32), 0);
+    mock.upload("m.gguf", [&header[..], &[1; 64]].concat());
+    let hollow = headers(&mut mock, "owner/name:m", &folder).unwrap();
+    assert_eq!(fs::read(hollow).unwrap(), [&header[..], &[1; 32], &[0; 32]].concat());
+}
