@@ -25,6 +25,8 @@ pub struct Sketch {
     pub model_type: String,
     pub graph: Graph,
     pub unread_keys: Vec<String>,
+    /// Why the file would refuse the config, if it would.
+    pub refusal: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -107,10 +109,12 @@ impl Library {
         }
         let sketch = |(source, model_types): (&Source, Vec<&str>)| {
             let (model_type, mut definitions) = (model_types.first()?.to_string(), self.definitions(&[source]).ok()?);
+            let refusal =
+                elaborate(&definitions, &merged(config), &ElaborateOptions::default()).err().map(|fault| fault.message);
             definitions.waive_conditions();
             let (graph, _) = elaborate(&definitions, &merged(config), &ElaborateOptions::default()).ok()?;
             let unread_keys = self.keys_unknown_to(source, config, false).ok()?;
-            Some(Sketch { path: source.name().into(), model_type, graph, unread_keys })
+            Some(Sketch { path: source.name().into(), model_type, graph, unread_keys, refusal })
         };
         self.models().flatten().filter_map(sketch).collect()
     }

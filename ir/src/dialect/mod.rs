@@ -228,6 +228,12 @@ impl Dialect {
         Ok(values)
     }
 
+    pub fn applies(source: &Source, facts: Facts) -> Result<bool, Diagnostic> {
+        let DialectSyntax { when, .. } = source.parse()?;
+        let value = when.map(|Text(text)| facts.evaluate(&Expr::parse(text)?, &[])).transpose();
+        Ok(value.map_err(|fault| source.locate(fault))?.is_none_or(|when| holds(&when)))
+    }
+
     /// Refuses a file whose conditions misspell one of the config's keys, and so would quietly never hold.
     pub fn check_spelling(source: &Source, config: &Value) -> Result<(), Diagnostic> {
         let DialectSyntax { when, requires, overrides, .. } = source.parse()?;

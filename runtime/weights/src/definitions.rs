@@ -47,6 +47,14 @@ pub(crate) fn overrides(
     Ok(all)
 }
 
+/// The paths of the dialects that apply to a checkpoint.
+pub(crate) fn dialects_of<'a>(library: &'a Library, config: &Value, tensors: &[Tensor]) -> Vec<&'a str> {
+    let facts = Facts { config, declared: &Value::Null, tensors: &names_and_shapes(tensors) };
+    let applying =
+        library.files().filter(|(path, file)| is_dialect(path) && Dialect::applies(file, facts).unwrap_or(false));
+    applying.map(|(path, _)| path).collect()
+}
+
 impl Definitions {
     /// The definitions for a model that has no checkpoint.
     pub fn alone(library: &Library) -> Result<Definitions> {

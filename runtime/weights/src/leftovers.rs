@@ -2,10 +2,12 @@
 //!
 //! Names are compared with `N` in place of each number, so a list has a line for each kind of tensor.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use sinter_checkpoint::Tensor;
 use sinter_ir::{Dialect, Graph};
+
+use crate::elem::wide_float;
 
 /// How many names a message lists.
 const LISTED_NAMES: usize = 12;
@@ -15,6 +17,8 @@ pub(crate) struct Leftovers {
     pub unused: BTreeSet<String>,
     /// Weights of the graph under whose name nothing is stored.
     pub missing: BTreeSet<String>,
+    /// Unquantised matrices that have a name of the graph's, but not its size.
+    pub misshapen: BTreeSet<String>,
 }
 
 pub(crate) fn without_numbers(name: &str) -> String {
@@ -36,9 +40,12 @@ impl Leftovers {
         let stored =
             BTreeSet::from_iter(tensors.iter().map(|tensor| without_numbers(&dialect.plain_name(&tensor.name))));
         let matrices = graph.matrices.iter().map(|matrix| {
-            let modules =
-                dialect.layouts(&matrix.name).into_iter().map(|layout| without_numbers(&layout.first_module()));
-            (without_numbers(&matrix.name), Vec::from_iter(modules))
+            let stored_name = matrix.view.as_ref().map_or(&matrix.name, |view| &view.stored_name);
+            let layouts = [&matrix.name, stored_name].into_iter().flat_map(|name| dialect.layouts(name));
+            (
+                without_numbers(stored_name),
+                Vec::from_iter(layouts.map(|layout| without_numbers(&layout.first_module()))),
+            )
         });
         let params =
             graph.params.iter().map(|param| without_numbers(&param.name)).map(|name| (name.clone(), vec![name]));
@@ -51,6 +58,12 @@ impl Leftovers {
             unused.retain(|name| !holds(name));
             missing.extend((!stored.iter().any(holds)).then_some(weight));
         }
-        Leftovers { unused, missing }
+        let sizes: HashMap<&str, _> = graph.matrices.iter().map(|own| (&*own.name, [own.rows, own.cols])).collect();
+        let misshapen = tensors.iter().filter(|tensor| wide_float(tensor.dtype).is_some()).filter_map(|tensor| {
+            let name = dialect.plain_name(&tensor.name);
+            (tensor.shape.len() == 2 && tensor.shape != sizes.get(name.strip_suffix(".weight")?)?)
+                .then(|| without_numbers(&name))
+        });
+        Leftovers { unused, missing, misshapen: misshapen.collect() }
     }
 }

@@ -25,6 +25,8 @@ struct Pair {
     /// The relative L2 error at the token where it is largest.
     error: f64,
     token: usize,
+    /// If the value is a multiple of the recorded one.
+    factor: Option<f64>,
 }
 
 pub struct Comparison {
@@ -33,6 +35,8 @@ pub struct Comparison {
     logits_error: f64,
     /// The first pair that differs, with the paths that it is computed from and that nothing confirms.
     difference: Option<(Pair, Vec<String>)>,
+    /// The first path before that which is a multiple of a recorded value that nothing agrees with, and the factor.
+    scaled: Option<(String, f64)>,
 }
 
 impl Comparison {
@@ -43,14 +47,20 @@ impl Comparison {
 
 impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Comparison { tokens, agreeing, logits_error, difference } = self;
+        let Comparison { tokens, agreeing, logits_error, difference, scaled } = self;
         writeln!(f, "{agreeing} values agree on {tokens} tokens. The logits are off by {logits_error:.1e}.")?;
-        let Some((Pair { path, recorded, error, token }, suspects)) = difference else {
+        let Some((Pair { path, recorded, error, token, .. }, suspects)) = difference else {
             return write!(f, "The model file computes what transformers does.");
         };
         let (module, side) = recorded.split_once('/').unwrap_or_default();
         writeln!(f, "First difference: {path}")?;
         write!(f, "  It is off by {error:.1e} at token {token}, against the {side}put of {module} in transformers.")?;
+        if let Some((path, factor)) = scaled {
+            write!(
+                f,
+                "\n  Before it, {path} is {factor:.4} times transformers' value. That is right only if it is scaled later."
+            )?;
+        }
         match &suspects[suspects.len().saturating_sub(LISTED_SUSPECTS)..] {
             [] => Ok(()),
             last => write!(f, "\n  The fault is there, or in what leads to it: {}", last.join(", ")),
@@ -92,6 +102,13 @@ fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
     if (error / norm).is_nan() { f64::INFINITY } else { (error / norm).sqrt() }
 }
 
+/// The factor by which `found` is `expected`, if there is one.
+fn common_factor(found: &[f32], expected: &[f32], tolerance: f64) -> Option<f64> {
+    let dot = |a: &[f32]| a.iter().zip(expected).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
+    let factor = dot(found) / dot(expected);
+    (relative_error(found, &Vec::from_iter(expected.iter().map(|x| x * factor as f32))) <= tolerance).then_some(factor)
+}
+
 /// For each value, whether it is one of `ends` or one of them is computed from it.
 fn leading_to(graph: &Graph, ends: impl IntoIterator<Item = ValueId>) -> Vec<bool> {
     let mut leads = vec![false; graph.nodes.len()];
@@ -122,13 +139,18 @@ pub fn compare(
         let expected = recording.values[&recorded].chunks(graph.node(value).elements());
         let errors = rows.iter().zip(expected).map(|(row, expected)| relative_error(row.floats(), expected));
         let (token, error) = errors.enumerate().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
-        (value, Pair { path: graph.node(value).path.clone(), recorded, error, token })
+        let found = Vec::from_iter(rows.iter().flat_map(|row| row.floats()).copied());
+        let factor = common_factor(&found, &recording.values[&recorded], tolerance);
+        (value, Pair { path: graph.node(value).path.clone(), recorded, error, token, factor })
     });
     let measured = Vec::from_iter(measured);
     let logits_error = measured[logits].1.error;
     let agreeing = BTreeSet::from_iter(measured.iter().filter(|pair| pair.1.error <= tolerance).map(|pair| pair.0));
     let is_confirmed = leading_to(graph, agreeing.iter().copied());
     let differs = |(value, _): &(ValueId, Pair)| *value == graph.output || !is_confirmed[value.0 as usize];
+    let is_matched = |name: &String| measured.iter().any(|(_, pair)| pair.recorded == *name && pair.error <= tolerance);
+    let earlier = measured.iter().take_while(|pair| !differs(pair)).filter(|(_, pair)| !is_matched(&pair.recorded));
+    let scaled = earlier.filter_map(|(_, pair)| Some((pair.path.clone(), pair.factor?))).next();
     let first = measured.into_iter().find(differs).filter(|_| logits_error > tolerance);
     let difference = first.map(|(value, pair)| {
         let leads = leading_to(graph, [value]);
@@ -142,7 +164,7 @@ pub fn compare(
         let mut seen = BTreeSet::from([pair.path.clone()]);
         (pair, nodes.map(|node| node.path.clone()).filter(|path| seen.insert(path.clone())).collect())
     });
-    Ok(Comparison { tokens, agreeing: agreeing.len(), logits_error, difference })
+    Ok(Comparison { tokens, agreeing: agreeing.len(), logits_error, difference, scaled })
 }
 
 #[cfg(test)]
@@ -181,6 +203,7 @@ mod tests {
     fn a_wrong_scale_that_a_norm_hides_is_among_the_suspects() {
         let report = report("e * 3", "e * 2");
         assert!(report.contains("First difference: h\n") && report.ends_with("leads to it: scaled"), "{report}");
+        assert!(report.contains("Before it, e is 0.3333 times"), "{report}");
     }
 
     #[test]

@@ -132,6 +132,17 @@ fn an_unknown_model_type_is_told_the_closest_file_and_what_is_left_over() {
 }
 
 #[test]
+fn advice_says_what_the_closest_file_would_refuse_or_find_in_another_shape() {
+    let fixture = stranger("novel");
+    let path = repository("tests/golden/relatives/qwen3_5/config.json");
+    let mut config = sinter_checkpoint::read_json(&path).unwrap().unwrap();
+    (config["model_type"], config["hidden_act"], config["intermediate_size"]) =
+        ("novel".into(), "relu".into(), 16.into());
+    fixture.write("config.json", config.to_string());
+    fixture.assert_refused(&["another shape: layers.N.mlp.down_proj.weight", "it refuses the config", "hidden_act"]);
+}
+
+#[test]
 fn a_missing_weight_is_reported_with_the_tensors_that_might_be_it() {
     stranger("qwen3_5")
         .assert_refused(&["q_norm.weight\" is missing", "not name: layers.N.self_attn.query_norm.weight"]);

@@ -142,6 +142,41 @@ fn configs_that_a_model_file_does_not_compute_are_refused_by_name() {
     });
 }
 
+/// Opens a family's checkpoint with one key of its config changed.
+fn with_key(name: &str, key: &str, value: serde_json::Value) -> std::result::Result<Model, String> {
+    let (golden, folder) = (Golden::open(&golden_dir("families").join(name)), tempfile::tempdir().unwrap());
+    let mut config = golden.recipe["config"].clone();
+    config[key] = value;
+    golden.write_checkpoint(folder.path());
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    try_open(folder.path(), &[])
+}
+
+#[test]
+fn keys_that_are_null_or_out_of_place_mean_what_they_do_to_transformers() {
+    use serde_json::json;
+    for (name, key, [odd, plain]) in [
+        ("deepseek_v3", "norm_topk_prob", [json!(null), json!(false)]),
+        ("deepseek_v3", "rope_interleave", [json!(null), json!(false)]),
+        ("glm4_moe", "partial_rotary_factor", [json!(null), json!(1.0)]),
+        ("deepseek_v4", "original_max_position_embeddings", [json!(4096), json!(32)]),
+    ] {
+        let [odd, plain] = [odd, plain].map(|value| format!("{:?}", with_key(name, key, value).unwrap().graph));
+        assert!(odd == plain, "{name}: {key}");
+    }
+}
+
+#[test]
+fn advice_for_a_renamed_family_names_its_dialect_and_invents_no_leftovers() {
+    let advice = |name| with_key(name, "model_type", "novel".into()).err().unwrap();
+    assert!(advice("mixtral").contains("a copy of dialects/mixtral.ron"));
+    let latent = advice("deepseek_v3");
+    assert!(
+        latent.contains("does not use: none") && latent.contains("lacks: none") && !latent.contains("copy"),
+        "{latent}"
+    );
+}
+
 #[test]
 fn other_exporters_names_give_the_same_model() {
     let cases = [("glm5_next", ".f_a_proj", ".forget_gate.f_a_proj"), ("glm5_next", ".A_log", ".forget_gate.A_log")];
