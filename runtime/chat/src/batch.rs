@@ -74,6 +74,12 @@ impl Batch {
         let needs_ban = offering.is_some() && calling.is_none() && !has_opening_token;
         let demand = Demand::of(&model.format, calling, settings.format.as_ref())
             .or_else(|| needs_ban.then(|| Demand::without_calls(&model.format)));
+        if settings.ignore_eos && demand.as_ref().is_some_and(Demand::is_mandatory) {
+            return Err(RequestError::parameter(
+                "ignore_eos",
+                "would let the reply run on past its constraint; leave it out",
+            ));
+        }
         let room = engine.limits().context_tokens.saturating_sub(first.tokens.len());
         let room = settings.max_tokens.map_or(room, |limit| limit.min(room));
         let constraint = constraint(model, conversation, demand.as_ref(), &first.handover, room, cancellation)?;
@@ -130,6 +136,10 @@ impl Batch {
             request.snapshot_after = turn.openers.clone();
             let mut parser = Parser::new(self.model.format.clone(), prompt.handover.reasoning, turn.tools.clone());
             parser.is_verbatim = turn.is_verbatim;
+            // The constraint may itself spell the reasoning's tags.
+            if turn.is_verbatim && !prompt.handover.reasoning && !prompt.handover.may_reason {
+                parser = parser.for_content();
+            }
             Reading {
                 parser,
                 single_call: turn.single_call,

@@ -8,7 +8,7 @@ use sinter_engine::Engine;
 use crate::batch::Batch;
 use crate::conversation::{Attachment, Conversation, Message, Role, Source};
 use crate::error::Error;
-use crate::job::{Cancellation, Input, Job, Sampling, Settings};
+use crate::job::{Cancellation, Input, Job, Settings};
 use crate::model::TextModel;
 use crate::reply::{Kind, Update};
 
@@ -21,9 +21,6 @@ pub struct ChatOptions {
     pub system: Option<String>,
     /// Without it, a reply may fill the context.
     pub max_tokens: Option<usize>,
-    pub temperature: Option<f32>,
-    pub top_k: Option<u32>,
-    pub top_p: Option<f32>,
     pub seed: Option<u64>,
     pub thinking: Option<bool>,
 }
@@ -87,13 +84,12 @@ impl Chat {
     /// Blocks while the reply streams to `print`, which ends it early by returning `false`.
     /// The exchange joins the history unless it fails, or is stopped before its first token.
     pub fn send(&mut self, text: &str, mut print: impl FnMut(ChatPiece) -> bool) -> Result<ChatTurn, Error> {
-        let ChatOptions { max_tokens, temperature, top_k, top_p, seed, thinking, .. } = self.options;
+        let ChatOptions { max_tokens, seed, thinking, .. } = self.options;
         let question = Message { attachments: std::mem::take(&mut self.attached), ..Message::new(Role::User, text) };
         let system = self.options.system.iter().map(|text| Message::new(Role::System, text));
         let messages = system.chain(self.history.iter().cloned()).chain([question.clone()]).collect();
         let input = Input::Chat(Conversation { messages, thinking, ..Conversation::default() });
-        let sampling = Sampling { temperature, top_k, top_p, ..Sampling::default() };
-        let settings = Settings { max_tokens, sampling, seed, ..Settings::default() };
+        let settings = Settings { max_tokens, seed, ..Settings::default() };
 
         let mut generation =
             Batch::prepare(&self.model, &self.engine, Job::new(input, settings), &Cancellation::default())?.start(0)?;

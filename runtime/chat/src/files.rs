@@ -33,10 +33,18 @@ impl TemplateFile {
         let (folder, name) = (path.parent().unwrap_or(path), path.file_name().unwrap_or_default().to_string_lossy());
         let source = SmallFiles::Folder(folder.into()).read_string(&name).map_err(|bad| Error(bad.0))?;
         let path = path.display().to_string();
-        match source {
-            Some(source) if source.contains("{{") || source.contains("{%") => Ok(TemplateFile { path, source }),
-            Some(_) => Err(Error(format!("{path} is no chat template: it has no Jinja in it"))),
-            None => Err(Error(format!("the chat template {path} does not exist; name a Jinja file"))),
+        let source =
+            source.ok_or_else(|| Error(format!("the chat template {path} does not exist; name a Jinja file")))?;
+        // Templates are also passed around as a config that holds one, or as the quoted string from it.
+        let source: String = match serde_json::from_str::<Value>(&source) {
+            Ok(json) => {
+                named_template(json.get("chat_template").unwrap_or(&json), "default").unwrap_or_default().into()
+            }
+            Err(_) => source,
+        };
+        match source.contains("{{") || source.contains("{%") {
+            true => Ok(TemplateFile { path, source }),
+            false => Err(Error(format!("{path} is no chat template: it has no Jinja in it"))),
         }
     }
 }
@@ -74,6 +82,10 @@ impl TextFiles {
             (None, None) => (in_configs("default"), in_configs("tool_use")),
             found => found,
         };
+        // Some files hold only the name of a template that another engine has built in.
+        let is_name = |file: &TemplateFile| file.source.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        let [template, tool_template] =
+            [template, tool_template].map(|file| file.filter(|file| file.source.is_empty() || !is_name(file)));
         let (config, generation_config) = (json("config.json")?, json(GENERATION_CONFIG)?);
         Ok(TextFiles { tokenizer, config, generation_config, tokenizer_config, template, tool_template })
     }

@@ -64,7 +64,10 @@ impl TextModel {
         let tool_template = files.tool_template.as_ref().map(compile).transpose()?;
         let template = files.template.as_ref().or(for_tools).map(compile).transpose()?;
         let renderer = template.map(|template| Renderer::new(template, tool_template, format.clone())).transpose()?;
-        let prompter = Prompter::new(tokenizer.clone(), renderer, &definitions.infill);
+        let mut prompter = Prompter::new(tokenizer.clone(), renderer, &definitions.infill);
+        if files.tokenizer_config["chat_has_leading_tokens"] == true {
+            prompter.chat_start = tokenizer.leading_tokens().map_err(|cause| damaged(source, TOKENIZER, cause))?;
+        }
         Ok(TextModel { tokenizer, format, sampling, prompter, compiler: OnceLock::new() })
     }
 
@@ -107,6 +110,20 @@ impl TextModel {
 
     pub fn has_chat_template(&self) -> bool {
         self.prompter.has_template()
+    }
+
+    /// Tells whoever starts a server whether chats and tool calls will work.
+    pub fn log_chat_format(&self) {
+        let path = &self.format.path;
+        if !self.has_chat_template() {
+            tracing::warn!("the model has no chat template, so chats are refused; give one with --chat-template FILE");
+        } else if self.prompter.has_foreign_calls() {
+            tracing::warn!(
+                "the template does not write tool calls as {path} reads them, so they may come back as text"
+            );
+        } else {
+            tracing::info!("reasoning and tool calls are read by {path}");
+        }
     }
 
     pub(crate) fn compiler(&self) -> Result<&Compiler, String> {

@@ -11,7 +11,7 @@ use crate::flags::{MAX_TOKENS, count};
 use crate::line_editor::LineEditor;
 use crate::serving::{RecordFlags, ServingFlags};
 use crate::terminal::{self, note, printable};
-use crate::text::TemplateFlags;
+use crate::text::{SamplingFlags, TemplateFlags};
 use crate::{Result, signals};
 
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -31,15 +31,6 @@ pub struct Flags {
     /// The longest reply [default: until the context is full]
     #[arg(long, value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
     max_tokens: Option<usize>,
-    /// 0 always takes the likeliest token [default: the checkpoint's]
-    #[arg(long)]
-    temperature: Option<f32>,
-    /// Sample from the K likeliest tokens [default: the checkpoint's]
-    #[arg(long, value_name = "K")]
-    top_k: Option<u32>,
-    /// Sample from the likeliest tokens that add up to P [default: the checkpoint's]
-    #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
     /// Makes sampling repeatable
     #[arg(long)]
     seed: Option<u64>,
@@ -49,25 +40,30 @@ pub struct Flags {
     #[command(flatten)]
     template: TemplateFlags,
     #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
     serving: ServingFlags,
     #[command(flatten)]
     record: RecordFlags,
 }
 
 pub fn run(flags: Flags) -> Result<()> {
-    let Flags { system, max_tokens, temperature, top_k, top_p, seed, .. } = flags;
+    let Flags { system, max_tokens, seed, .. } = flags;
     let thinking = flags.no_thinking.then_some(false);
     let images = flags.image.iter().map(|path| read_image(path)).collect::<Result<Vec<_>>>()?;
     let source = flags.serving.model.source()?;
     let model = flags.serving.open(&source)?;
-    let text_model = flags.template.read(&source, flags.serving.model.definitions.models_dir.as_deref())?;
+    let mut text_model = flags.template.read(&source, flags.serving.model.definitions.models_dir.as_deref())?;
     if !text_model.has_chat_template() {
-        return Err(format!("{} has no chat template", source.path.display()).into());
+        return Err(
+            format!("{} has no chat template; give one with --chat-template FILE", source.path.display()).into()
+        );
     }
+    flags.sampling.apply(&mut text_model);
     let executor = sinter_backend::load(&model, &flags.record.options(flags.serving.options(Some(1))))?;
     let speculation = flags.serving.drafts().mode;
     let engine = Engine::start(executor, SchedulerOptions { speculation, ..SchedulerOptions::default() });
-    let options = ChatOptions { system, max_tokens, temperature, top_k, top_p, seed, thinking };
+    let options = ChatOptions { system, max_tokens, seed, thinking };
     let mut chat = Chat::new(text_model, engine.clone(), options);
     images.into_iter().for_each(|(name, file)| chat.attach(&name, file));
     if let Some(prompt) = flags.prompt {

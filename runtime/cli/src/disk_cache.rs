@@ -15,8 +15,16 @@ pub(crate) struct DiskCacheFlags {
     #[arg(long, value_name = "DIR")]
     prefix_cache_dir: Option<PathBuf>,
     /// The most that the folder may hold
-    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "32GiB", requires = "prefix_cache_dir")]
+    #[arg(long, value_name = "SIZE", value_parser = folder_size, default_value = "32GiB", requires = "prefix_cache_dir")]
     prefix_cache_size: u64,
+}
+
+/// A size that lacks its unit would empty the folder.
+fn folder_size(text: &str) -> std::result::Result<u64, &'static str> {
+    size(text)
+        .ok()
+        .filter(|&bytes| bytes >= 1 << 20)
+        .ok_or("give a size of at least 1MiB, with its unit, such as 32GiB")
 }
 
 impl DiskCacheFlags {

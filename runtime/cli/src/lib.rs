@@ -7,6 +7,7 @@
 #![doc(hidden)]
 
 mod bench;
+mod builtin;
 mod cache;
 mod chat;
 mod check;
@@ -98,6 +99,9 @@ enum Command {
     /// Hold a model file to transformers, and name the first value that differs
     #[command(after_help = "Examples:\n  sinter compare --model DIR --models-dir mine --python .venv/bin/python")]
     Compare(compare::Flags),
+    /// Print one of the built-in RON files, or list them
+    #[command(after_help = "Examples:\n  sinter builtin blocks/transformer.ron")]
+    Builtin(builtin::Flags),
     /// Check the driver, memory, PCIe link and disk, and say what to do about each problem
     #[command(after_help = "Examples:\n  sinter doctor --folder ~/models")]
     Doctor(doctor::Flags),
@@ -163,6 +167,7 @@ fn run((command, matches): (Command, ArgMatches)) -> Result<bool> {
         Command::Checkpoint(flags) => checkpoint::run(flags).map(|()| true),
         Command::Eval(flags) => eval::run(flags),
         Command::Compare(flags) => compare::run(flags),
+        Command::Builtin(flags) => builtin::run(flags).map(|()| true),
         Command::Doctor(flags) => doctor::run(flags),
         Command::Completions { shell } => completions(shell).map(|()| true),
         Command::Tune(flags) => tune::run(flags).map(|()| true),

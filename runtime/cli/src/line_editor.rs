@@ -38,6 +38,9 @@ impl LineEditor {
                 Ok(message) => break message,
                 Err(ReadlineError::Eof) => return Ok(None),
                 Err(ReadlineError::Interrupted) => terminal::note("Ctrl-D or /exit leaves."),
+                Err(ReadlineError::Io(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+                    terminal::note("That line is not UTF-8, and was not sent.");
+                }
                 Err(error) => return Err(format!("cannot read from the terminal: {error}").into()),
             }
         };

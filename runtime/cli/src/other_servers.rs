@@ -84,7 +84,30 @@ const REMEDIES: &[(&str, &str)] = &[
     ),
     ("-v --verbose", "`sinter serve --log-requests` logs each request in full"),
     ("-s --seed", "leave it out; a request to a server takes its own `seed`"),
+    (
+        "--disable-log-requests --no-enable-log-requests",
+        "leave it out, as Sinter logs no prompts unless it is asked to",
+    ),
+    (
+        "--grammar --grammar-file --json-schema -j --json-schema-file",
+        "send the grammar or the schema with each request",
+    ),
+    (
+        "--mirostat --mirostat-lr --mirostat-ent --typical --samplers --dry-multiplier --xtc-probability \
+         --dynatemp-range --top-n-sigma --repeat-last-n",
+        "leave it out; Sinter samples with --temperature, --top-k, --top-p, --min-p and the three penalties",
+    ),
+    ("--block-size", "leave it out, as the KV cache's pages have a fixed size"),
+    ("-cnv --conversation -i --interactive", "leave it out; `sinter chat` converses unless it has a --prompt"),
     ("--trust-remote-code", "leave it out, as Sinter runs no code from a checkpoint"),
+];
+
+/// Flags of Sinter's, with a value that means something only to those servers.
+const VALUES: &[(&str, &str, &str)] = &[
+    ("-c --max-context", "0", "give a length such as 128k, or leave the flag out for one that fits"),
+    ("--top-k", "-1", "0 switches it off"),
+    ("--thinking-budget", "-1", "leave the flag out for no limit"),
+    ("--max-tokens", "-1", "leave the flag out for no limit"),
 ];
 
 /// Commands, and what does their job.
@@ -104,7 +127,14 @@ pub(crate) fn remedy(command: &Command, words: &[OsString]) -> Option<String> {
         });
         names.any(|name| name == flag)
     };
-    let flags = words.iter().take_while(|word| *word != "--").filter_map(|word| word.to_str()?.split('=').next());
+    let own = words.iter().take_while(|word| *word != "--").filter_map(|word| word.to_str());
+    for pair in Vec::from_iter(own.clone().flat_map(|word| word.splitn(2, '='))).windows(2) {
+        let is_typed = |row: &&(&str, &str, &str)| row.0.split(' ').any(|name| name == pair[0]) && row.1 == pair[1];
+        if let Some((.., remedy)) = VALUES.iter().find(is_typed).filter(|_| has(pair[0])) {
+            return Some(format!("Sinter does not take `{}`: {remedy}", pair.join(" ")));
+        }
+    }
+    let flags = own.filter_map(|word| word.split('=').next());
     flags.filter(|flag| flag.starts_with('-') && !has(flag)).find_map(|flag| {
         // Those servers take underscores for hyphens.
         let spelling = flag.replace('_', "-");

@@ -94,6 +94,10 @@ fn duration(text: &str) -> std::result::Result<Duration, &'static str> {
     Ok(Duration::from_secs(seconds.into()))
 }
 
+fn is_hub_id(model: &str) -> bool {
+    !Path::new(model).exists() && !model.rsplit_once(':').is_some_and(|(folder, _)| Path::new(folder).is_dir())
+}
+
 impl Flags {
     /// The id of each model in `/v1/models`.
     pub(crate) fn names(&self) -> Result<Vec<String>> {
@@ -109,8 +113,9 @@ impl Flags {
         }
     }
 
-    fn text_model(&self, source: &ModelSource) -> Result<TextModel> {
+    pub(crate) fn text_model(&self, source: &ModelSource) -> Result<TextModel> {
         let mut text_model = self.template.read(source, self.serving.model.definitions.models_dir.as_deref())?;
+        text_model.log_chat_format();
         self.sampling.apply(&mut text_model);
         self.freetoken.check_parsers(&text_model)?;
         self.default_chat_template_kwargs.iter().try_for_each(|json| text_model.set_template_defaults(json))?;
@@ -169,6 +174,7 @@ pub fn run(flags: Flags) -> Result<()> {
         port: flags.port,
         served_model_name: names[0].clone(),
         source_digests: flags.serving.model.all().iter().map(|model| source_digest(model)).collect(),
+        hub_ids: flags.serving.model.all().iter().map(|model| is_hub_id(model).then(|| model.clone())).collect(),
         api_key: flags.api_key.clone(),
         cors_origins: flags.cors_origins.iter().map(|origin| origin.trim().into()).collect(),
         max_output_tokens: flags.max_output_tokens,

@@ -21,7 +21,7 @@ impl TemplateFlags {
 }
 
 #[derive(Clone, clap::Args)]
-#[command(next_help_heading = "Sampling, for requests that set none [default: from generation_config.json]")]
+#[command(next_help_heading = "Default sampling [default: from generation_config.json]")]
 pub(crate) struct SamplingFlags {
     /// 0 is greedy
     #[arg(long, value_name = "T", value_parser = between(0.0, 100.0))]

@@ -10,6 +10,9 @@ use crate::effort::Effort;
 #[serde(deny_unknown_fields)]
 pub struct ChatFormat {
     version: u32,
+    /// The file's path under `models/`.
+    #[serde(skip)]
+    pub path: String,
     /// The format applies to a chat template whose source holds all of these.
     pub template_has: Vec<String>,
     /// What other servers call their parsers of these calls, and of this reasoning.

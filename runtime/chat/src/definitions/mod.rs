@@ -36,15 +36,20 @@ impl Definitions {
     pub fn load(carried: &BTreeMap<String, String>, models_dir: Option<&Path>) -> Result<Definitions, Error> {
         let own = (carried, models_dir);
         Ok(Definitions {
-            formats: parse_folder(FORMATS, own, ChatFormat::check)?,
-            infill: parse_folder(INFILL, own, |tokens: &InfillTokens| check_version(tokens.version))?
+            formats: parse_folder(FORMATS, own, |format: &mut ChatFormat, path| {
+                format.path = path.into();
+                format.check()
+            })?,
+            infill: parse_folder(INFILL, own, |tokens: &mut InfillTokens, _| check_version(tokens.version))?
                 .into_iter()
                 .flatten()
                 .collect(),
-            tokenizer_classes: parse_folder(TOKENIZERS, own, |class: &TokenizerClass| check_version(class.version))?
-                .into_iter()
-                .flatten()
-                .collect(),
+            tokenizer_classes: parse_folder(TOKENIZERS, own, |class: &mut TokenizerClass, _| {
+                check_version(class.version)
+            })?
+            .into_iter()
+            .flatten()
+            .collect(),
         })
     }
 
@@ -68,7 +73,7 @@ fn check_version(version: u32) -> Result<(), String> {
 fn parse_folder<T: DeserializeOwned>(
     folder: &str,
     (carried, models_dir): (&BTreeMap<String, String>, Option<&Path>),
-    check: impl Fn(&T) -> Result<(), String>,
+    finish: impl Fn(&mut T, &str) -> Result<(), String>,
 ) -> Result<[Vec<T>; 2], Error> {
     let carried = carried.iter().filter_map(|(path, text)| Some((path.strip_prefix(folder)?.to_owned(), text.clone())));
     let mut own = BTreeMap::from_iter(carried.filter(|(name, _)| !name.contains('/')));
@@ -77,8 +82,9 @@ fn parse_folder<T: DeserializeOwned>(
     let built_in = built_in.filter(|(name, _)| !name.contains('/') && !own.contains_key(*name));
     let options = ron::Options::default().with_default_extension(ron::extensions::Extensions::IMPLICIT_SOME);
     let parse = |(name, text): (&str, &str)| {
-        let parsed = options.from_str(text).map_err(|error| Error(format!("{folder}{name}:{error}")))?;
-        check(&parsed).map(|()| parsed).map_err(|cause| Error(format!("{folder}{name}: {cause}")))
+        let (path, parsed) = (format!("{folder}{name}"), options.from_str(text));
+        let mut parsed = parsed.map_err(|error| Error(format!("{path}:{error}")))?;
+        finish(&mut parsed, &path).map(|()| parsed).map_err(|cause| Error(format!("{path}: {cause}")))
     };
     let own = own.iter().map(|(name, text)| (name.as_str(), text.as_str()));
     Ok([built_in.map(parse).collect::<Result<_, _>>()?, own.map(parse).collect::<Result<_, _>>()?])

@@ -80,7 +80,7 @@ impl Parser {
     }
 
     /// A parser for the content that follows the reasoning.
-    fn for_content(&self) -> Parser {
+    pub fn for_content(&self) -> Parser {
         Parser {
             state: if self.format.content.is_some() { State::Start } else { State::Text },
             is_verbatim: self.is_verbatim,

@@ -20,10 +20,11 @@ impl Habits {
         let mut ways = ways.into_iter().flat_map(|(arguments_as_text, calls_alone)| {
             [false, true].map(|whole_tools| Habits { arguments_as_text, calls_alone, whole_tools })
         });
-        ways.find(|habits| habits.shows_call(template)).unwrap_or_default()
+        ways.find(|habits| habits.shown_call(template).is_some()).unwrap_or_default()
     }
 
-    fn shows_call(self, template: &Template) -> bool {
+    /// A prompt with a call in it, if the template shows calls.
+    pub fn shown_call(self, template: &Template) -> Option<String> {
         let (id, word) = ("call00000", "xylophone");
         let arguments = json!({"a": word});
         let arguments = if self.arguments_as_text { arguments.to_string().into() } else { arguments };
@@ -35,7 +36,7 @@ impl Habits {
         ]);
         let tools = json!([self.tool(json!({"type": "function", "function": {"name": "f"}}))]);
         let variables = Map::from_iter([("messages".into(), messages), ("tools".into(), tools)]);
-        template.render(&variables).is_ok_and(|prompt| prompt.contains(word))
+        template.render(&variables).ok().filter(|prompt| prompt.contains(word))
     }
 
     pub fn tool(self, tool: Value) -> Value {

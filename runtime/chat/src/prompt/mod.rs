@@ -33,6 +33,8 @@ const SLICE_BYTES: usize = 64 << 10;
 pub struct Prompter {
     tokenizer: Arc<Tokenizer>,
     renderer: Option<(Renderer, Shields)>,
+    /// What a chat starts with, even if its template leaves it out.
+    pub(crate) chat_start: Vec<u32>,
     infill: Option<InfillTokens>,
     memo: TokenMemo,
     pub images: Images,
@@ -55,11 +57,15 @@ impl Prompter {
             let shields = renderer.shields(&tokenizer.shield, tokenizer.added_spellings());
             (renderer, shields)
         });
-        Prompter { tokenizer, renderer, infill, memo: TokenMemo::new(), images: Images::new() }
+        Prompter { tokenizer, renderer, chat_start: Vec::new(), infill, memo: TokenMemo::new(), images: Images::new() }
     }
 
     pub fn has_template(&self) -> bool {
         self.renderer.is_some()
+    }
+
+    pub fn has_foreign_calls(&self) -> bool {
+        self.renderer.as_ref().is_some_and(|(renderer, _)| renderer.has_foreign_calls())
     }
 
     pub fn set_template_defaults(&mut self, variables: &Map<String, Value>) -> Result<(), RequestError> {
@@ -105,6 +111,9 @@ impl Prompter {
             leave_out(conversation, &mut messages, std::mem::take(&mut refusals))?;
             let (text, handover) = renderer.render(conversation, &messages, shields)?;
             let mut tokens = encode_within(&text, context_tokens, |text| self.encode_rendered(text, context_tokens))?;
+            if !tokens.starts_with(&self.chat_start) {
+                tokens.splice(..0, self.chat_start.iter().copied());
+            }
             let (attachments, room) = (attachments(&messages), context_tokens.unwrap_or(0));
             let limits = self.images.limits.get().cloned().flatten().filter(|_| !attachments.is_empty());
             let images = limits.map(|limits| self.images.place(&mut tokens, &attachments, limits, room, &mut refusals));
@@ -191,5 +200,5 @@ fn encode_within(
 }
 
 fn no_template() -> RequestError {
-    RequestError::invalid("this model has no chat template in chat_template.jinja or tokenizer_config.json")
+    RequestError::invalid("this model has no chat template; start it with --chat-template FILE")
 }

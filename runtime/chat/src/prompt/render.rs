@@ -82,6 +82,13 @@ impl Renderer {
         })
     }
 
+    /// Whether the template writes calls in a way that the format does not read.
+    pub fn has_foreign_calls(&self) -> bool {
+        let (shown, calls) =
+            (self.habits.shown_call(self.tool_template.as_ref().unwrap_or(&self.template)), &self.format.calls);
+        shown.is_some_and(|prompt| !calls.is_bare() && !calls.open.iter().any(|tag| prompt.contains(tag)))
+    }
+
     pub fn set_defaults(&mut self, variables: &Map<String, Value>) -> Result<(), RequestError> {
         self.defaults = self.with_effort_mapped(variables)?;
         self.defaults_switch_thinking = variables.get(THINKING).is_some_and(Value::is_boolean);

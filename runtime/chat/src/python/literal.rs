@@ -89,10 +89,22 @@ fn read_key(text: &mut &str, mark: char, raw_quote: Option<&str>) -> Option<Stri
         (Some(quote), _) => read_raw_text(text, quote)?,
         (None, quote @ ('"' | '\'')) => read_text(text, quote)?,
         _ => {
-            let (key, rest) = text.split_at(text.find(mark)?);
+            // Templates print a key with spaces or colons in it bare too, so it ends where a value begins.
+            let (ends, first) = (text.find([',', '{', '}', '[', '<']).unwrap_or(text.len()), text.find(mark)?);
+            let starts_value = |at: &usize| {
+                let mut rest = text[at + 1..].trim_start();
+                rest.starts_with(['"', '\'', '[', '{', '('])
+                    || raw_quote.is_some_and(|quote| rest.starts_with(quote))
+                    || read_scalar(&mut rest).is_some() && !rest.starts_with(mark)
+            };
+            let end = text[..ends].match_indices(mark).map(|(at, _)| at).find(starts_value).filter(|_| mark == ':');
+            let (key, rest) = text.split_at(end.unwrap_or(first));
             *text = rest;
-            // Templates print a key with spaces in it bare too.
-            key.split(' ').filter(|word| !word.is_empty()).map(is_bare_key).min()?.then(|| key.trim_end().into())?
+            key.split([' ', mark])
+                .filter(|word| !word.is_empty())
+                .map(is_bare_key)
+                .min()?
+                .then(|| key.trim_end().into())?
         }
     };
     skip(text, mark).then_some(key)

@@ -78,11 +78,11 @@ fn tools_choose_the_template_named_tool_use() {
         [json!([]), tools.clone()].map(|tools| text(&model, &json!({"messages": [user("Hi")], "tools": tools})))
     };
     let named =
-        json!([{"name": "tool_use", "template": "{{ tools | length }}"}, {"name": "default", "template": "plain"}]);
+        json!([{"name": "tool_use", "template": "{{ tools | length }}"}, {"name": "default", "template": "plain!"}]);
     folder.remove("chat_template.jinja").edit("tokenizer_config.json", |config| config["chat_template"] = named);
-    assert_eq!(prompts(&folder), ["plain", "1"]);
-    folder.write("chat_template.jinja", "file").write("additional_chat_templates/tool_use.jinja", "tools");
-    assert_eq!(prompts(&folder), ["file", "tools"]);
+    assert_eq!(prompts(&folder), ["plain!", "1"]);
+    folder.write("chat_template.jinja", "file!").write("additional_chat_templates/tool_use.jinja", "tools!");
+    assert_eq!(prompts(&folder), ["file!", "tools!"]);
 }
 
 #[test]
@@ -130,5 +130,45 @@ fn a_list_in_a_namespace_is_a_queue_unless_something_else_holds_it() {
     for holder in ["{% set same = q.ids %}", "{% set same = q['ids'] %}", "{% set q.ids = xs %}"] {
         let error = render(&queue.replacen("{% for", &format!("{holder}{{% for"), 1), json!({"xs": [1, 2]}));
         assert!(error.unwrap_err().contains("append"), "{holder}");
+    }
+}
+
+#[test]
+fn a_template_is_taken_out_of_json_and_a_bare_name_is_none() {
+    let (folder, source) = (Folder::new(), "{{ messages[0].content }}\n\"!\"");
+    let files = sinter_checkpoint::SmallFiles::Folder(folder.0.path().into());
+    let read = |saved: Value| {
+        let path = folder.write("mine", &saved.to_string()).0.path().join("mine");
+        crate::TextModel::read_with_template(&files, None, Some(&path))
+    };
+    for saved in [json!(source), json!({"chat_template": source})] {
+        assert_eq!(text(&read(saved).unwrap(), &json!({"messages": [user("Hi")]})), "Hi\n\"!\"");
+    }
+    assert!(read(json!({"other": source})).err().unwrap().0.contains("no Jinja"));
+    assert!(!folder.write("chat_template.jinja", "chatml").open().has_chat_template());
+}
+
+#[test]
+fn a_chat_from_gguf_has_one_bos_whether_or_not_its_template_writes_it() {
+    let (folder, bos) = (Folder::new(), "<|endoftext|>");
+    let id = folder.open().tokenizer.id(bos).unwrap();
+    let pieces = json!([{"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    folder.edit("tokenizer.json", |tokenizer| {
+        tokenizer["post_processor"] = json!({"type": "TemplateProcessing", "single": pieces, "pair": pieces,
+            "special_tokens": {bos: {"id": bos, "ids": [id], "tokens": [bos]}}});
+    });
+    for (is_gguf, start, expected) in [(false, "", ""), (true, "", bos), (true, bos, bos)] {
+        folder.edit("tokenizer_config.json", |config| config["chat_has_leading_tokens"] = is_gguf.into());
+        let model = folder.write("chat_template.jinja", &(start.to_owned() + "{{ messages[0].content }}")).open();
+        assert_eq!(text(&model, &json!({"messages": [user("Hi")]})), expected.to_owned() + "Hi");
+    }
+}
+
+#[test]
+fn calls_that_no_format_reads_are_noticed() {
+    let shown = |tag: &str| format!("{{% for m in messages %}}{tag}{{{{ m.tool_calls }}}}{{% endfor %}}");
+    for (template, is_foreign) in [(shown("<tool_call>"), false), (shown("<act>"), true), ("{{ 1 }}".into(), false)] {
+        let model = Folder::new().write("chat_template.jinja", &template).open();
+        assert_eq!((model.prompter.has_foreign_calls(), &*model.format.path), (is_foreign, "chat/json.ron"));
     }
 }

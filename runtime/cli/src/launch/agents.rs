@@ -1,9 +1,11 @@
-//! How each agent is pointed at a server for one run. None of the user's own files is read or written.
+//! How each agent is pointed at a server for one run. None of the user's own files is written.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+
+use super::proxies;
 
 /// Claude Code and opencode ask for no more than this by themselves.
 const MAX_OUTPUT_TOKENS: usize = 32_000;
@@ -40,7 +42,7 @@ pub struct Agent {
     pub program: &'static str,
     /// Its name on npm.
     pub package: &'static str,
-    configure: fn(&Target, &Path) -> Invocation,
+    configure: fn(&Target, &Path) -> Result<Invocation, String>,
 }
 
 pub const AGENTS: &[(&str, &Agent)] = &[
@@ -62,24 +64,15 @@ impl Agent {
     }
 
     /// The invocation's files belong in `folder`.
-    pub fn invocation(&self, target: &Target, folder: &Path) -> Invocation {
-        let mut invocation = (self.configure)(target, folder);
-        // A proxy could not reach this machine's loopback, and must not see the conversation.
-        let host = target.url.trim_start_matches("http://").rsplit_once(':').map_or("", |(host, _)| host);
-        let listed =
-            ["no_proxy", "NO_PROXY"].iter().find_map(|name| std::env::var(name).ok().filter(|v| !v.is_empty()));
-        let direct = match listed {
-            Some(all) if all == "*" => all,
-            Some(others) => format!("{others},{}", host.trim_matches(['[', ']'])),
-            None => host.trim_matches(['[', ']']).into(),
-        };
-        invocation.variables.extend([("no_proxy", direct.clone()), ("NO_PROXY", direct)]);
-        invocation
+    pub fn invocation(&self, target: &Target, folder: &Path) -> Result<Invocation, String> {
+        let mut invocation = (self.configure)(target, folder)?;
+        invocation.variables.extend(proxies::direct_hosts(&target.url, Vec::new()));
+        Ok(invocation)
     }
 }
 
 /// The `env` of the user's settings overrides the environment, and only `--settings` overrides that.
-fn claude(target: &Target, folder: &Path) -> Invocation {
+fn claude(target: &Target, folder: &Path) -> Result<Invocation, String> {
     let mut variables = json!({
         "ANTHROPIC_BASE_URL": target.url,
         "ANTHROPIC_AUTH_TOKEN": target.key(),
@@ -100,17 +93,22 @@ fn claude(target: &Target, folder: &Path) -> Invocation {
     for cloud in ["BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD", "GATEWAY"] {
         variables[format!("CLAUDE_CODE_USE_{cloud}")] = "".into();
     }
+    for (name, hosts) in proxies::direct_hosts(&target.url, proxies::claude_lists()) {
+        variables[name] = hosts.into();
+    }
     let file = folder.join("sinter-claude.json");
     let args = vec!["--settings".into(), file.to_string_lossy().into()];
-    Invocation { args, files: vec![(file, json!({"env": variables}))], ..Invocation::default() }
+    Ok(Invocation { args, files: vec![(file, json!({"env": variables}))], ..Invocation::default() })
 }
 
 /// A value is TOML, whose strings JSON's are. Codex has no setting for the longest reply.
-fn codex(target: &Target, _: &Path) -> Invocation {
+fn codex(target: &Target, _: &Path) -> Result<Invocation, String> {
+    proxies::check_codex(&target.url)?;
     let url = json!(format!("{}/v1", target.url));
     let provider = format!(r#"{{name="Sinter",base_url={url},wire_api="responses",env_key="SINTER_API_KEY"}}"#);
     let mut settings = vec![
         format!("model={}", json!(target.model)),
+        format!("review_model={}", json!(target.model)),
         r#"model_provider="sinter""#.into(),
         format!("model_providers.sinter={provider}"),
         format!("model_context_window={}", target.context_tokens),
@@ -119,11 +117,11 @@ fn codex(target: &Target, _: &Path) -> Invocation {
     ];
     settings.extend((!target.sees_images).then(|| "features.view_image=false".into()));
     let args = settings.into_iter().flat_map(|setting| ["-c".into(), setting]).collect();
-    Invocation { variables: vec![("SINTER_API_KEY", target.key())], args, files: Vec::new() }
+    Ok(Invocation { variables: vec![("SINTER_API_KEY", target.key())], args, files: Vec::new() })
 }
 
 /// opencode merges this over the user's own files.
-fn opencode(target: &Target, _: &Path) -> Invocation {
+fn opencode(target: &Target, _: &Path) -> Result<Invocation, String> {
     let model = json!({
         "attachment": target.sees_images,
         "modalities": {"input": if target.sees_images { &["text", "image"][..] } else { &["text"] }, "output": ["text"]},
@@ -136,7 +134,11 @@ fn opencode(target: &Target, _: &Path) -> Invocation {
         "models": {&target.model: model},
     });
     let name = format!("sinter/{}", target.model);
-    let config =
+    let mut config =
         json!({"model": name, "small_model": name, "enabled_providers": ["sinter"], "provider": {"sinter": provider}});
-    Invocation { variables: vec![("OPENCODE_CONFIG_CONTENT", config.to_string())], ..Invocation::default() }
+    // The user may have given these a model of a provider that is now switched off.
+    for agent in ["build", "plan", "general", "explore", "compaction", "summary", "title"] {
+        config["agent"][agent]["model"] = name.clone().into();
+    }
+    Ok(Invocation { variables: vec![("OPENCODE_CONFIG_CONTENT", config.to_string())], ..Invocation::default() })
 }

@@ -5,6 +5,7 @@
 mod agents;
 mod own_server;
 mod probe;
+mod proxies;
 
 use std::ffi::OsString;
 use std::os::unix::fs::PermissionsExt;
@@ -116,7 +117,9 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
                 let key = server.api_key.as_ref().map_or(String::new(), |_| format!("SINTER_API_KEY={SHOWN_KEY} "));
                 let health = shell_words(&[format!("{}/health", target.url).into()]);
                 terminal::result(format!("{key}sinter {} &", shell_words(&words)))?;
-                terminal::result(format!("until curl -fs {health} >/dev/null; do sleep 1; done"))?;
+                terminal::result(format!(
+                    "until curl -fs --noproxy '*' {health} >/dev/null; do kill -0 $! || exit 1; sleep 1; done"
+                ))?;
                 target
             } else {
                 // Downloading here shows a bar, which the server's log could not.
@@ -139,10 +142,10 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
     }
     if flags.dry_run {
         let key = target.key.as_ref().map(|_| SHOWN_KEY.into());
-        return show(flags.agent.invocation(&Target { key, ..target }, Path::new(".")), &program, &flags.agent_args);
+        return show(flags.agent.invocation(&Target { key, ..target }, Path::new("."))?, &program, &flags.agent_args);
     }
     let folder = tempfile::Builder::new().prefix("sinter-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
-    let Invocation { variables, args, files } = flags.agent.invocation(&target, folder.path());
+    let Invocation { variables, args, files } = flags.agent.invocation(&target, folder.path())?;
     files.iter().try_for_each(|(path, json)| std::fs::write(path, json.to_string()))?;
     let mut agent = Command::new(&program);
     end_with_parent(agent.envs(variables).args(args).args(&flags.agent_args));
@@ -155,7 +158,9 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
 /// What a server would offer, from the model's headers and the memory that is free now.
 fn planned_target(server: &serve::Flags, url: String) -> Result<Target> {
     let model = &server.serving.model;
-    let opened = server.serving.open(&model.definitions.locate(model.first(), true)?)?;
+    let source = model.definitions.locate(model.first(), true)?;
+    let opened = server.serving.open(&source)?;
+    server.text_model(&source)?;
     let plan = sinter_backend::plan(&opened, &server.engine_options())?;
     Ok(Target {
         url,

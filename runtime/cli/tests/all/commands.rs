@@ -203,3 +203,13 @@ fn bench_replays_a_trace_beside_a_profile_and_takes_the_peers_flags() {
     let is_logits = |event: &&Value| event["ph"] == "X" && event["name"] == "logits.linear" && event["dur"].is_f64();
     assert_eq!(trace["traceEvents"].as_array().unwrap().iter().filter(is_logits).count(), 1);
 }
+
+#[test]
+fn built_in_files_can_be_read_without_the_repository() {
+    assert!(succeed(SINTER, &["builtin"]).out.lines().any(|path| path == "blocks/rope.ron"));
+    assert_eq!(
+        succeed(SINTER, &["builtin", "blocks/rope.ron"]).out,
+        include_str!("../../../../models/blocks/rope.ron")
+    );
+    fail(SINTER, &["builtin", "absent.ron"], "lists them");
+}

@@ -68,6 +68,7 @@ fn bad_flags_are_named() {
     for flag in cases {
         fail(SINTER, &[&["chat", "--model", &model], &flag[..]].concat(), flag[0]);
     }
+    fail(SINTER, &["serve", &model, "--prefix-cache-dir", "absent", "--prefix-cache-size", "32"], "with its unit");
     fail(SINTER, &["serve", "--model", &model, "--max-running-requests", "65"], "1..=64");
     fail(SINTER, &["compile", "--model", &model, "--target", "sm_50"], "sm_86");
     fail(SINTER, &["chat", "--model", &model, "--target", "sm_86", "--device", "emulator"], "--device is not a GPU");

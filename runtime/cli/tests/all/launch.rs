@@ -13,7 +13,10 @@ use crate::*;
 
 /// Runs `sinter launch` in a home of its own, where `script` is each agent.
 fn launch(script: Option<&str>, args: &[&str]) -> Outcome {
-    let home = TempDir::new().unwrap();
+    launch_in(&TempDir::new().unwrap(), script, args)
+}
+
+fn launch_in(home: &TempDir, script: Option<&str>, args: &[&str]) -> Outcome {
     for (name, script) in ["claude", "codex", "opencode"].into_iter().filter_map(|name| Some((name, script?))) {
         // A shell writes the file, as one that another test's child inherited open could not be run.
         let write = ["-c", r#"printf '#!/bin/sh\n%s\n' "$1" > "$0""#, &text(&home.path().join(name)), script];
@@ -21,6 +24,11 @@ fn launch(script: Option<&str>, args: &[&str]) -> Outcome {
         fs::set_permissions(home.path().join(name), fs::Permissions::from_mode(0o755)).unwrap();
     }
     let mut launch = command(SINTER, &[&["launch"], args].concat());
+    launch
+        .env("CLAUDE_CONFIG_DIR", home.path())
+        .env("CODEX_HOME", home.path())
+        .env_remove("no_proxy")
+        .env_remove("NO_PROXY");
     let output = launch.env("PATH", home.path()).env("XDG_STATE_HOME", home.path()).output().unwrap();
     let [out, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     let server_logs = home.path().join("sinter").read_dir().into_iter().flatten();
@@ -116,4 +124,29 @@ fn each_obstacle_comes_with_its_remedy() {
     });
     refuse(&["claude", "--port", &port, "--api-key", "hush"], "another program holds");
     assert!(!other.join().unwrap().contains("hush"));
+}
+
+#[test]
+fn the_agents_own_settings_cannot_send_the_conversation_elsewhere() {
+    let (home, model) = (TempDir::new().unwrap(), golden("qwen3.6-bf16"));
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let show = |agent: &str, more: &[&str]| {
+        launch_in(&home, None, &[&[agent, &model, "--dry-run", "--port", &port], more].concat())
+    };
+    fs::write(home.path().join("settings.json"), r#"{"env": {"no_proxy": ".own.test"}}"#).unwrap();
+    let claude = show("claude", &[]).out;
+    for name in ["no_proxy", "NO_PROXY"] {
+        assert!(claude.contains(&format!(r#""{name}": ".own.test,127.0.0.1""#)), "{claude}");
+    }
+    for (list, status) in [("localhost", 2), ("'localhost, 127.0.0.1'", 0)] {
+        fs::write(home.path().join(".env"), format!("HTTP_PROXY=http://proxy.test\nNO_PROXY={list}\n")).unwrap();
+        let codex = show("codex", &[]);
+        assert_eq!((codex.status, codex.log.contains("Add 127.0.0.1")), (Some(status), status == 2), "{codex:?}");
+        assert_eq!(codex.out.contains("review_model"), status == 0);
+    }
+    assert!(show("opencode", &[]).out.contains(r#""build":{"model":"sinter/qwen3.6-bf16"}"#));
+
+    assert!(show("claude", &["--chat-template", "absent.jinja"]).log.contains("does not exist"));
+    let waiting = Vec::from_iter(claude.lines().skip(1).take(1)).concat();
+    assert_eq!(command("sh", &["-c", &format!("false & wait; {waiting}")]).output().unwrap().status.code(), Some(1));
 }

@@ -167,6 +167,20 @@ fn a_paste_and_an_edited_line_are_messages_that_a_later_chat_recalls() {
 }
 
 #[test]
+fn lines_that_arrive_together_are_all_sent_and_a_bad_byte_ends_no_chat() {
+    let home = TempDir::new().unwrap();
+    let (mut running, mut screen) = chat_in_terminal(home.path(), &["--max-tokens", "1"]);
+    read_until(&mut screen, "> ");
+    screen.write_all(b"\xff").unwrap();
+    read_until(&mut screen, "not UTF-8");
+    read_until(&mut screen, "> ");
+    screen.write_all(b"one\rtwo\r/exit\r").unwrap();
+    read_until(&mut screen, "/exit");
+    assert!(running.0.wait().unwrap().success());
+    assert_eq!(fs::read_to_string(home.path().join("sinter/chat_history")).unwrap(), "#V2\none\ntwo\n/exit\n");
+}
+
+#[test]
 fn terminal_gets_a_bar() {
     let (home, [mut screen, terminal]) = (TempDir::new().unwrap(), open_terminal());
     let running = start(stalled_download(SINTER, &[], home.path()).stderr(terminal));

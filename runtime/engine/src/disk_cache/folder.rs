@@ -52,16 +52,15 @@ pub struct CacheFolder {
 }
 
 impl CacheFolder {
-    /// Opens or makes the cache's own subfolder of `dir`. Nothing else in `dir` is touched.
+    /// Opens or makes the cache's own subfolder of `dir`. Nothing else in `dir` is touched, and no entry goes
+    /// before an engine starts.
     pub fn open(dir: &Path, max_bytes: u64) -> Result<CacheFolder, EngineError> {
         let path = dir.join(format!("prefixes-v{FORMAT_VERSION}"));
         let opened = lock_privately(&path).and_then(|lock| Ok((lock, list(&path)?)));
         let (lock, index) = opened.map_err(|cause| {
             EngineError(format!("cannot keep prefixes in {}: {cause}. Name another --prefix-cache-dir", path.display()))
         })?;
-        let folder = CacheFolder { path, max_bytes, index: Arc::new(Mutex::new(index)), _lock: Arc::new(lock) };
-        folder.shrink_to(max_bytes);
-        Ok(folder)
+        Ok(CacheFolder { path, max_bytes, index: Arc::new(Mutex::new(index)), _lock: Arc::new(lock) })
     }
 
     fn index(&self) -> MutexGuard<'_, Index> {
@@ -156,7 +155,7 @@ impl CacheFolder {
         _ = fs::remove_file(self.file(name));
     }
 
-    fn shrink_to(&self, bytes: u64) {
+    pub(crate) fn shrink_to(&self, bytes: u64) {
         let oldest = || {
             let index = self.index();
             index.order.first().filter(|_| index.bytes > bytes).map(|&(.., name)| name)

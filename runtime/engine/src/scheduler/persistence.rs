@@ -75,6 +75,7 @@ pub(super) struct Persistence {
 impl Persistence {
     pub fn new(disk: DiskCache, layout: &str, size: StoreSize, page_tokens: usize) -> Persistence {
         let sizes = format!("{} {} {page_tokens}", size.page_bytes, size.snapshot_bytes);
+        disk.folder.shrink_to(disk.folder.max_bytes());
         read_ahead(&disk.folder);
         Persistence {
             model: digest(&[disk.model_identity.as_bytes(), layout.as_bytes(), sizes.as_bytes()]),

@@ -36,7 +36,6 @@ const REFUSED: &[(&str, &[&str])] = &[
     ("top_a", &["0"]),
     ("tfs_z", &["1"]),
     ("mirostat", &["0"]),
-    ("repeat_penalty", &["1"]),
     ("dry_multiplier", &["0"]),
     ("xtc_probability", &["0"]),
     ("dynatemp_range", &["0"]),
@@ -77,6 +76,9 @@ pub fn read_samples(fields: &Fields) -> Result<usize, RequestError> {
 /// All but `logprobs` and `echo`, whose meaning depends on the API.
 pub fn read_settings(fields: &Fields) -> Result<Settings, RequestError> {
     REFUSED.iter().try_for_each(|(key, harmless)| refuse(fields, key, harmless))?;
+    refuse(fields, "repeat_penalty", &["1"]).map_err(|_| {
+        fields.error("repeat_penalty", "is not supported; use `repetition_penalty`, which covers the whole context")
+    })?;
     // Clients of other servers send -1 for no limit, and for no seed.
     let is_none = |key: &str| fields.get(key).and_then(Value::as_f64) == Some(-1.0);
     let limit = |key| if is_none(key) { Ok(None) } else { fields.count(key, 0..=usize::MAX) };

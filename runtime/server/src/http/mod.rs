@@ -47,6 +47,8 @@ pub struct ServerOptions {
     pub served_model_name: String,
     /// For the card of each model, by which `sinter launch` knows it under any name.
     pub source_digests: Vec<String>,
+    /// For each model that has one, the hub id, which a request may give in place of its name.
+    pub hub_ids: Vec<Option<String>>,
     /// Without it, the first model is the only one, and stays loaded.
     pub offer: Option<Offer>,
     pub api_key: Option<String>,
@@ -75,6 +77,7 @@ impl Default for ServerOptions {
             port: 1919,
             served_model_name: "model".into(),
             source_digests: Vec::new(),
+            hub_ids: Vec::new(),
             offer: None,
             api_key: None,
             cors_origins: Vec::new(),

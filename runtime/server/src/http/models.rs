@@ -96,6 +96,7 @@ struct Status {
 pub struct Models {
     names: Vec<String>,
     source_digests: Vec<String>,
+    hub_ids: Vec<Option<String>>,
     offer: Option<Offer>,
     status: Mutex<Status>,
     turn: Arc<tokio::sync::Mutex<()>>,
@@ -125,6 +126,7 @@ impl Models {
             metrics: names.iter().map(|_| Arc::new(Metrics::new())).collect(),
             started: now,
             source_digests: options.source_digests.clone(),
+            hub_ids: options.hub_ids.clone(),
             names,
             offer,
             responses,
@@ -142,6 +144,7 @@ impl Models {
     /// A server with one model answers to any name.
     pub fn find(&self, name: &str) -> Result<usize, RequestError> {
         let index = self.names.iter().position(|offered| offered == name || self.names.len() == 1);
+        let index = index.or_else(|| self.hub_ids.iter().position(|id| id.as_deref() == Some(name)));
         index.ok_or_else(|| {
             let message = format!("the model {} is not offered; name one of {}", quoted(name), self.names.join(", "));
             let error = RequestError::new(ErrorKind::NotFound, message);

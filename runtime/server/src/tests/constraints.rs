@@ -72,6 +72,19 @@ fn end_token_in_the_reasoning_does_not_escape_the_schema() {
 }
 
 #[test]
+fn a_reply_cannot_be_asked_to_run_on_past_its_constraint() {
+    let request = merged(&formatted(small_schema()), json!({"ignore_eos": true}));
+    Live::start().client.post(CHAT, &request).assert_error(400, "ignore_eos");
+}
+
+#[test]
+fn a_regex_keeps_the_tags_of_reasoning_where_the_model_has_none() {
+    let (live, text) = (Live::with_template("{{ messages[0].content }}"), "<think>a</think>yes");
+    let reply = live.whole(CHAT, &chat(json!({"guided_regex": "<think>[a-z]</think>(yes|no)"})), text);
+    assert_eq!(reply["choices"][0]["message"]["content"], text);
+}
+
+#[test]
 fn forced_calls_name_an_allowed_tool() {
     let live = Live::start();
     let tools = json!([tool("read", read_schema(), false), tool("pick", small_schema(), true)]);

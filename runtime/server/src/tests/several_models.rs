@@ -18,7 +18,10 @@ fn a_switch_waits_for_running_requests_and_later_ones_wait_for_it() {
     };
     let other_names = vec!["second".into(), "broken".into()];
     let offer = Offer { other_names, unload_after: None, waiting_requests: 1, load: Arc::new(load) };
-    let live = Live::with(ServerOptions { offer: Some(offer), ..options() }, UNCACHED);
+    let live = Live::with(
+        ServerOptions { offer: Some(offer), hub_ids: vec![None, Some("owner/second".into())], ..options() },
+        UNCACHED,
+    );
     let client = live.client;
     let ask = move |name: &str| client.post("/v1/completions", &json!({"model": name, "prompt": "Hi"}));
     let ask_aside = |name: &'static str| std::thread::spawn(move || ask(name));
@@ -43,5 +46,6 @@ fn a_switch_waits_for_running_requests_and_later_ones_wait_for_it() {
     ask("broken").assert_error(500, "broken cannot be loaded: no room");
     ask("unknown").assert_error(404, "name one of scripted, second, broken");
     assert_eq!(ask("").json()["model"], "second");
+    assert_eq!(ask("owner/second").json()["model"], "second");
     assert_eq!(*loaded.lock().unwrap(), [1, 2, 1]);
 }

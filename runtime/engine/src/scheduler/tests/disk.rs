@@ -135,6 +135,8 @@ fn folder_is_private_and_locked_and_other_files_stay() {
     assert_eq!((mode(&own), mode(&files(dir.path())[0])), (0o700, 0o600));
     fs::write(own.join("1-notes.page"), "mine").unwrap();
     CacheFolder::open(dir.path(), 1).unwrap();
+    assert!(files(dir.path()).len() > 1, "a start that fails must lose nothing");
+    drop(open(dir.path(), 1, "", recurrent()));
     assert_eq!(files(dir.path()), [own.join("1-notes.page")]);
 }
 
