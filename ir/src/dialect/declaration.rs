@@ -39,6 +39,7 @@ struct RecipeSyntax<'a> {
     codec: Option<String>,
     bits: Option<Text<'a>>,
     group: Option<Text<'a>>,
+    ordered: Option<Text<'a>>,
 }
 
 /// How the entries of a list name modules.
@@ -61,6 +62,8 @@ pub enum Recipe {
         codec: Option<String>,
         bits: Option<u64>,
         group: Option<u64>,
+        /// The columns are in activation order.
+        is_ordered: bool,
     },
     /// The declaration is not supported, for this reason.
     Refused(String),
@@ -117,10 +120,11 @@ impl<'a> DeclarationSyntax<'a> {
         let value = |Text(text): Text<'a>| facts.evaluate(&Expr::parse(text)?, &[("recipe", written)]);
         let number = |text: Option<Text<'a>>| Ok::<_, Fault>(text.map(value).transpose()?.and_then(|n| n.as_u64()));
         let mut found = Recipe::Unknown;
-        for RecipeSyntax { when, schemes, codec, bits, group } in self.recipes.iter().rev() {
+        for RecipeSyntax { when, schemes, codec, bits, group, ordered } in self.recipes.iter().rev() {
             let (bits, group) = (number(*bits)?, number(*group)?);
+            let is_ordered = ordered.map(value).transpose()?.is_some_and(|ordered| holds(&ordered));
             if holds(&value(*when)?) {
-                found = Recipe::Stored { schemes: schemes.clone(), codec: codec.clone(), bits, group };
+                found = Recipe::Stored { schemes: schemes.clone(), codec: codec.clone(), bits, group, is_ordered };
             }
         }
         for &(complaint, condition) in &self.refuses.0 {

@@ -43,6 +43,6 @@ pub(crate) fn advice(library: &Library, config: &Value, tensors: &[Tensor]) -> S
         lines.extend((!misshapen.is_empty()).then(|| format!("Tensors of another shape: {}", listed(&misshapen))));
     }
     lines.push(format!("Config keys that it does not read: {}", listed(&sketch.unread_keys)));
-    lines.extend(sketch.refusal.map(|why| format!("As it stands, it refuses the config: {why}")));
+    lines.extend(sketch.refusal.map(|why| format!("With that file as it stands, {why}")));
     lines.join("\n  ")
 }

@@ -140,9 +140,9 @@ impl<'a> Declared<'a> {
     fn disagreement(&self, recipe: &Recipe, matrix: &Matrix, bound: &BoundMatrix) -> Option<String> {
         // The built-in dialects cannot name a user's own scheme. It may stand for any quantised one, in the same sizes.
         let is_own = self.definitions.own_schemes.contains(&bound.format.scheme);
-        let (schemes, codec, bits, group) = match recipe {
+        let (schemes, codec, bits, group, is_ordered) = match recipe {
             Recipe::Refused(_) if is_own => return None,
-            Recipe::Stored { schemes, codec, bits, group } => (schemes, codec, bits, group),
+            Recipe::Stored { schemes, codec, bits, group, is_ordered } => (schemes, codec, bits, group, *is_ordered),
             Recipe::Refused(complaint) => return Some(format!("in a way that is not supported: {complaint}")),
             Recipe::Unknown => return None,
         };
@@ -155,6 +155,9 @@ impl<'a> Declared<'a> {
             return Some(format!("as `{}`, but its tensors are `{}`", schemes.join("` or `"), format.scheme));
         }
         let scales = format.planes.get(1)?;
+        if is_ordered && bound.column_groups.is_empty() && scales.tile_cols < matrix.cols && !is_own {
+            return Some("in activation order, but no tensor gives its columns' groups".into());
+        }
         let found_codec = bound.planes.iter().find_map(|plane| match plane.pieces.first()? {
             Piece::Coded { codec, .. } => self.definitions.codec_name(codec),
             _ => None,

@@ -96,16 +96,10 @@ fn what_would_be_misread_is_refused() {
         assert!(refusal(&tensors, declared).contains("checkpoint_format"));
     }
     let compressed = |key: &str, value| json!({ "quant_method": "compressed-tensors", key: value });
-    let ordered = json!({ "group_0": { "weights": { "actorder": "group" } } });
-    assert!(refusal(&tensors, compressed("config_groups", ordered)).contains("weight_g_idx"));
     assert!(
         refusal(&tensors, compressed("transform_config", json!({ "config_groups": { "v": {} } }))).contains("rotated")
     );
-    let mut unordered = tensors.clone();
-    while let Some(at) = unordered.windows(5).position(|name| name == b"g_idx") {
-        unordered[at] = b'h';
-    }
-    assert!(refusal(&unordered, json!({ "quant_method": "gptq", "desc_act": true })).contains("`desc_act` is set"));
+    assert!(refusal(&tensors, json!({ "method": "gptq", "format": "gptq_v2" })).contains("checkpoint_format"));
     assert!(refusal(&tensors, auto_round("rotation_config", json!({ "block_size": 32 }))).contains("rotated"));
     assert!(open(&tensors, auto_round("packing_format", json!("auto_round:auto_gptq"))).is_ok());
     assert!(refusal(&tensors, json!({ "quant_method": "awq", "version": "gemv" })).contains("`gemm`"));

@@ -139,7 +139,11 @@ fn advice_says_what_the_closest_file_would_refuse_or_find_in_another_shape() {
     (config["model_type"], config["hidden_act"], config["intermediate_size"]) =
         ("novel".into(), "relu".into(), 16.into());
     fixture.write("config.json", config.to_string());
-    fixture.assert_refused(&["another shape: layers.N.mlp.down_proj.weight", "it refuses the config", "hidden_act"]);
+    fixture.assert_refused(&[
+        "another shape: layers.N.mlp.down_proj.weight",
+        "as it stands, this config is not supported",
+        "hidden_act",
+    ]);
 }
 
 #[test]

@@ -117,3 +117,24 @@ fn a_plain_stack_of_experts_need_not_be_listed_as_ignored() {
     let apart = [0, 1].map(|expert| floats(&format!("l.experts.{expert}.down_proj.weight"), &[4, 8], &[1.0]));
     assert!(open(&apart).unwrap_err().contains("but its tensors are `plain`"));
 }
+
+#[test]
+fn a_declared_activation_order_needs_its_tensor() {
+    let part = |suffix: &str, dtype, shape: &[usize]| tensor(&format!("{MODULE}.{suffix}"), dtype, shape, &[0x38]);
+    let gptq =
+        vec![part("qweight", "I32", &[32, 256]), part("scales", "F16", &[2, 256]), part("qzeros", "I32", &[2, 32])];
+    let compressed = vec![part("weight_packed", "I32", &[256, 32]), part("weight_scale", "BF16", &[256, 2])];
+    for is_ordered in [false, true] {
+        let weights = json!({"type": "int", "num_bits": 4, "actorder": if is_ordered { "group" } else { "weight" }});
+        let groups = json!({"any": {"targets": ["Linear"], "weights": weights}});
+        for (tensors, declared) in [
+            (&gptq, json!({"quant_method": "gptq", "desc_act": is_ordered})),
+            (&compressed, json!({"quant_method": "compressed-tensors", "config_groups": groups})),
+        ] {
+            let fixture = Fixture::new(&table("layers.0.attn.q_proj", 256, 256), tensors);
+            fixture.write("config.json", json!({"model_type": "tiny", "quantization_config": declared}).to_string());
+            let outcome = fixture.read_all().map_err(|error| error.contains("activation order"));
+            assert_eq!(outcome, if is_ordered { Err(true) } else { Ok(()) }, "{declared}");
+        }
+    }
+}
