@@ -228,6 +228,15 @@ fn companions_of_other_models_are_left_alone() {
     ] {
         assert_eq!(companions(&names), [names[1]]);
     }
+    for names in [
+        &["a-9B/a-9B.gguf", "other/mmproj-F16.gguf"][..],
+        &["a-9B-Q8_0/a-9B-Q8_0.gguf", "a-9B-x/a-9B-x-Q8_0.gguf", "a-9B-x/mmproj-F16.gguf"],
+        &["a-27B.gguf", "a-9B-mmproj.gguf"],
+        &["a-Q8_0.gguf", "a-tuned-mmproj.gguf"],
+    ] {
+        assert_eq!(companions(names), [""; 0], "{names:?}");
+    }
+    assert_eq!(companions(&["Q8_0/a-Q8_0.gguf", "mmproj-Q8_0.gguf", "Q8_0/mmproj-F16.gguf"]), ["mmproj-F16.gguf"]);
 }
 
 #[test]

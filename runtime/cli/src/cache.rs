@@ -70,6 +70,9 @@ pub fn remove(flags: RemoveFlags) -> Result<()> {
     for id in &flags.ids {
         let freed_bytes = if flags.all { cache.remove_repository(id)? } else { cache.remove(id)? };
         terminal::result(format!("removed {id}, which freed {}", size(freed_bytes)))?;
+        for copy in cache.other_copies(id)? {
+            terminal::note(format!("Another revision still has it: `sinter rm {copy}` removes that."));
+        }
     }
     Ok(())
 }

@@ -89,13 +89,12 @@ fn read_key(text: &mut &str, mark: char, raw_quote: Option<&str>) -> Option<Stri
         (Some(quote), _) => read_raw_text(text, quote)?,
         (None, quote @ ('"' | '\'')) => read_text(text, quote)?,
         _ => {
-            // Templates print a key with spaces or colons in it bare too, so it ends where a value begins.
+            // Templates print a key with spaces or colons in it bare too, so it ends where a string or a
+            // collection begins. Before a number, a second colon may as well be part of a text that lacks its quotes.
             let (ends, first) = (text.find([',', '{', '}', '[', '<']).unwrap_or(text.len()), text.find(mark)?);
             let starts_value = |at: &usize| {
-                let mut rest = text[at + 1..].trim_start();
-                rest.starts_with(['"', '\'', '[', '{', '('])
-                    || raw_quote.is_some_and(|quote| rest.starts_with(quote))
-                    || read_scalar(&mut rest).is_some() && !rest.starts_with(mark)
+                let rest = text[at + 1..].trim_start();
+                rest.starts_with(['"', '\'', '[', '{']) || raw_quote.is_some_and(|quote| rest.starts_with(quote))
             };
             let end = text[..ends].match_indices(mark).map(|(at, _)| at).find(starts_value).filter(|_| mark == ':');
             let (key, rest) = text.split_at(end.unwrap_or(first));

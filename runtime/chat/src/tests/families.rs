@@ -300,9 +300,10 @@ fn the_variants_that_models_write_are_read_too() {
         (GEMMA, "<|tool_call>call:f{ s: \"a\", n: None }<tool_call|>".into(), ["", "", r#"{"s": "a", "n": null}"#]),
         (
             GEMMA,
-            "<|tool_call>call:f{o:{a:b:<|\"|>c:d<|\"|>,e:1:2}}<tool_call|>".into(),
-            ["", "", r#"{"o": {"a:b": "c:d", "e:1": 2}}"#],
+            "<|tool_call>call:f{o:{a:b:<|\"|>c:d<|\"|>,e:2}}<tool_call|>".into(),
+            ["", "", r#"{"o": {"a:b": "c:d", "e": 2}}"#],
         ),
+        (GEMMA, "<|tool_call>call:f{s:12:30}<tool_call|>".into(), ["", "<|tool_call>call:f{s:12:30}<tool_call|>", ""]),
         (GEMMA, "<|channel>thought\n<channel|>call:f{}".into(), ["", "call:f{}", ""]),
         (PYTHON, "[f(s='''a\"'b''', n = [True,],)]".into(), ["", "", r#"{"s": "a\"'b", "n": [true]}"#]),
         (PYTHON, "[h(n=1)]".into(), ["", "[h(n=1)]", ""]),

@@ -73,15 +73,22 @@ impl Gguf {
         let (Some(dir), Some(file)) = (path.parent(), path.file_name().and_then(|name| name.to_str())) else {
             return Vec::new();
         };
-        let model = FileSet::of(file);
         // Large quantisations lie in a folder that is named after them, with their companions one level up.
-        let folder = dir.file_name().map(|name| name.to_string_lossy().to_lowercase());
-        let is_own_folder = folder.is_some_and(|folder| model.name().to_lowercase().ends_with(&folder));
-        let within = |root: &Path| {
-            Vec::from_iter(Catalog::of_folder(root).companions_of(&model).iter().map(|set| root.join(&set.parts[0])))
+        let is_own = |folder: &&str| {
+            names::ends_in_type(folder) && FileSet::of(file).name().to_lowercase().ends_with(&folder.to_lowercase())
         };
-        let above = dir.parent().filter(|_| is_own_folder).map(within).unwrap_or_default();
-        if above.is_empty() { within(dir) } else { above }
+        let (root, file) = match (dir.parent(), dir.file_name().and_then(|name| name.to_str()).filter(is_own)) {
+            (Some(parent), Some(folder)) => (parent, format!("{folder}/{file}")),
+            _ => (dir, file.into()),
+        };
+        let within = |root: &Path, file: &str| {
+            Vec::from_iter(
+                Catalog::of_folder(root).companions_of(&FileSet::of(file)).iter().map(|set| root.join(&set.parts[0])),
+            )
+        };
+        // Among the other models up there, a companion that names none is trusted only from the model's own folder.
+        let found = within(root, &file);
+        if found.is_empty() { within(dir, file.rsplit('/').next().unwrap_or_default()) } else { found }
     }
 
     /// Adds those tensors of a companion whose names are new. A draft head's file repeats the embedding and the head.

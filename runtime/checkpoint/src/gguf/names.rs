@@ -60,6 +60,13 @@ fn family(name: &str) -> &str {
     name.rsplit_once(SEPARATORS).map_or("", |(family, _)| family)
 }
 
+/// Whether a name ends in a type of weights: a few letters that end in Q, F or FP, and then a number of bits.
+pub(super) fn ends_in_type(name: &str) -> bool {
+    let word = name.rsplit(SEPARATORS).next().unwrap_or_default().to_lowercase();
+    let letters = word.split_once(|letter: char| letter.is_ascii_digit()).map_or("", |(letters, _)| letters);
+    letters.len() <= 4 && ["q", "f", "fp"].iter().any(|end| letters.ends_with(end))
+}
+
 impl FileSet {
     /// The set that a file belongs to.
     pub fn of(file: &str) -> FileSet {
@@ -76,6 +83,10 @@ impl FileSet {
     /// The file's name with no folder, part or extension.
     pub fn name(&self) -> &str {
         self.stem.rsplit('/').next().unwrap_or_default()
+    }
+
+    fn folder(&self) -> &str {
+        &self.stem[..self.stem.len() - self.name().len()]
     }
 
     /// The path of the first part, without the extension.
@@ -211,30 +222,39 @@ impl Catalog {
         }
         let is_unique = |set: &FileSet| self.all().all(|other| other.name() != set.name() || other.stem == set.stem);
         let skipped = if shared.is_empty() { 0 } else { shared.len() + 1 };
-        let start = |set: &FileSet| if is_unique(set) { set.stem.len() - set.name().len() + skipped } else { 0 };
+        let start = |set: &FileSet| if is_unique(set) { set.folder().len() + skipped } else { 0 };
         self.all().map(|set| &self.path_of(set)[start(set)..]).collect()
     }
 
-    /// At most one companion of each kind: that of the model's own quantisation, or else the smallest.
+    /// At most one companion of each kind: the nearest, then that of the model's own quantisation, then the smallest.
     pub fn companions_of(&self, model: &FileSet) -> Vec<&FileSet> {
         let (name, tag) = (model.name().to_lowercase(), model.name().rsplit(SEPARATORS).next().unwrap_or_default());
         let shortest = self.models.iter().map(|set| family(set.name())).min_by_key(|family| family.len()).unwrap_or("");
         // A companion that names no model is only trusted where every model is a quantisation of the same one.
         let is_one_family = self.models.len() <= 1
             || !shortest.is_empty() && self.models.iter().all(|set| set.name().contains(shortest));
+        let lies_with_another = |set: &FileSet| {
+            !["", model.folder()].contains(&set.folder())
+                && self.models.iter().any(|other| other.folder() == set.folder())
+        };
         let belongs = |role: &str, set: &FileSet| {
             let own = set.name().to_lowercase();
             let is_role_last = own.ends_with(role);
             let own = if is_role_last { &own } else { family(&own) }.replacen(role, "", 1);
             match own.trim_matches(['-', '.', '_']) {
-                "" | "model" => is_one_family,
+                "" | "model" => is_one_family && !lies_with_another(set),
                 // The companion's own type may come before its role.
-                own => name.contains(own) || is_role_last && !family(own).is_empty() && family(&name) == family(own),
+                own => {
+                    name.contains(own)
+                        || is_role_last && ends_in_type(own) && !family(own).is_empty() && family(&name) == family(own)
+                }
             }
         };
         let best = |role| {
             let candidates = self.companions.iter().filter(|(own, set)| *own == role && belongs(role, set));
-            candidates.map(|(_, set)| set).min_by_key(|set| (!set.has_words(tag), set.bytes))
+            candidates
+                .map(|(_, set)| set)
+                .min_by_key(|set| (set.folder() != model.folder(), !set.has_words(tag), set.bytes))
         };
         COMPANIONS.into_iter().filter_map(best).collect()
     }

@@ -226,37 +226,36 @@ impl HubCache {
         let (revisions, repository) = (revisions(&root)?, id.repository);
         let is_named =
             |held: &&Revision| held.commit == id.revision || held.references.iter().any(|r| r == id.revision);
-        // Where a download would fall back on an earlier commit's copy, that copy is this model too.
-        let is_earlier = |held: &&Revision| id.may_be_earlier() && held.references.is_empty();
-        let named = revisions.iter().filter(|held| is_named(held) || is_earlier(held));
-        let found = Vec::from_iter(named.filter_map(|revision| Some((revision, revision.files_of(id.tag)?))));
-        if found.is_empty() {
+        let found = revisions.iter().find(is_named).and_then(|revision| Some((revision, revision.files_of(id.tag)?)));
+        let Some((revision, files)) = found else {
             let held = revisions.iter().flat_map(|revision| revision.models(repository));
             let held = String::from_iter(held.map(|model| format!("\n  {}", model.id)));
             return Err(Error(format!(
                 "{text} does not name one cached model. `sinter rm --all {repository}` removes all that the cache has \
                  of it{held}"
             )));
-        }
-        if let Some((revision, _)) =
-            found.iter().find(|(held, _)| held.commit != id.revision && held.references.len() > 1)
-        {
+        };
+        if revision.commit != id.revision && revision.references.len() > 1 {
             let (names, commit) = (revision.references.join(" and "), &revision.commit);
             return Err(Error(format!("{names} are one commit. To remove it for all of them, give @{commit}")));
         }
-        let links = found.iter().flat_map(|(revision, files)| files.iter().map(|file| revision.folder.join(file)));
-        let links = Vec::from_iter(links);
+        let links = Vec::from_iter(files.iter().map(|file| revision.folder.join(file)));
         let blobs = links.iter().flat_map(|link| trail(link)).collect();
         let freed_bytes = self.remove_files(&root, &links, blobs)?;
-        for (revision, _) in found {
-            remove_empty_folders(&revision.folder);
-            if !revision.folder.exists() {
-                revision.references.iter().for_each(|name| _ = fs::remove_file(root.join("refs").join(name)));
-                _ = fs::remove_dir_all(root.join(".no_exist").join(&revision.commit));
-            }
+        remove_empty_folders(&revision.folder);
+        if !revision.folder.exists() {
+            revision.references.iter().for_each(|name| _ = fs::remove_file(root.join("refs").join(name)));
+            _ = fs::remove_dir_all(root.join(".no_exist").join(&revision.commit));
         }
         remove_if_empty(&root);
         Ok(freed_bytes)
+    }
+
+    /// The ids under which other revisions hold a quantisation of the same name.
+    pub fn other_copies(&self, text: &str) -> Result<Vec<String>> {
+        let Ok((ModelId { repository, tag: Some(tag), .. }, root)) = self.locate(text) else { return Ok(Vec::new()) };
+        let ids = revisions(&root)?.into_iter().flat_map(|revision| revision.models(repository)).map(|model| model.id);
+        Ok(ids.filter(|id| id.rsplit_once(':').is_some_and(|(_, label)| label.eq_ignore_ascii_case(tag))).collect())
     }
 
     /// Removes every revision and unfinished download of a repository, and returns the bytes that this freed.

@@ -68,11 +68,6 @@ impl ModelId<'_> {
         })
     }
 
-    /// Downloading another quantisation moves `main` to a commit whose snapshot lacks this one.
-    fn may_be_earlier(&self) -> bool {
-        self.tag.is_some() && self.revision == "main"
-    }
-
     fn folder_name(&self) -> String {
         format!("models--{}", self.repository.replace('/', "--"))
     }
@@ -92,7 +87,8 @@ fn download(settings: &Settings, id: ModelId, support: &dyn Support) -> Result<P
         let commit = fs::read_to_string(root.join("refs").join(revision)).unwrap_or_else(|_| revision.to_owned());
         let in_commit = |commit: &str| (cached_model(root.join("snapshots").join(commit), id), commit.to_owned());
         let named = in_commit(commit.trim());
-        let earlier = (named.0.is_err() && id.may_be_earlier()).then(|| commits_by_age(&root));
+        // Downloading another quantisation moves `main` to a commit whose snapshot lacks this one.
+        let earlier = (named.0.is_err() && tag.is_some() && revision == "main").then(|| commits_by_age(&root));
         earlier.iter().flatten().map(|commit| in_commit(commit)).find(|found| found.0.is_ok()).unwrap_or(named)
     };
     let cache = match &settings.hollow_cache {

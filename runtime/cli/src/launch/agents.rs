@@ -42,7 +42,7 @@ pub struct Agent {
     pub program: &'static str,
     /// Its name on npm.
     pub package: &'static str,
-    configure: fn(&Target, &Path) -> Result<Invocation, String>,
+    configure: fn(&Target, &Path) -> Invocation,
 }
 
 pub const AGENTS: &[(&str, &Agent)] = &[
@@ -63,16 +63,20 @@ impl Agent {
         Ok(())
     }
 
+    pub fn check_proxy(&self, url: &str) -> Result<(), String> {
+        if self.program == "codex" { proxies::check_codex(url) } else { Ok(()) }
+    }
+
     /// The invocation's files belong in `folder`.
-    pub fn invocation(&self, target: &Target, folder: &Path) -> Result<Invocation, String> {
-        let mut invocation = (self.configure)(target, folder)?;
+    pub fn invocation(&self, target: &Target, folder: &Path) -> Invocation {
+        let mut invocation = (self.configure)(target, folder);
         invocation.variables.extend(proxies::direct_hosts(&target.url, Vec::new()));
-        Ok(invocation)
+        invocation
     }
 }
 
 /// The `env` of the user's settings overrides the environment, and only `--settings` overrides that.
-fn claude(target: &Target, folder: &Path) -> Result<Invocation, String> {
+fn claude(target: &Target, folder: &Path) -> Invocation {
     let mut variables = json!({
         "ANTHROPIC_BASE_URL": target.url,
         "ANTHROPIC_AUTH_TOKEN": target.key(),
@@ -98,12 +102,11 @@ fn claude(target: &Target, folder: &Path) -> Result<Invocation, String> {
     }
     let file = folder.join("sinter-claude.json");
     let args = vec!["--settings".into(), file.to_string_lossy().into()];
-    Ok(Invocation { args, files: vec![(file, json!({"env": variables}))], ..Invocation::default() })
+    Invocation { args, files: vec![(file, json!({"env": variables}))], ..Invocation::default() }
 }
 
 /// A value is TOML, whose strings JSON's are. Codex has no setting for the longest reply.
-fn codex(target: &Target, _: &Path) -> Result<Invocation, String> {
-    proxies::check_codex(&target.url)?;
+fn codex(target: &Target, _: &Path) -> Invocation {
     let url = json!(format!("{}/v1", target.url));
     let provider = format!(r#"{{name="Sinter",base_url={url},wire_api="responses",env_key="SINTER_API_KEY"}}"#);
     let mut settings = vec![
@@ -117,11 +120,11 @@ fn codex(target: &Target, _: &Path) -> Result<Invocation, String> {
     ];
     settings.extend((!target.sees_images).then(|| "features.view_image=false".into()));
     let args = settings.into_iter().flat_map(|setting| ["-c".into(), setting]).collect();
-    Ok(Invocation { variables: vec![("SINTER_API_KEY", target.key())], args, files: Vec::new() })
+    Invocation { variables: vec![("SINTER_API_KEY", target.key())], args, files: Vec::new() }
 }
 
 /// opencode merges this over the user's own files.
-fn opencode(target: &Target, _: &Path) -> Result<Invocation, String> {
+fn opencode(target: &Target, _: &Path) -> Invocation {
     let model = json!({
         "attachment": target.sees_images,
         "modalities": {"input": if target.sees_images { &["text", "image"][..] } else { &["text"] }, "output": ["text"]},
@@ -140,5 +143,5 @@ fn opencode(target: &Target, _: &Path) -> Result<Invocation, String> {
     for agent in ["build", "plan", "general", "explore", "compaction", "summary", "title"] {
         config["agent"][agent]["model"] = name.clone().into();
     }
-    Ok(Invocation { variables: vec![("OPENCODE_CONFIG_CONTENT", config.to_string())], ..Invocation::default() })
+    Invocation { variables: vec![("OPENCODE_CONFIG_CONTENT", config.to_string())], ..Invocation::default() }
 }

@@ -86,6 +86,7 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
     let program = if flags.dry_run { flags.agent.program.into() } else { find_program(flags.agent)? };
     let (server, typed) = (&flags.server, typed_flags(matches));
     let mut probe = Probe::new(&server.host, server.port, server.api_key.clone());
+    flags.agent.check_proxy(&probe.url)?;
     let running = if server.port == 0 { None } else { probe.models()? };
     let (mut own, url) = (None, probe.url.clone());
     let target = match running {
@@ -118,7 +119,7 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
                 let health = shell_words(&[format!("{}/health", target.url).into()]);
                 terminal::result(format!("{key}sinter {} &", shell_words(&words)))?;
                 terminal::result(format!(
-                    "until curl -fs --noproxy '*' {health} >/dev/null; do kill -0 $! || exit 1; sleep 1; done"
+                    "until curl -fs --noproxy '*' {health} >/dev/null || ! kill -0 $!; do sleep 1; done"
                 ))?;
                 target
             } else {
@@ -142,10 +143,10 @@ pub fn run(flags: Flags, matches: &ArgMatches) -> Result<i32> {
     }
     if flags.dry_run {
         let key = target.key.as_ref().map(|_| SHOWN_KEY.into());
-        return show(flags.agent.invocation(&Target { key, ..target }, Path::new("."))?, &program, &flags.agent_args);
+        return show(flags.agent.invocation(&Target { key, ..target }, Path::new(".")), &program, &flags.agent_args);
     }
     let folder = tempfile::Builder::new().prefix("sinter-").permissions(PermissionsExt::from_mode(0o700)).tempdir()?;
-    let Invocation { variables, args, files } = flags.agent.invocation(&target, folder.path())?;
+    let Invocation { variables, args, files } = flags.agent.invocation(&target, folder.path());
     files.iter().try_for_each(|(path, json)| std::fs::write(path, json.to_string()))?;
     let mut agent = Command::new(&program);
     end_with_parent(agent.envs(variables).args(args).args(&flags.agent_args));

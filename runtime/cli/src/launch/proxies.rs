@@ -2,8 +2,10 @@
 //!
 //! The agents' own settings override their environment, so this reads, but never changes, the files that hold those.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
+use ipnet::IpNet;
 use serde_json::Value;
 
 const LISTS: [&str; 2] = ["no_proxy", "NO_PROXY"];
@@ -40,11 +42,17 @@ pub fn claude_lists() -> Vec<String> {
 pub fn check_codex(url: &str) -> Result<(), String> {
     let (path, host) = (agent_folder("CODEX_HOME", ".codex").join(".env"), host_of(url));
     let set = Vec::from_iter(dotenvy::from_path_iter(&path).into_iter().flatten().flatten());
-    let is_proxy = |name: &str| ["http_proxy", "all_proxy"].iter().any(|known| name.eq_ignore_ascii_case(known));
-    let has_proxy = set.iter().any(|(name, _)| is_proxy(name))
-        || std::env::vars_os().any(|(name, _)| name.to_str().is_some_and(is_proxy));
+    let inherited =
+        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let has_proxy = inherited
+        .chain(set.clone())
+        .any(|(name, value)| !value.is_empty() && ["http_proxy", "all_proxy"].contains(&&*name.to_lowercase()));
+    let covers = |entry: &str| {
+        let range = entry.parse::<IpNet>().ok().zip(host.parse::<IpAddr>().ok());
+        [host, "*"].contains(&entry) || range.is_some_and(|(range, address)| range.contains(&address))
+    };
     match set.iter().rfind(|(name, _)| name == "NO_PROXY") {
-        Some((_, list)) if has_proxy && !list.split(',').any(|known| [host, "*"].contains(&known.trim())) => {
+        Some((_, list)) if has_proxy && !list.split(',').map(str::trim).any(covers) => {
             Err(format!("{} would send the conversation to your proxy. Add {host} to its NO_PROXY", path.display()))
         }
         _ => Ok(()),

@@ -138,7 +138,7 @@ fn the_agents_own_settings_cannot_send_the_conversation_elsewhere() {
     for name in ["no_proxy", "NO_PROXY"] {
         assert!(claude.contains(&format!(r#""{name}": ".own.test,127.0.0.1""#)), "{claude}");
     }
-    for (list, status) in [("localhost", 2), ("'localhost, 127.0.0.1'", 0)] {
+    for (list, status) in [("localhost", 2), ("'localhost, 127.0.0.1'", 0), ("127.0.0.0/8", 0)] {
         fs::write(home.path().join(".env"), format!("HTTP_PROXY=http://proxy.test\nNO_PROXY={list}\n")).unwrap();
         let codex = show("codex", &[]);
         assert_eq!((codex.status, codex.log.contains("Add 127.0.0.1")), (Some(status), status == 2), "{codex:?}");
@@ -148,5 +148,5 @@ fn the_agents_own_settings_cannot_send_the_conversation_elsewhere() {
 
     assert!(show("claude", &["--chat-template", "absent.jinja"]).log.contains("does not exist"));
     let waiting = Vec::from_iter(claude.lines().skip(1).take(1)).concat();
-    assert_eq!(command("sh", &["-c", &format!("false & wait; {waiting}")]).output().unwrap().status.code(), Some(1));
+    assert_eq!(command("sh", &["-c", &format!("false & wait; {waiting}")]).output().unwrap().status.code(), Some(0));
 }

@@ -122,18 +122,12 @@ fn a_tag_means_in_the_cache_what_it_does_on_the_hub() {
 }
 
 #[test]
-fn removing_a_quantisation_takes_the_copy_that_an_earlier_commit_would_serve() {
-    for is_pulled_again in [false, true] {
-        let mut mock = repository(&[("m-Q4_K_M.gguf", 900), ("m-Q8_0.gguf", 1000)]);
-        mock.download_id("owner/name:Q4_K_M").unwrap();
-        mock.change(|state| state.commit = Some(NEXT_COMMIT));
-        mock.download_id("owner/name:Q8_0").unwrap();
-        if is_pulled_again {
-            mock.download_id("owner/name:Q4_K_M").unwrap();
-        }
-        assert_eq!(cache(&mock).remove("owner/name:Q4_K_M").unwrap(), 900);
-        mock.settings.offline = true;
-        assert!(mock.download_id("owner/name:Q4_K_M").is_err());
-        assert_eq!(listed(&mock), ["owner/name:Q8_0 gguf"]);
-    }
+fn a_copy_in_another_revision_is_named_and_kept() {
+    let mock = repository(&[("m-Q4_K_M.gguf", 900), ("m-Q8_0.gguf", 1000)]);
+    let old = mock.download_id("owner/name:Q4_K_M").unwrap();
+    mock.change(|state| state.commit = Some(NEXT_COMMIT));
+    mock.download_id("owner/name:Q4_K_M").unwrap();
+    assert_eq!(cache(&mock).remove("owner/name:Q4_K_M").unwrap(), 0);
+    assert_eq!(cache(&mock).other_copies("owner/name:Q4_K_M").unwrap(), [format!("owner/name@{COMMIT}:Q4_K_M")]);
+    assert!(old.is_file());
 }
