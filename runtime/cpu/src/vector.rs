@@ -77,7 +77,8 @@ fn add_row_columns<S: Simd, const N: usize>(weights: &[f32], rows: &[f32], out: 
 vectorised! {
     /// Adds `weights[i]` times row `i` of `rows` to `out`.
     fn add_rows<S>(weights: &[f32], rows: &[f32], out: &mut [f32]) {
-        let done = add_row_columns::<S, 4>(weights, rows, out, 0);
+        let done = add_row_columns::<S, 8>(weights, rows, out, 0);
+        let done = add_row_columns::<S, 4>(weights, rows, out, done);
         let done = add_row_columns::<S, 1>(weights, rows, out, done);
         if done < out.len() {
             for (row, weight) in rows.chunks_exact(out.len()).zip(weights) {

@@ -10,6 +10,11 @@ use crate::state::{State, Step, ring_entries};
 use crate::tensor::{Element, View};
 use crate::vector::{add_rows, dot_rows, exponentiate};
 
+/// Fewer would leave threads waiting for the last task.
+const TASKS_PER_THREAD: usize = 2;
+/// Each holds a score for every key.
+const MAX_TASK_HEADS: usize = 8;
+
 /// One of the op's caches, and this step's rows of its operand.
 #[derive(Clone, Copy)]
 struct Part<'a> {
@@ -82,29 +87,42 @@ pub(super) fn run(call: Call, op: &Attention, state: &mut State, out: &mut [f32]
     let stretches = Vec::from_iter((0..step.rows.len()).map(|index| visible(call, op, &keys, index)));
     let seen = |index: usize| stretches[index].iter().map(|stretch| stretch.entries).sum::<usize>();
     let (sinks, value_size) = (op.sinks.map(|sinks| call.view::<f32>(sinks)), out.len() / step.rows.len() / heads);
-    pool.fill(out, value_size, (0..step.rows.len()).map(seen).max().unwrap_or(1) * keys.size, |slot, out| {
-        let (index, head) = (slot / heads, slot % heads);
-        let (query, kv_head) = (&query.row(index)[head * keys.size..][..keys.size], head / (heads / kv_heads));
-        let (mut scores, mut done) = (vec![0.0; seen(index)], 0);
+    // A task's heads share keys and values, which the first then brings into the cache for the others.
+    let is_possible = |count: &usize| (heads / kv_heads).is_multiple_of(*count);
+    let most_heads = step.rows.len() * heads / (TASKS_PER_THREAD * pool.threads());
+    let task_heads = (1..=most_heads.min(MAX_TASK_HEADS)).rfind(is_possible).unwrap_or(1);
+    let cost = (0..step.rows.len()).map(seen).max().unwrap_or(1) * keys.size * task_heads;
+    pool.fill(out, task_heads * value_size, cost, |task, out| {
+        let (index, first_head) = (task * task_heads / heads, task * task_heads % heads);
+        let (queries, kv_head) = (&query.row(index)[first_head * keys.size..], first_head / (heads / kv_heads));
+        let (mut scores, mut done) = (vec![vec![0.0; seen(index)]; task_heads], 0);
         for stretch in &stretches[index] {
-            let scores = &mut scores[done..][..stretch.entries];
-            entries_of(&keys, stretch, kv_head, &mut |entries| dot_rows(isa, query, entries, scores));
+            for (scores, query) in scores.iter_mut().zip(queries.chunks_exact(keys.size)) {
+                let scores = &mut scores[done..][..stretch.entries];
+                entries_of(&keys, stretch, kv_head, &mut |entries| dot_rows(isa, query, entries, scores));
+            }
             done += stretch.entries;
         }
-        scores.iter_mut().for_each(|score| *score *= op.scale);
-        if let Some(cap) = op.soft_cap {
-            scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
+        let totals = Vec::from_iter(scores.iter_mut().zip(first_head..).map(|(scores, head)| {
+            scores.iter_mut().for_each(|score| *score *= op.scale);
+            if let Some(cap) = op.soft_cap {
+                scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
+            }
+            scores.extend(sinks.map(|sinks| sinks.row(index)[head]));
+            exponentiate(isa, scores, 1.0)
+        }));
+        let (mut sums, mut done) = (vec![0.0; task_heads * values.size], 0);
+        for stretch in &stretches[index] {
+            for (scores, sums) in scores.iter().zip(sums.chunks_exact_mut(values.size)) {
+                let weights = &scores[done..][..stretch.entries];
+                entries_of(&values, stretch, kv_head, &mut |entries| add_rows(isa, weights, entries, sums));
+            }
+            done += stretch.entries;
         }
-        scores.extend(sinks.map(|sinks| sinks.row(index)[head]));
-        let total = exponentiate(isa, &mut scores, 1.0);
         // Latent values are the start of each key, and the rest of the sums is dropped.
-        let (mut sums, mut done) = (vec![0.0; values.size], 0);
-        for stretch in &stretches[index] {
-            let weights = &scores[done..][..stretch.entries];
-            entries_of(&values, stretch, kv_head, &mut |entries| add_rows(isa, weights, entries, &mut sums));
-            done += stretch.entries;
+        for ((out, sums), total) in out.chunks_exact_mut(value_size).zip(sums.chunks_exact(values.size)).zip(totals) {
+            out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / total);
         }
-        out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum / total);
     });
 
     for own in parts.iter().filter(|own| own.is_ring && call.sharing.is_last) {

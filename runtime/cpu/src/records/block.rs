@@ -5,7 +5,7 @@ use sinter_quant::{RECORD_LANES, code_piece};
 
 use super::factors::{Records, Spread};
 use super::prefetch::Prefetcher;
-use crate::simd::{Line, MAX_LANES, Simd};
+use crate::simd::{MAX_LANES, Simd};
 
 /// A token's sums for one tile, as `[half][lane]`.
 pub(super) const SUM_FLOATS: usize = 2 * RECORD_LANES;
@@ -22,6 +22,8 @@ pub(crate) struct Block<'a> {
     pub(super) first: usize,
     /// `SUM_FLOATS` for each token.
     pub(super) sums: *mut f32,
+    /// Room for a single token's dot products, as `[record][half][lane]`.
+    pub(super) dots: *mut f32,
     /// What the prefetcher moves on by for each vector of lanes of each record.
     pub(super) step_bytes: usize,
 }
@@ -71,30 +73,19 @@ pub(super) trait Kernel<S: Simd>: Copy {
     unsafe fn accumulate(self, at: Place, operands: Operands<S>);
 }
 
-/// The kernel is the one that was chosen for the block's layout. If `IS_SINGLE`, the block has one token, whose sums
-/// then stay in registers.
+/// The kernel is the one that was chosen for the block's layout.
 #[inline(always)]
-pub(super) fn accumulate<S: Simd, K: Kernel<S>, const IS_SINGLE: bool>(
-    kernel: K,
-    block: &Block,
-    ahead: &mut Prefetcher,
-) {
-    let &Block { records, spread, scales, inputs, first, sums, step_bytes } = block;
+pub(super) fn accumulate<S: Simd, K: Kernel<S>>(kernel: K, block: &Block, ahead: &mut Prefetcher) {
+    let &Block { records, spread, scales, inputs, first, sums, step_bytes, .. } = block;
     let (record_values, last_run) = (spread.record_values(), spread.record_values() - spread.run_values());
-    let (mut prefetcher, single) = (*ahead, [inputs[0]]);
-    let inputs = if IS_SINGLE { &single[..] } else { inputs };
+    let mut prefetcher = *ahead;
     for (vector, [low, high]) in spread.picks.iter().enumerate() {
-        let (lane, mut own) = (vector * S::LANES, [Line::default(); SUM_FLOATS / MAX_LANES]);
+        let lane = vector * S::LANES;
         let picks: [(usize, S); 2] = [(low.0, low.1.load()), (high.0, high.1.load())];
-        // SAFETY: the block's pointers are as described, and `Spread` keeps each vector of scales within a run.
-        unsafe {
-            let (shared, own) = (sums.add(lane), own.as_mut_ptr().cast::<f32>());
-            if IS_SINGLE {
-                S::load(shared).store(own);
-                S::load(shared.add(RECORD_LANES)).store(own.add(RECORD_LANES));
-            }
-            for record in 0..records.count {
-                prefetcher.advance(step_bytes);
+        for record in 0..records.count {
+            prefetcher.advance(step_bytes);
+            // SAFETY: the block's pointers are as described, and `Spread` keeps each vector of scales within a run.
+            unsafe {
                 macro_rules! scale {
                     ($half:literal, $run:expr) => {
                         picks[$half].1.pick(scales.add(record * record_values + $run + picks[$half].0))
@@ -104,13 +95,9 @@ pub(super) fn accumulate<S: Simd, K: Kernel<S>, const IS_SINGLE: bool>(
                     scales: [[scale!(0, 0), scale!(0, last_run)], [scale!(1, 0), scale!(1, last_run)]],
                     inputs,
                     input_at: (first + record) * K::INPUT_LINES * MAX_LANES,
-                    sums: if IS_SINGLE { own } else { shared },
+                    sums: sums.add(lane),
                 };
                 kernel.accumulate(Place { record: records.at(record), number: record, lane }, operands);
-            }
-            if IS_SINGLE {
-                S::load(own).store(shared);
-                S::load(own.add(RECORD_LANES)).store(shared.add(RECORD_LANES));
             }
         }
     }

@@ -10,7 +10,8 @@ use super::fields::{Conversion, Fetch};
 use crate::simd::{Isa, Line, Simd, vectorised};
 
 /// The records whose factors are evaluated together. More would stop the flow of prefetches for too long.
-pub(super) const BLOCK_RECORDS: usize = 2 * SPAN_RECORDS;
+pub(super) const BLOCK_RECORDS: usize = BLOCK_SPANS * SPAN_RECORDS;
+const BLOCK_SPANS: usize = 2;
 /// The most values that a factor has in a record: one for each 8 weights.
 pub(super) const MAX_RECORD_VALUES: usize = 2 * 2 * RECORD_LANES;
 pub(super) const BLOCK_VALUES: usize = BLOCK_RECORDS * MAX_RECORD_VALUES;
@@ -247,42 +248,44 @@ impl Records {
     }
 }
 
-/// A term for each row of a tile, from the span that ends with this record.
+/// A term for each row of a tile, in each of the block's spans. A short block repeats its last span.
 #[inline(always)]
-unsafe fn read_rows<S: Simd>(read: &Read, last_record: *const u8, out: &mut Line) {
-    for (vector, fetch) in read.fetches.iter().enumerate() {
-        // SAFETY: the caller provides the span, and a line has room for the rows.
+unsafe fn read_rows<S: Simd>(read: &Read, conversion: Conversion, records: Records, out: &mut [Line; BLOCK_SPANS]) {
+    let mut ends = [records.first; BLOCK_SPANS];
+    for (span, end) in ends.iter_mut().enumerate() {
+        *end = records.at(records.count.min((span + 1) * SPAN_RECORDS) - 1);
+    }
+    let (slope, intercept) = (S::splat(read.term.slope), S::splat(read.term.intercept));
+    for (vector, fetch) in read.fetches[..TILE_ROWS / S::LANES].iter().enumerate() {
+        // SAFETY: a shared section implies whole spans, and a line has room for the rows.
         unsafe {
-            let values: S = read.conversion.values(fetch.tops::<S, 1>([last_record])[0], read.width, &read.table);
-            let terms = values.mul_add(S::splat(read.term.slope), S::splat(read.term.intercept));
-            terms.store(out.0.as_mut_ptr().add(vector * S::LANES));
+            for (top, out) in fetch.tops::<S, BLOCK_SPANS>(ends).into_iter().zip(&mut *out) {
+                let terms = conversion.values::<S>(top, read.width, &read.table).mul_add(slope, intercept);
+                terms.store(out.0.as_mut_ptr().add(vector * S::LANES));
+            }
         }
     }
 }
 
-/// A `Step::Read`. `own` comes with its conversion as a constant, so that the loops have no choice left to make. A last,
-/// partial span is filled up with its last record.
+/// A `Step::Read`, whose shared plane is in `rows`. `own` comes with its conversion as a constant, so that the loops
+/// have no choice left to make. A last, partial span is filled up with its last record.
 #[inline(always)]
 unsafe fn run_read<S: Simd>(
     factor: &Factor,
-    (shared, own, multiplies): (Option<&Read>, Option<(&Read, Conversion)>, bool),
+    (rows, own, multiplies): (&[Line; BLOCK_SPANS], Option<(&Read, Conversion)>, bool),
     records: Records,
     out: *mut f32,
 ) {
-    let (record_values, mut rows) = (factor.rows.len() * S::LANES, Line([1.0; TILE_ROWS]));
+    let record_values = factor.rows.len() * S::LANES;
     let Term { slope, intercept, .. } = own.map_or(Term { plane: None, slope: 0.0, intercept: 1.0 }, |own| own.0.term);
     let (width, table) = own.map_or((0, &[][..]), |own| (own.0.width, &own.0.table));
-    for first in (0..records.count).step_by(SPAN_RECORDS) {
+    for (first, rows) in (0..records.count).step_by(SPAN_RECORDS).zip(rows) {
         let mut span = [records.first; SPAN_RECORDS];
         for (at, record) in span.iter_mut().enumerate() {
             *record = records.at(first).wrapping_add(at.min(records.count - 1 - first) * records.own_bytes);
         }
-        // SAFETY: the caller provides the records and the room, a shared section implies whole spans, and `own` has a
-        // fetch for each vector.
+        // SAFETY: the caller provides the records and the room, and `own` has a fetch for each vector.
         unsafe {
-            if let Some(shared) = shared {
-                read_rows::<S>(shared, span[SPAN_RECORDS - 1], &mut rows);
-            }
             for (vector, (first_row, places)) in factor.rows.iter().enumerate() {
                 let by = places.load::<S>().pick(rows.0.as_ptr().add(*first_row));
                 let mut values = [by; SPAN_RECORDS];
@@ -303,6 +306,9 @@ unsafe fn run_read<S: Simd>(
     }
 }
 
+/// Nearly every shared scale is one, so it gets a loop of its own.
+const F16: Conversion = Conversion::Narrow(5);
+
 vectorised! {
     fn run_steps<S>(factor: &Factor, records: &Records, out: *mut f32) {
         let len = records.count.next_multiple_of(SPAN_RECORDS) * factor.rows.len() * S::LANES;
@@ -312,8 +318,14 @@ vectorised! {
                 let out = out.add(depth * BLOCK_VALUES);
                 match step {
                     Step::Read { shared, own, multiplies } => {
+                        let mut rows = [Line([1.0; TILE_ROWS]); BLOCK_SPANS];
+                        match shared.as_ref().map(|shared| (shared, shared.conversion)) {
+                            Some((shared, F16)) => read_rows::<S>(shared, F16, *records, &mut rows),
+                            Some((shared, conversion)) => read_rows::<S>(shared, conversion, *records, &mut rows),
+                            None => {}
+                        }
                         macro_rules! read {
-                            ($own:expr) => { run_read::<S>(factor, (shared.as_ref(), $own, *multiplies), *records, out) };
+                            ($own:expr) => { run_read::<S>(factor, (&rows, $own, *multiplies), *records, out) };
                         }
                         match own.as_ref().map(|own| (own, own.conversion)) {
                             Some((own, Conversion::Unsigned)) => read!(Some((own, Conversion::Unsigned))),

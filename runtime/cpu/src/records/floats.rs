@@ -262,7 +262,7 @@ vectorised! {
         // Each arm names its decoder, so that the inner loop has no choice left to make.
         macro_rules! with {
             ($codes:expr) => {
-                accumulate::<S, _, false>(Products($codes), block, ahead)
+                accumulate::<S, _>(Products($codes), block, ahead)
             };
         }
         match decoder {

@@ -11,6 +11,7 @@ use super::fields::{ByteValues, Conversion};
 use super::palette::{self, Palette};
 use super::prefetch::Prefetcher;
 use super::rounding::{Arrangement, INPUT_LINES, SCALES, STARTS};
+use super::single::store_dots;
 use crate::simd::{Dots, Isa, MAX_UNCENTRED_CODE, bits, vectorised};
 
 /// The largest code with which AVX2 adds all of a lane's products as 16 bits.
@@ -102,7 +103,7 @@ fn column(layout: &Layout, vector: usize, byte: usize) -> usize {
 }
 
 /// Decodes one half of a vector's lanes.
-trait Codes: Copy {
+pub(super) trait Codes: Copy {
     /// # Safety
     /// The record's codes are of this kind.
     unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4];
@@ -188,6 +189,16 @@ impl<const WIDTH: usize> Codes for Eights<'_, WIDTH> {
     }
 }
 
+/// # Safety
+/// `input` is a token's, for one record.
+#[inline(always)]
+pub(super) unsafe fn input_bytes<S: Dots>(input: *const f32) -> [S; 4] {
+    // SAFETY: it starts with four words of bytes for each of a row's lanes.
+    unsafe {
+        [S::load_fours(input), S::load_fours(input.add(4)), S::load_fours(input.add(8)), S::load_fours(input.add(12))]
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Products<C, const MAX_CODE: u8>(C);
 
@@ -201,15 +212,10 @@ impl<S: Dots, C: Codes, const MAX_CODE: u8> Kernel<S> for Products<C, MAX_CODE> 
             let codes: [[S; 4]; 2] = [self.0.half(at, 0), self.0.half(at, 1)];
             for (token, input) in operands.inputs.iter().enumerate() {
                 let (input, sums) = (input.add(operands.input_at), operands.sums.add(token * SUM_FLOATS));
-                macro_rules! part {
-                    ($at:expr) => {
-                        S::load_fours(input.add($at))
-                    };
-                }
-                let x = [part!(0), part!(4), part!(8), part!(12)];
+                let (x, starts) = (input_bytes::<S>(input), S::load_fours(input.add(STARTS)));
                 for (half, &codes) in codes.iter().enumerate() {
-                    let (dots, sums) = (part!(STARTS).add_dots::<MAX_CODE>(codes, x), sums.add(half * RECORD_LANES));
-                    let scales = operands.scales[half][0].mul(part!(SCALES));
+                    let (dots, sums) = (starts.add_dots::<MAX_CODE>(codes, x), sums.add(half * RECORD_LANES));
+                    let scales = operands.scales[half][0].mul(S::load_fours(input.add(SCALES)));
                     dots.integer_value().mul_add(scales, S::load(sums)).store(sums);
                 }
             }
@@ -218,14 +224,14 @@ impl<S: Dots, C: Codes, const MAX_CODE: u8> Kernel<S> for Products<C, MAX_CODE> 
 }
 
 vectorised! {
-    /// The decoder is that of the block's layout.
+    /// The decoder is that of the block's layout. A single token's products are left for `single::add_scaled`.
     fn run<S: Dots>(decoder: &Decoder, block: &Block, ahead: &mut Prefetcher) {
         // Each arm names its decoder, so that the inner loop has no choice left to make.
         macro_rules! with {
             ($codes:expr, $max_code:expr) => {
-                match (Products::<_, { $max_code }>($codes), block.inputs.len()) {
-                    (kernel, 1) => accumulate::<S, _, true>(kernel, block, ahead),
-                    (kernel, _) => accumulate::<S, _, false>(kernel, block, ahead),
+                match block.inputs.len() {
+                    1 => store_dots::<S, { $max_code }>($codes, block, ahead),
+                    _ => accumulate::<S, _>(Products::<_, { $max_code }>($codes), block, ahead),
                 }
             };
         }

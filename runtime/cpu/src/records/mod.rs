@@ -18,29 +18,23 @@ mod integers;
 mod palette;
 mod prefetch;
 mod rounding;
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused))]
+mod single;
 mod tiles;
 
 use std::ops::Range;
 
 use sinter_quant::{Elem, Formula, Inner, Layout, TILE_ROWS};
 
-use self::block::Block;
 use self::factors::{Factor, Spread};
-use self::prefetch::Prefetcher;
-use self::tiles::Tiles;
+use self::tiles::{Decoder, Tiles};
 use crate::Arithmetic;
 use crate::simd::Line;
 
 /// The kernel for one matrix, or for every expert of one. It holds no weights.
 pub struct RecordMatrix {
     tiles: Tiles,
-    decoder: Decoder,
     form: InputForm,
-}
-
-enum Decoder {
-    Integers(integers::Decoder),
-    Floats(floats::Decoder),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -92,8 +86,7 @@ impl RecordMatrix {
         let input_lines =
             if matches!(decoder, Decoder::Integers(_)) { rounding::INPUT_LINES } else { floats::INPUT_LINES };
         Some(RecordMatrix {
-            tiles: Tiles { isa, layout: layout.clone(), spread, scale, offset, input_lines },
-            decoder,
+            tiles: Tiles { isa, layout: layout.clone(), decoder, spread, scale, offset, input_lines },
             form,
         })
     }
@@ -117,7 +110,7 @@ impl RecordMatrix {
 
     /// Whether inputs are rounded to 8 bits. Codes that are wide floats keep f32 inputs with any arithmetic.
     pub fn rounds_inputs(&self) -> bool {
-        matches!(self.decoder, Decoder::Integers(_))
+        matches!(self.tiles.decoder, Decoder::Integers(_))
     }
 
     /// Whether an input that was prepared for one serves the other.
@@ -153,10 +146,6 @@ impl RecordMatrix {
     /// Fills `out[input][row]` for the rows of these tiles. `bytes` starts with the whole packed matrix.
     pub fn multiply(&self, bytes: &[u8], tiles: Range<usize>, inputs: &[&Prepared], out: &mut [f32]) {
         assert!(inputs.iter().all(|input| input.form == Some(self.form)));
-        let kernel = |block: &Block, ahead: &mut Prefetcher| match &self.decoder {
-            Decoder::Integers(decoder) => integers::run(self.tiles.isa, decoder, block, ahead),
-            Decoder::Floats(decoder) => floats::run(self.tiles.isa, decoder, block, ahead),
-        };
-        self.tiles.multiply((bytes, tiles), (inputs.len(), |token| &inputs[token].lines), kernel, out);
+        self.tiles.multiply((bytes, tiles), (inputs.len(), |token| &inputs[token].lines), out);
     }
 }

@@ -11,15 +11,22 @@ use sinter_quant::{Layout, RECORD_LANES, TILE_ROWS};
 use super::block::{Block, SUM_FLOATS};
 use super::factors::{BLOCK_RECORDS, BLOCK_VALUES, Factor, MAX_DEPTH, MAX_RECORD_VALUES, Records, Spread};
 use super::prefetch::Prefetcher;
+use super::{floats, integers, single};
 use crate::simd::{Isa, Line, MAX_LANES, vectorised};
 
 /// The tokens that meet a record together. Their sums and their inputs for a block fit a first-level cache.
 const BLOCK_TOKENS: usize = 16;
 
+pub(super) enum Decoder {
+    Integers(integers::Decoder),
+    Floats(floats::Decoder),
+}
+
 /// What the walk needs to know of a matrix.
 pub(super) struct Tiles {
     pub isa: Isa,
     pub layout: Layout,
+    pub decoder: Decoder,
     pub spread: Spread,
     pub scale: Factor,
     pub offset: Option<Factor>,
@@ -44,16 +51,16 @@ impl Tiles {
         &self,
         (bytes, tiles): (&[u8], Range<usize>),
         (tokens, input): (usize, impl Fn(usize) -> &'a [Line]),
-        kernel: impl Fn(&Block, &mut Prefetcher),
         out: &mut [f32],
     ) {
-        let &Tiles { isa, ref layout, ref spread, ref scale, ref offset, input_lines } = self;
+        let &Tiles { isa, ref layout, ref decoder, ref spread, ref scale, ref offset, input_lines } = self;
         let (all_records, tile_bytes, mut ahead) =
             (layout.tile_records(), layout.tile_bytes(), self.prefetch(bytes, &tiles));
         let step_bytes = tile_bytes.div_ceil(all_records * spread.picks.len());
-        let (mut values, mut sums, mut offset_sums) =
-            (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
+        let (mut values, mut dots, mut sums, mut offset_sums) =
+            (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
         let values = room::<{ MAX_DEPTH * BLOCK_VALUES / MAX_LANES }>(&mut values);
+        let dots = room::<{ BLOCK_RECORDS * SUM_FLOATS / MAX_LANES }>(&mut dots);
         let sums = room::<{ BLOCK_TOKENS * SUM_FLOATS / MAX_LANES }>(&mut sums);
         let offset_sums = room::<{ BLOCK_TOKENS * MAX_RECORD_VALUES / MAX_LANES }>(&mut offset_sums);
         let mut inputs = [std::ptr::null(); BLOCK_TOKENS];
@@ -78,13 +85,20 @@ impl Tiles {
                     for first in (0..all_records).step_by(BLOCK_RECORDS) {
                         let start = bytes.as_ptr().add(tile * tile_bytes + layout.record_offset(first));
                         let records = Records::new(layout, start, BLOCK_RECORDS.min(all_records - first));
-                        let block = Block { records, spread, scales: values, inputs, first, sums, step_bytes };
+                        let block = Block { records, spread, scales: values, inputs, first, sums, dots, step_bytes };
+                        if let (Decoder::Integers(decoder), 1) = (decoder, inputs.len()) {
+                            integers::run(isa, decoder, &block, &mut ahead);
+                        }
                         if let Some(offset) = offset {
                             offset.evaluate(isa, &records, values);
                             add_offsets(isa, &Block { sums: offset_sums, ..block }, input_lines);
                         }
                         scale.evaluate(isa, &records, values);
-                        kernel(&block, &mut ahead);
+                        match (decoder, inputs.len()) {
+                            (Decoder::Integers(_), 1) => single::add_scaled(isa, &block),
+                            (Decoder::Integers(decoder), _) => integers::run(isa, decoder, &block, &mut ahead),
+                            (Decoder::Floats(decoder), _) => floats::run(isa, decoder, &block, &mut ahead),
+                        }
                     }
                     for token in 0..inputs.len() {
                         let sums = &mut *sums.add(token * SUM_FLOATS).cast();
