@@ -5,7 +5,7 @@ use sinter_quant::{RECORD_LANES, code_piece};
 
 use super::factors::{Records, Spread};
 use super::prefetch::Prefetcher;
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::{Dots, MAX_LANES, Simd};
 
 /// A token's sums for one tile, as `[half][lane]`.
 pub(super) const SUM_FLOATS: usize = 2 * RECORD_LANES;
@@ -49,6 +49,14 @@ impl Place {
         // SAFETY: a record starts with `BITS` words for each lane.
         unsafe { S::load_every(self.record.add(piece).cast(), size, word - first, shuffle) }
     }
+}
+
+/// Decodes one half of a vector's lanes to bytes.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused))]
+pub(super) trait Codes: Copy {
+    /// # Safety
+    /// The record's codes are of this kind.
+    unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4];
 }
 
 /// What the codes at a `Place` meet.

@@ -5,12 +5,12 @@ use std::mem::MaybeUninit;
 
 use sinter_quant::{Affine, CodeOrder, Layout, RECORD_LANES};
 
-use super::block::{Block, Kernel, Operands, Place, SUM_FLOATS, accumulate};
+use super::block::{Block, Codes, Kernel, Operands, Place, SUM_FLOATS, accumulate};
 use super::eights::{Eights, Room};
 use super::fields::{ByteValues, Conversion};
 use super::palette::{self, Palette};
 use super::prefetch::Prefetcher;
-use super::rounding::{Arrangement, INPUT_LINES, SCALES, STARTS};
+use super::rounding::{Arrangement, INPUT_LINES, SCALES, STARTS, input_bytes};
 use super::single::store_dots;
 use crate::simd::{Dots, Isa, MAX_UNCENTRED_CODE, bits, vectorised};
 
@@ -102,13 +102,6 @@ fn column(layout: &Layout, vector: usize, byte: usize) -> usize {
     }
 }
 
-/// Decodes one half of a vector's lanes.
-pub(super) trait Codes: Copy {
-    /// # Safety
-    /// The record's codes are of this kind.
-    unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4];
-}
-
 /// The same byte in every byte.
 #[inline(always)]
 fn bytes<S: Dots>(byte: u32) -> S {
@@ -186,16 +179,6 @@ impl<const WIDTH: usize> Codes for Eights<'_, WIDTH> {
     unsafe fn half<S: Dots>(self, at: Place, half: usize) -> [S; 4] {
         // SAFETY: the caller provides the record.
         unsafe { self.decode(at, half) }
-    }
-}
-
-/// # Safety
-/// `input` is a token's, for one record.
-#[inline(always)]
-pub(super) unsafe fn input_bytes<S: Dots>(input: *const f32) -> [S; 4] {
-    // SAFETY: it starts with four words of bytes for each of a row's lanes.
-    unsafe {
-        [S::load_fours(input), S::load_fours(input.add(4)), S::load_fours(input.add(8)), S::load_fours(input.add(12))]
     }
 }
 

@@ -26,6 +26,17 @@ pub(crate) struct Arrangement {
     pub(super) unit: f32,
 }
 
+/// # Safety
+/// `input` is a token's, for one record.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused))]
+#[inline(always)]
+pub(super) unsafe fn input_bytes<S: Simd>(input: *const f32) -> [S; 4] {
+    // SAFETY: it starts with four words of bytes for each of a row's lanes.
+    unsafe {
+        [S::load_fours(input), S::load_fours(input.add(4)), S::load_fours(input.add(8)), S::load_fours(input.add(12))]
+    }
+}
+
 /// Lane `i` of vector `col` gets `x[16 * i + col]`.
 #[inline(always)]
 fn transpose<S: Simd>(x: &[f32]) -> [S; LANE_COLS] {

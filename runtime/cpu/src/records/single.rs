@@ -5,10 +5,9 @@
 
 use sinter_quant::RECORD_LANES;
 
-use super::block::{Block, Place, SUM_FLOATS};
-use super::integers::{Codes, input_bytes};
+use super::block::{Block, Codes, Place, SUM_FLOATS};
 use super::prefetch::Prefetcher;
-use super::rounding::{INPUT_LINES, SCALES, STARTS};
+use super::rounding::{INPUT_LINES, SCALES, STARTS, input_bytes};
 use crate::simd::{Dots, MAX_LANES, vectorised};
 
 /// The first pass, which fills the block's `dots`.
