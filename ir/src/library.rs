@@ -107,12 +107,16 @@ impl Library {
         if self.matching(config).is_ok() {
             return Vec::new();
         }
+        let (merged, options) = (merged(config), ElaborateOptions::default());
         let sketch = |(source, model_types): (&Source, Vec<&str>)| {
             let (model_type, mut definitions) = (model_types.first()?.to_string(), self.definitions(&[source]).ok()?);
-            let refusal =
-                elaborate(&definitions, &merged(config), &ElaborateOptions::default()).err().map(|fault| fault.message);
-            definitions.waive_conditions();
-            let (graph, _) = elaborate(&definitions, &merged(config), &ElaborateOptions::default()).ok()?;
+            let (graph, refusal) = match elaborate(&definitions, &merged, &options) {
+                Ok((graph, _)) => (graph, None),
+                Err(Fault { message, .. }) => {
+                    definitions.waive_conditions();
+                    (elaborate(&definitions, &merged, &options).ok()?.0, Some(message))
+                }
+            };
             let unread_keys = self.keys_unknown_to(source, config, false).ok()?;
             Some(Sketch { path: source.name().into(), model_type, graph, unread_keys, refusal })
         };

@@ -212,26 +212,30 @@ pub struct Dialect {
     row_ranges: Vec<(Pattern, [String; 2])>,
 }
 
+impl<'a> DialectSyntax<'a> {
+    fn applies(&self, facts: Facts) -> Result<bool, Fault<'a>> {
+        self.when.map_or(Ok(true), |Text(when)| Ok(holds(&facts.evaluate(&Expr::parse(when)?, &[])?)))
+    }
+}
+
 impl Dialect {
     /// The config keys that a file sets for a checkpoint. The model and every dialect then read them as the config's.
     pub fn overrides(source: &Source, facts: Facts) -> Result<Map<String, Value>, Diagnostic> {
-        let DialectSyntax { when, overrides, .. } = source.parse()?;
+        let syntax: DialectSyntax = source.parse()?;
         let value = |Text(text)| {
             Expr::parse(text).and_then(|expr| facts.evaluate(&expr, &[])).map_err(|fault| source.locate(fault))
         };
         let mut values = Map::new();
-        for (key, text) in overrides.0 {
+        for &(key, text) in &syntax.overrides.0 {
             values.insert(key.to_owned(), value(text)?);
         }
-        let applies = !values.is_empty() && when.map(value).transpose()?.is_none_or(|when| holds(&when));
+        let applies = !values.is_empty() && syntax.applies(facts).map_err(|fault| source.locate(fault))?;
         values.retain(|_, value| applies && !value.is_null());
         Ok(values)
     }
 
     pub fn applies(source: &Source, facts: Facts) -> Result<bool, Diagnostic> {
-        let DialectSyntax { when, .. } = source.parse()?;
-        let value = when.map(|Text(text)| facts.evaluate(&Expr::parse(text)?, &[])).transpose();
-        Ok(value.map_err(|fault| source.locate(fault))?.is_none_or(|when| holds(&when)))
+        source.parse::<DialectSyntax>()?.applies(facts).map_err(|fault| source.locate(fault))
     }
 
     /// Refuses a file whose conditions misspell one of the config's keys, and so would quietly never hold.
@@ -246,7 +250,7 @@ impl Dialect {
         let syntax: DialectSyntax = source.parse()?;
         let value = |text| facts.evaluate(&Expr::parse(text)?, &[]);
         let mut add = || {
-            let applies = syntax.when.map_or(Ok(true), |when| value(when.0).map(|when| holds(&when)))?;
+            let applies = syntax.applies(facts)?;
             let mut extended = self.clone();
             extended.extend(&syntax)?;
             for &(complaint, Text(condition)) in &syntax.requires.0 {

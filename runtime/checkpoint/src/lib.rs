@@ -28,7 +28,7 @@ pub use error::Error;
 pub use gguf::{ARCHITECTURE_KEY, Gguf, GgufType, Memory, float_value};
 pub use hub::{CachedModel, Holds, HubCache, Support};
 pub use json::read_json;
-pub use locate::{find_gguf, resolve};
+pub use locate::{find_gguf, local_path, resolve};
 pub use manifest::{ManifestRules, RowPart};
 pub use prepared::{PreparedTensor, PreparedWriter, carried_definitions};
 pub use rearrange::Rearrangement;

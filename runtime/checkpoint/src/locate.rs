@@ -13,16 +13,21 @@ use crate::{ftw, prepared};
 /// one of its GGUF models. What the hub's cache lacks is downloaded, but only its headers if there is a `hollow_cache`
 /// to keep them in.
 pub fn resolve(model: &str, hollow_cache: Option<&Path>, support: &dyn Support) -> Result<PathBuf> {
+    if let Some((path, tag)) = local_path(model) {
+        return Ok(find_gguf(path, tag, &|| support.memory())?.unwrap_or(path.into()));
+    }
     let path = Path::new(model);
-    if path.exists() {
-        return Ok(find_gguf(path, None, &|| support.memory())?.unwrap_or(path.into()));
-    }
-    if let Some((dir, tag)) = model.rsplit_once(':').filter(|(dir, _)| Path::new(dir).is_dir()) {
-        return Ok(find_gguf(dir.as_ref(), Some(tag), &|| support.memory())?.unwrap_or(dir.into()));
-    }
     let id = ModelId::parse(model).filter(|_| !is_gguf(model) || model.contains(':') || !is_below_a_folder(path));
     let unknown = "no such folder or file, and not a hub id (OWNER/NAME). `sinter list` shows the downloaded models";
     hub::fetch(id.ok_or_else(|| Error::at(path, unknown))?, hollow_cache, support)
+}
+
+/// The path that `model` names on this machine, with any tag. Without one, `model` is taken for a hub id.
+pub fn local_path(model: &str) -> Option<(&Path, Option<&str>)> {
+    if Path::new(model).exists() {
+        return Some((model.as_ref(), None));
+    }
+    model.rsplit_once(':').map(|(dir, tag)| (Path::new(dir), Some(tag))).filter(|(dir, _)| dir.is_dir())
 }
 
 fn is_below_a_folder(path: &Path) -> bool {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::ArgAction;
 use sinter_chat::TextModel;
-use sinter_checkpoint::ModelSource;
+use sinter_checkpoint::{ModelSource, local_path};
 use sinter_engine::{CacheFolder, Engine, EngineOptions, SchedulerOptions};
 use sinter_media::Sources;
 use sinter_server::{Offer, Server, ServerOptions};
@@ -94,10 +94,6 @@ fn duration(text: &str) -> std::result::Result<Duration, &'static str> {
     Ok(Duration::from_secs(seconds.into()))
 }
 
-fn is_hub_id(model: &str) -> bool {
-    !Path::new(model).exists() && !model.rsplit_once(':').is_some_and(|(folder, _)| Path::new(folder).is_dir())
-}
-
 impl Flags {
     /// The id of each model in `/v1/models`.
     pub(crate) fn names(&self) -> Result<Vec<String>> {
@@ -174,7 +170,13 @@ pub fn run(flags: Flags) -> Result<()> {
         port: flags.port,
         served_model_name: names[0].clone(),
         source_digests: flags.serving.model.all().iter().map(|model| source_digest(model)).collect(),
-        hub_ids: flags.serving.model.all().iter().map(|model| is_hub_id(model).then(|| model.clone())).collect(),
+        hub_ids: flags
+            .serving
+            .model
+            .all()
+            .iter()
+            .map(|model| local_path(model).is_none().then(|| model.clone()))
+            .collect(),
         api_key: flags.api_key.clone(),
         cors_origins: flags.cors_origins.iter().map(|origin| origin.trim().into()).collect(),
         max_output_tokens: flags.max_output_tokens,

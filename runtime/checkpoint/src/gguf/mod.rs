@@ -77,18 +77,15 @@ impl Gguf {
         let is_own = |folder: &&str| {
             names::ends_in_type(folder) && FileSet::of(file).name().to_lowercase().ends_with(&folder.to_lowercase())
         };
-        let (root, file) = match (dir.parent(), dir.file_name().and_then(|name| name.to_str()).filter(is_own)) {
-            (Some(parent), Some(folder)) => (parent, format!("{folder}/{file}")),
-            _ => (dir, file.into()),
-        };
         let within = |root: &Path, file: &str| {
             Vec::from_iter(
                 Catalog::of_folder(root).companions_of(&FileSet::of(file)).iter().map(|set| root.join(&set.parts[0])),
             )
         };
+        let own_folder = dir.file_name().and_then(|name| name.to_str()).filter(is_own);
+        let above = dir.parent().zip(own_folder).map(|(parent, folder)| within(parent, &format!("{folder}/{file}")));
         // Among the other models up there, a companion that names none is trusted only from the model's own folder.
-        let found = within(root, &file);
-        if found.is_empty() { within(dir, file.rsplit('/').next().unwrap_or_default()) } else { found }
+        above.filter(|found| !found.is_empty()).unwrap_or_else(|| within(dir, file))
     }
 
     /// Adds those tensors of a companion whose names are new. A draft head's file repeats the embedding and the head.

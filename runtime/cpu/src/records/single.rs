@@ -1,7 +1,6 @@
 //! The kernel for 8-bit activations when there is one token, in two passes over a block.
 //!
-//! The first reads the records in order, so that the factors then find them in the first-level cache. Each pass also has
-//! shorter chains of dependent instructions than both together, which overfill Zen 3's schedulers.
+//! The first reads the records in order, so that the factors then find them in the first-level cache.
 
 use sinter_quant::RECORD_LANES;
 

@@ -25,8 +25,6 @@ struct Pair {
     /// The relative L2 error at the token where it is largest.
     error: f64,
     token: usize,
-    /// If the value is a multiple of the recorded one.
-    factor: Option<f64>,
 }
 
 pub struct Comparison {
@@ -49,7 +47,7 @@ impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Comparison { tokens, agreeing, logits_error, difference, scaled } = self;
         writeln!(f, "{agreeing} values agree on {tokens} tokens. The logits are off by {logits_error:.1e}.")?;
-        let Some((Pair { path, recorded, error, token, .. }, suspects)) = difference else {
+        let Some((Pair { path, recorded, error, token }, suspects)) = difference else {
             return write!(f, "The model file computes what transformers does.");
         };
         let (module, side) = recorded.split_once('/').unwrap_or_default();
@@ -139,9 +137,7 @@ pub fn compare(
         let expected = recording.values[&recorded].chunks(graph.node(value).elements());
         let errors = rows.iter().zip(expected).map(|(row, expected)| relative_error(row.floats(), expected));
         let (token, error) = errors.enumerate().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
-        let found = Vec::from_iter(rows.iter().flat_map(|row| row.floats()).copied());
-        let factor = common_factor(&found, &recording.values[&recorded], tolerance);
-        (value, Pair { path: graph.node(value).path.clone(), recorded, error, token, factor })
+        (value, Pair { path: graph.node(value).path.clone(), recorded, error, token })
     });
     let measured = Vec::from_iter(measured);
     let logits_error = measured[logits].1.error;
@@ -149,8 +145,11 @@ pub fn compare(
     let is_confirmed = leading_to(graph, agreeing.iter().copied());
     let differs = |(value, _): &(ValueId, Pair)| *value == graph.output || !is_confirmed[value.0 as usize];
     let is_matched = |name: &String| measured.iter().any(|(_, pair)| pair.recorded == *name && pair.error <= tolerance);
-    let earlier = measured.iter().take_while(|pair| !differs(pair)).filter(|(_, pair)| !is_matched(&pair.recorded));
-    let scaled = earlier.filter_map(|(_, pair)| Some((pair.path.clone(), pair.factor?))).next();
+    let earlier = measured.iter().take_while(|pair| !differs(pair)).map(|(_, pair)| pair).zip(rows.chunks(tokens));
+    let scaled = earlier.filter(|(pair, _)| !is_matched(&pair.recorded)).find_map(|(pair, rows)| {
+        let found = Vec::from_iter(rows.iter().flat_map(|row| row.floats()).copied());
+        Some((pair.path.clone(), common_factor(&found, &recording.values[&pair.recorded], tolerance)?))
+    });
     let first = measured.into_iter().find(differs).filter(|_| logits_error > tolerance);
     let difference = first.map(|(value, pair)| {
         let leads = leading_to(graph, [value]);
