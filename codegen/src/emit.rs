@@ -1,7 +1,7 @@
 //! Writes the kernel of every launch of a schedule. Launches whose texts are equal share one kernel.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
+use rayon::prelude::*;
 use sinter_lowering::schedule::{self, Arg, Memory, Schedule};
 
 use crate::kernels::write_kernel;
@@ -19,7 +19,7 @@ pub fn emit(schedule: &Schedule) -> Program {
         let verifying = all.list(verifying);
         let [single, batch, absorb] = [&head.single, &head.batch, &head.absorb].map(|list| all.list(list));
         let schedule::Drafting { absorb_rows, input, export, first_state, .. } = *head;
-        let recall = all.launch(&head.recall);
+        let recall = all.launch(&head.recall, write_kernel(&head.recall));
         (verifying, Drafting { recall, single, batch, absorb, absorb_rows, input, export, first_state })
     });
     let (verifying, drafting) = speculation.unzip();
@@ -66,11 +66,11 @@ impl Kernels {
     }
 
     fn launches(&mut self, launches: &[schedule::Launch]) -> Vec<Launch> {
-        launches.iter().map(|launch| self.launch(launch)).collect()
+        let written: Vec<_> = launches.par_iter().map(write_kernel).collect();
+        launches.iter().zip(written).map(|(launch, written)| self.launch(launch, written)).collect()
     }
 
-    fn launch(&mut self, launch: &schedule::Launch) -> Launch {
-        let (text, args) = write_kernel(launch);
+    fn launch(&mut self, launch: &schedule::Launch, (text, args): (KernelText, Vec<Arg>)) -> Launch {
         let kernel = *self.by_text.entry(text).or_insert_with_key(|text| {
             let (name, text) = text.named(launch.kernel.label());
             self.kernels.push(Kernel { name, text, threads: launch.threads, shared_bytes: 0 });

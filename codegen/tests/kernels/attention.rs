@@ -101,9 +101,10 @@ pub fn assert_attends(
             let logit = dot(query, &keys[entry * head_size..][..head_size]) * f64::from(scale);
             let weight = shape.soft_cap.map(f64::from).map_or(logit, |cap| cap * (logit / cap).tanh()).exp();
             total += weight;
-            for (column, &value) in values[entry * value_stride..][..value_size].iter().enumerate() {
-                sums[column] += weight * f64::from(value);
-                magnitudes[column] += weight * f64::from(value.abs());
+            for ((sum, magnitude), &value) in sums.iter_mut().zip(&mut magnitudes).zip(&values[entry * value_stride..])
+            {
+                *sum += weight * f64::from(value);
+                *magnitude += weight * f64::from(value.abs());
             }
         }
         for (column, found) in output.iter().enumerate() {

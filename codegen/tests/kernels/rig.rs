@@ -1,6 +1,6 @@
 //! Runs an op's launches as an executor would.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 pub use sinter_codegen::abi::SamplingParams;
 use sinter_codegen::abi::{Row, Sampling, StepTables};
@@ -11,14 +11,8 @@ use sinter_lowering::schedule::{Context, OpLaunches, Operand, WindowShape};
 /// The largest relative error of rounding to bf16.
 pub const BF16_ROUNDOFF: f64 = 1.0 / 256.0;
 
-static DEVICES: LazyLock<Vec<Box<dyn Device>>> = LazyLock::new(|| {
-    let mut devices: Vec<Box<dyn Device>> = vec![Box::new(Emulator::new().posing_as(90))];
-    match Cuda::open() {
-        Ok(gpu) => devices.push(Box::new(gpu)),
-        Err(error) => skip("gpu", error),
-    }
-    devices
-});
+static GPU: LazyLock<Option<Arc<dyn Device>>> =
+    LazyLock::new(|| Cuda::open().map(|gpu| Arc::new(gpu) as _).map_err(|error| skip("gpu", error)).ok());
 
 pub fn skip(need: &str, why: impl std::fmt::Display) {
     let required = std::env::var("SINTER_REQUIRE").unwrap_or_default();
@@ -169,7 +163,7 @@ pub fn sources(kernels: &[Kernel]) -> Vec<KernelSource> {
 
 /// An op compiled for one device.
 pub struct Rig {
-    device: &'static dyn Device,
+    device: Arc<dyn Device>,
     op: OpLaunches,
     launches: Vec<sinter_codegen::Launch>,
     kernels: Vec<KernelId>,
@@ -183,12 +177,13 @@ pub fn rigs(op: Result<OpLaunches, String>) -> Vec<Rig> {
 pub fn rigs_for(op: Result<OpLaunches, String>, wgmma: bool) -> Vec<Rig> {
     let op = op.unwrap();
     let (kernels, launches) = emit_launches(&op.launches);
-    let rig = |device: &'static dyn Device| {
+    let rig = |device: Arc<dyn Device>| {
         let kernels = device.compile(HEADERS, &sources(&kernels)).unwrap_or_else(|error| panic!("{error}"));
         Rig { device, op: op.clone(), launches: launches.clone(), kernels }
     };
-    let able = DEVICES.iter().filter(|device| !wgmma || device.info().unwrap().sm == 90);
-    able.map(|device| rig(device.as_ref())).collect()
+    // An emulator runs one launch at a time, so tests do not share one.
+    let devices = [Arc::new(Emulator::new().posing_as(90)) as _].into_iter().chain(GPU.clone());
+    devices.filter(|device| !wgmma || device.info().unwrap().sm == 90).map(rig).collect()
 }
 
 impl Rig {

@@ -3,8 +3,7 @@
 //! Requires that every structured op on the way is stored or belongs to the enclosing skeleton. Guarantees that each
 //! long reduction can be shared by a whole team; where one cannot, it says which value to store first.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use sinter_ir::{Binary, DType, Data, Graph, Op, Reduction, ValueId};
 
 use super::stored::Stored;

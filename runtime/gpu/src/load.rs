@@ -9,10 +9,10 @@ use sinter_weights::Model;
 use crate::cpu_share::CpuShare;
 use crate::executor::GpuExecutor;
 use crate::loaded::Loaded;
-use crate::plan::{Machine, plan, with_affordable_head};
+use crate::plan::{Machine, plan_with_affordable_head};
 use crate::stage::Stage;
 
-/// There is a device for each stage. Planning takes one core and leaves the devices idle, so the caller may use both
+/// There is a device for each stage. Planning mostly takes one core, and leaves the devices idle, so the caller may use both
 /// until `await_others` returns.
 pub fn load(
     devices: Vec<Box<dyn Device>>,
@@ -21,8 +21,7 @@ pub fn load(
     await_others: impl FnOnce() -> Result<(), EngineError>,
 ) -> Result<Box<dyn Backend>, EngineError> {
     let (start, machines) = (Instant::now(), Machine::with_devices(&devices)?);
-    let model = &with_affordable_head(model, options, &machines);
-    let mut plans = plan(model, options, &machines)?;
+    let (ref model, mut plans) = plan_with_affordable_head(model, options, &machines)?;
     await_others()?;
     let mut crew = None;
     for (plan, device) in plans.iter_mut().zip(&devices).filter(|(plan, _)| plan.uses_cpu) {

@@ -8,7 +8,7 @@ use sinter_weights::Model;
 use crate::bandwidth;
 use crate::cpu_share::{CpuShare, time_link};
 use crate::miss_server::TRIP_SECONDS;
-use crate::plan::{Machine, plan, with_affordable_head};
+use crate::plan::{Machine, plan_with_affordable_head};
 
 /// What a launch adds to a step beyond reading its bytes, on an H100.
 const LAUNCH_SECONDS: f64 = 2.5e-6;
@@ -25,9 +25,9 @@ pub fn project(
     options: &EngineOptions,
     (machines, max_link): (&[Machine], Option<f64>),
 ) -> Result<Projection, EngineError> {
-    let model = &with_affordable_head(model, options, machines);
+    let (ref model, plans) = plan_with_affordable_head(model, options, machines)?;
     let mut projection = Projection::default();
-    for (plan, device) in plan(model, options, machines)?.iter().zip(devices) {
+    for (plan, device) in plans.iter().zip(devices) {
         let (launches, banks) = (&plan.program.single.launches, &plan.program.banks);
         let bytes: u64 = launches.iter().map(|launch| launch.traffic.bytes(POSITION)).sum();
         projection.bandwidth = bandwidth::measure(&**device, Buffer::EMPTY)?;

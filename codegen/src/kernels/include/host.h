@@ -42,10 +42,12 @@ struct Thread {
   int index, block[2], blocks[2];
 };
 
-constexpr u64 STACK_BYTES = 512 << 10, STAGGER_BYTES = 448, STAGGERS = 64;
+constexpr u64 STACK_BYTES = 1 << 20, STAGGER_BYTES = 4096 + 448, STAGGERS = 64;
 
-// A thread's record is near the top of its aligned stack, staggered so that the records share no cache set.
-inline Thread* self() {
+#define INLINED inline __attribute__((always_inline))
+
+// A thread's record is near the top of its aligned stack.
+INLINED Thread* self() {
   const u64 stack = (u64)__builtin_frame_address(0) / STACK_BYTES;
   return (Thread*)((stack + 1) * STACK_BYTES - (stack % STAGGERS + 1) * STAGGER_BYTES);
 }
@@ -145,13 +147,13 @@ DEVICE float widen_f16(u16 bits) {
 
 namespace emulator {
 
-inline u32 round_to_bf16(float value) {
+INLINED u32 round_to_bf16(float value) {
   const u32 bits = float_bits(value);
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
 // Rounding to odd on the way through f32 avoids rounding twice.
-inline u32 fma_bf16(u32 a, u32 b, u32 c) {
+INLINED u32 fma_bf16(u32 a, u32 b, u32 c) {
   const double exact = (double)bits_float(a << 16) * bits_float(b << 16) + bits_float(c << 16);
   const float near = (float)exact;
   u32 bits = float_bits(near);
@@ -215,6 +217,7 @@ DEVICE void pdl_launch_dependents() {}
 #undef CALLER
 #undef CONSTANT
 #undef EMULATED
+#undef INLINED
 
 // `wgmma` finish as they are issued, so a missing wait shows only on a GPU.
 DEVICE void fence_for_group_mma() {}

@@ -5,8 +5,9 @@ pub const WARP: usize = 32;
 /// Memory that nothing has written holds this byte, which is a NaN as any float, and far out of range as an index.
 pub const POISON: u8 = 0xFF;
 
-pub const STACK_BYTES: usize = 512 << 10;
-pub const STAGGER_BYTES: usize = 448;
+pub const STACK_BYTES: usize = 1 << 20;
+/// Seven cache lines more than a page, so that the tops of the stacks share no set of a cache or of a TLB.
+pub const STAGGER_BYTES: usize = 4096 + 448;
 const STAGGERS: usize = 64;
 
 /// Where the record of the thread that runs on a stack lies. The stack proper begins below it.

@@ -52,6 +52,13 @@ impl Meeting {
             _ => Ok(()),
         }
     }
+
+    /// As `join`, for a thread that is neither the first nor the last of `expected`, and is at the right site.
+    fn join_quickly(&mut self, site: Site, expected: u32) -> bool {
+        let is_plain = self.site == Some(site) && self.arrived + 1 < expected;
+        self.arrived += u32::from(is_plain);
+        is_plain
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -227,8 +234,12 @@ impl Block {
     fn wake_warp(&mut self, warp: usize) {
         let (random, live) = (self.random() as usize, self.live_lanes[warp]);
         let (first, stride) = (random % WARP, (random / WARP % WARP) | 1);
-        let lanes = (0..WARP).map(|i| (first + i * stride) % WARP).filter(|lane| live >> lane & 1 == 1);
-        self.ready.extend(lanes.map(|lane| (warp * WARP + lane) as u16));
+        let threads: [u16; WARP] = std::array::from_fn(|i| (warp * WARP + (first + i * stride) % WARP) as u16);
+        if live == u32::MAX {
+            self.ready.extend(threads);
+        } else {
+            self.ready.extend(threads.into_iter().filter(|thread| live >> (thread % WARP as u16) & 1 == 1));
+        }
     }
 
     fn wake_block(&mut self) {
@@ -241,19 +252,28 @@ impl Block {
         order[..warps].iter().for_each(|&warp| self.wake_warp(warp));
     }
 
+    /// Its large frame would make every call touch more of its fibre's stack.
+    #[inline(never)]
+    fn complete(&mut self, warp: usize, (call, line): Site) -> Result<(), String> {
+        let live = self.live_lanes[warp];
+        let thread = |lane| {
+            // SAFETY: the records are distinct, and their fibres are suspended or inside `call`.
+            (live >> lane & 1 == 1).then(|| unsafe { &mut (*self.fibre(warp * WARP + lane)).thread })
+        };
+        // SAFETY: `serve` checked each lane's pointer as it arrived.
+        unsafe { warp::complete(call, &mut std::array::from_fn(thread)) }
+            .map_err(|why| format!("{why} (line {line})"))?;
+        self.warp_meetings[warp] = Meeting::default();
+        self.wake_warp(warp);
+        Ok(())
+    }
+
     /// Releases the warp's meeting and the block's barrier if nobody is missing from them.
+    #[inline(always)]
     fn release(&mut self, warp: usize) -> Result<(), String> {
-        let (meeting, live) = (self.warp_meetings[warp], self.live_lanes[warp]);
-        if let Some((call, line)) = meeting.site.filter(|_| meeting.arrived == live.count_ones()) {
-            let thread = |lane| {
-                // SAFETY: the records are distinct, and their fibres are suspended or inside `call`.
-                (live >> lane & 1 == 1).then(|| unsafe { &mut (*self.fibre(warp * WARP + lane)).thread })
-            };
-            // SAFETY: `serve` checked each lane's pointer as it arrived.
-            unsafe { warp::complete(call, &mut std::array::from_fn(thread)) }
-                .map_err(|why| format!("{why} (line {line})"))?;
-            self.warp_meetings[warp] = Meeting::default();
-            self.wake_warp(warp);
+        let meeting = self.warp_meetings[warp];
+        if let Some(site) = meeting.site.filter(|_| meeting.arrived == self.live_lanes[warp].count_ones()) {
+            self.complete(warp, site)?;
         }
         if self.barrier.site.is_some() && self.barrier.arrived == self.live_threads {
             self.barrier = Meeting::default();
@@ -272,7 +292,19 @@ impl Block {
         ))
     }
 
+    /// Serves the 30 lanes in 32 whose call only adds them to a meeting. Returns whether this was such a call.
+    #[inline(always)]
+    fn serve_quickly(&mut self, site: Site) -> bool {
+        let warp = self.current / WARP;
+        match site.0 {
+            Call::SyncBlock => self.barrier.join_quickly(site, self.live_threads),
+            Call::LoadMatrices | Call::LoadMatricesTransposed => false,
+            _ => self.warp_meetings[warp].join_quickly(site, self.live_lanes[warp].count_ones()),
+        }
+    }
+
     /// Returns whether the current thread must give way.
+    #[inline(never)]
     fn serve(&mut self, site: Site, [shared, global]: [usize; 2], operand: u32) -> Result<bool, String> {
         let warp = self.current / WARP;
         self.is_busy = true;
@@ -356,10 +388,9 @@ unsafe extern "C" fn call(thread: *mut Thread, call: Call, line: i32) {
     // SAFETY: kernels pass their own record, which begins a `Fibre` of the running block.
     unsafe {
         let block = (*fibre).block;
-        match (*block).serve((call, line), (*thread).pointers, (*thread).words[0]) {
-            Ok(true) => hand_over(block, &raw mut (*fibre).context),
-            Ok(false) => {}
-            Err(why) => abandon(Fault::Message(why)),
+        let serve = || (*block).serve((call, line), (*thread).pointers, (*thread).words[0]);
+        if (*block).serve_quickly((call, line)) || serve().map_err(|why| abandon(Fault::Message(why))) == Ok(true) {
+            hand_over(block, &raw mut (*fibre).context);
         }
     }
 }

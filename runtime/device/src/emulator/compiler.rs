@@ -29,6 +29,8 @@ const FLAGS: &[&str] = &[
     "-shared",
     "-fPIC",
     "-pipe",
+    // Linking the C++ library would take as long as compiling a kernel.
+    "-nodefaultlibs",
     "-w",
     "-fvisibility=hidden",
     "-fno-strict-aliasing",
@@ -96,7 +98,7 @@ impl Toolchain {
             fs::write(scratch.path().join(name), text).map_err(unwritable)?;
         }
         let mut command = Command::new(&self.program);
-        command.current_dir(scratch.path()).args(&self.flags).args(["batch.cpp", "-o", "batch.so"]);
+        command.current_dir(scratch.path()).args(&self.flags).args(["batch.cpp", "-o", "batch.so", "-lm"]);
         let output = command.output().map_err(|error| {
             DeviceError(format!(
                 "the emulator cannot run the C++ compiler {:?}: {error}; install g++ or set CXX",

@@ -16,7 +16,7 @@ pub use self::candidate::{rows_for_picks, short_chunk_tokens};
 use self::host::{HostPlan, plan_host};
 use self::layer_split::{check_split, usable_bytes};
 use self::needs::Kind;
-pub use self::optional_head::with_affordable_head;
+pub use self::optional_head::plan_with_affordable_head;
 use super::cpu_share::CpuShare;
 use super::expert_cache::CacheSize;
 use super::prefill_streaming::streams;
@@ -87,7 +87,7 @@ impl Machine {
 /// As `Machine::plan`, with a machine for each of `EngineOptions::gpus`. The first one describes the host.
 pub fn plan_for_gpus(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Result<PlanSummary, EngineError> {
     options.validate()?;
-    Ok(plan(&with_affordable_head(model, options, machines), options, machines)?.swap_remove(0).summary)
+    Ok(plan_with_affordable_head(model, options, machines)?.1.swap_remove(0).summary)
 }
 
 /// The plan of one stage. All stages have the same `limits` and `summary`.
@@ -111,7 +111,7 @@ struct Planner<'a> {
     machines: &'a [Machine],
 }
 
-pub fn plan(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Result<Vec<MemoryPlan>, EngineError> {
+fn plan(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Result<Vec<MemoryPlan>, EngineError> {
     check_split(model, options, machines.len())?;
     if let (MoeStrategy::Fused, Some(flag)) = (options.moe_strategy, options.cache_flag()) {
         return Err(EngineError(format!("{flag} needs offloaded experts, but --moe-strategy is fused")));

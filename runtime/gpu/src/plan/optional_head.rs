@@ -4,44 +4,61 @@ use sinter_engine::{EngineError, EngineOptions};
 use sinter_ir::{DRAFT_ENTRY, Graph, HIDDEN};
 use sinter_weights::Model;
 
-use super::{Machine, plan, sizes_to_try};
+use super::{Machine, MemoryPlan, plan, sizes_to_try};
 
 /// A head may take this share of the memory that the expert cache would have. That adds about a quarter to the misses,
 /// which is as much as drafts win back when experts are offloaded.
 const MAX_SHARE_OF_CACHE: f64 = 0.2;
 
-/// Leaves out an optional head if it does not fit, would shorten the context, would push resident experts off the GPU, or
-/// would take much of their cache.
-pub fn with_affordable_head(model: &Model, options: &EngineOptions, machines: &[Machine]) -> Model {
+/// The plans, and the model that they are for. That lacks an optional head which does not fit, would shorten the context,
+/// would push resident experts off the GPU, or would take much of their cache.
+pub fn plan_with_affordable_head(
+    model: &Model,
+    options: &EngineOptions,
+    machines: &[Machine],
+) -> Result<(Model, Vec<MemoryPlan>), EngineError> {
+    // A trial's plans are the final ones, unless there may be room for further sequences.
+    let settle = |model: &Model, trial: Option<Vec<MemoryPlan>>| {
+        let is_final = |plans: &Vec<MemoryPlan>| options.max_sequences.is_none() || room(plans).0.is_some();
+        Ok((model.clone(), trial.filter(is_final).map_or_else(|| plan(model, options, machines), Ok)?))
+    };
     if !options.draft_head_is_optional || model.graph.entry(DRAFT_ENTRY).is_none() {
-        return model.clone();
+        return settle(model, None);
     }
     let mut graph = Graph::clone(&model.graph);
     graph.entries.retain(|entry| entry.0 != DRAFT_ENTRY);
     graph.exports.retain(|export| export.0 != HIDDEN);
-    let headless = Model { graph: graph.into(), ..model.clone() };
+    let headless = &Model { graph: graph.into(), ..model.clone() };
+    let leave_out = |reason: &str, trial| {
+        tracing::info!("the draft head is left out: {reason}");
+        settle(headless, trial)
+    };
     // Further sequences get only what the head leaves.
-    let options = &EngineOptions { max_sequences: None, ..options.clone() };
-    let room = |model| {
-        let summary = plan(model, options, machines)?.swap_remove(0).summary;
-        Ok::<_, EngineError>((summary.cache_slots, summary.limits.context_tokens, summary.warnings.len()))
+    let trial = |model| plan(model, &EngineOptions { max_sequences: None, ..options.clone() }, machines);
+    let with_head = match trial(model) {
+        Ok(plans) => plans,
+        Err(error) => return leave_out(&format!("with it, {error}"), None),
     };
-    let reason = match room(model) {
-        // Nothing was given up, so a second plan would only slow the start.
-        Ok((None, context, _)) if context == sizes_to_try(model, options)[0].context => return model.clone(),
-        Ok((slots, context, warnings)) => match room(&headless) {
-            Ok((without, _, fewer)) if displaces(slots, without) || slots != without && warnings > fewer => {
-                "it would take too much memory from the experts; --speculate N loads it anyway".into()
-            }
-            Ok((_, longer, _)) if context < longer => format!(
-                "it would cut the context from {longer} tokens to {context}; --max-context {context} allows that"
-            ),
-            _ => return model.clone(),
-        },
-        Err(error) => format!("with it, {error}"),
-    };
-    tracing::info!("the draft head is left out: {reason}");
-    headless
+    let (slots, context, warnings) = room(&with_head);
+    // If nothing was given up, a second plan would only slow the start.
+    let is_whole = slots.is_none() && context == sizes_to_try(model, options)[0].context;
+    let without_head = if is_whole { None } else { trial(headless).ok() };
+    match without_head.as_deref().map(room) {
+        Some((without, _, fewer)) if displaces(slots, without) || slots != without && warnings > fewer => {
+            leave_out("it would take too much memory from the experts; --speculate N loads it anyway", without_head)
+        }
+        Some((_, longer, _)) if context < longer => leave_out(
+            &format!("it would cut the context from {longer} tokens to {context}; --max-context {context} allows that"),
+            without_head,
+        ),
+        _ => settle(model, Some(with_head)),
+    }
+}
+
+/// The cache's slots, the context, and the count of warnings.
+fn room(plans: &[MemoryPlan]) -> (Option<usize>, usize, usize) {
+    let summary = &plans[0].summary;
+    (summary.cache_slots, summary.limits.context_tokens, summary.warnings.len())
 }
 
 /// The cache's slots with the head and without it. `None` means that every expert is resident.
