@@ -27,6 +27,9 @@ const RING_WORDS: usize = 32;
 const PREFETCH_BYTES: usize = 16 << 20;
 /// The same with `one_wave.rs`, where a warp asks for more as it goes.
 const ROLLING_PREFETCH_BYTES: usize = 8 << 20;
+/// A matrix with one in this many of a launch's tiles is asked into L2 whole. Such a one is often unquantised, and its few
+/// warps would then end last.
+const SLIGHT_SHARE: usize = 64;
 /// Rings that together hold this much keep memory busy, and prefetching as well would slow it by a tenth.
 const SATURATING_BYTES: usize = 8 << 20;
 /// Inputs up to this size are staged in shared memory.
@@ -153,7 +156,8 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     let max_depth = if block.variant == Variant::ShallowRing { max_depth.div_ceil(2) } else { max_depth };
     let (depth, all_warps) = (depth_up_to(scope, layout, max_depth, records, slices), block.tiles * slices);
     let prefetch_bytes = if scope.wants_one_wave() { ROLLING_PREFETCH_BYTES } else { PREFETCH_BYTES };
-    let prefetch = records.min(prefetch_bytes / (all_warps * layout.record_bytes));
+    let is_slight = SLIGHT_SHARE * group.epilogue.groups() * group.tiles.len() * group.splits <= block.tiles;
+    let prefetch = if is_slight { records } else { records.min(prefetch_bytes / (all_warps * layout.record_bytes)) };
     let may_roll = scope.wants_one_wave() && all_warps <= block.resident * block.warps * multiprocessors;
     let starves = all_warps * depth * layout.record_bytes < SATURATING_BYTES;
     let tiling = GemvTiling {
