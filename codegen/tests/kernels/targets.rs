@@ -53,6 +53,7 @@ fn full_sizes_fit_in_shared_memory_and_scratch() {
 }
 
 #[test]
+#[ignore = "a sweep, which CI runs"]
 fn full_sizes_fit_in_registers_on_every_target() {
     let nvrtc = match Nvrtc::find() {
         Ok(nvrtc) => nvrtc,

@@ -185,6 +185,7 @@ macro_rules! formats {
     ($($module:ident: $name:literal,)*) => {
         $(mod $module {
             #[test]
+            #[ignore = "a sweep, which CI runs"]
             fn format_matches_on_the_emulator() {
                 super::format_matches_transformers($name, super::Device::Emulator);
             }

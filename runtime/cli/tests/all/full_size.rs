@@ -23,6 +23,7 @@ fn hollow(name: &str, scratch: &TempDir) -> Option<String> {
 }
 
 #[test]
+#[ignore = "a sweep, which CI runs"]
 fn a_card_of_16_gb_gets_a_context_for_agents_and_one_of_32_a_third_of_the_experts() {
     let scratch = TempDir::new().unwrap();
     let Some(model) = hollow("fp4-local", &scratch) else { return };
@@ -58,6 +59,7 @@ fn binds_and_generates_kernels_with_no_fallback(name: &str, scheme_of_experts: &
 macro_rules! checkpoints {
     ($($test:ident: $name:literal, $scheme:literal;)*) => {
         $(#[test]
+        #[ignore = "a sweep, which CI runs"]
         fn $test() {
             binds_and_generates_kernels_with_no_fallback($name, $scheme);
         })*

@@ -248,15 +248,20 @@ fn measuring_and_checking_say_how_far_they_are() {
     let story = text(&scratch.path().join("story.txt"));
     fs::write(&story, "The river runs past the mill. ".repeat(4000)).unwrap();
     let eval = ["eval", "--text", &story, "--quantize", "head=bf16", "--max-tokens", "60000", "--window", "60000"];
-    for (binary, args, words) in [
+    let cases = [
         (SINTER, &["bench", "--columns", "decode", "--runs", "1000"][..], "timing runs of Decode: "),
         (SINTER, &["bench", "--context-sweep", "--max-context", "200000"], "filling the context: "),
         (SINTER, &["chat", "--prompt", &"a b ".repeat(25_000), "--max-context", "120000"], "reading the prompt: "),
         (SINTER, &eval, "predicting tokens: "),
         (IR_CHECK, &["--decode-steps", "100000"], "checking steps: "),
-    ] {
-        interrupt_at(command(binary, args).args(["--model", &model, "--cpu-threads", "1"]), words);
-    }
+    ];
+    // Each has to run for seconds before it says anything.
+    std::thread::scope(|scope| {
+        for (binary, args, words) in cases {
+            let flags = ["--model", &model, "--cpu-threads", "1"];
+            scope.spawn(move || interrupt_at(command(binary, args).args(flags), words));
+        }
+    });
 }
 
 #[test]

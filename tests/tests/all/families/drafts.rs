@@ -11,6 +11,7 @@ use crate::speculation::distance;
 const PROMPT_TOKENS: usize = 63;
 
 #[test]
+#[ignore = "a sweep, which CI runs"]
 fn drafts_match_transformers_and_leave_no_trace_when_rejected() {
     for_each_family(|golden, folder| {
         if golden.recipe["draft"].is_null() {

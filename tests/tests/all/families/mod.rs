@@ -259,6 +259,7 @@ fn the_cpu_matches_transformers_also_through_a_prefix_cache_hit() {
 /// with experts is held to transformers at its median position, and `check`, which knows about ties, holds each launch
 /// to the interpreter.
 #[test]
+#[ignore = "a sweep, which CI runs"]
 fn kernels_match_transformers_with_experts_offloaded_and_through_a_prefix_cache_hit() {
     for_each_family(|golden, folder| {
         let model = open(folder, &[]);
