@@ -14,6 +14,7 @@ import statistics
 import time
 import urllib.parse
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ Json = dict[str, Any]
 PROMPT_TOKENS = 128
 DECODE_TOKENS = 256
 SETTLING_TOKENS = 16
+# Every vocabulary has at least this many ids.
+BYTE_TOKENS = 256
 RULES: dict[str, Json] = {
     "greedy": {"temperature": 0, "presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1},
     "sampled": {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5, "repetition_penalty": 1.05},
@@ -117,20 +120,43 @@ def resumed_turn(client: Client, tokens: int) -> tuple[float, int, int]:
     return 1e3 * seconds, last["usage"]["prompt_tokens_details"]["cached_tokens"], last["usage"]["prompt_tokens"]
 
 
+def output_rate(client: Client, clients: int, prompt_tokens: int, reply_tokens: int) -> float:
+    """Tokens of output a second, from when all the clients send a prompt until the last has its reply."""
+
+    def reply(_number: int) -> int:
+        prompt = random.choices(range(BYTE_TOKENS), k=prompt_tokens)
+        body = RULES["greedy"] | {"prompt": prompt, "max_tokens": reply_tokens}
+        last = list(client.stream("/v1/completions", body))[-1][1]
+        return int(last["usage"]["completion_tokens"])
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        return sum(pool.map(reply, range(clients))) / (time.perf_counter() - started)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:1919")
     parser.add_argument("--runs", type=int, default=5, help="each figure is the median of this many")
     parser.add_argument("--cached-tokens", type=int, default=32768)
     parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--resume", action="store_true", help="only send one fixed prompt of --cached-tokens")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--resume", action="store_true", help="only send one fixed prompt of --cached-tokens")
+    mode.add_argument("--clients", type=int, help="only time this many at once, each with one prompt")
+    parser.add_argument("--prompt-tokens", type=int, default=8192, help="for each of --clients")
+    parser.add_argument("--reply-tokens", type=int, default=1024, help="for each of --clients")
     arguments = parser.parse_args()
-    if min(arguments.runs, arguments.cached_tokens, arguments.new_tokens) < 1:
+    if any(type(count) is int and count < 1 for count in vars(arguments).values()):
         parser.error("the counts must be 1 or more")
     client = Client(urllib.parse.urlsplit(arguments.url).netloc, os.environ.get("SINTER_API_KEY", "unused"))
 
     if arguments.resume:
         print("{:.0f} ms, with {} of {} tokens cached".format(*resumed_turn(client, arguments.cached_tokens)))
+        return
+    if arguments.clients:
+        sizes = arguments.clients, arguments.prompt_tokens, arguments.reply_tokens
+        rates = [output_rate(client, *sizes) for _ in range(arguments.runs)]
+        print(f"output: {statistics.median(rates):.1f} tok/s ({min(rates):.1f} to {max(rates):.1f})")
         return
 
     # The rules take turns, so that a drift in the machine's speed falls on both.
