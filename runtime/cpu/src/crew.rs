@@ -41,11 +41,12 @@ struct Board {
 }
 
 impl Board {
-    /// Takes half of what is left of a share, which keeps runs long and the last ones short.
+    /// Takes all but an eighth of what is left of a share. Each run starts by waiting for memory, so runs should be
+    /// few, but a slow thread has to leave something to the others.
     fn claim(&self, share: usize) -> Option<Range<usize>> {
         let run = |word: u64| {
             let (next, end) = ((word >> 32) as usize, word as u32 as usize);
-            next..next + (end - next).div_ceil(2)
+            next..end - (end - next).div_ceil(8).min((end - next).saturating_sub(1))
         };
         let take = |word| Some(run(word).len() as u64).filter(|&units| units > 0).map(|units| word + (units << 32));
         self.shares[share].0.fetch_update(AcqRel, Acquire, take).ok().map(run)

@@ -32,6 +32,7 @@ mod prefill;
 mod prefill_streaming;
 mod projection;
 mod prompt_share;
+mod read_ahead;
 mod regions;
 mod routing;
 mod routing_record;

@@ -10,6 +10,7 @@ use crate::cpu_share::CpuShare;
 use crate::executor::GpuExecutor;
 use crate::loaded::Loaded;
 use crate::plan::{Machine, plan_with_affordable_head};
+use crate::read_ahead::read_ahead_during;
 use crate::stage::Stage;
 
 /// There is a device for each stage. Planning mostly takes one core, and leaves the devices idle, so the caller may use both
@@ -21,7 +22,8 @@ pub fn load(
     await_others: impl FnOnce() -> Result<(), EngineError>,
 ) -> Result<Box<dyn Backend>, EngineError> {
     let (start, machines) = (Instant::now(), Machine::with_devices(&devices)?);
-    let (ref model, mut plans) = plan_with_affordable_head(model, options, &machines)?;
+    let plan = || plan_with_affordable_head(model, options, &machines);
+    let (ref model, mut plans) = read_ahead_during(&model.graph, &*model.weights, plan)?;
     await_others()?;
     let mut crew = None;
     for (plan, device) in plans.iter_mut().zip(&devices).filter(|(plan, _)| plan.uses_cpu) {

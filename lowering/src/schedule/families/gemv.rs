@@ -24,12 +24,20 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
         MatmulKind::SkinnyGemm => Some(MMA_COLUMNS),
         _ => None,
     };
-    let warps = groups
-        .iter()
-        .map(|group| group.tiles.len())
-        .fold(if is_skinny { SKINNY_WARPS } else { BLOCK_WARPS }, usize::max);
+    // Grouped blocks each start by searching the route, which three others on the multiprocessor hide better than one.
+    // Only sm_90 has the shared memory for so many.
+    let has_small_blocks = group_rows.is_some()
+        && scope.options.sm == 90
+        && groups.iter().all(|group| group.route.is_some() && (BLOCK_WARPS / 2).is_multiple_of(group.tiles.len()));
+    let least_warps = match is_skinny {
+        true => SKINNY_WARPS,
+        false if has_small_blocks => BLOCK_WARPS / 2,
+        false => BLOCK_WARPS,
+    };
+    let warps = groups.iter().map(|group| group.tiles.len()).fold(least_warps, usize::max);
     // Measured on an H100: squeezing registers for a third or fourth resident block costs 13% to 25% of a step.
-    let resident = if warps > 10 || (warps > BLOCK_WARPS && group_rows.is_some()) { 1 } else { 2 };
+    let is_alone = warps > 10 || (warps > BLOCK_WARPS && group_rows.is_some());
+    let resident = if is_alone { 1 } else { (2 * BLOCK_WARPS / warps).max(2) };
     let tiles = groups.iter().map(|group| group.epilogue.groups() * group.tiles.len() * group.splits).sum();
     let copies = if has_route && kind == MatmulKind::SkinnyGemm { MAX_WIDE_ROWS / MMA_COLUMNS } else { 1 };
     let shape = group_rows.is_none().then(|| shape(scope, groups));

@@ -11,6 +11,8 @@ use crate::{MAX_WIDE_ROWS, MatmulGroup, MatmulInput, MatmulKind, RECORD_COLS, TI
 pub(super) const BLOCK_WARPS: usize = 8;
 /// A skinny GEMM's sums leave too few registers for two such blocks, so one of this size runs alone.
 pub(super) const SKINNY_WARPS: usize = 12;
+/// With this many warps on a multiprocessor, a thread has only 80 registers.
+pub(super) const CROWDED_WARPS: usize = 24;
 /// Rows are sliced until each multiprocessor has this many warps. Two resident blocks then make one round.
 const WARPS_PER_MULTIPROCESSOR: usize = 12;
 /// The most records in flight. An input of several rows takes 8 more registers for each.
@@ -27,8 +29,8 @@ const RING_WORDS: usize = 32;
 const PREFETCH_BYTES: usize = 16 << 20;
 /// The same with `one_wave.rs`, where a warp asks for more as it goes.
 const ROLLING_PREFETCH_BYTES: usize = 8 << 20;
-/// A matrix with one in this many of a launch's tiles is asked into L2 whole. Such a one is often unquantised, and its few
-/// warps would then end last.
+/// A matrix with one in this many of a launch's tiles gets the most slices, and is asked into L2 whole. Such a one is often
+/// unquantised, and its few warps would otherwise end last.
 const SLIGHT_SHARE: usize = 64;
 /// Rings that together hold this much keep memory busy, and prefetching as well would slow it by a tenth.
 const SATURATING_BYTES: usize = 8 << 20;
@@ -98,7 +100,11 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         (layout.cols.div_ceil(RECORD_COLS) / group.splits, scope.bucket.max_rows.min(MMA_COLUMNS));
     let (takes_turns, tile_warps) = (group.route.is_some() && max_rows > 1, block.warps / group.tiles.len());
     let choices = (1..=tile_warps).filter(|&slices| tile_warps.is_multiple_of(slices) && slices <= records);
-    let slices = if let Some(most) = block.max_slices {
+    let own_tiles = group.epilogue.groups() * group.tiles.len() * group.splits;
+    let is_slight = max_rows == 1 && SLIGHT_SHARE * own_tiles <= block.tiles;
+    let slices = if is_slight {
+        choices.clone().max()
+    } else if let Some(most) = block.max_slices {
         choices.clone().filter(|&slices| slices <= most).max()
     } else if takes_turns {
         choices.clone().filter(|slices| records / slices >= MIN_TURN_RECORDS).max()
@@ -142,6 +148,7 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     let further_words = if takes_turns { 2 * layout.scale_words().saturating_sub(1) } else { 0 };
     let affordable = ring_words.div_ceil(layout.code_words() + further_words);
     let scales_by_planes = scales_sums && layout.scale_words() > 1;
+    let is_crowded = block.resident > 1 && block.resident * block.warps >= CROWDED_WARPS;
     let max_depth = affordable.min(match takes_turns {
         true if records.div_ceil(slices) <= affordable.min(WHOLE_TURN_DEPTH) => WHOLE_TURN_DEPTH,
         false if !is_staged => MAX_UNSTAGED_DEPTH,
@@ -149,14 +156,14 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         _ if scope.options.sm < 90 && scope.options.cpu_experts && block.warps > BLOCK_WARPS => MAX_OLDER_DEPTH,
         // So does scaling sums by several planes.
         _ if scales_by_planes && block.warps > BLOCK_WARPS => MAX_OLDER_DEPTH,
-        _ if block.resident > 2 => MAX_OLDER_DEPTH,
+        _ if is_crowded && group.route.is_some() => MAX_UNSTAGED_DEPTH,
+        _ if is_crowded => MAX_OLDER_DEPTH,
         _ if scales_by_planes => MAX_DEPTH - 1,
         _ => MAX_DEPTH,
     });
     let max_depth = if block.variant == Variant::ShallowRing { max_depth.div_ceil(2) } else { max_depth };
     let (depth, all_warps) = (depth_up_to(scope, layout, max_depth, records, slices), block.tiles * slices);
     let prefetch_bytes = if scope.wants_one_wave() { ROLLING_PREFETCH_BYTES } else { PREFETCH_BYTES };
-    let is_slight = SLIGHT_SHARE * group.epilogue.groups() * group.tiles.len() * group.splits <= block.tiles;
     let prefetch = if is_slight { records } else { records.min(prefetch_bytes / (all_warps * layout.record_bytes)) };
     let may_roll = scope.wants_one_wave() && all_warps <= block.resident * block.warps * multiprocessors;
     let starves = all_warps * depth * layout.record_bytes < SATURATING_BYTES;

@@ -6,7 +6,7 @@
 
 use std::cmp::Reverse;
 
-use super::gemv_tiling::{self, BLOCK_WARPS, Block};
+use super::gemv_tiling::{self, BLOCK_WARPS, Block, CROWDED_WARPS};
 use crate::schedule::scope::Scope;
 use crate::{MatmulGroup, MatmulInput};
 
@@ -14,9 +14,11 @@ use crate::{MatmulGroup, MatmulInput};
 const PAIRED_WARPS: std::ops::RangeInclusive<usize> = 6..=10;
 /// One of these has it to itself, so the next launch cannot start early.
 const LONE_WARPS: std::ops::RangeInclusive<usize> = 11..=24;
-/// A lone block must bring the busiest multiprocessor's work down to this percentage.
-const LONE_LOAD_PERCENT: usize = 85;
+/// One block or three must bring the busiest multiprocessor's work down to this percentage of a pair's.
+const LOAD_PERCENT: usize = 85;
 const MAX_SLICES: usize = 10;
+const MIN_SLICE_RECORDS: usize = 4;
+const WIDE_CODE_BITS: usize = 8;
 
 /// `block` follows the formulas, and stays if it fits or if nothing does. The launch has `others` blocks for fusions.
 pub(super) fn fit(scope: Scope, groups: &[MatmulGroup], block: Block, others: usize) -> Block {
@@ -28,6 +30,7 @@ pub(super) fn fit(scope: Scope, groups: &[MatmulGroup], block: Block, others: us
     let routed: usize = tiled(block).filter(|(group, _)| group.route.is_some()).map(|(_, own)| own.blocks).sum();
     // Larger blocks have no registers for inputs that are not staged.
     let is_staged = tiled(block).all(|(_, own)| own.tiling.staged > 0);
+    let layout = |group: &MatmulGroup| scope.resources.layout(group.matrix());
     if !is_staged || fits(&block) || (1..=block.resident * multiprocessors).contains(&routed) {
         return block;
     }
@@ -48,9 +51,31 @@ pub(super) fn fit(scope: Scope, groups: &[MatmulGroup], block: Block, others: us
     };
     let load = |block: &Block| 100 * busiest_warps(block) / block.max_slices.unwrap_or(1);
     let paired = best(PAIRED_WARPS, 2);
+    // Wide codes wait for memory and not for their decoding, and more warps have more under way during a prologue.
+    if routed == 0 && !is_plain && groups.iter().all(|group| layout(group).code_words() >= WIDE_CODE_BITS) {
+        let crowded = [2, 3].map(|resident| best(CROWDED_WARPS / resident..=CROWDED_WARPS / resident, resident));
+        let records = groups.iter().map(|group| layout(group).tile_records()).min().unwrap_or(0);
+        let gains = |own: &Block| {
+            own.max_slices > paired.and_then(|own| own.max_slices)
+                && own.max_slices <= Some(records / MIN_SLICE_RECORDS)
+        };
+        if let Some(crowded) = crowded.into_iter().flatten().filter(gains).min_by_key(|own| Reverse(own.max_slices)) {
+            return crowded;
+        }
+    }
+    let pays = |own: &Block| paired.is_none_or(|paired| 100 * load(own) <= LOAD_PERCENT * load(&paired));
+    // Experts alone have the registers for a third block, unless they scale their sums or take the CPU's.
+    if let [(MatmulGroup { route: Some(_), input: MatmulInput::Buffer { .. }, .. }, own)] =
+        Vec::from_iter(tiled(block))[..].as_ref()
+        && own.scaled_sums.is_none()
+        && !scope.options.cpu_experts
+    {
+        let three = Block { resident: 3, max_slices: Some(own.tiling.slices), ..block };
+        if block.warps == BLOCK_WARPS && fits(&three) && pays(&three) {
+            return three;
+        }
+    }
     // A lone block leaves too few registers for a prologue or for several matrices.
     let may_be_lone = is_plain && groups.len() == 1;
-    let pays =
-        |lone: &Block| may_be_lone && paired.is_none_or(|own| 100 * load(lone) <= LONE_LOAD_PERCENT * load(&own));
-    best(LONE_WARPS, 1).filter(pays).or(paired).unwrap_or(block)
+    best(LONE_WARPS, 1).filter(|lone| may_be_lone && pays(lone)).or(paired).unwrap_or(block)
 }

@@ -138,9 +138,9 @@ impl RecordMatrix {
         out.widened = widened;
     }
 
-    /// Asks the caches for the start of a range that `multiply` will soon be given.
+    /// Starts on the pages of a range that `multiply` will soon be given.
     pub fn prefetch(&self, bytes: &[u8], tiles: Range<usize>) {
-        self.tiles.prefetch(bytes, &tiles);
+        prefetch::open_pages(self.tiles.bytes_of(bytes, &tiles));
     }
 
     /// Fills `out[input][row]` for the rows of these tiles. `bytes` starts with the whole packed matrix.

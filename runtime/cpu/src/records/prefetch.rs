@@ -7,9 +7,16 @@ use crate::simd::{Line, prefetch};
 
 const STREAMS: usize = 4;
 const PAGE_BYTES: usize = 4096;
-const LONG_RANGE_BYTES: usize = 128 << 10;
+const LONG_RANGE_BYTES: usize = 40 << 10;
 /// Covers memory's latency at one core's rate.
 const LATENCY_BYTES: usize = 2048;
+/// About as many as a core's prefetcher follows.
+const OPENED_PAGES: usize = 32;
+
+/// Asks for one line of each of the first pages, so that their addresses are all translated at once.
+pub(super) fn open_pages(bytes: &[u8]) {
+    bytes.chunks(PAGE_BYTES).take(OPENED_PAGES).for_each(|page| prefetch(page.as_ptr()));
+}
 
 /// Its positions count from the start of the range's first page.
 #[derive(Clone, Copy)]

@@ -40,10 +40,9 @@ fn room<const LINES: usize>(lines: &mut MaybeUninit<[Line; LINES]>) -> *mut f32 
 }
 
 impl Tiles {
-    pub fn prefetch(&self, bytes: &[u8], tiles: &Range<usize>) -> Prefetcher {
-        let (layout, tile_bytes) = (&self.layout, self.layout.tile_bytes());
-        let own = &bytes[..layout.outer_offset()][tiles.start * tile_bytes..tiles.end * tile_bytes];
-        Prefetcher::start(own, layout.record_offset(BLOCK_RECORDS))
+    pub fn bytes_of<'a>(&self, bytes: &'a [u8], tiles: &Range<usize>) -> &'a [u8] {
+        let tile_bytes = self.layout.tile_bytes();
+        &bytes[..self.layout.outer_offset()][tiles.start * tile_bytes..tiles.end * tile_bytes]
     }
 
     /// Fills `out[token][row]` for these tiles of the matrix in `bytes`.
@@ -54,8 +53,8 @@ impl Tiles {
         out: &mut [f32],
     ) {
         let &Tiles { isa, ref layout, ref decoder, ref spread, ref scale, ref offset, input_lines } = self;
-        let (all_records, tile_bytes, mut ahead) =
-            (layout.tile_records(), layout.tile_bytes(), self.prefetch(bytes, &tiles));
+        let (all_records, tile_bytes) = (layout.tile_records(), layout.tile_bytes());
+        let mut ahead = Prefetcher::start(self.bytes_of(bytes, &tiles), layout.record_offset(BLOCK_RECORDS));
         let step_bytes = tile_bytes.div_ceil(all_records * spread.picks.len());
         let (mut values, mut dots, mut sums, mut offset_sums) =
             (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
@@ -75,7 +74,7 @@ impl Tiles {
                     *start = input(token)[..all_records * input_lines].as_ptr().cast::<f32>();
                 }
                 let step_bytes = if first_token == 0 { step_bytes } else { 0 };
-                // SAFETY: `prefetch` saw that `bytes` has the tile. There is room for a block's values and sums, and
+                // SAFETY: `bytes_of` saw that `bytes` has the tile. There is room for a block's values and sums, and
                 // those that are read have been written.
                 unsafe {
                     sums.write_bytes(0, inputs.len() * SUM_FLOATS);
