@@ -70,7 +70,7 @@ impl Scope<'_> {
 
     /// Whether `families/one_wave.rs` applies.
     pub fn wants_one_wave(&self) -> bool {
-        self.options.sm == 90 && self.bucket.max_rows == 1 && self.options.runs(crate::ONE_WAVE)
+        self.options.sm == 90 && self.options.runs(crate::ONE_WAVE)
     }
 
     pub fn context(&self) -> Context {

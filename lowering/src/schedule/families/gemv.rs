@@ -27,7 +27,7 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
     // Grouped blocks each start by searching the route, which three others on the multiprocessor hide better than one.
     // Only sm_90 has the shared memory for so many.
     let has_small_blocks = group_rows.is_some()
-        && scope.options.sm == 90
+        && scope.wants_one_wave()
         && groups.iter().all(|group| group.route.is_some() && (BLOCK_WARPS / 2).is_multiple_of(group.tiles.len()));
     let least_warps = match is_skinny {
         true => SKINNY_WARPS,
@@ -44,7 +44,10 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
     let tuned = shape.as_ref().filter(|_| scope.options.runs(TUNED_TILES));
     let variant = tuned.map_or(Variant::Formula, |shape| scope.options.tuning.variant(shape));
     let mut block = Block { warps, resident, matmuls: groups.len(), tiles, copies, variant, max_slices: None };
-    if scope.wants_one_wave() && group_rows.is_none() && matches!(variant, Variant::Formula | Variant::ShallowRing) {
+    if is_skinny && scope.wants_one_wave() {
+        block = one_wave::fit_skinny(scope, groups, block);
+    } else if scope.wants_one_wave() && is_one_row(scope) && matches!(variant, Variant::Formula | Variant::ShallowRing)
+    {
         block = one_wave::fit(scope, groups, block, fusions.len());
     }
     let Block { warps, resident, .. } = block;
@@ -70,6 +73,10 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
     Launch { shape, resident_blocks: resident, ..Launch::new(kernel, grid, warps * WARP, shared_bytes) }
 }
 
+fn is_one_row(scope: Scope) -> bool {
+    scope.bucket.max_rows == 1 && scope.plan.matmuls == MatmulKind::Gemv
+}
+
 /// It says nothing of where the experts are, so that offloading changes no sum's order.
 fn shape(scope: Scope, groups: &[MatmulGroup]) -> String {
     let of_group = |group: &MatmulGroup| {
@@ -92,7 +99,7 @@ fn part(scope: Scope, group: &MatmulGroup, tiled: &Tiled, threads: usize, only_l
         MatmulInput::Buffer { buffer, per_pick } => GemvInput::Buffer { buffer, per_pick },
         MatmulInput::Prologue(ref prologue) => GemvInput::Prologue(schedule_fusion(scope, prologue, threads)),
     };
-    let is_one_row = scope.bucket.max_rows == 1 && scope.plan.matmuls == MatmulKind::Gemv;
+    let is_one_row = is_one_row(scope);
     let outputs = tiling.rows * tiling.block_groups * TILE_ROWS;
     let has_registers = matches!(tiling.skeleton, GemvSkeleton::Plain | GemvSkeleton::Turns);
     GemvPart {

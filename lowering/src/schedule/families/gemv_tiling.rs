@@ -163,9 +163,10 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     });
     let max_depth = if block.variant == Variant::ShallowRing { max_depth.div_ceil(2) } else { max_depth };
     let (depth, all_warps) = (depth_up_to(scope, layout, max_depth, records, slices), block.tiles * slices);
-    let prefetch_bytes = if scope.wants_one_wave() { ROLLING_PREFETCH_BYTES } else { PREFETCH_BYTES };
+    let is_one_wave = scope.wants_one_wave() && max_rows == 1;
+    let prefetch_bytes = if is_one_wave { ROLLING_PREFETCH_BYTES } else { PREFETCH_BYTES };
     let prefetch = if is_slight { records } else { records.min(prefetch_bytes / (all_warps * layout.record_bytes)) };
-    let may_roll = scope.wants_one_wave() && all_warps <= block.resident * block.warps * multiprocessors;
+    let may_roll = is_one_wave && all_warps <= block.resident * block.warps * multiprocessors;
     let starves = all_warps * depth * layout.record_bytes < SATURATING_BYTES;
     let tiling = GemvTiling {
         block_groups,
@@ -230,7 +231,8 @@ pub(super) fn skinny(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     let records = layout.cols.div_ceil(RECORD_COLS) / group.splits;
     // A second slice doubles the inputs that are read, so it is only for a launch that would not fill the card.
     let is_sparse = block.tiles.div_ceil(block.warps) < scope.options.multiprocessors;
-    let slices = if is_sparse && tile_warps.is_multiple_of(2) && records.is_multiple_of(2) { 2 } else { 1 };
+    let may_slice = is_sparse && block.max_slices != Some(1);
+    let slices = if may_slice && tile_warps.is_multiple_of(2) && records.is_multiple_of(2) { 2 } else { 1 };
     let (block_groups, stage_bytes) = (tile_warps / slices, slices * MAX_WIDE_ROWS * RECORD_COLS * 2);
     let stages = (MAX_PIPELINE_BYTES / stage_bytes).min(records / slices + 1);
     let tiling = GemvTiling {

@@ -1,4 +1,4 @@
-//! Resizes the blocks of a one-row GEMV so that all of them run at once.
+//! Resizes the blocks of a one-row GEMV or a skinny GEMM so that all of them run at once.
 //!
 //! A few blocks beyond what the card holds take nearly as long again, since a warp works through its records at its own
 //! pace. That shows where decoding the weights takes about as long as reading them, as on sm_90. Consumer cards have as many
@@ -78,4 +78,16 @@ pub(super) fn fit(scope: Scope, groups: &[MatmulGroup], block: Block, others: us
     // A lone block leaves too few registers for a prologue or for several matrices.
     let may_be_lone = is_plain && groups.len() == 1;
     best(LONE_WARPS, 1).filter(|lone| may_be_lone && pays(lone)).or(paired).unwrap_or(block)
+}
+
+/// Where two slices take a second wave, and one slice would leave multiprocessors idle, smaller blocks do neither.
+pub(super) fn fit_skinny(scope: Scope, groups: &[MatmulGroup], block: Block) -> Block {
+    let fits = |block: &Block| {
+        let blocks = groups.iter().map(|group| gemv_tiling::skinny(scope, group, *block).blocks);
+        blocks.sum::<usize>() <= scope.options.multiprocessors
+    };
+    let is_whole = |warps: &usize| groups.iter().all(|group| warps.is_multiple_of(group.tiles.len()));
+    let smaller =
+        (BLOCK_WARPS..block.warps).filter(is_whole).map(|warps| Block { warps, max_slices: Some(1), ..block });
+    [block].into_iter().chain(smaller).find(fits).unwrap_or(block)
 }
