@@ -14,6 +14,7 @@ mod header;
 mod hub;
 mod index;
 mod json;
+mod large_reads;
 mod locate;
 mod manifest;
 mod prepared;

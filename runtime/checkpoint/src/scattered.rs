@@ -7,6 +7,7 @@
 use std::fs::File;
 
 use crate::error::Result;
+use crate::large_reads::ask_for;
 use crate::tensors::{Checkpoint, Tensor};
 
 impl Checkpoint {
@@ -45,20 +46,10 @@ fn read_if_cached(file: &File, offset: u64, out: &mut [u8]) -> bool {
     unsafe { libc::preadv2(descriptor, &buffer, 1, offset as libc::off_t, libc::RWF_NOWAIT) == out.len() as isize }
 }
 
-#[cfg(target_os = "linux")]
-fn ask_for(file: &File, offset: u64, bytes: usize) {
-    let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
-    // SAFETY: the descriptor is open. Advice changes no contents, so a refusal does not matter.
-    unsafe { libc::posix_fadvise(descriptor, offset as libc::off_t, bytes as libc::off_t, libc::POSIX_FADV_WILLNEED) };
-}
-
 #[cfg(not(target_os = "linux"))]
 fn read_if_cached(_: &File, _: u64, _: &mut [u8]) -> bool {
     false
 }
-
-#[cfg(not(target_os = "linux"))]
-fn ask_for(_: &File, _: u64, _: usize) {}
 
 #[cfg(test)]
 mod tests {

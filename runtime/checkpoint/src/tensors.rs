@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use crate::checksums::Checksums;
 use crate::error::{Error, Result};
+use crate::large_reads::{AskedChunks, ask_for};
 
 const STRIDED_SPAN_BYTES: u64 = 1 << 20;
 
@@ -107,11 +108,18 @@ pub(crate) struct DataFile {
     /// The number of bytes after which a tensor carries on in the next file.
     pub continues_after: Option<u64>,
     readahead_stopped: Arc<Once>,
+    asked: Arc<AskedChunks>,
 }
 
 impl DataFile {
     pub fn new(path: PathBuf, file: File, continues_after: Option<u64>) -> DataFile {
-        DataFile { path, file: file.into(), continues_after, readahead_stopped: Once::new().into() }
+        DataFile {
+            path,
+            file: file.into(),
+            continues_after,
+            readahead_stopped: Once::new().into(),
+            asked: Arc::default(),
+        }
     }
 }
 
@@ -240,9 +248,12 @@ impl Checkpoint {
     }
 
     fn read_span(&self, first_file: usize, mut offset: u64, mut out: &mut [u8]) -> io::Result<()> {
-        for DataFile { file, continues_after, .. } in &self.files[first_file..] {
+        for DataFile { file, continues_after, asked, .. } in &self.files[first_file..] {
             let end = continues_after.unwrap_or(u64::MAX);
             let (here, rest) = out.split_at_mut(end.saturating_sub(offset).min(out.len() as u64) as usize);
+            for chunk in asked.around(offset, here.len()) {
+                ask_for(file, chunk.start, (chunk.end - chunk.start) as usize);
+            }
             file.read_exact_at(here, offset)?;
             if rest.is_empty() {
                 return Ok(());

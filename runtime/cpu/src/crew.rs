@@ -19,6 +19,9 @@ const SPIN_TIME: Duration = Duration::from_micros(400);
 /// Steps follow each other more closely than this.
 pub const AWAKE_TIME: Duration = Duration::from_millis(10);
 
+/// A thread's share of a miss or two.
+const SHORT_SHARE_UNITS: usize = 16;
+
 type Task<'a> = &'a (dyn Fn(Range<usize>) + Sync);
 
 /// A pair of cache lines, which processors fetch together.
@@ -41,12 +44,13 @@ struct Board {
 }
 
 impl Board {
-    /// Takes all but an eighth of what is left of a share. Each run starts by waiting for memory, so runs should be
-    /// few, but a slow thread has to leave something to the others.
+    /// Takes half of what is left of a share, or all but an eighth of a short one. Each run starts by waiting for memory,
+    /// so runs should be few, but a slow thread has to leave something to the others.
     fn claim(&self, share: usize) -> Option<Range<usize>> {
         let run = |word: u64| {
             let (next, end) = ((word >> 32) as usize, word as u32 as usize);
-            next..end - (end - next).div_ceil(8).min((end - next).saturating_sub(1))
+            let left = end - next;
+            next..next + left.div_ceil(2).max((left - left.div_ceil(8)).min(SHORT_SHARE_UNITS))
         };
         let take = |word| Some(run(word).len() as u64).filter(|&units| units > 0).map(|units| word + (units << 32));
         self.shares[share].0.fetch_update(AcqRel, Acquire, take).ok().map(run)

@@ -1,6 +1,8 @@
 //! The buckets for dozens of rows: the wide one for decoding, and the short prefill.
 
-use sinter_backend::load;
+use sinter_backend::{load, load_on};
+use sinter_codegen::{CompileOptions, compile};
+use sinter_device::Emulator;
 use sinter_engine::{Device, EngineOptions, MoeStrategy, Span};
 use sinter_gpu::Machine;
 use sinter_ir::{Format, Matrix};
@@ -67,6 +69,26 @@ fn both_buckets_match_the_interpreter_and_a_rows_logits_ignore_its_companions() 
         let few = Vec::from_iter((0..64).rev().step_by(7));
         assert_eq!(run(&few), Vec::from_iter(few.iter().map(|&sequence| all[sequence].clone())), "{device:?}");
     }
+}
+
+#[test]
+fn the_smaller_blocks_of_sm_90_match_the_interpreter() {
+    // On the emulator's 4 multiprocessors, this head would take a second wave of whole blocks.
+    let model = Model::standalone_text(&GATED.replace("[32", "[480"), 0, |_, _| 0).unwrap();
+    let sizes = CompileOptions { chunk_tokens: 128, context_tokens: 128, wide_rows: Some(19), ..Default::default() };
+    let program =
+        compile(&model.graph, &*model.weights, &CompileOptions { sm: 90, multiprocessors: 4, ..sizes }).unwrap();
+    let threads = |name: &str| {
+        let launch = program.wide.as_ref().unwrap().launches.iter().find(|launch| launch.name == name).unwrap();
+        program.kernels[launch.kernel].threads
+    };
+    assert_eq!(["gate", "logits"].map(threads), [128, 256]);
+
+    let options = EngineOptions { short_chunk_tokens: Some(24), ..options(Device::Emulator, 19) };
+    let executor = &mut *load_on(Box::new(Emulator::new().posing_as(90)), &model, &options).unwrap();
+    let report = check(&model.graph, &*model.weights, executor, &CheckOptions { tokens: 24, ..Default::default() });
+    let (passed, report) = report.map(|report| (report.passed(), report.to_string())).unwrap();
+    assert!(passed && report.contains("wide") && report.contains("short"), "{report}");
 }
 
 #[test]
