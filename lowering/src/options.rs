@@ -9,7 +9,7 @@ pub const MAX_WIDE_ROWS: usize = 64;
 
 /// The name of the pass that joins launches by PDL.
 pub const DEPENDENT_LAUNCH: &str = "dependent_launch";
-/// The name of the pass that fits a GEMV's blocks to the card, and has them prefetch as they go.
+/// The name of the pass that fits the blocks of decoding matmuls to the card, and has a GEMV's prefetch as they go.
 pub const ONE_WAVE: &str = "one_wave";
 
 #[derive(Clone, Debug, Default)]
