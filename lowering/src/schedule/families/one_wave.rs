@@ -52,7 +52,9 @@ pub(super) fn fit(scope: Scope, groups: &[MatmulGroup], block: Block, others: us
     let load = |block: &Block| 100 * busiest_warps(block) / block.max_slices.unwrap_or(1);
     let paired = best(PAIRED_WARPS, 2);
     // Wide codes wait for memory and not for their decoding, and more warps have more under way during a prologue.
-    if routed == 0 && !is_plain && groups.iter().all(|group| layout(group).code_words() >= WIDE_CODE_BITS) {
+    // They then have no registers for scales.
+    let is_bare = |group| layout(group).code_words() >= WIDE_CODE_BITS && layout(group).scale_words() == 0;
+    if routed == 0 && !is_plain && groups.iter().all(is_bare) {
         let crowded = [2, 3].map(|resident| best(CROWDED_WARPS / resident..=CROWDED_WARPS / resident, resident));
         let records = groups.iter().map(|group| layout(group).tile_records()).min().unwrap_or(0);
         let gains = |own: &Block| {
