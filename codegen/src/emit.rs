@@ -2,10 +2,10 @@
 
 use foldhash::HashMap;
 use rayon::prelude::*;
-use sinter_lowering::schedule::{self, Arg, Memory, Schedule};
+use sinter_lowering::schedule::{self, Arg, Memory, PersistentKernel, Schedule};
 
-use crate::kernels::write_kernel;
-use crate::program::{Drafting, Kernel, Launch, LaunchList, Program};
+use crate::kernels::{persistent, write_kernel};
+use crate::program::{Drafting, Kernel, Launch, LaunchList, Program, Task};
 use crate::writer::KernelText;
 
 pub fn emit(schedule: &Schedule) -> Program {
@@ -50,7 +50,7 @@ pub fn emit(schedule: &Schedule) -> Program {
 /// Emits launches that belong to no schedule, so that a kernel family can be run on its own.
 pub fn emit_launches(launches: &[schedule::Launch]) -> (Vec<Kernel>, Vec<Launch>) {
     let mut all = Kernels::default();
-    let launches = all.launches(launches);
+    let launches = all.launches(launches, None);
     (all.kernels, launches)
 }
 
@@ -62,38 +62,62 @@ struct Kernels {
 
 impl Kernels {
     fn list(&mut self, list: &schedule::LaunchList) -> LaunchList {
-        list.with_launches(self.launches(&list.launches), self.launches(&list.commit))
+        list.with_launches(self.launches(&list.launches, list.persistent.as_ref()), self.launches(&list.commit, None))
     }
 
-    fn launches(&mut self, launches: &[schedule::Launch]) -> Vec<Launch> {
+    fn launches(&mut self, launches: &[schedule::Launch], persistent: Option<&PersistentKernel>) -> Vec<Launch> {
         let written: Vec<_> = launches.par_iter().map(write_kernel).collect();
-        launches.iter().zip(written).map(|(launch, written)| self.launch(launch, written)).collect()
+        let (mut tasks, mut emitted) = (Vec::new(), Vec::new());
+        for (launch, (text, args)) in launches.iter().zip(written) {
+            if !launch.is_task {
+                emitted.push(self.launch(launch, (text, args)));
+                continue;
+            }
+            let (name, known) = (text.name(launch.kernel.label()), tasks.iter().position(|known| *known == text));
+            let header = Task::header(1 + known.unwrap_or(tasks.len()), args.len(), launch);
+            tasks.extend(known.is_none().then_some(text));
+            emitted.push(Launch { task: Some(Task { name, header }), ..describe(launch, 0, args) });
+        }
+        if let Some(own) = persistent {
+            let kernel = self.kernel(persistent::write(own, &tasks), "persistent", own.threads(), own.shared_bytes());
+            emitted.iter_mut().filter(|launch| launch.task.is_some()).for_each(|launch| launch.kernel = kernel);
+        }
+        emitted
     }
 
-    fn launch(&mut self, launch: &schedule::Launch, (text, args): (KernelText, Vec<Arg>)) -> Launch {
+    fn kernel(&mut self, text: KernelText, label: &str, threads: usize, shared_bytes: usize) -> usize {
         let kernel = *self.by_text.entry(text).or_insert_with_key(|text| {
-            let (name, text) = text.named(launch.kernel.label());
-            self.kernels.push(Kernel { name, text, threads: launch.threads, shared_bytes: 0 });
+            let (name, text) = text.named(label);
+            self.kernels.push(Kernel { name, text, threads, shared_bytes: 0 });
             self.kernels.len() - 1
         });
         // One text may serve launches with different row counts.
-        self.kernels[kernel].shared_bytes = self.kernels[kernel].shared_bytes.max(launch.shared_bytes);
-        let row_bytes = |arg: &Arg| {
-            let bound = launch.bindings.buffers.values().find(|bound| bound.place == *arg);
-            bound.map_or(0, |bound| bound.buffer.row_bytes())
-        };
-        Launch {
-            row_bytes: args.iter().map(row_bytes).collect(),
-            covers: launch.covers,
-            name: launch.name.clone(),
-            kernel,
-            shape: launch.shape.clone(),
-            grid: launch.grid,
-            join: launch.join,
-            args,
-            writes: launch.writes.clone(),
-            traffic: launch.traffic,
-            experts: launch.experts.clone(),
-        }
+        self.kernels[kernel].shared_bytes = self.kernels[kernel].shared_bytes.max(shared_bytes);
+        kernel
+    }
+
+    fn launch(&mut self, launch: &schedule::Launch, (text, args): (KernelText, Vec<Arg>)) -> Launch {
+        describe(launch, self.kernel(text, launch.kernel.label(), launch.threads, launch.shared_bytes), args)
+    }
+}
+
+fn describe(launch: &schedule::Launch, kernel: usize, args: Vec<Arg>) -> Launch {
+    let row_bytes = |arg: &Arg| {
+        let bound = launch.bindings.buffers.values().find(|bound| bound.place == *arg);
+        bound.map_or(0, |bound| bound.buffer.row_bytes())
+    };
+    Launch {
+        row_bytes: args.iter().map(row_bytes).collect(),
+        covers: launch.covers,
+        name: launch.name.clone(),
+        kernel,
+        task: None,
+        shape: launch.shape.clone(),
+        grid: launch.grid,
+        join: launch.join,
+        args,
+        writes: launch.writes.clone(),
+        traffic: launch.traffic,
+        experts: launch.experts.clone(),
     }
 }

@@ -10,6 +10,9 @@ use sinter_lowering::schedule::{
 pub type LaunchList = schedule::LaunchList<Launch>;
 pub type Drafting = schedule::Drafting<Launch>;
 
+/// The words that a launch of a persistent kernel has for its tasks. With two more, they are as many as a driver takes.
+pub const PERSISTENT_WORDS: usize = 4090;
+
 #[derive(Clone, Debug)]
 pub struct Program {
     /// They include files of `HEADERS`.
@@ -59,6 +62,8 @@ pub struct Launch {
     pub name: String,
     /// An index into `Program::kernels`.
     pub kernel: usize,
+    /// If that kernel is persistent.
+    pub task: Option<Task>,
     /// What a `Tuning` knows it by, if it has variants.
     pub shape: Option<String>,
     pub covers: Covers,
@@ -73,7 +78,28 @@ pub struct Launch {
     pub experts: Vec<ExpertUse>,
 }
 
+/// A launch's code within a persistent kernel.
+#[derive(Clone, Debug)]
+pub struct Task {
+    /// As that of a kernel.
+    pub name: String,
+    /// What `persistent.cuh` reads in front of the launch's arguments.
+    pub header: u64,
+}
+
+impl Task {
+    pub(crate) fn header(kind: usize, arguments: usize, launch: &schedule::Launch) -> u64 {
+        assert!(kind < 1 << 16 && arguments < 1 << 8, "a task has a few dozen arguments, and a step a few dozen kinds");
+        (kind | arguments << 16 | launch.warps() << 24 | launch.grid.x << 32) as u64
+    }
+}
+
 impl Program {
+    /// The name of a launch's task, or else of its kernel.
+    pub fn code_name<'a>(&'a self, launch: &'a Launch) -> &'a str {
+        launch.task.as_ref().map_or(&self.kernels[launch.kernel].name, |task| &task.name)
+    }
+
     /// A line for each launch, with tabs between its list, number, name, kernel, grid, threads and shared bytes.
     pub fn launch_table(&self) -> String {
         let lists =
@@ -91,8 +117,8 @@ impl Program {
         lists.extend(self.entries.iter().map(|(name, list)| (name.as_str(), &list.launches[..])));
         let mut table = String::new();
         for (list, launches) in lists {
-            for (at, Launch { name, kernel, grid, .. }) in launches.iter().enumerate() {
-                let Kernel { name: kernel, threads, shared_bytes, .. } = &self.kernels[*kernel];
+            for (at, launch @ Launch { name, kernel, grid, .. }) in launches.iter().enumerate() {
+                let (Kernel { threads, shared_bytes, .. }, kernel) = (&self.kernels[*kernel], self.code_name(launch));
                 _ = writeln!(table, "{list}\t{at}\t{name}\t{kernel}\t{grid}\t{threads}\t{shared_bytes}");
             }
         }

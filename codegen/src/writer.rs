@@ -4,20 +4,26 @@
 
 use sinter_lowering::schedule::Arg;
 
-/// A kernel that has no name yet.
+/// A kernel, or a task of a persistent one, that has no name yet.
 #[derive(PartialEq, Eq, Hash)]
 pub(crate) struct KernelText {
-    includes: Vec<String>,
-    code: String,
+    /// What the headers depend on.
+    pub preamble: String,
+    pub includes: Vec<String>,
+    pub code: String,
 }
 
 impl KernelText {
+    pub fn name(&self, label: &str) -> String {
+        format!("{label}_{:012x}", fingerprint(&(self.preamble.clone() + &self.code)) >> 16)
+    }
+
     /// Its name and its whole source. Named after its text, a kernel keeps its cached binary when others change.
     pub fn named(&self, label: &str) -> (String, String) {
-        let name = format!("{label}_{:012x}", fingerprint(&self.code) >> 16);
+        let (name, preamble) = (self.name(label), indent(&self.preamble));
         let includes: String = self.includes.iter().map(|header| format!("#include \"{header}\"\n")).collect();
         let code = indent(&self.code).replace("KERNEL_NAME", &name);
-        let source = format!("{includes}\nnamespace {name}_ns {{\n{code}}}\n");
+        let source = format!("{preamble}{includes}\nnamespace {name}_ns {{\n{code}}}\n");
         (name, source)
     }
 }
@@ -31,6 +37,8 @@ pub(crate) struct Writer {
     skeleton_args: Option<(String, Vec<Arg>)>,
     types: Vec<(&'static str, String)>,
     body: String,
+    /// In a task, once `body` has become the producer's.
+    task_body: Option<String>,
 }
 
 /// Members for a `Shape` struct.
@@ -42,6 +50,10 @@ impl Writer {
     pub fn line(&mut self, line: impl AsRef<str>) {
         self.body += line.as_ref();
         self.body.push('\n');
+    }
+
+    pub fn start_feed(&mut self) {
+        self.task_body = Some(std::mem::take(&mut self.body));
     }
 
     pub fn include(&mut self, header: &str) {
@@ -88,8 +100,15 @@ impl Writer {
         for (at, (stem, members)) in self.types.iter().enumerate() {
             code += &format!("struct {stem}{at} {{\n{members}}};\n");
         }
-        code += &format!("KERNEL(KERNEL_NAME, {threads}, {resident_blocks}, Args) {{\n{}}}\n", self.body);
-        (KernelText { includes: self.includes, code }, args)
+        let body = self.body;
+        code += &match self.task_body {
+            None => format!("KERNEL(KERNEL_NAME, {threads}, {resident_blocks}, Args) {{\n{body}}}\n"),
+            Some(run) => format!(
+                "DEVICE void run(const Args& args) {{\n{run}}}\n\
+                 DEVICE void feed(const Args& args, Producer& producer) {{\n{body}}}\n"
+            ),
+        };
+        (KernelText { preamble: String::new(), includes: self.includes, code }, args)
     }
 }
 

@@ -46,6 +46,8 @@ pub struct CompileOptions {
     pub cut_layers: bool,
     /// Names from `optional_passes`.
     pub disabled_passes: Vec<String>,
+    /// Whether a step of one row runs in a persistent kernel. `None` leaves that to `tuning`.
+    pub persistent: Option<bool>,
     pub tuning: Tuning,
 }
 

@@ -1,4 +1,4 @@
-//! Departures from the formulas that tile a GEMV, which `sinter tune` chooses by timing them on a card.
+//! What `sinter tune` chooses by timing a card: departures from the formulas that tile a GEMV, and the persistent kernel.
 
 use std::collections::BTreeMap;
 
@@ -34,9 +34,12 @@ impl Variant {
 }
 
 /// A variant for each `Launch::shape`. Shapes do not name a model or a layer, so one tuning serves all that have them.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tuning {
     pub by_shape: BTreeMap<String, Variant>,
+    /// For the shapes of a one-row step: whether that step was faster in a persistent kernel.
+    pub persistent: BTreeMap<String, bool>,
+    #[serde(skip)]
     pub otherwise: Variant,
 }
 

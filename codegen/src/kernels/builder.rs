@@ -26,6 +26,12 @@ impl<'a> KernelBuilder<'a> {
         self.writer.finish(self.launch.threads, self.launch.resident_blocks)
     }
 
+    /// Ends a task's own code. What follows is the producer's, for the same parts.
+    pub fn start_feed(&mut self) {
+        self.writer.start_feed();
+        self.taken = 0;
+    }
+
     pub fn line(&mut self, line: impl AsRef<str>) {
         self.writer.line(line);
     }

@@ -11,6 +11,7 @@ mod fusion;
 mod gemm;
 mod gemv;
 mod matmul;
+pub(crate) mod persistent;
 mod sample;
 mod select_blocks;
 mod whole_attention;
@@ -43,6 +44,14 @@ pub(crate) fn write_kernel(launch: &Launch) -> (KernelText, Vec<Arg>) {
         Kernel::AssignSlots(assign) => experts::write_assign_slots(out, assign),
         Kernel::FetchExperts(copy) => experts::write_fetch(out, copy),
         Kernel::Hidden(transfer) => drafting::write(out, transfer),
+    }
+    if launch.is_task {
+        builder.start_feed();
+        match (&launch.kernel, launch.kernel.sequence()) {
+            (Kernel::Gemv(gemv), _) => gemv::feed(&mut builder, gemv),
+            (_, Some(SequenceKernel::DeltaStep(step))) => delta_rule::feed_step(&mut builder, step),
+            _ => {}
+        }
     }
     builder.finish()
 }

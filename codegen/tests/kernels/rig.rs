@@ -78,7 +78,7 @@ pub fn poison(bytes: usize) -> Vec<u8> {
 
 pub fn context(decode: bool, max_rows: usize, page_tokens: usize, tokens: usize) -> Context {
     let pages_per_sequence = tokens.div_ceil(page_tokens);
-    Context { decode, max_rows, multiprocessors: 6, wgmma: false, page_tokens, pages_per_sequence }
+    Context { decode, max_rows, multiprocessors: 6, wgmma: false, task_limits: None, page_tokens, pages_per_sequence }
 }
 
 /// The description of a step, over shuffled pages.
@@ -214,6 +214,7 @@ impl Rig {
                 shared_bytes: scheduled.shared_bytes as u32,
                 args: emitted.args.iter().map(field).collect(),
                 dependent: index > 0,
+                persistent: None,
             };
             self.device.launch(&launch).unwrap_or_else(|error| panic!("{}: {error}", scheduled.name));
         }

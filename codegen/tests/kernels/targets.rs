@@ -8,6 +8,7 @@ use crate::rig::{operands, skip, sources};
 
 fn full_size_ops(sm: u32) -> Vec<OpLaunches> {
     let decode = Context {
+        task_limits: None,
         decode: true,
         max_rows: 8,
         multiprocessors: 132,

@@ -27,7 +27,7 @@ const FETCH_THREADS: usize = 256;
 /// With 4 loads in flight for each thread, 32 blocks already reach the speed of PCIe 5 on an H100.
 const FETCH_BLOCKS: usize = 48;
 /// The copying blocks of a GEMV take room from those that compute, so they are fewer and keep 8 loads in flight.
-const GEMV_COPY_BLOCKS: usize = 20;
+pub(super) const GEMV_COPY_BLOCKS: usize = 20;
 
 /// The route of a launch's first routed matmul.
 fn first_route(launch: &Launch) -> Option<Route> {

@@ -14,13 +14,16 @@ use super::kernel::Kernel;
 use super::launch::{Join, Launch, Release};
 use crate::BufferId;
 
-/// `join` is for all but the first launch. Only `Launch::join` depends on it, so kernels are the same either way.
+/// `join` is for a launch that follows another, where neither is a task.
+/// Only `Launch::join` depends on it, so kernels are the same either way.
 pub(super) fn join_launches(launches: &mut [Launch], join: Join) {
     let mut writers: HashMap<BufferId, usize> = HashMap::new();
     // The routes that the launch before had waited for when it released this one.
     let mut settled: Vec<BufferId> = Vec::new();
+    let mut follows_task = false;
     for (at, launch) in launches.iter_mut().enumerate() {
-        launch.join = if at == 0 { Join::Plain } else { join };
+        launch.join = if at == 0 || launch.is_task || follows_task { Join::Plain } else { join };
+        follows_task = launch.is_task;
         let buffers = &launch.bindings.buffers;
         launch.waits_for = crate::sorted_set(buffers.keys().filter_map(|id| writers.get(id).copied()).collect());
         writers.extend(buffers.iter().filter(|(_, bound)| bound.is_written).map(|(&id, _)| (id, at)));

@@ -19,6 +19,8 @@ pub struct Launch {
     /// The blocks that must fit in a multiprocessor's registers together.
     pub resident_blocks: usize,
     pub shared_bytes: usize,
+    /// It runs within its list's persistent kernel.
+    pub is_task: bool,
     pub join: Join,
     pub release: Release,
     /// The earlier launches of its list that wrote the buffers which it uses.
@@ -42,6 +44,7 @@ impl Launch {
             threads,
             resident_blocks: 1,
             shared_bytes,
+            is_task: false,
             join: Join::Plain,
             release: Release::BySkeleton,
             waits_for: Vec::new(),
@@ -160,6 +163,8 @@ pub struct LaunchList<L = Launch> {
     pub launches: Vec<L>,
     /// Applies the logged updates of each span's first rows. It needs the list's arena and step.
     pub commit: Vec<L>,
+    /// If any launch is a task.
+    pub persistent: Option<PersistentKernel>,
     pub max_rows: usize,
     /// The rows that the rollback log has room for.
     pub log_rows: usize,
@@ -182,6 +187,7 @@ impl<L> LaunchList<L> {
         LaunchList {
             launches,
             commit,
+            persistent: self.persistent,
             max_rows: self.max_rows,
             log_rows: self.log_rows,
             arena_bytes: self.arena_bytes,
@@ -192,6 +198,30 @@ impl<L> LaunchList<L> {
             receives: self.receives.clone(),
             sends: self.sends.clone(),
         }
+    }
+}
+
+/// The sizes of `persistent.cuh`. Its shared memory has its own controls, then what a task uses, and then the ring.
+#[derive(Clone, Copy, Debug)]
+pub struct PersistentKernel {
+    /// Those that run tasks.
+    pub warps: usize,
+    pub task_offset: usize,
+    pub ring_offset: usize,
+    pub slots: usize,
+    pub slot_bytes: usize,
+    /// The most chunks that are on their way to the ring.
+    pub in_flight: usize,
+}
+
+impl PersistentKernel {
+    /// With the producer's warp, and the one that watches the other blocks.
+    pub fn threads(&self) -> usize {
+        (self.warps + 2) * WARP
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        self.ring_offset + self.slots * self.slot_bytes
     }
 }
 

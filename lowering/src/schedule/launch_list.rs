@@ -7,6 +7,7 @@ use super::families::{choose_kernels, sample};
 use super::kernel::Operand;
 use super::launch::{Cut, LaunchList, LiveRows, OpLaunches};
 use super::memory::{Arg, Bindings, BoundBuffer, Region};
+use super::persistent::make_tasks;
 use super::plan_memory::{ALIGNMENT, plan_memory};
 use super::resources::Resources;
 use super::rollback::log_updates;
@@ -69,9 +70,12 @@ pub(super) fn schedule_plan(
         launch: ops[..cut.launch].iter().map(|op| op.launches.len()).sum(),
         live: cut.live.iter().map(|&id| LiveRows { place: place(id), row_bytes: region(id).row_bytes() }).collect(),
     };
+    let cuts = plan.cuts.iter().map(cut).collect();
+    let mut launches = Vec::from_iter(ops.into_iter().flat_map(|op| op.launches));
     Ok(LaunchList {
-        cuts: plan.cuts.iter().map(cut).collect(),
-        launches: ops.into_iter().flat_map(|op| op.launches).collect(),
+        cuts,
+        persistent: bucket.is_persistent.then(|| make_tasks(&mut launches, options)).flatten(),
+        launches,
         commit,
         max_rows: rows,
         log_rows: bucket.log_rows,

@@ -10,6 +10,7 @@ mod kernel;
 mod launch;
 mod launch_list;
 mod memory;
+mod persistent;
 mod plan_memory;
 mod print;
 mod resources;
@@ -26,6 +27,7 @@ pub use families::{attention, delta_chunks, sample, select_blocks, whole_attenti
 pub use kernel::*;
 pub use launch::*;
 pub use memory::*;
+pub use persistent::TaskLimits;
 pub use scope::Context;
 pub use speculation::{HIDDEN_TOKENS, MAX_DRAFTS};
 pub use verify::verify;
@@ -78,6 +80,9 @@ pub fn schedule(
     let mut list = |plan, bucket| schedule_plan(resources, options, plan, bucket);
     let ragged = |rows| Bucket { log_rows: log_rows.min(rows), ..Bucket::of(rows) };
     let mut single = list(&plans.single, Bucket::of(1))?;
+    if persistent::is_wanted(&single.launches, options) {
+        single = list(&plans.single, Bucket { is_persistent: true, ..Bucket::of(1) })?;
+    }
     let mut batch = list(&plans.batch, Bucket::of(DECODE_ROWS))?;
     let mut prefill = list(&plans.prefill, ragged(options.chunk_tokens))?;
     let mut head = list(&plans.head, Bucket::of(options.head_rows()))?;

@@ -22,6 +22,7 @@ impl Display for Schedule {
 impl Display for LaunchList {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         writeln!(f, "rows <= {}, arena of {} bytes", self.max_rows, self.arena_bytes)?;
+        self.persistent.iter().try_for_each(|kernel| writeln!(f, "     {kernel:?}"))?;
         for (at, launch) in self.launches.iter().enumerate() {
             self.cuts.iter().filter(|cut| cut.launch == at).try_for_each(|_| writeln!(f, "     cut"))?;
             write!(f, "{at:4} {launch}")?;
@@ -36,7 +37,7 @@ impl Display for LaunchList {
 impl Display for Launch {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let Launch { name, grid, threads, resident_blocks, shared_bytes, join, release, waits_for, .. } = self;
-        writeln!(f, "{name}: {}", self.kernel.label())?;
+        writeln!(f, "{name}: {}{}", self.kernel.label(), flags(&[(self.is_task, "a task")]))?;
         let mut lines = vec![
             format!("grid {grid}, {threads} threads, {resident_blocks} resident, {shared_bytes} shared bytes"),
             format!("join {join:?}, release {release:?}, waits for {waits_for:?}"),

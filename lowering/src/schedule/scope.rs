@@ -4,6 +4,7 @@ use sinter_ir::Graph;
 
 use super::kernel::{Part, Rows};
 use super::memory::{Arg, Paging, TICKETS};
+use super::persistent::TaskLimits;
 use super::resources::Resources;
 use crate::{CompileOptions, Phase, Plan};
 
@@ -40,11 +41,20 @@ pub(crate) struct Bucket {
     pub last_rows_from: Option<usize>,
     /// The `Step` that a decode step's sampler reads.
     pub sampler_step: Arg,
+    /// The launches are to be tasks of a persistent kernel.
+    pub is_persistent: bool,
 }
 
 impl Bucket {
     pub fn of(max_rows: usize) -> Bucket {
-        Bucket { max_rows, long_spans: false, log_rows: 0, last_rows_from: None, sampler_step: Arg::Step }
+        Bucket {
+            max_rows,
+            long_spans: false,
+            log_rows: 0,
+            last_rows_from: None,
+            sampler_step: Arg::Step,
+            is_persistent: false,
+        }
     }
 }
 
@@ -70,7 +80,11 @@ impl Scope<'_> {
 
     /// Whether `families/one_wave.rs` applies.
     pub fn wants_one_wave(&self) -> bool {
-        self.options.sm == 90 && self.options.runs(crate::ONE_WAVE)
+        self.options.sm == 90 && self.options.runs(crate::ONE_WAVE) && !self.bucket.is_persistent
+    }
+
+    pub fn task_limits(&self) -> Option<TaskLimits> {
+        self.bucket.is_persistent.then(|| TaskLimits::of(self.options))
     }
 
     pub fn context(&self) -> Context {
@@ -78,7 +92,15 @@ impl Scope<'_> {
         let (max_rows, sharers) = (self.bucket.max_rows, if self.is_wide() { WIDE_SHARERS } else { 1 });
         let multiprocessors = self.options.multiprocessors.div_ceil(sharers);
         let (decode, wgmma) = (!self.is_prefill(), self.options.has_wgmma());
-        Context { decode, max_rows, multiprocessors, wgmma, page_tokens, pages_per_sequence }
+        Context {
+            decode,
+            max_rows,
+            multiprocessors,
+            wgmma,
+            task_limits: self.task_limits(),
+            page_tokens,
+            pages_per_sequence,
+        }
     }
 
     /// Blocks that work on one row each, in a grid whose y counts the rows.
@@ -95,6 +117,8 @@ pub struct Context {
     pub max_rows: usize,
     pub multiprocessors: usize,
     pub wgmma: bool,
+    /// In a step with a persistent kernel.
+    pub task_limits: Option<TaskLimits>,
     pub page_tokens: usize,
     pub pages_per_sequence: usize,
 }

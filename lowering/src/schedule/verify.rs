@@ -5,6 +5,7 @@
 //! - A launch reads a route before its wait only if the launch before has waited for that route.
 //! - A routed GEMM finds its picks sorted as it expects.
 //! - A GEMV that follows one which copies experts waits for those copies.
+//! - A task fits its persistent kernel, and no launch overlaps it.
 //! - Each logged state has room of its own in the rollback log, and is committed from there.
 //!
 //! A model can be too large for a card's shared memory. Any other failure is a fault of the compiler.
@@ -35,6 +36,7 @@ pub fn verify(schedule: &Schedule) -> Result<(), LoweringError> {
             check_geometry(launch, list.max_rows)
                 .and_then(|()| check_buffers(launch, list, &mut intact))
                 .and_then(|()| check_joins(launch, earlier))
+                .and_then(|()| check_task(launch, list, earlier))
                 .and_then(|()| check_experts(launch, earlier))
                 .map_err(|what| invalid(&launch.name, what))?;
         }
@@ -72,6 +74,7 @@ fn check_geometry(launch: &Launch, max_rows: usize) -> Result<(), &'static str> 
             GemvSkeleton::Skinny { .. } => (tiling.rows, 1),
             GemvSkeleton::Grouped { warp_tiles } => (MMA_COLUMNS, warp_tiles),
             GemvSkeleton::Plain | GemvSkeleton::Turns => (MMA_COLUMNS, 1),
+            GemvSkeleton::Streamed => return require(launch.is_task, "only a task has a ring to take weights from"),
         };
         require(gemv.group_rows.unwrap_or(max_rows) <= columns, "a GEMV has more rows than an mma has columns")?;
         let tiles = tiling.block_groups * matmul.tiles.len() * tiling.slices;
@@ -115,6 +118,15 @@ fn check_joins(launch: &Launch, earlier: &[Launch]) -> Result<(), &'static str> 
     };
     let mut early_routes = gemv.matmuls.iter().filter(|own| own.early_weights).flat_map(|own| &own.matmul.route);
     require(early_routes.all(|route| is_settled(route.buffer)), "it reads a route that may still be being written")
+}
+
+fn check_task(launch: &Launch, list: &LaunchList, earlier: &[Launch]) -> Result<(), &'static str> {
+    let meets_task = launch.is_task || earlier.last().is_some_and(|last| last.is_task);
+    require(launch.join == Join::Plain || !meets_task, "a persistent kernel cannot overlap a launch")?;
+    let fits = list.persistent.is_some_and(|kernel| {
+        launch.warps() <= kernel.warps && kernel.task_offset + launch.shared_bytes <= kernel.ring_offset
+    });
+    require(fits || !launch.is_task, "it does not fit its persistent kernel")
 }
 
 fn check_experts(launch: &Launch, earlier: &[Launch]) -> Result<(), &'static str> {

@@ -23,24 +23,31 @@ const CONTEXT_TOKENS: usize = 128;
 /// The rows and columns of the image. In the small graph, each pixel is a patch and a token.
 const IMAGE_SIZE: [usize; 2] = [4, 5];
 
+/// What decides which kernels the check runs.
+#[derive(Clone, Default, Hash)]
+pub struct KernelChoices {
+    pub disabled_passes: Vec<String>,
+    pub is_persistent: bool,
+}
+
 /// Runs the check, unless it has passed with this card, driver, compiler and build of Sinter.
-pub fn check_kernels_once(device: Box<dyn Device>, disabled_passes: &[String]) -> Result<(), EngineError> {
+pub fn check_kernels_once(device: Box<dyn Device>, kernels: &KernelChoices) -> Result<(), EngineError> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock();
     let identity = device.identity()?;
-    if !record_of(&identity, disabled_passes)?.exists() {
-        let elapsed = check_kernels(device, disabled_passes)?;
+    if !record_of(&identity, kernels)?.exists() {
+        let elapsed = check_kernels(device, kernels)?;
         tracing::info!("checked the kernels against the interpreter in {elapsed:.1?}, once for {identity}");
     }
     Ok(())
 }
 
 /// Runs the check whether or not it has passed before, and returns the time that it took.
-pub fn check_kernels(device: Box<dyn Device>, disabled_passes: &[String]) -> Result<Duration, EngineError> {
+pub fn check_kernels(device: Box<dyn Device>, kernels: &KernelChoices) -> Result<Duration, EngineError> {
     let (identity, started) = (device.identity()?, Instant::now());
-    let (record, _checking) = (record_of(&identity, disabled_passes)?, Progress::waiting("checking the kernels"));
+    let (record, _checking) = (record_of(&identity, kernels)?, Progress::waiting("checking the kernels"));
     // The log would describe the small graph as if it were the user's model.
-    let outcome = with_default(NoSubscriber::default(), || run(device, disabled_passes));
+    let outcome = with_default(NoSubscriber::default(), || run(device, kernels));
     let Some(fault) =
         outcome.map_err(|error| EngineError(format!("cannot check the kernels on {identity}: {error}")))?
     else {
@@ -57,11 +64,11 @@ pub fn check_kernels(device: Box<dyn Device>, disabled_passes: &[String]) -> Res
 
 /// The file whose presence says that the check has passed. The program's size and date stand for its kernels and their
 /// generator, which spares every later start from generating them.
-fn record_of(identity: &str, disabled_passes: &[String]) -> Result<PathBuf, EngineError> {
+fn record_of(identity: &str, kernels: &KernelChoices) -> Result<PathBuf, EngineError> {
     let program = std::env::current_exe().and_then(std::fs::metadata).ok();
     let build = program.map(|file| (file.len(), file.modified().ok()));
     let mut hasher = DefaultHasher::new();
-    (identity, disabled_passes, build, sinter_codegen::HEADERS).hash(&mut hasher);
+    (identity, kernels, build, sinter_codegen::HEADERS).hash(&mut hasher);
     Ok(cache_folder("checks")?.join(format!("{:016x}", hasher.finish())))
 }
 
@@ -77,7 +84,7 @@ fn small_model() -> Result<Model, Box<dyn std::error::Error>> {
 }
 
 /// Describes the first fault that it finds.
-fn run(device: Box<dyn Device>, disabled_passes: &[String]) -> Result<Option<String>, EngineError> {
+fn run(device: Box<dyn Device>, kernels: &KernelChoices) -> Result<Option<String>, EngineError> {
     let model = small_model().map_err(|error| EngineError(error.to_string()))?;
     let options = EngineOptions {
         sequences: 2,
@@ -86,7 +93,8 @@ fn run(device: Box<dyn Device>, disabled_passes: &[String]) -> Result<Option<Str
         // A cache with too few slots makes experts cross from pinned memory as well.
         moe_strategy: MoeStrategy::Offload,
         moe_cache_slots: Some(3),
-        disabled_passes: disabled_passes.into(),
+        disabled_passes: kernels.disabled_passes.clone(),
+        persistent: Some(kernels.is_persistent),
         ..EngineOptions::default()
     };
     let executor = &mut *sinter_gpu::load(vec![device], &model, &options, || Ok(()))?;
@@ -94,7 +102,7 @@ fn run(device: Box<dyn Device>, disabled_passes: &[String]) -> Result<Option<Str
     if launches.is_some() {
         return Ok(launches);
     }
-    Ok(check_replay(executor)?.or(check_tower(&model, &options, executor)?))
+    Ok(check_replay(executor, kernels)?.or(check_tower(&model, &options, executor)?))
 }
 
 /// The tower's second entry passes on what the first one computed, so the features are compared with that.
@@ -123,7 +131,7 @@ fn named_format(matrix: &Matrix, formats: &[Format]) -> usize {
 
 /// The comparison with the interpreter runs one launch at a time. Serving replays a CUDA graph instead, in which
 /// launches overlap and the sampler follows.
-fn check_replay(executor: &mut dyn Backend) -> Result<Option<String>, EngineError> {
+fn check_replay(executor: &mut dyn Backend, kernels: &KernelChoices) -> Result<Option<String>, EngineError> {
     let span = Span::new(0, &[1], 0, &[0]);
     executor.trace(&[span], &mut |_| ())?;
     let one_by_one = executor.logits(0)?;
@@ -132,7 +140,8 @@ fn check_replay(executor: &mut dyn Backend) -> Result<Option<String>, EngineErro
     let token = executor.step(&[span])?[0].token();
     let largest = one_by_one.iter().copied().reduce(f32::max);
     Ok(if executor.logits(0)? != one_by_one {
-        Some("a decode step differs when its launches overlap, which --no-pass dependent_launch prevents".into())
+        let remedy = if kernels.is_persistent { "--persistent-kernel off" } else { "--no-pass dependent_launch" };
+        Some(format!("a decode step differs when its launches overlap, which {remedy} prevents"))
     } else if one_by_one.get(token as usize).copied() != largest {
         Some(format!("the kernel `sample` chose token {token}, whose logit is not the largest"))
     } else {

@@ -10,16 +10,17 @@ mod devices;
 mod kernel_check;
 mod tuning;
 
+use sinter_codegen::Tuning;
 use sinter_cpu::CpuExecutor;
 use sinter_device::OUT_OF_MEMORY;
 use sinter_engine::{Backend, Device, EngineError, EngineOptions, PlanSummary, Projection};
-use sinter_gpu::Machine;
+use sinter_gpu::{Assumed, Machine};
 use sinter_progress::Progress;
-use sinter_tools::Tuned;
+use sinter_tools::{Trial, Tuned};
 use sinter_weights::Model;
 
 pub use devices::{gpu_index, missing_gpu};
-pub use kernel_check::{check_kernels, check_kernels_once};
+pub use kernel_check::{KernelChoices, check_kernels, check_kernels_once};
 
 /// After each allocation that fails, the next plan takes this share of what the last one did.
 const RETRY_SHARES: [f64; 4] = [31.0 / 32.0, 15.0 / 16.0, 7.0 / 8.0, 3.0 / 4.0];
@@ -30,12 +31,21 @@ pub fn load(model: &Model, options: &EngineOptions) -> Result<Box<dyn Backend>, 
     if options.device != Device::Cuda {
         return load_after(model, options, || Ok(()));
     }
-    let (gpus, disabled_passes) = (devices::open(&options)?, options.disabled_passes.clone());
     // These handles keep each GPU's context alive between the check and every try at loading.
-    let _contexts = devices::open(&options)?;
+    let contexts = devices::open(&options)?;
+    let options = with_tuning(options, &contexts)?;
+    // Only the plan will say whether the tuning gives this model a persistent kernel, so both kinds may need checking.
+    let is_tuned_so = options.tuning.iter().any(|tuning| tuning.persistent.values().any(|&is_faster| is_faster));
+    let kinds =
+        options.persistent.map_or(if is_tuned_so { vec![false, true] } else { vec![false] }, |asked| vec![asked]);
+    let mut checks = Vec::new();
+    for is_persistent in kinds {
+        let kernels = KernelChoices { disabled_passes: options.disabled_passes.clone(), is_persistent };
+        checks.extend(devices::open(&options)?.into_iter().map(|gpu| (gpu, kernels.clone())));
+    }
     // The check compiles on every core while the model is planned on one.
     std::thread::scope(|scope| {
-        let check = scope.spawn(|| gpus.into_iter().try_for_each(|gpu| check_kernels_once(gpu, &disabled_passes)));
+        let check = scope.spawn(|| checks.into_iter().try_for_each(|(gpu, kernels)| check_kernels_once(gpu, &kernels)));
         load_after(model, options, || check.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }
@@ -45,9 +55,17 @@ pub fn load_unchecked(model: &Model, options: &EngineOptions) -> Result<Box<dyn 
     load_after(model, devices::resolve(options)?, || Ok(()))
 }
 
+/// The options with the first GPU's tuning, unless they bring one.
+fn with_tuning(options: EngineOptions, gpus: &[Box<dyn sinter_device::Device>]) -> Result<EngineOptions, EngineError> {
+    match (&options.tuning, gpus.first()) {
+        (None, Some(gpu)) => Ok(EngineOptions { tuning: Some(tuning::read(&**gpu)?), ..options }),
+        _ => Ok(options),
+    }
+}
+
 fn load_after(
     model: &Model,
-    mut options: EngineOptions,
+    options: EngineOptions,
     await_check: impl FnOnce() -> Result<(), EngineError>,
 ) -> Result<Box<dyn Backend>, EngineError> {
     if let Some((asked, trained)) = options.context_tokens.zip(model.context_tokens).filter(|pair| pair.0 > pair.1) {
@@ -60,9 +78,7 @@ fn load_after(
     let mut is_checked = false;
     let await_check = || await_check().inspect(|()| is_checked = true);
     let gpus = devices::open(&options)?;
-    if options.tuning.is_none() {
-        options.tuning = Some(tuning::read(&*gpus[0])?);
-    }
+    let mut options = with_tuning(options, &gpus)?;
     let mut outcome = sinter_gpu::load(gpus, model, &options, await_check);
     // A driver may refuse memory that it reported as free, as it does under WSL2 or when another program takes some.
     for share in RETRY_SHARES.into_iter().filter(|_| is_checked) {
@@ -86,7 +102,22 @@ pub fn tune(model: &Model, options: &EngineOptions) -> Result<Tuned, EngineError
     let options = devices::resolve(options)?;
     // This handle also keeps the GPU's context alive between the loads.
     let gpu = devices::open(&options)?.into_iter().next().ok_or_else(|| EngineError("the CPU has no tiles".into()))?;
-    let tuned = sinter_tools::tune(|tuning| load(model, &EngineOptions { tuning: Some(tuning), ..options.clone() }))?;
+    let trial =
+        |tuning, persistent| EngineOptions { tuning: Some(tuning), persistent: Some(persistent), ..options.clone() };
+    let (as_tasks, machines) = (trial(Tuning::default(), true), machines_for(&options)?);
+    let tuned = std::thread::scope(|scope| {
+        // The persistent kernel keeps one core busy for as long as all the other trials take.
+        let mut compiling = Some(scope.spawn(|| sinter_gpu::compile_ahead(&*gpu, model, &as_tasks, &machines)));
+        sinter_tools::tune(|trial_of| match trial_of {
+            Trial::Launches(tuning) => load(model, &trial(tuning, false)),
+            Trial::Persistent => {
+                let compiled = compiling.take().map_or(Ok(Ok(())), |thread| thread.join());
+                compiled.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                // Any load that takes it up checks it first.
+                load_unchecked(model, &as_tasks)
+            }
+        })
+    })?;
     tuning::add(&*gpu, &tuned.tuning).map(|()| tuned)
 }
 
@@ -114,16 +145,19 @@ pub fn plan(model: &Model, options: &EngineOptions) -> Result<PlanSummary, Engin
     }
 }
 
-/// Measures the GPUs that `machines` describes. `None` unless the model would run on real ones.
-pub fn project(
+/// The plan for `machines`, and its speed if they are real GPUs, which are then measured.
+pub fn plan_and_project(
     model: &Model,
     options: &EngineOptions,
     machines: &[Machine],
-    max_link: Option<f64>,
-) -> Result<Option<Projection>, EngineError> {
-    let options = &devices::resolve(options)?;
-    let project = || sinter_gpu::project(&devices::open(options)?, model, options, (machines, max_link));
-    (options.device == Device::Cuda).then(project).transpose()
+    assumed: Assumed,
+) -> Result<(PlanSummary, Option<Projection>), EngineError> {
+    let options = devices::resolve(options)?;
+    if options.device != Device::Cuda {
+        return Ok((sinter_gpu::plan_for_gpus(model, &options, machines)?, None));
+    }
+    let gpus = devices::open(&options)?;
+    sinter_gpu::plan_and_project(&gpus, model, &with_tuning(options, &gpus)?, machines, assumed)
 }
 
 /// Runs generated kernels on a device of the caller's making. `options.device` only chooses the default sizes.

@@ -15,14 +15,14 @@ fn file_of(device: &dyn Device) -> Result<PathBuf, EngineError> {
 
 /// The formulas, if the card has not been tuned or the file is damaged.
 pub(crate) fn read(device: &dyn Device) -> Result<Tuning, EngineError> {
-    let by_shape = read_cached(&file_of(device)?).and_then(|bytes| serde_json::from_slice(&bytes).ok());
-    Ok(Tuning { by_shape: by_shape.unwrap_or_default(), ..Tuning::default() })
+    Ok(read_cached(&file_of(device)?).and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default())
 }
 
 /// Shapes that `tuning` lacks keep what they had.
 pub(crate) fn add(device: &dyn Device, tuning: &Tuning) -> Result<(), EngineError> {
-    let (path, mut all) = (file_of(device)?, read(device)?.by_shape);
-    all.extend(tuning.by_shape.clone());
+    let (path, mut all) = (file_of(device)?, read(device)?);
+    all.by_shape.extend(tuning.by_shape.clone());
+    all.persistent.extend(tuning.persistent.clone());
     let written = serde_json::to_vec(&all).map_err(Into::into).and_then(|bytes| write_cached(&path, &bytes));
     written.map_err(|error| EngineError(format!("cannot write {}: {error}", path.display())))
 }

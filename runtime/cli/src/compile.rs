@@ -82,6 +82,7 @@ pub fn run(flags: Flags) -> Result<bool> {
         replay_routing: false,
         cut_layers: false,
         disabled_passes: plan.no_pass,
+        persistent: plan.persistent_kernel.0,
         tuning: Tuning::default(),
     };
     let planning = Progress::waiting("planning");

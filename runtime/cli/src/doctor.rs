@@ -18,7 +18,7 @@ pub fn run(flags: Flags) -> Result<bool> {
     let (mut is_healthy, mut written) = (true, Ok(()));
     sinter_tools::examine(
         &flags.folder,
-        |device| sinter_backend::check_kernels(device, &[]),
+        |device| sinter_backend::check_kernels(device, &Default::default()),
         &mut |Finding { subject, found, remedy }| {
             is_healthy &= remedy.is_none();
             let line = match remedy {

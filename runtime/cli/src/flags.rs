@@ -184,10 +184,19 @@ pub struct PlanFlags {
     #[arg(long, value_name = "TYPE", default_value = "bf16", action = ArgAction::Set, help_heading = "Memory")]
     #[arg(value_parser = one_of(&[("bf16", false), ("auto", false), ("fp8", true), ("fp8_e4m3", true)]))]
     pub kv_cache_dtype: bool,
+    /// Decode a single stream in one persistent kernel; auto does where `sinter tune` found that faster
+    #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = one_of(SWITCHES))]
+    pub persistent_kernel: Switch,
     /// Switch an optimisation off; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = passes())]
     pub no_pass: Vec<String>,
 }
+
+/// `None` is `auto`.
+#[derive(Clone, Copy)]
+pub struct Switch(pub Option<bool>);
+
+const SWITCHES: &[(&str, Switch)] = &[("auto", Switch(None)), ("on", Switch(Some(true))), ("off", Switch(Some(false)))];
 
 const STRATEGIES: &[(&str, MoeStrategy)] = &[
     ("auto", MoeStrategy::Auto),
@@ -323,6 +332,7 @@ impl EngineFlags {
             capacity_tokens: self.memory.num_tokens,
             table_backend: self.plan.ple_backend,
             disabled_passes: self.plan.no_pass.clone(),
+            persistent: self.plan.persistent_kernel.0,
             older_sm: self.target,
             cpu_threads: self.cpu_threads,
             cpu_isa: self.cpu_isa.clone(),

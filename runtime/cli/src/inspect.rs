@@ -1,7 +1,7 @@
 //! `sinter inspect`.
 
-use sinter_engine::{EngineOptions, size};
-use sinter_gpu::Machine;
+use sinter_engine::{EngineOptions, Speculation, size};
+use sinter_gpu::{Assumed, Machine};
 use sinter_progress::Progress;
 use sinter_tools::reports::inspect::{Plan, as_json, tables};
 use sinter_weights::Model;
@@ -12,6 +12,8 @@ use crate::{Result, terminal};
 
 /// The architecture and multiprocessors that --vram stands for. They change only the working memory, and little.
 const DESCRIBED_GPU: (u32, usize) = (120, 170);
+/// The drafts of a projected round, unless --speculate gives their number.
+const USUAL_DRAFTS: usize = 3;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Report")]
@@ -73,12 +75,13 @@ fn plan(model: &Model, mut options: EngineOptions, flags: &Flags) -> Result<Plan
     let is_new = |&stage: &usize| stage == 0 || !options.gpus[..stage].contains(&options.gpus[stage]);
     let cards = (0..machines.len()).filter(is_new).map(|stage| &machines[stage]);
     let cards = Vec::from_iter(cards.map(|card| format!("{} with {} free", card.name, size(card.device_bytes))));
-    let (plan, mut projection) = (sinter_gpu::plan_for_gpus(model, &options, &machines), None);
-    if plan.is_ok() && flags.vram.is_empty() {
-        // The plan is worth printing even where nothing can be measured, as without a compiler.
-        let projected = sinter_backend::project(model, &options, &machines, flags.pcie_limit.map(|rate| rate as f64));
-        projection = projected.inspect_err(|error| tracing::warn!("no speed is projected: {error}")).ok().flatten();
-    }
+    let drafts = if let Speculation::Depth(depth) = flags.serving.drafts().mode { depth } else { USUAL_DRAFTS };
+    let assumed = Assumed { drafts, max_link: flags.pcie_limit.map(|rate| rate as f64) };
+    let planned = match flags.vram.is_empty() {
+        true => sinter_backend::plan_and_project(model, &options, &machines, assumed),
+        false => sinter_gpu::plan_for_gpus(model, &options, &machines).map(|plan| (plan, None)),
+    };
+    let (projection, plan) = (planned.as_ref().ok().and_then(|own| own.1), planned.map(|own| own.0));
     if plan.is_ok() && flags.pcie_limit.is_some() && projection.is_none_or(|own| own.link.is_none()) {
         return Err(lacks_link.into());
     }

@@ -13,6 +13,7 @@ const KERNEL_FLAGS: &[(&str, &[&str], &str)] = &[
     ("layer-split", &[], "it shares the layers among GPUs"),
     ("target", &[], "it chooses a GPU's kernels"),
     ("no-pass", &[], "the CPU runs the graph node by node, without the compiler's passes"),
+    ("persistent-kernel", &["auto", "off"], "the CPU launches no kernels"),
     ("vram", &[], "it describes a GPU"),
     ("vram-limit", &[], NO_VRAM),
     ("memory-ratio", &[], NO_VRAM),

@@ -39,6 +39,16 @@ pub struct Launch {
     pub args: Vec<Argument>,
     /// Whether it may start before the previous launch ends. Blocks with work must then call `pdl_wait()`.
     pub dependent: bool,
+    /// Makes it a task, which `args` describe. Neighbouring tasks of a graph run in one launch.
+    pub persistent: Option<Persistent>,
+}
+
+/// Of a kernel whose blocks wait for each other, and so all run at once. Its argument is `counter`, and then `words`
+/// words: those of its tasks, and at least one zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Persistent {
+    pub words: usize,
+    pub counter: Buffer<u32>,
 }
 
 #[derive(Clone, Debug)]

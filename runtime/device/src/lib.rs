@@ -16,11 +16,14 @@ mod error;
 mod mapping;
 mod nvrtc;
 mod source;
+mod tasks;
 
 pub use buffer::{Argument, Buffer};
 pub use cache::{cache_folder, read as read_cached, write as write_cached};
 pub use cuda::Cuda;
-pub use device::{Command, Device, DeviceInfo, GraphId, HostMemory, KernelId, Launch, TRANSFER_LANES, Transfer};
+pub use device::{
+    Command, Device, DeviceInfo, GraphId, HostMemory, KernelId, Launch, Persistent, TRANSFER_LANES, Transfer,
+};
 pub use emulator::Emulator;
 pub use error::{DeviceError, OUT_OF_MEMORY};
 pub use nvrtc::{Cubin, Nvrtc, Version};

@@ -36,7 +36,7 @@ pub use instruments::*;
 pub use logit_processors::LogitProcessors;
 pub use median::median;
 pub use options::*;
-pub use plan_summary::{Parts, PlanSummary, Projection, StageSummary, size};
+pub use plan_summary::{Parts, PlanSummary, ProjectedRound, Projection, StageSummary, size};
 pub use request::*;
 pub use routing_trace::{RoutingTrace, TraceWriter};
 pub use scheduler::{Engine, Health, SchedulerOptions, Stats, Ticket};

@@ -96,6 +96,8 @@ pub struct EngineOptions {
     /// The GPU leaves the model's draft head out where it would displace many experts, or does not fit.
     pub draft_head_is_optional: bool,
     pub disabled_passes: Vec<String>,
+    /// As `CompileOptions::persistent`.
+    pub persistent: Option<bool>,
     /// `None` takes what `sinter tune` has kept for the first GPU.
     pub tuning: Option<Tuning>,
     /// Runs the kernels of this older compute capability, times ten, in place of the card's own.
@@ -139,6 +141,7 @@ impl Default for EngineOptions {
             table_backend: TableBackend::Disk,
             draft_head_is_optional: false,
             disabled_passes: Vec::new(),
+            persistent: None,
             tuning: None,
             older_sm: None,
             cpu_threads: None,

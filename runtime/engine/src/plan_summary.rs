@@ -85,11 +85,20 @@ impl fmt::Display for PlanSummary {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Projection {
     pub step_seconds: f64,
+    /// If the plan has a draft head.
+    pub round: Option<ProjectedRound>,
     pub bandwidth: f64,
     /// These are `None` if experts are resident, and `cpu` also if it has no part.
     pub miss_share: Option<f64>,
     pub link: Option<f64>,
     pub cpu: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ProjectedRound {
+    pub drafts: usize,
+    pub assumed_tokens: f64,
+    pub seconds: f64,
 }
 
 pub fn size(bytes: u64) -> String {

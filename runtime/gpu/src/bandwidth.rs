@@ -24,7 +24,15 @@ pub fn measure(device: &dyn Device, resident: Buffer) -> Result<f64, EngineError
     let (kernel, sink) = (device.compile(HEADERS, &[source])?[0], device.alloc(4)?);
     let blocks = read.len() as u64 / BLOCK_BYTES;
     let args = vec![read.into(), sink.into()];
-    let launch = Launch { kernel, grid: [blocks as u32, 1], threads: THREADS, shared_bytes: 0, args, dependent: false };
+    let launch = Launch {
+        kernel,
+        grid: [blocks as u32, 1],
+        threads: THREADS,
+        shared_bytes: 0,
+        args,
+        dependent: false,
+        persistent: None,
+    };
     let seconds = device.time(&vec![Command::Launch(launch); RUNS])?;
     scratch.into_iter().chain([sink]).try_for_each(|buffer| device.free(buffer))?;
     // The first launch only starts the clock.

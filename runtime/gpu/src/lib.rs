@@ -23,6 +23,7 @@ mod loaded;
 mod logit_processors;
 mod mailbox;
 mod memory;
+mod miss_costs;
 mod miss_server;
 mod overlap;
 mod pinned_store;
@@ -46,6 +47,6 @@ mod tower;
 mod upload;
 mod watching;
 
-pub use load::load;
+pub use load::{compile_ahead, load};
 pub use plan::{Machine, plan_for_gpus, short_chunk_tokens};
-pub use projection::project;
+pub use projection::{Assumed, plan_and_project};

@@ -2,13 +2,14 @@
 
 use std::time::Instant;
 
+use sinter_codegen::HEADERS;
 use sinter_device::Device;
 use sinter_engine::{Backend, EngineError, EngineOptions};
 use sinter_weights::Model;
 
 use crate::cpu_share::CpuShare;
 use crate::executor::GpuExecutor;
-use crate::loaded::Loaded;
+use crate::loaded::{Loaded, sources};
 use crate::plan::{Machine, plan_with_affordable_head};
 use crate::read_ahead::read_ahead_during;
 use crate::stage::Stage;
@@ -38,4 +39,15 @@ pub fn load(
     let stage = |(device, plan)| Stage::new(Loaded::new(device, model, options, plan)?, options);
     let stages = devices.into_iter().zip(plans).map(stage).collect::<Result<_, _>>()?;
     Ok(Box::new(GpuExecutor::new(stages, summary, host_room, spare_pinned_bytes)?))
+}
+
+/// Leaves the kernels that `load` would need on one device in the cache.
+pub fn compile_ahead(
+    device: &dyn Device,
+    model: &Model,
+    options: &EngineOptions,
+    machines: &[Machine],
+) -> Result<(), EngineError> {
+    let (_, plans) = plan_with_affordable_head(model, options, machines)?;
+    Ok(device.compile(HEADERS, &sources(&plans[0].program)).map(drop)?)
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use sinter_codegen::abi::{SpanRows, StepTables};
-use sinter_codegen::{Arg, Covers, HEADERS, Join, Kernel, LaunchList, Program};
-use sinter_device::{Argument, Buffer, Command, Device, KernelId, KernelSource, Launch};
+use sinter_codegen::{Arg, Covers, HEADERS, Join, Kernel, LaunchList, PERSISTENT_WORDS, Program, TICKETS};
+use sinter_device::{Argument, Buffer, Command, Device, KernelId, KernelSource, Launch, Persistent};
 use sinter_engine::{EngineError, EngineOptions, Limits, Span};
 use sinter_weights::Model;
 
@@ -21,6 +21,7 @@ pub struct Loaded {
     pub limits: Limits,
     pub has_fp8_kv_cache: bool,
     kernels: Vec<KernelId>,
+    multiprocessors: u32,
     tables: Option<TableReader>,
     /// What the device's page table holds.
     page_table: Vec<u32>,
@@ -52,6 +53,11 @@ impl From<Buffer> for Override {
     }
 }
 
+pub fn sources(program: &Program) -> Vec<KernelSource> {
+    let source = |kernel: &Kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() };
+    program.kernels.iter().map(source).collect()
+}
+
 impl Loaded {
     pub fn new(
         device: Box<dyn Device>,
@@ -60,8 +66,7 @@ impl Loaded {
         plan: MemoryPlan,
     ) -> Result<Loaded, EngineError> {
         let start = Instant::now();
-        let source = |kernel: &Kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() };
-        let sources = Vec::from_iter(plan.program.kernels.iter().map(source));
+        let sources = sources(&plan.program);
         let compile = || Ok::<_, EngineError>((device.compile(HEADERS, &sources)?, start.elapsed()));
         let (compiled, memory, loaded) = std::thread::scope(|scope| {
             let (compiling, memory) = (scope.spawn(compile), Memory::new(&*device, model, options, &plan));
@@ -81,6 +86,7 @@ impl Loaded {
             limits: plan.limits,
             has_fp8_kv_cache: options.fp8_kv_cache,
             kernels,
+            multiprocessors: device.info()?.multiprocessors,
             tables: tables.transpose()?,
             page_table: vec![0; memory.page_table.len()],
             memory,
@@ -181,13 +187,18 @@ impl Loaded {
             (_, Arg::StepRows) => buffer(Arg::Step).slice(StepTables::row_offset(first_row)..).into(),
             _ => buffer(arg).slice(first_row * row_bytes..).into(),
         };
+        let header = launch.task.as_ref().map(|task| Argument::number(task.header as usize));
+        // No list with tasks has enough rows to take the last ticket.
+        let persistent =
+            header.map(|_| Persistent { words: PERSISTENT_WORDS, counter: self.memory.tickets.slice(TICKETS - 1..) });
         Command::Launch(Launch {
             kernel: self.kernels[launch.kernel],
-            grid: launch.grid.blocks(rows),
+            grid: if persistent.is_some() { [self.multiprocessors, 1] } else { launch.grid.blocks(rows) },
             threads: kernel.threads as u32,
             shared_bytes: kernel.shared_bytes as u32,
-            args: launch.args.iter().zip(&launch.row_bytes).map(argument).collect(),
+            args: header.into_iter().chain(launch.args.iter().zip(&launch.row_bytes).map(argument)).collect(),
             dependent: launch.join == Join::Pdl && follows_launch,
+            persistent,
         })
     }
 

@@ -1,102 +1,106 @@
 //! Projects the speed of decoding from a plan, and from rates that are measured on this machine. It reads no weight.
 
-use sinter_codegen::Bank;
+use sinter_codegen::{Bank, Launch};
 use sinter_device::{Buffer, Device};
-use sinter_engine::{EngineError, EngineOptions, Projection};
+use sinter_engine::{EngineError, EngineOptions, PlanSummary, ProjectedRound, Projection};
 use sinter_weights::Model;
 
 use crate::bandwidth;
 use crate::cpu_share::{CpuShare, time_link};
-use crate::miss_server::TRIP_SECONDS;
-use crate::plan::{Machine, plan_with_affordable_head};
+use crate::miss_costs::{MissRates, miss_share};
+use crate::plan::{Machine, MemoryPlan, plan_with_affordable_head};
 
 /// What a launch adds to a step beyond reading its bytes, on an H100.
 const LAUNCH_SECONDS: f64 = 2.5e-6;
-/// The share of picks that miss an LRU cache of a share of the experts, in published measurements of real routing.
-const MISSES_BY_CACHED: [(f64, f64); 6] =
-    [(0.0, 1.0), (0.1, 0.322), (0.22, 0.16), (0.33, 0.096), (0.5, 0.063), (1.0, 0.0)];
 /// The position in the middle of `sinter bench`'s decoding.
 const POSITION: usize = 256;
+/// The chance that a draft is accepted if those before it are. Three then give the 2.3 tokens a round of prose.
+const ACCEPTANCE: f64 = 0.637;
+/// A rejected row keeps to the subject, so under synthetic routing it misses only this often for a kept row's once.
+const REJECTED_MISSES: f64 = 0.6;
 
-/// For one stream without drafts. `max_link` caps the link's bytes a second.
-pub fn project(
+#[derive(Clone, Copy)]
+pub struct Assumed {
+    /// Of a round.
+    pub drafts: usize,
+    /// Caps the link's bytes a second.
+    pub max_link: Option<f64>,
+}
+
+/// As `plan_for_gpus`, with the speed of one stream unless the devices cannot be measured, as without a compiler.
+pub fn plan_and_project(
     devices: &[Box<dyn Device>],
     model: &Model,
     options: &EngineOptions,
-    (machines, max_link): (&[Machine], Option<f64>),
+    machines: &[Machine],
+    assumed: Assumed,
+) -> Result<(PlanSummary, Option<Projection>), EngineError> {
+    let (model, plans) = plan_with_affordable_head(model, options, machines)?;
+    let projection = project(devices, (&model, &plans), options, assumed);
+    Ok((plans[0].summary.clone(), projection.inspect_err(|why| tracing::warn!("no speed is projected: {why}")).ok()))
+}
+
+fn project(
+    devices: &[Box<dyn Device>],
+    (model, plans): (&Model, &[MemoryPlan]),
+    options: &EngineOptions,
+    Assumed { drafts, max_link }: Assumed,
 ) -> Result<Projection, EngineError> {
-    let (ref model, plans) = plan_with_affordable_head(model, options, machines)?;
-    let mut projection = Projection::default();
+    let assumed_tokens: f64 = (0..=drafts as i32).map(|accepted| ACCEPTANCE.powi(accepted)).sum();
+    let missing_rows = assumed_tokens + REJECTED_MISSES * (drafts as f64 + 1.0 - assumed_tokens);
+    let (mut projection, mut round_seconds) = (Projection::default(), 0.0);
     for (plan, device) in plans.iter().zip(devices) {
-        let (launches, banks) = (&plan.program.single.launches, &plan.program.banks);
-        let bytes: u64 = launches.iter().map(|launch| launch.traffic.bytes(POSITION)).sum();
-        projection.bandwidth = bandwidth::measure(&**device, Buffer::EMPTY)?;
-        projection.step_seconds += bytes as f64 / projection.bandwidth + launches.len() as f64 * LAUNCH_SECONDS;
-        let Some(cache) = plan.cache else { continue };
-        let share =
-            plan.uses_cpu.then(|| CpuShare::measure(&**device, (model, banks), options, CpuShare::crew(options)));
-        let share = share.transpose()?;
-        let link = share.as_ref().map_or_else(|| time_link(&**device, &banks[0]), |share| Ok(share.link))?;
-        let link = link.seconds_per_byte.recip().min(max_link.unwrap_or(f64::INFINITY));
-        let takes_all = share.as_ref().is_some_and(|share| share.takes_all);
-        let cached = cache.slots as f64 / banks.iter().map(|bank| bank.experts).sum::<usize>() as f64;
-        // A cache that never changes hits only its own share.
-        let miss_share = if takes_all { 1.0 - cached } else { miss_share(cached) };
-        let cpu = share.map(|share| share.cpu.seconds_per_byte.recip());
-        let first_bytes = |bank: &Bank| bank.matrices.last().map_or(0, |&(.., offset)| offset);
-        let seconds = |bank| miss_seconds(bank, first_bytes(bank), miss_share, (!takes_all).then_some(link), cpu);
-        projection.step_seconds += banks.iter().map(seconds).sum::<f64>();
-        (projection.miss_share, projection.link, projection.cpu) = (Some(miss_share), Some(link), cpu);
-    }
-    Ok(projection)
-}
-
-fn miss_share(cached: f64) -> f64 {
-    let around = MISSES_BY_CACHED.array_windows().find(|[_, above]| cached <= above.0);
-    around.map_or(0.0, |[below, above]| below.1 + (above.1 - below.1) * (cached - below.0) / (above.0 - below.0))
-}
-
-/// A layer's mean time for its misses, if each pick misses on its own and they are shared out at best, at the costs of
-/// `share_misses.cuh`. The first launch reads `first_bytes` of an expert.
-fn miss_seconds(bank: &Bank, first_bytes: usize, miss_share: f64, link: Option<f64>, cpu: Option<f64>) -> f64 {
-    let time = |bytes: usize, rate: Option<f64>, fixed: f64| match bytes {
-        0 => 0.0,
-        _ => rate.map_or(f64::INFINITY, |rate| fixed + bytes as f64 / rate),
-    };
-    let later_bytes = bank.expert_bytes - first_bytes;
-    let best = |misses: usize| {
-        let shared = |(fetches, divided): (usize, usize)| {
-            let crossing = time(fetches * bank.expert_bytes + divided * later_bytes, link, 0.0);
-            crossing.max(time((misses - fetches) * first_bytes, cpu, TRIP_SECONDS))
-                + time((misses - fetches - divided) * later_bytes, cpu, TRIP_SECONDS)
+        let (program, bandwidth) = (&plan.program, bandwidth::measure(&**device, Buffer::EMPTY)?);
+        let seconds = |launches: &[Launch]| -> f64 {
+            launches.iter().map(|launch| launch.traffic.bytes(POSITION) as f64 / bandwidth + LAUNCH_SECONDS).sum()
         };
-        let shares = (0..=misses).flat_map(|fetches| (0..=misses - fetches).map(move |divided| (fetches, divided)));
-        shares.map(shared).fold(f64::INFINITY, f64::min)
-    };
-    let (mut ways, mut mean) = (1.0, 0.0);
-    for misses in 1..=bank.chosen {
-        ways *= (bank.chosen + 1 - misses) as f64 / misses as f64;
-        mean += ways
-            * miss_share.powi(misses as i32)
-            * (1.0 - miss_share).powi((bank.chosen - misses) as i32)
-            * best(misses);
+        projection.bandwidth = bandwidth;
+        projection.step_seconds += seconds(&program.single.launches);
+        // Each row reads its own experts.
+        let row_bytes: usize = program.banks.iter().map(|bank| bank.chosen * bank.expert_bytes).sum();
+        round_seconds +=
+            program.verifying.iter().map(|list| seconds(&list.launches) + seconds(&list.commit)).sum::<f64>()
+                + program.drafting.iter().map(|head| drafts as f64 * seconds(&head.single.launches)).sum::<f64>()
+                + (drafts * row_bytes) as f64 / bandwidth;
+
+        let Some(cache) = plan.cache else { continue };
+        let rates = measure_misses(&**device, (model, plan), options, max_link)?;
+        let cached = cache.slots as f64 / program.banks.iter().map(|bank| bank.experts).sum::<usize>() as f64;
+        // A cache that never changes hits only its own share.
+        let share = if rates.may_fetch { miss_share(cached) } else { 1.0 - cached };
+        for bank in &program.banks {
+            projection.step_seconds += rates.seconds(bank, first_bytes(bank), 1, share);
+            round_seconds +=
+                rates.seconds(bank, first_bytes(bank), drafts + 1, share * missing_rows / (drafts + 1) as f64);
+        }
+        (projection.miss_share, projection.link, projection.cpu) = (Some(share), Some(rates.link), rates.cpu);
     }
-    mean
+    let has_head = plans.iter().any(|plan| plan.program.drafting.is_some());
+    Ok(Projection {
+        round: has_head.then_some(ProjectedRound { drafts, assumed_tokens, seconds: round_seconds }),
+        ..projection
+    })
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// What the first launch on a route reads of an expert.
+fn first_bytes(bank: &Bank) -> usize {
+    bank.matrices.last().map_or(0, |&(.., offset)| offset)
+}
 
-    #[test]
-    fn misses_cost_their_bytes_over_the_link_and_half_as_much_beside_an_equal_cpu() {
-        let bank =
-            Bank { experts: 64, expert_bytes: 1000, matrices: vec![], first_expert: 0, chosen: 4, decode_rows: 8 };
-        assert!((miss_seconds(&bank, 600, 0.25, Some(100.0), None) - 10.0).abs() < 1e-9);
-        assert!((miss_seconds(&bank, 1000, 1.0, Some(100.0), Some(100.0)) - 20.0).abs() < 1e-3);
-        assert!((miss_seconds(&bank, 600, 1.0, None, Some(100.0)) - 40.0).abs() < 1e-3);
-        let lone = Bank { chosen: 1, ..bank };
-        assert!((miss_seconds(&lone, 600, 1.0, Some(100.0), Some(100.0)) - 6.0).abs() < 1e-3, "a lone miss is divided");
-        assert_eq!([0.0, 0.22, 1.0].map(|cached| (100.0 * miss_share(cached)).round()), [100.0, 16.0, 0.0]);
-    }
+fn measure_misses(
+    device: &dyn Device,
+    (model, plan): (&Model, &MemoryPlan),
+    options: &EngineOptions,
+    max_link: Option<f64>,
+) -> Result<MissRates, EngineError> {
+    let banks = &plan.program.banks;
+    let share = plan.uses_cpu.then(|| CpuShare::measure(device, (model, banks), options, CpuShare::crew(options)));
+    let share = share.transpose()?;
+    let link = share.as_ref().map_or_else(|| time_link(device, &banks[0]), |share| Ok(share.link))?;
+    Ok(MissRates {
+        link: link.seconds_per_byte.recip().min(max_link.unwrap_or(f64::INFINITY)),
+        cpu: share.as_ref().map(|share| share.cpu.seconds_per_byte.recip()),
+        may_fetch: share.is_none_or(|share| !share.takes_all),
+        writes_back: plan.host.writes_back,
+    })
 }

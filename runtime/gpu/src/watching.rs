@@ -16,7 +16,7 @@ pub fn trace(loaded: &mut Loaded, call: &Call, sink: &mut dyn FnMut(Captured)) -
         attend_to_experts(loaded, call, at)?;
         let (device, launch) = (&*loaded.device, &loaded.launch_list(call.mode).launches[at]);
         let commands = loaded.commands_of(call, &loaded.launch_list(call.mode).launches, at, at > 0, &|_| None);
-        let name = format!("{}, kernel {}", launch.name, loaded.program.kernels[launch.kernel].name);
+        let name = format!("{}, kernel {}", launch.name, loaded.program.code_name(launch));
         let outcome = commands.iter().try_for_each(|command| device.run(command)).and_then(|()| device.synchronize());
         outcome.map_err(|error| EngineError(format!("{name}: {error}")))?;
         for (value, region) in &launch.writes {
@@ -51,7 +51,7 @@ pub fn time_launches(
     let untimed = commands.len();
     commands.extend(timed.iter().map(|(command, _)| command.clone()));
     let time = |((_, launch), &seconds): (&(_, &Launch), _)| LaunchTime {
-        kernel: loaded.program.kernels[launch.kernel].name.clone(),
+        kernel: loaded.program.code_name(launch).into(),
         launch: launch.name.clone(),
         shape: launch.shape.clone(),
         seconds,

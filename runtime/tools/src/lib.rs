@@ -19,4 +19,4 @@ pub use check::{CheckOptions, CheckReport, check, check_entry};
 pub use compare::{Comparison, Recording, compare};
 pub use doctor::{Finding, examine};
 pub use quality::{Quality, Reference};
-pub use tune::{Tuned, tune};
+pub use tune::{Trial, Tuned, tune};

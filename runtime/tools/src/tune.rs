@@ -1,4 +1,5 @@
-//! Times each variant of the decoding GEMVs in whole steps, and picks the fastest for each shape.
+//! Times each variant of the decoding GEMVs in whole steps, and picks the fastest for each shape. Then it times the
+//! persistent kernel against the winners.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,6 +13,13 @@ use crate::bench::{StepProfile, profile_decoding};
 const MIN_LAUNCH_GAIN: f64 = 0.03;
 /// The winners together must also gain this much of a step, as a launch can push its cost onto the next.
 const MIN_STEP_GAIN: f64 = 0.005;
+/// The persistent kernel is judged by the host's clock, which is noisier, and it slows the first start.
+const MIN_PERSISTENT_GAIN: f64 = 0.03;
+
+pub enum Trial {
+    Launches(Tuning),
+    Persistent,
+}
 
 /// Its `Display` is the report of `sinter tune`.
 #[derive(Debug)]
@@ -20,26 +28,28 @@ pub struct Tuned {
     seconds: BTreeMap<String, [f64; Variant::ALL.len()]>,
     /// The title of each step, and its time on the device with the formulas and with the winners.
     steps: Vec<(String, [f64; 2])>,
+    /// A step of one stream, as launches and in the persistent kernel, which older drivers refuse.
+    one_stream: (f64, Result<f64, EngineError>),
     /// It has every shape that was timed.
     pub tuning: Tuning,
 }
 
-/// `load` gives an executor whose kernels follow a tuning. Only one is alive at a time.
-pub fn tune(mut load: impl FnMut(Tuning) -> Result<Box<dyn Backend>, EngineError>) -> Result<Tuned, EngineError> {
-    choose(|tuning| profile_decoding(load(tuning)?.as_mut()))
+/// `load` gives the executor for a trial. Only one is alive at a time.
+pub fn tune(mut load: impl FnMut(Trial) -> Result<Box<dyn Backend>, EngineError>) -> Result<Tuned, EngineError> {
+    choose(|trial| profile_decoding(load(trial)?.as_mut()))
 }
 
-fn choose(mut time: impl FnMut(Tuning) -> Result<Vec<StepProfile>, EngineError>) -> Result<Tuned, EngineError> {
+fn choose(mut time: impl FnMut(Trial) -> Result<Vec<StepProfile>, EngineError>) -> Result<Tuned, EngineError> {
     let mut seconds = BTreeMap::<_, [f64; _]>::new();
     for (number, variant) in Variant::ALL.into_iter().enumerate() {
-        for launch in time(Tuning::everywhere(variant))?.into_iter().flat_map(|step| step.launches) {
+        for launch in time(Trial::Launches(Tuning::everywhere(variant)))?.into_iter().flat_map(|step| step.launches) {
             launch.shape.into_iter().for_each(|shape| seconds.entry(shape).or_default()[number] += launch.seconds);
         }
     }
     let mut tuning = Tuning::default();
     tuning.by_shape.extend(seconds.iter().map(|(shape, times)| (shape.clone(), winner(times))));
     // The formulas are timed again, since the card was cold for their first turn.
-    let (before, after) = (time(Tuning::default())?, time(tuning.clone())?);
+    let (before, after) = (time(Trial::Launches(Tuning::default()))?, time(Trial::Launches(tuning.clone()))?);
     let total = |step: &StepProfile| step.launches.iter().map(|launch| launch.seconds).sum::<f64>();
     let mut steps = Vec::new();
     for (before, after) in before.iter().zip(&after) {
@@ -49,7 +59,11 @@ fn choose(mut time: impl FnMut(Tuning) -> Result<Vec<StepProfile>, EngineError>)
         }
         steps.push((before.title.clone(), [total(before), total(after)]));
     }
-    Ok(Tuned { seconds, steps, tuning })
+    let (launched, persistent) =
+        (before[0].seconds.min(after[0].seconds), time(Trial::Persistent).map(|own| own[0].seconds));
+    let is_faster = persistent.as_ref().is_ok_and(|&own| own < (1.0 - MIN_PERSISTENT_GAIN) * launched);
+    tuning.persistent.extend(before[0].launches.iter().filter_map(|launch| Some((launch.shape.clone()?, is_faster))));
+    Ok(Tuned { seconds, steps, one_stream: (launched, persistent), tuning })
 }
 
 fn winner(times: &[f64; Variant::ALL.len()]) -> Variant {
@@ -68,7 +82,17 @@ impl fmt::Display for Tuned {
         }
         self.steps.iter().try_for_each(|(title, [before, after])| {
             write!(out, "\n{title}: {:.3} ms with the formulas, {:.3} with the fastest", 1e3 * before, 1e3 * after)
-        })
+        })?;
+        let kept = if self.tuning.persistent.values().any(|&is_faster| is_faster) { "kept" } else { "not kept" };
+        match &self.one_stream {
+            (launched, Ok(own)) => write!(
+                out,
+                "\nthe persistent kernel is {kept}: a step takes {:.3} ms with it, and {:.3} without, as the host sees it",
+                1e3 * own,
+                1e3 * launched
+            ),
+            (_, Err(why)) => write!(out, "\nthe persistent kernel is {kept}: {why}"),
+        }
     }
 }
 
@@ -87,7 +111,8 @@ mod tests {
             seconds,
             bytes: 0,
         };
-        let time = |tuning: Tuning| {
+        let time = |trial| {
+            let Trial::Launches(tuning) = trial else { return Err(EngineError("refused".into())) };
             let step = |(number, shapes): (usize, &&[&str])| {
                 let variant = |shape| tuning.by_shape.get(shape).copied().unwrap_or(tuning.otherwise);
                 let launches = shapes.iter().map(|&shape| launch(Some(shape), cost(shape, variant(shape))));
@@ -116,5 +141,22 @@ mod tests {
         let cost = |_: &str, variant| if variant == Variant::FewerSlices { 0.5 } else { 1.0 };
         let rest = |step, tuning: &Tuning| if step == 0 && *tuning != Tuning::default() { 1.5 } else { 1.0 };
         assert_eq!(chosen(&[&["a"], &["b"]], cost, rest), [Variant::Formula, Variant::FewerSlices]);
+    }
+
+    #[test]
+    fn the_persistent_kernel_is_kept_only_if_it_runs_and_clearly_gains() {
+        let kept = |persistent: Option<f64>| {
+            let step = |seconds| {
+                let (kernel, launch, shape) = (String::new(), String::new(), Some("a".into()));
+                let launches = vec![LaunchTime { kernel, launch, shape, seconds, bytes: 0 }];
+                vec![StepProfile { title: String::new(), seconds, launches }]
+            };
+            let time = |trial| match trial {
+                Trial::Launches(_) => Ok(step(1.0)),
+                Trial::Persistent => persistent.map(step).ok_or(EngineError("refused".into())),
+            };
+            choose(time).unwrap().tuning.persistent["a"]
+        };
+        assert_eq!([Some(0.9), Some(0.99), Some(1.2), None].map(kept), [true, false, false, false]);
     }
 }

@@ -130,9 +130,9 @@ fn the_first_start_checks_the_kernels_and_remembers_only_a_pass() {
     let text = "template <class T> DEVICE void store(T* to, float value) { ::store(to, 1.05f * value); }";
     // It has the identity of the sound emulator.
     let broken = || Box::new(Tampering { emulator: Emulator::new(), prefix: "delta_step", text });
-    let error = check_kernels(broken(), &[]).unwrap_err().0;
+    let error = check_kernels(broken(), &Default::default()).unwrap_err().0;
     assert!(error.contains("mixers.recurrent") && error.contains("kernel delta_step"), "{error}");
-    assert!(check_kernels_once(broken(), &[]).is_err());
-    check_kernels_once(Box::new(Emulator::new()), &[]).unwrap();
-    check_kernels_once(broken(), &[]).unwrap();
+    assert!(check_kernels_once(broken(), &Default::default()).is_err());
+    check_kernels_once(Box::new(Emulator::new()), &Default::default()).unwrap();
+    check_kernels_once(broken(), &Default::default()).unwrap();
 }

@@ -74,6 +74,7 @@ impl FileTest {
                 ("with", "replay_routing") => options.replay_routing = true,
                 ("with", "fp8_kv_cache") => options.fp8_kv_cache = true,
                 ("with", "cut_layers") => options.cut_layers = true,
+                ("with", "persistent") => options.persistent = Some(true),
                 ("show", _) => print(show(&model, &options, value)),
                 ("corrupt", _) => print(corrupt(&model, &options, value).map(|()| panic!("{value} was accepted"))),
                 ("run without", _) => {}
@@ -171,9 +172,11 @@ fn corrupt_launches(launches: &mut [schedule::Launch], mistake: &str) -> bool {
             ("widen_grid", _) => launch.grid.x += 1,
             ("overlap_buffers", _) => launch.bindings.buffers.values_mut().for_each(|own| own.place = Arg::Arena(0)),
             ("release_at_start", _) => launch.release = Release::AtStart,
+            ("overlap_tasks", _) if !launch.waits_for.is_empty() => launch.join = schedule::Join::Pdl,
+            ("swell_tasks", _) => launch.shared_bytes += 4096,
             ("ignore_copies", Kernel::Gemv(gemv)) => gemv.awaits_copies = false,
             ("halve_batches", Kernel::GroupPicks(group)) => group.tokens /= 2,
-            ("ignore_copies" | "halve_batches", _) => {}
+            ("ignore_copies" | "halve_batches" | "overlap_tasks", _) => {}
             _ => return false,
         }
     }

@@ -74,7 +74,7 @@ impl Golden {
     }
 
     /// The prompt in chunks, and then the reply token by token.
-    fn converse(&self, executor: &mut dyn Executor, chunk: usize) -> Vec<Vec<f32>> {
+    pub fn converse(&self, executor: &mut dyn Executor, chunk: usize) -> Vec<Vec<f32>> {
         let prompt = self.feed(executor, 1, 0, self.prompt_tokens, chunk);
         [prompt, self.feed(executor, 1, self.prompt_tokens, self.logits.len(), 1)].concat()
     }

@@ -21,6 +21,7 @@ mod many_rows;
 mod models;
 mod offload;
 mod own_definitions;
+mod persistent;
 mod ragged;
 mod random_graphs;
 mod scheduling;

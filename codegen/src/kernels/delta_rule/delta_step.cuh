@@ -1,12 +1,13 @@
 // One token of the gated delta rule. A block owns one head of one sequence.
 //
-// The state was last written by an earlier step, so it moves to shared memory before the wait for inputs. A thread owns
-// four neighbouring columns of every SLICES-th row. One pass gives both S'k and S'q; the output then follows from
+// The state was last written by an earlier step, so it is fetched before the wait for inputs, if there is room. A thread
+// owns four neighbouring columns of every SLICES-th row. One pass gives both S'k and S'q; the output then follows from
 //   o = decay S'q + delta (k . q),   delta = beta (v - decay S'k)
 // without waiting for the second pass, which writes the new state. Where each row of the state has a decay of its own,
 // the first pass applies it instead. Without the delta term, delta = beta v.
 //
-// Shape: KEY_SIZE, VALUE_SIZE, DECAYS (1 or KEY_SIZE), HAS_DELTA, THREADS, STAGED (whether the state fits there).
+// Shape: KEY_SIZE, VALUE_SIZE, DECAYS (1 or KEY_SIZE), HAS_DELTA, THREADS, STAGED or HELD (whether the state
+// waits in shared memory, or in registers).
 #pragma once
 #include "fusion.cuh"
 
@@ -23,16 +24,30 @@ template <class Shape> struct DeltaStep {
   Shared& shared;
   Floats4* state;
   bool fresh;
+  Floats4 held[Shape::HELD ? ceil_div(DK, SLICES) : 1];
 
   DEVICE DeltaStep(float* head_state, const Row& at)
       : shared(*(Shared*)shared_memory()), state((Floats4*)head_state), fresh(at.position == 0) {
     if constexpr (Shape::STAGED) {
       for (int i = thread_index(); i < DK * QUADS; i += Shape::THREADS) copy_async(&shared.state[i], state + i, !fresh);
       commit_copies();
+    } else if constexpr (Shape::HELD) {
+      UNROLL for (int i = 0; i < ceil_div(DK, SLICES); i++)
+        held[i] = fresh ? Floats4{} : state[lesser(i * SLICES * QUADS + thread_index(), DK * QUADS - 1)];
     }
   }
 
-  DEVICE Floats4 old_state(int i) const { return Shape::STAGED ? shared.state[i] : fresh ? Floats4{} : state[i]; }
+  // The thread's `turn`-th part of the state.
+  DEVICE Floats4 old_state(int turn) const {
+    const int at = turn * SLICES * QUADS + thread_index();
+    if constexpr (Shape::HELD) return held[turn];
+    else return Shape::STAGED ? shared.state[at] : fresh ? Floats4{} : state[at];
+  }
+
+  // For a warp that runs ahead of the block.
+  static DEVICE void prefetch(const float* head_state) {
+    for (int at = lane_index() * 32; at < DK * DV; at += WARP * 32) prefetch_l2(head_state + at);
+  }
 
   // Leaves the head's output in `shared.output`.
   DEVICE void read() {
@@ -44,7 +59,7 @@ template <class Shape> struct DeltaStep {
       UNROLL for (int i = 0; i < ceil_div(DK, SLICES); i++) {
         const int k = i * SLICES + slice;
         if (k >= DK) break;
-        const Floats4 s = old_state(k * QUADS + quad);
+        const Floats4 s = old_state(i);
         const float decay = BY_CHANNEL ? approx_exp(shared.log_decay[k]) : 1.0f;
         const float key = decay * shared.key[k], query = decay * shared.query[k];
         UNROLL for (int c = 0; c < 4; c++) by_key.f[c] += s.f[c] * key, by_query.f[c] += s.f[c] * query;
@@ -75,7 +90,7 @@ template <class Shape> struct DeltaStep {
     UNROLL for (int i = 0; i < ceil_div(DK, SLICES); i++) {
       const int k = i * SLICES + slice;
       if (k >= DK) break;
-      Floats4 s = old_state(k * QUADS + quad);
+      Floats4 s = old_state(i);
       const float decay = BY_CHANNEL ? approx_exp(shared.log_decay[k]) : first_decay;
       UNROLL for (int c = 0; c < 4; c++) s.f[c] = decay * s.f[c] + shared.key[k] * delta.f[c];
       state[k * QUADS + quad] = s;

@@ -4,6 +4,7 @@
 use sinter_lowering::MAX_WIDE_ROWS;
 use sinter_lowering::schedule::{
     Arg, BEFORE_SKELETON, DeltaChunks, DeltaCommit, DeltaRows, DeltaShape, DeltaStep, DeltaUpdate, KEPT_BITS, RoundArg,
+    StatePlace,
 };
 
 use super::builder::KernelBuilder;
@@ -40,7 +41,7 @@ pub(super) fn write_rows(out: &mut KernelBuilder, rows: &DeltaRows) {
 /// weights, so the heads release that kernel only once their inputs have arrived.
 pub(super) fn write_step(out: &mut KernelBuilder, step: &DeltaStep) {
     out.part(step.heads, |out| match step.update {
-        DeltaUpdate::InPlace { staged } => write_token(out, step, staged),
+        DeltaUpdate::InPlace { place } => write_token(out, step, place),
         DeltaUpdate::Logged { offset, row_warps, max_rows } => write_span(out, step, offset, row_warps, max_rows),
     });
     fusion::write_parts(out, &step.fusions);
@@ -63,13 +64,29 @@ fn write_inputs(out: &mut KernelBuilder, step: &DeltaStep, token: &str, warp: &s
     }
 }
 
-fn write_token(out: &mut KernelBuilder, step: &DeltaStep, staged: bool) {
+/// Defines `own_row`. Returns the skeleton's type, and the address of the head's state.
+fn locate_head(out: &mut KernelBuilder, step: &DeltaStep, place: StatePlace) -> (String, String) {
     out.include("delta_step.cuh");
-    let sizes = [head_sizes(step.shape), vec![("THREADS", out.launch.threads), ("STAGED", staged.into())]].concat();
-    let shape = out.writer.define("Shape", constants(&sizes));
+    let [staged, held] = [StatePlace::Shared, StatePlace::Registers].map(|own| usize::from(own == place));
+    let sizes = [head_sizes(step.shape), vec![("THREADS", out.launch.threads), ("STAGED", staged), ("HELD", held)]];
+    let shape = out.writer.define("Shape", constants(&sizes.concat()));
     let (state, description) = (out.arg(step.state, "float*", "state"), out.step());
     out.line(format!("const Row own_row = step_row({description}, row);"));
-    out.line(format!("DeltaStep<{shape}> delta({state} + {}, own_row);", head_offset(step.shape)));
+    (format!("DeltaStep<{shape}>"), format!("{state} + {}", head_offset(step.shape)))
+}
+
+/// A task starts too late to hide the whole way of its state from memory, so the producer asks that into L2.
+pub(super) fn feed_step(out: &mut KernelBuilder, step: &DeltaStep) {
+    let DeltaUpdate::InPlace { place } = step.update else { return };
+    out.part(step.heads, |out| {
+        let (skeleton, state) = locate_head(out, step, place);
+        out.line(format!("{skeleton}::prefetch({state});"));
+    });
+}
+
+fn write_token(out: &mut KernelBuilder, step: &DeltaStep, place: StatePlace) {
+    let (skeleton, state) = locate_head(out, step, place);
+    out.line(format!("{skeleton} delta({state}, own_row);"));
     write_inputs(out, step, "delta.shared", "warp_index()");
     let writer = FusionWriter::new(&step.epilogue, Holes { local: "delta.shared.output", ..Holes::default() });
     out.line("const int group = block;");
@@ -79,7 +96,7 @@ fn write_token(out: &mut KernelBuilder, step: &DeltaStep, staged: bool) {
     out.line("delta.read();\nif (warp_index() == 0) {");
     writer.write_levels(out, BEFORE_SKELETON + 1..);
     writer.write_stores(out);
-    out.line("}\ndelta.write();");
+    out.line("}\npublish_outputs();\ndelta.write();");
 }
 
 fn define_span_shape(out: &mut KernelBuilder, shape: DeltaShape) -> String {

@@ -180,7 +180,8 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
 // A word that is written back has been read by the same thread, so the two may swap places.
 template <int THREADS, int BLOCKS, int IN_FLIGHT, int BEGIN, int END>
 DEVICE void copy_experts(ExpertCache* cache, int block) {
-  constexpr int WORDS = END / sizeof(Words4), STRIDE = BLOCKS * THREADS;
+  constexpr int WORDS = END / sizeof(Words4), STRIDE = BLOCKS * THREADS, OLD_IN_FLIGHT = 4;
+  static_assert(IN_FLIGHT % OLD_IN_FLIGHT == 0, "");
   const int divided = BEGIN > 0 ? (int)load_coherent(&cache->divided_count) : 0, count = (int)load_coherent(&cache->copy_count) + divided;
   const u64 held_bytes = (u64)load_coherent(&cache->held_experts) * END + (u64)divided * (END - BEGIN), limit_fs = cache->limit_fs;
   NO_UNROLL for (int c = 0; c < count; c++) {
@@ -188,12 +189,17 @@ DEVICE void copy_experts(ExpertCache* cache, int block) {
     NO_UNROLL for (int first = BEGIN / 16 + block * THREADS + thread_index(); first < WORDS; first += IN_FLIGHT * STRIDE) {
       Words4 words[IN_FLIGHT];
       UNROLL for (int i = 0; i < IN_FLIGHT; i++)
-        if (first + i * STRIDE < WORDS) words[i] = load_streaming((const Words4*)copy.from + first + i * STRIDE);
-      UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
-        if (first + i * STRIDE >= WORDS) break;
-        Words4& in_slot = ((Words4*)copy.to)[first + i * STRIDE];
-        if (copy.write_back) ((Words4*)copy.write_back)[first + i * STRIDE] = in_slot;
-        in_slot = words[i];
+        words[i] = first + i * STRIDE < WORDS ? load_streaming((const Words4*)copy.from + first + i * STRIDE) : Words4{};
+      // Old words are read a few at a time too. One by one, they would leave the link idle.
+      UNROLL for (int some = 0; some < IN_FLIGHT; some += OLD_IN_FLIGHT) {
+        Words4 old[OLD_IN_FLIGHT] = {};
+        UNROLL for (int i = some; i < some + OLD_IN_FLIGHT; i++)
+          if (copy.write_back && first + i * STRIDE < WORDS) old[i - some] = ((const Words4*)copy.to)[first + i * STRIDE];
+        UNROLL for (int i = some; i < some + OLD_IN_FLIGHT; i++) {
+          if (first + i * STRIDE >= WORDS) break;
+          ((Words4*)copy.to)[first + i * STRIDE] = words[i];
+          if (copy.write_back) ((Words4*)copy.write_back)[first + i * STRIDE] = old[i - some];
+        }
       }
     }
   }

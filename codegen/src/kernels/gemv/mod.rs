@@ -1,7 +1,7 @@
-//! Fills the holes of `gemv.cuh`, `routed_gemv.cuh`, `grouped_gemv.cuh` and `skinny_gemm.cuh`.
+//! Fills the holes of `gemv.cuh`, `routed_gemv.cuh`, `grouped_gemv.cuh`, `skinny_gemm.cuh` and `streamed_gemv.cuh`.
 
 use sinter_lowering::schedule::{
-    Arg, BEFORE_SKELETON, Gemv, GemvInput, GemvPart, GemvSkeleton, GemvTiling, Route, Rows, ScaledSums,
+    Arg, BEFORE_SKELETON, Gemv, GemvInput, GemvPart, GemvSkeleton, GemvTiling, Matmul, Route, Rows, ScaledSums,
 };
 use sinter_lowering::{Index, MatmulTile, TILE_ROWS};
 
@@ -60,6 +60,26 @@ pub(super) fn write(out: &mut KernelBuilder, gemv: &Gemv) {
     }
 }
 
+/// What the producer of a persistent kernel does for a block: it requests the weights, once it knows where they are.
+pub(super) fn feed(out: &mut KernelBuilder, gemv: &Gemv) {
+    let others = gemv.copy.iter().map(|copy| copy.part()).chain(gemv.fusions.iter().map(|own| own.part));
+    others.for_each(|part| out.part(part, |_| ()));
+    for part in gemv.matmuls.iter().take_while(|part| part.tiling.skeleton == GemvSkeleton::Streamed) {
+        out.part(part.part, |out| {
+            let shape = define_shape(out, &part.matmul, &sizes(out.launch.threads, part));
+            out.line(format!("GemvFeed<{shape}> gemv(block, producer);"));
+            if part.matmul.route.is_some() {
+                out.line(format!("producer.await_tasks({});", usize::from(part.early_weights)));
+                if gemv.awaits_copies && part.early_weights {
+                    let cache = experts::cache(out);
+                    out.line(format!("if (late_copy_count({cache}) > 0) producer.await_tasks(0);"));
+                }
+            }
+            start_tile(out, part);
+        });
+    }
+}
+
 /// The route of a grouped GEMV, whose blocks serve one pick's groups of the epilogue at a time.
 fn grouped_route(part: &GemvPart) -> Option<&Route> {
     part.matmul.route.as_ref().filter(|_| matches!(part.tiling.skeleton, GemvSkeleton::Grouped { .. }))
@@ -70,8 +90,8 @@ fn groups(part: &GemvPart) -> usize {
     part.matmul.epilogue.fusion.groups() / grouped_route(part).map_or(1, |route| route.chosen)
 }
 
-/// Defines `gemv`, the skeleton's object.
-fn declare(out: &mut KernelBuilder, part: &GemvPart) {
+/// The members of `Shape` that all skeletons have.
+fn sizes(threads: usize, part: &GemvPart) -> Vec<(&'static str, usize)> {
     let GemvPart { matmul, tiling, .. } = part;
     let mut sizes = vec![
         ("COLS", matmul.layout.cols),
@@ -81,7 +101,7 @@ fn declare(out: &mut KernelBuilder, part: &GemvPart) {
         ("SLICES", tiling.slices),
         ("SPLITS", tiling.splits),
         ("ROWS", tiling.rows),
-        ("THREADS", out.launch.threads),
+        ("THREADS", threads),
         ("DEPTH", tiling.depth),
         ("PREFETCH", tiling.prefetch),
         ("ROLLS", tiling.rolls.into()),
@@ -91,7 +111,14 @@ fn declare(out: &mut KernelBuilder, part: &GemvPart) {
     if let Some(ScaledSums { table_offset, table_copies }) = part.scaled_sums {
         sizes.extend([("SCALES_SUMS", 1), ("TABLE_AT", table_offset), ("TABLE_COPIES", table_copies)]);
     }
+    sizes
+}
+
+/// Defines `gemv`, the skeleton's object.
+fn declare(out: &mut KernelBuilder, part: &GemvPart) {
+    let (GemvPart { matmul, tiling, .. }, mut sizes) = (part, sizes(out.launch.threads, part));
     let (header, class, rest) = match tiling.skeleton {
+        GemvSkeleton::Streamed => ("streamed_gemv.cuh", "StreamedGemv", ");".into()),
         GemvSkeleton::Plain => ("gemv.cuh", "Gemv", ");".into()),
         GemvSkeleton::Skinny { stages } => {
             sizes.push(("STAGES", stages));
@@ -121,24 +148,33 @@ fn declare(out: &mut KernelBuilder, part: &GemvPart) {
 
 /// A table is staged before any wait for inputs, but does not hold up weights that can be asked for at once.
 fn request_weights(out: &mut KernelBuilder, part: &GemvPart) {
-    let GemvPart { matmul, tiling, early_weights, .. } = part;
     let stages_table = part.scaled_sums.is_some_and(|sums| sums.table_copies > 0);
-    let of_own_tile = |index: fn(&MatmulTile) -> &Index| {
-        choose("gemv.group_tile", &Vec::from_iter(matmul.tiles.iter().map(index).map(plain)))
-    };
-    let matrices =
-        |out: &mut KernelBuilder| Vec::from_iter((0..matmul.tiles.len()).map(|tile| matrix_of(out, matmul, tile)));
-    if !early_weights {
+    if !part.early_weights {
         if stages_table {
             out.line("gemv.stage_table();");
         }
         out.wait_for_inputs();
     }
     if let Some(route) = grouped_route(part) {
-        let (ids, matrices) = (out.buffer(route.buffer), matrices(out).join(", "));
+        let (ids, matrices) = (out.buffer(route.buffer), matrices(out, &part.matmul).join(", "));
         out.line(format!("if (!gemv.leads({ids})) return pdl_wait();\nconst int expert = gemv.expert;"));
         return out.line(format!("const u8* const matrices[] = {{{matrices}}};\ngemv.start(matrices);"));
     }
+    start_tile(out, part);
+    if stages_table && part.early_weights {
+        out.line("gemv.stage_table();");
+    }
+}
+
+fn matrices(out: &mut KernelBuilder, matmul: &Matmul) -> Vec<String> {
+    (0..matmul.tiles.len()).map(|tile| matrix_of(out, matmul, tile)).collect()
+}
+
+/// Tells the skeleton where the thread's tile lies, and defines `pick` as the number of its input vector.
+fn start_tile(out: &mut KernelBuilder, GemvPart { matmul, tiling, .. }: &GemvPart) {
+    let of_own_tile = |index: fn(&MatmulTile) -> &Index| {
+        choose("gemv.group_tile", &Vec::from_iter(matmul.tiles.iter().map(index).map(plain)))
+    };
     out.line("int pick = 0;\n{\nconst int group = gemv.group;");
     if let Some(route) = &matmul.route {
         let row = if tiling.skeleton == GemvSkeleton::Turns { "gemv.row_of(lane_index())" } else { "row" };
@@ -149,11 +185,8 @@ fn request_weights(out: &mut KernelBuilder, part: &GemvPart) {
     if matmul.heads > 1 {
         out.line(format!("pick = ({}) / {};", of_own_tile(|tile| &tile.tile), matmul.layout.tiles() / matmul.heads));
     }
-    let matrix = choose("gemv.group_tile", &matrices(out));
+    let matrix = choose("gemv.group_tile", &matrices(out, matmul));
     out.line(format!("gemv.start({matrix}, {});\n}}", of_own_tile(|tile| &tile.tile)));
-    if stages_table && *early_weights {
-        out.line("gemv.stage_table();");
-    }
 }
 
 /// Waits for the input and brings it within reach. Returns the statement that multiplies by it.
@@ -186,7 +219,7 @@ fn fetch_input(out: &mut KernelBuilder, part: &GemvPart, rows: &OwnRows) -> Stri
             format!("gemv.run<false, {}>({own} + pick * {cols}, {count});", matmul.heads)
         }
         GemvSkeleton::Plain if tiling.staged == 0 => format!("gemv.run<false>({own} + {vector} * {cols}, {count});"),
-        GemvSkeleton::Plain => {
+        GemvSkeleton::Plain | GemvSkeleton::Streamed => {
             out.line(format!("gemv.stage<{}>({all});", tiling.staged));
             run_staged(vector)
         }

@@ -207,10 +207,10 @@ template <class Format> struct Record {
   u32 words[BITS > 0 ? BITS : 1];
   typename Format::Sections sections;
 
-  // From global memory: record `number`, counted from the start of a span.
-  DEVICE void load(const u8* span, int number) {
+  // Record `number`, counted from the start of a span.
+  template <bool GLOBAL = true> DEVICE void load(const u8* span, int number) {
     const u8* last = span + record_offset<Format>(number | (SPAN_RECORDS<Format> - 1));
-    load_parts<true>(span + record_offset<Format>(number), last + Format::OWN_BYTES);
+    load_parts<GLOBAL>(span + record_offset<Format>(number), last + Format::OWN_BYTES);
   }
 
   // From shared memory, where a copy of the shared bytes follows each record.

@@ -13,9 +13,9 @@ DEVICE u64 clock_ns() {
 }
 
 // Events between launches would stop them overlapping, so a profile has each launch note when its last block ended.
-DEVICE void note_end(u64* ended_ns) {
-  if (ended_ns == nullptr || threadIdx.x != 0) return;
-  atomicMax(ended_ns, clock_ns());
+DEVICE void note_end(u64* ended_ns, int entry = 0, int thread = 0) {
+  if (ended_ns == nullptr || threadIdx.x != thread) return;
+  atomicMax(ended_ns + entry, clock_ns());
 }
 
 // A kernel takes one struct of 64-bit fields, by value, as `args`.
@@ -25,7 +25,25 @@ DEVICE void note_end(u64* ended_ns) {
       name(const __grid_constant__ Args args, u64* ended_ns) { name##_body(args), note_end(ended_ns); }  \
   DEVICE void name##_body(const Args& args)
 
+// A persistent kernel notes the end of each of its tasks.
+#define PERSISTENT_KERNEL(name, threads, Args) \
+  extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Args args, u64* ended_ns)
+
+#ifdef PERSISTENT
+// Otherwise the compiler works out what all tasks derive from the index before their loop, and spills that.
+DEVICE int thread_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %1;" : "=r"(index) : "r"(threadIdx.x));
+  __builtin_assume(index < 1024);
+  return index;
+}
+#else
 DEVICE int thread_index() { return threadIdx.x; }
+#endif
+
+// The tasks of a persistent kernel see other versions of these.
+namespace own_launch {
+
 DEVICE int block_x() { return blockIdx.x; }
 DEVICE int block_y() { return blockIdx.y; }
 DEVICE int blocks_x() { return gridDim.x; }
@@ -38,6 +56,29 @@ DEVICE u8* shared_memory() {
 }
 
 DEVICE void sync_block() { __syncthreads(); }
+
+// PDL, from sm_90 on. A kernel may start while earlier ones still run. Until it has called
+// pdl_wait(), which at least one block must, a thread may read only weights and the step's description, and write
+// nothing global. pdl_launch_dependents() lets the next kernel start.
+DEVICE void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+DEVICE void pdl_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// All threads have written what later launches of the step read. Only a task gains from saying so.
+DEVICE void publish_outputs() {}
+
+}  // namespace own_launch
+
+// Barrier NUMBER, from 1 to 3, for so many threads in whole warps.
+template <int NUMBER>
+DEVICE void sync_threads(int threads) { asm volatile("bar.sync %0, %1;" :: "n"(NUMBER), "r"(threads) : "memory"); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void fence_device() { __threadfence(); }
 // The host sees this thread's earlier writes before its later ones.
@@ -169,18 +210,73 @@ DEVICE Words4 load_volatile(const Words4* global) {
 
 DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :: "l"(global)); }
 
-// PDL, from sm_90 on. A kernel may start while earlier ones still run. Until it has called
-// pdl_wait(), which at least one block must, a thread may read only weights and the step's description, and write
-// nothing global. pdl_launch_dependents() lets the next kernel start.
-DEVICE void pdl_wait() {
+// An mbarrier, in shared memory. A phase ends with its last arrival, and phases are told apart by their parity alone.
+DEVICE void init_barrier(u64* barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+DEVICE void arrive_at(u64* barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" :: "r"(shared_address(barrier)) : "memory");
+}
+#define TEST_PHASE(HOW)                                                                                   \
+  u32 has_ended;                                                                                          \
+  asm volatile("{ .reg .pred p; mbarrier." HOW ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" \
+               : "=r"(has_ended) : "r"(shared_address(barrier)), "r"(parity) : "memory")
+DEVICE bool phase_has_ended(u64* barrier, u32 parity) {
+  TEST_PHASE("test_wait");
+  return has_ended;
+}
+DEVICE void await_phase(u64* barrier, u32 parity) {
+  for (;;) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+    TEST_PHASE("try_wait");
+#else
+    TEST_PHASE("test_wait");
+#endif
+    if (has_ended) return;
+  }
+}
+#undef TEST_PHASE
+
+// A warp copies what each of its lanes from `first` to `end` names: up to MOST bytes that are read once, in aligned
+// pieces of 16. BULK_ARRIVALS at the lane's `barrier` follow them. A fence must come between ordinary writes, to the
+// source or the barrier, and the copy.
+#if __CUDA_ARCH__ == 900
+constexpr bool BULK_IN_ORDER = false;
+constexpr int BULK_ARRIVALS = 1;
+DEVICE void fence_for_bulk_copy() { asm volatile("fence.proxy.async;" ::: "memory"); }
+#else
+constexpr bool BULK_IN_ORDER = true;
+constexpr int BULK_ARRIVALS = 32;
+DEVICE void fence_for_bulk_copy() {}
+#endif
+template <int MOST>
+DEVICE void copy_bulk(int first, int end, u8* shared, const u8* global, int bytes, u64* barrier) {
+  const int lane = threadIdx.x % 32;
+  const u32 to = shared_address(shared), at = shared_address(barrier);
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+#if __CUDA_ARCH__ == 900
+  if (lane < first || lane >= end) return;
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               :: "r"(to), "l"(global), "r"(bytes), "r"(at), "l"(policy) : "memory");
+#else
+  NO_UNROLL for (int other = first; other < end; other++) {
+    const u32 own_to = shuffle(to, other) + 16 * lane, own_at = shuffle(at, other);
+    const u8* from = (const u8*)__shfl_sync(~0u, (u64)global, other) + 16 * lane;
+    const int left = (int)shuffle((u32)bytes, other) - 16 * lane;
+    UNROLL for (int piece = 0; piece < MOST; piece += 512)
+      asm volatile("{ .reg .pred p; setp.gt.s32 p, %3, %4; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2; }"
+                   :: "r"(own_to + piece), "l"(from + piece), "l"(policy), "r"(left), "r"(piece) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(own_at) : "memory");
+  }
 #endif
 }
-DEVICE void pdl_launch_dependents() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+
+// A thread that `await_count` lets through sees all that came before those calls of `count_released`.
+DEVICE void count_released(u32* global) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(global) : "memory"); }
+DEVICE void await_count(const u32* global, int count) {
+  for (int seen = 0; seen < count;) asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(global) : "memory");
 }
 
 // `wgmma`, which only sm_90 has. Four warps issue them together, between begin and commit, and may touch

@@ -11,6 +11,7 @@
   extern "C" __attribute__((visibility("default"))) const emulator::Kernel name = {name##_entry, (threads),   \
                                                                                     sizeof(Args)};            \
   static void name##_body(const Args& args)
+#define PERSISTENT_KERNEL(name, threads, Args) constexpr u64* ended_ns = nullptr; KERNEL(name, threads, 1, Args)
 
 extern "C" {
 float sqrtf(float), cbrtf(float), expf(float), exp2f(float), expm1f(float), logf(float), log2f(float), log10f(float),
@@ -31,7 +32,7 @@ struct Kernel { void (*entry)(const void* args); u64 threads, args_bytes; };
 
 enum Call : u32 {
   SYNC_BLOCK, SYNC_WARP, SHUFFLE, BALLOT, WARP_MAX, WARP_MIN, MMA, LOAD_MATRICES, LOAD_MATRICES_TRANSPOSED,
-  COPY_ASYNC, COMMIT_COPIES, WAIT_COPIES, PDL_WAIT
+  COPY_ASYNC, COMMIT_COPIES, WAIT_COPIES, PDL_WAIT, SYNC_THREADS, POLL
 };
 
 struct Thread {
@@ -76,6 +77,9 @@ EMULATED void load_matrices(Call what, int line, u32* m, const void* shared_row)
 #define CONSTANT EMULATED __attribute__((const))
 
 CONSTANT int thread_index() { return emulator::self()->index; }
+
+namespace own_launch {
+
 CONSTANT int block_x() { return emulator::self()->block[0]; }
 CONSTANT int block_y() { return emulator::self()->block[1]; }
 CONSTANT int blocks_x() { return emulator::self()->blocks[0]; }
@@ -83,6 +87,14 @@ CONSTANT int blocks_y() { return emulator::self()->blocks[1]; }
 CONSTANT u8* shared_memory() { return emulator::self()->shared; }
 
 DEVICE void sync_block(CALLER) { emulator::call(emulator::SYNC_BLOCK, line); }
+DEVICE void pdl_wait() { emulator::call(emulator::PDL_WAIT, 0); }
+DEVICE void pdl_launch_dependents() {}
+DEVICE void publish_outputs() {}
+
+}  // namespace own_launch
+
+template <int NUMBER>
+DEVICE void sync_threads(int threads, CALLER) { emulator::call(emulator::SYNC_THREADS, line, NUMBER, threads); }
 DEVICE void sync_warp(CALLER) { emulator::call(emulator::SYNC_WARP, line); }
 DEVICE void fence_device() {}
 DEVICE void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
@@ -181,7 +193,7 @@ EMULATED void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1, CALLER) {
   __builtin_memcpy(c, thread->words, 16);
 }
 
-DEVICE u32 shared_address(const void* pointer) { return (u32)((const u8*)pointer - shared_memory()); }
+DEVICE u32 shared_address(const void* pointer) { return (u32)((const u8*)pointer - own_launch::shared_memory()); }
 
 DEVICE void load_matrices(u32 (&m)[4], const void* shared_row, CALLER) {
   emulator::load_matrices(emulator::LOAD_MATRICES, line, m, shared_row);
@@ -211,8 +223,36 @@ DEVICE Words4 load_volatile(const Words4* global) {
 }
 DEVICE void prefetch_l2(const void*) {}
 
-DEVICE void pdl_wait() { emulator::call(emulator::PDL_WAIT, 0); }
-DEVICE void pdl_launch_dependents() {}
+DEVICE void note_end(u64*, int, int) {}
+
+namespace emulator {
+struct Barrier { u16 arrivals, missing; u32 parity; };
+}
+
+DEVICE void init_barrier(u64* barrier, u32 arrivals) { *(emulator::Barrier*)barrier = {(u16)arrivals, (u16)arrivals, 0}; }
+EMULATED void arrive_at(u64* barrier) {
+  emulator::Barrier& own = *(emulator::Barrier*)barrier;
+  if (--own.missing == 0) own.missing = own.arrivals, own.parity ^= 1;
+}
+DEVICE bool phase_has_ended(u64* barrier, u32 parity) { return ((emulator::Barrier*)barrier)->parity != parity; }
+EMULATED void await_phase(u64* barrier, u32 parity, CALLER) {
+  while (!phase_has_ended(barrier, parity)) emulator::call(emulator::POLL, line);
+}
+
+constexpr bool BULK_IN_ORDER = true;
+constexpr int BULK_ARRIVALS = 1;
+DEVICE void fence_for_bulk_copy() {}
+template <int MOST>
+DEVICE void copy_bulk(int first, int end, u8* shared, const u8* global, int bytes, u64* barrier) {
+  if (thread_index() % 32 < first || thread_index() % 32 >= end) return;
+  for (int at = 0; at < bytes && at < MOST; at += 16) *(Words4*)(shared + at) = *(const Words4*)(global + at);
+  arrive_at(barrier);
+}
+
+DEVICE void count_released(u32* global) { ++*global; }
+EMULATED void await_count(const u32* global, int count, CALLER) {
+  while ((int)*global < count) emulator::call(emulator::POLL, line);
+}
 
 #undef CALLER
 #undef CONSTANT

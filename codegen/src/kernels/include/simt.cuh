@@ -22,6 +22,13 @@ constexpr int WARP = 32;
 
 DEVICE int lane_index() { return thread_index() % WARP; }
 DEVICE int warp_index() { return thread_index() / WARP; }
+
+#ifdef PERSISTENT
+#include "task_block.cuh"
+#else
+using namespace own_launch;
+#endif
+
 DEVICE float negative_infinity() { return bits_float(0xFF800000u); }
 
 template <class T> DEVICE constexpr T lesser(T a, T b) { return b < a ? b : a; }

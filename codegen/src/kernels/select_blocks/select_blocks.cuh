@@ -44,7 +44,7 @@ DEVICE void score(const Args& args, Shared<S>& shared, int row, int rows, int se
   constexpr int RUNS = Shared<S>::RUNS, PACKS = Shared<S>::PACKS, PACKED = S::PACKED_HEADS, WARPS = S::THREADS / WARP;
   const int stride = 16 * WARPS * parts;
   u32 next[2];
-  Words4 keys[2][RUNS];
+  Words4 keys[2][RUNS] = {};
   const auto look_up = [&](int first) {
     UNROLL for (int half = 0; half < 2; half++) {
       const int position = lesser(first + 8 * half + fragment_row(), blocks - 1) * S::BLOCK_TOKENS;

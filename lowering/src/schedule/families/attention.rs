@@ -177,17 +177,20 @@ fn decode(
     kernel: impl Fn(AttentionTiling) -> Kernel,
 ) -> OpLaunches {
     let group = shape.group();
-    let team_heads = if group > 8 { 16 } else { 8 };
+    // A task lacks the registers for more.
+    let team_heads = if group > 8 && context.task_limits.is_none() { 16 } else { 8 };
     // Narrower teams would merge sooner, but each of them reads the whole of every key.
     let columns = if width.is_multiple_of(128) { 128 } else { 64 };
     let teams = shape.kv_heads * group.div_ceil(team_heads) * width / columns;
-    // Two blocks must fit in a multiprocessor's registers.
-    let warps = if team_heads * columns > 1024 { 6 } else { 8 };
-    let splits =
-        (context.multiprocessors / teams).clamp(1, MAX_SPLITS).min(max_keys(context, shape).div_ceil(16 * warps));
     let fetched_bytes = tile_bytes(8, width + 24) + tile_bytes(16, columns);
     let warp_bytes = fetched_bytes.max(4 * team_heads * (columns + 4)) + 8 * team_heads;
-    let shared_bytes = tile_bytes(team_heads, width + 24) + warps * warp_bytes + 48;
+    let other_bytes = tile_bytes(team_heads, width + 24) + 48;
+    // Two blocks must fit in a multiprocessor's registers.
+    let warps = if team_heads * columns > 1024 { 6 } else { 8 };
+    let warps = context.task_limits.map_or(warps, |limits| warps.min((limits.shared_bytes - other_bytes) / warp_bytes));
+    let splits =
+        (context.multiprocessors / teams).clamp(1, MAX_SPLITS).min(max_keys(context, shape).div_ceil(16 * warps));
+    let shared_bytes = other_bytes + warps * warp_bytes;
     let kernel = kernel(AttentionTiling::Row { team_heads, columns, splits });
     let launch = Launch::new(kernel, Grid::per_row(teams * splits), warps * WARP, shared_bytes);
     OpLaunches {

@@ -4,9 +4,12 @@ use sinter_ir::DeltaRule;
 
 use super::buffers_of;
 use super::fusion::{self, fusion_parts, schedule_fusion};
-use crate::schedule::kernel::{DeltaChunks, DeltaRows, DeltaScan, DeltaShape, DeltaStep, DeltaUpdate, Kernel, Operand};
+use crate::schedule::kernel::{
+    DeltaChunks, DeltaRows, DeltaScan, DeltaShape, DeltaStep, DeltaUpdate, Kernel, Operand, StatePlace,
+};
 use crate::schedule::launch::{Covers, Grid, Launch, OpLaunches};
 use crate::schedule::memory::{Arg, Bindings};
+use crate::schedule::persistent::TaskLimits;
 use crate::schedule::scope::{Context, PORTABLE_SHARED_BYTES, Scope, check_size, tile_bytes};
 use crate::{Fusion, WARP, Work};
 
@@ -19,6 +22,8 @@ const SLAB_BYTES: usize = CHUNK * (3 * 16 + 4) * 4;
 const MAX_CHANNEL_KEY_SIZE: usize = 192;
 
 const STEP_THREADS: usize = 256;
+/// The rows of the state of which a thread can hold four columns in registers.
+const MAX_HELD_ROWS: usize = 12;
 /// In a step of one token each input has a warp of its own, so that all five load at once.
 const STEP_INPUT_WARPS: [usize; 5] = [0, 1, 2, 3, 4];
 /// In a span each row has four warps, and the last of them works out both scalars.
@@ -124,17 +129,18 @@ fn step(
         (update, SPAN_INPUT_WARPS, threads, 1, scope.bucket.max_rows * 4 * token_floats)
     } else {
         check_size("the delta rule's value size", value_size, 4, 4 * STEP_THREADS)?;
-        let (state_bytes, slices) = (4 * key_size * value_size, STEP_THREADS / (value_size / 4));
+        let limits =
+            scope.task_limits().unwrap_or(TaskLimits { threads: STEP_THREADS, shared_bytes: PORTABLE_SHARED_BYTES });
+        let (state_bytes, slices) = (4 * key_size * value_size, limits.threads / (value_size / 4));
         let other_bytes = 32 + 4 * ((2 * slices + 3) * value_size + 2 * key_size + 1 + shape.decays());
-        let staged = state_bytes + other_bytes <= PORTABLE_SHARED_BYTES;
-        let shared_bytes = other_bytes + if staged { state_bytes } else { 0 };
-        (
-            DeltaUpdate::InPlace { staged },
-            STEP_INPUT_WARPS,
-            STEP_THREADS,
-            if scope.is_wide() { 3 } else { 2 },
-            shared_bytes,
-        )
+        // A task leaves what shared memory it can to the ring.
+        let (place, staged_bytes) = match scope.bucket.is_persistent {
+            true if key_size.div_ceil(slices) <= MAX_HELD_ROWS => (StatePlace::Registers, 0),
+            _ if state_bytes + other_bytes <= limits.shared_bytes => (StatePlace::Shared, state_bytes),
+            _ => (StatePlace::Global, 0),
+        };
+        let resident_blocks = if scope.is_wide() { 3 } else { 2 };
+        (DeltaUpdate::InPlace { place }, STEP_INPUT_WARPS, limits.threads, resident_blocks, other_bytes + staged_bytes)
     };
     let heads = scope.part_per_row(shape.heads);
     let inputs = std::array::from_fn(|at| (schedule_fusion(scope, &inputs[at], WARP), input_warps[at]));

@@ -24,6 +24,7 @@ const MAX_HELD_FOR_RUN: usize = 72;
 pub(super) fn fusions(scope: Scope, fusions: &[Fusion], bindings: &Bindings) -> Launch {
     // Decode wants the shortest chain of loads in each thread, and prefill several blocks on each multiprocessor.
     let (items, max_threads): (usize, usize) = if scope.is_prefill() { (8, 320) } else { (4, 640) };
+    let max_threads = scope.task_limits().map_or(max_threads, |limits| limits.threads);
     let wanted = |fusion: &Fusion| match team_for(scope, fusion, max_threads) {
         WARP => WARP * fusion.groups().min(4),
         _ => {

@@ -3,7 +3,7 @@
 use super::fusion::{self, fusion_parts, schedule_fusion};
 use super::gemv_tiling::{self, BLOCK_WARPS, Block, SKINNY_WARPS, Tiled};
 use super::matmul::{heads, matmul};
-use super::one_wave;
+use super::{one_wave, streamed_gemv};
 use crate::schedule::kernel::{Gemv, GemvInput, GemvPart, GemvSkeleton, Kernel, Part, Rows};
 use crate::schedule::launch::{Grid, Launch};
 use crate::schedule::scope::{MMA_COLUMNS, Scope};
@@ -13,6 +13,9 @@ use crate::{Fusion, MAX_WIDE_ROWS, MatmulGroup, MatmulInput, MatmulKind, TILE_RO
 const MAX_EARLY_THREADS: usize = 256;
 
 pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], only_last_rows: bool) -> Launch {
+    if let Some(task) = streamed(scope, groups, fusions) {
+        return task;
+    }
     let (kind, has_route) = (scope.plan.matmuls, groups.iter().any(|group| group.route.is_some()));
     // A tail gives each row a warp of one block. So its launch takes eight rows at a time, as one with experts does.
     // The dense matrices there are small, and the groups of rows share them through L2.
@@ -71,6 +74,19 @@ pub(super) fn gemv(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion], onl
     let width = kernel.blocks_of_parts();
     let grid = group_rows.map_or(Grid::fixed(width, 1), |rows| Grid::per_rows(width, rows));
     Launch { shape, resident_blocks: resident, ..Launch::new(kernel, grid, warps * WARP, shared_bytes) }
+}
+
+/// A task whose weights the producer of a persistent kernel brings.
+fn streamed(scope: Scope, groups: &[MatmulGroup], fusions: &[Fusion]) -> Option<Launch> {
+    let limits = scope.task_limits()?;
+    let fusions = fusion_parts(scope, fusions, limits.threads, Rows::One);
+    let tiled = streamed_gemv::tile(scope, groups, fusions.iter().map(|own| own.part.width()).sum(), limits)?;
+    let parts = groups.iter().zip(&tiled).map(|(group, tiled)| part(scope, group, tiled, limits.threads, false));
+    let shared_bytes = tiled.iter().map(|own| own.shared_bytes).fold(fusion::shared_bytes(&fusions), usize::max);
+    let kernel =
+        Kernel::Gemv(Gemv { group_rows: None, awaits_copies: false, copy: None, fusions, matmuls: parts.collect() });
+    let grid = Grid::fixed(kernel.blocks_of_parts(), 1);
+    Some(Launch::new(kernel, grid, limits.threads, shared_bytes))
 }
 
 fn is_one_row(scope: Scope) -> bool {

@@ -37,7 +37,7 @@ const SATURATING_BYTES: usize = 8 << 20;
 /// Inputs up to this size are staged in shared memory.
 const MAX_STAGED_BYTES: usize = 48 * 1024;
 /// The shared memory for the copies of a table.
-const TABLE_BYTES: usize = 32 * 1024;
+pub(super) const TABLE_BYTES: usize = 32 * 1024;
 /// Short turns share the work out evenly, but each has a cost of its own.
 const MIN_TURN_RECORDS: usize = 8;
 /// With no more turns than this, a block of one group has a thread for each of its outputs.
@@ -67,6 +67,7 @@ pub(super) struct Block {
     pub max_slices: Option<usize>,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Tiled {
     pub blocks: usize,
     pub tiling: GemvTiling,
@@ -91,6 +92,14 @@ fn depth_up_to(scope: Scope, layout: &Layout, max_depth: usize, records: usize, 
 fn affordable_depth(layout: &Layout, is_tight: bool) -> usize {
     let ring_words = if is_tight { RING_WORDS / 4 * 3 } else { RING_WORDS };
     ring_words.div_ceil(layout.code_words() + 2 * layout.scale_words().saturating_sub(1))
+}
+
+/// One, or one for each pick.
+pub(super) fn input_vectors(scope: Scope, group: &MatmulGroup) -> usize {
+    match (&group.input, group.route) {
+        (MatmulInput::Buffer { per_pick: true, .. }, Some((route, _))) => scope.graph.node(route).elements(),
+        _ => 1,
+    }
 }
 
 /// For `gemv.cuh` and `routed_gemv.cuh`.
@@ -130,10 +139,7 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         (row_blocks, max_rows)
     };
 
-    let vectors = match (&group.input, group.route) {
-        (MatmulInput::Buffer { per_pick: true, .. }, Some((route, _))) => scope.graph.node(route).elements(),
-        _ => 1,
-    };
+    let vectors = input_vectors(scope, group);
     // A block needs few of the heads' vectors, so it reads them from L2.
     let is_staged =
         max_rows == 1 && heads(scope, group) == 1 && vectors * records * RECORD_COLS * 2 <= MAX_STAGED_BYTES;

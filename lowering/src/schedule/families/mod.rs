@@ -12,6 +12,7 @@ mod matmul;
 mod one_wave;
 mod sample;
 mod select_blocks;
+mod streamed_gemv;
 mod whole_attention;
 
 use sinter_ir::{Op, SequenceOp, ValueId};

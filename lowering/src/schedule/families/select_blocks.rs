@@ -70,7 +70,8 @@ pub fn select_blocks(context: &Context, shape: &SelectShape, operands: [Operand;
         operands,
     });
     let weights_bytes = if shape.is_weighted { 4 * group_rows * heads } else { 0 };
-    let launch = Launch::new(kernel, grid, THREADS, RANKING_BYTES + group_rows * heads * width * 2 + weights_bytes);
+    let threads = context.task_limits.map_or(THREADS, |limits| 1 << limits.threads.ilog2());
+    let launch = Launch::new(kernel, grid, threads, RANKING_BYTES + group_rows * heads * width * 2 + weights_bytes);
     // With weights, a thread needs more than the 64 registers that two blocks leave it.
     let launch = Launch { resident_blocks: if context.decode && !shape.is_weighted { 2 } else { 1 }, ..launch };
     Ok(OpLaunches { launches: vec![launch], scratch_bytes: scratch_rows * max_blocks * 4 })

@@ -76,10 +76,18 @@ pub struct DeltaStep {
     pub fusions: Vec<FusionPart>,
 }
 
+/// Where a head's old state waits for the token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StatePlace {
+    Registers,
+    Shared,
+    Global,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum DeltaUpdate {
-    /// One token writes the new state. A `staged` state passes through shared memory.
-    InPlace { staged: bool },
+    /// One token writes the new state.
+    InPlace { place: StatePlace },
     /// The tokens of a span leave the state as it is, and write their updates at this offset of the rollback log.
     Logged { offset: usize, row_warps: usize, max_rows: usize },
 }
@@ -127,7 +135,10 @@ impl Described for DeltaStep {
 
     fn describe(&self) -> Vec<String> {
         let update = match self.update {
-            DeltaUpdate::InPlace { staged } => format!("updates {:?}{}", self.state, flags(&[(staged, "staged")])),
+            DeltaUpdate::InPlace { place } => {
+                let places = [(place == StatePlace::Shared, "staged"), (place == StatePlace::Registers, "held")];
+                format!("updates {:?}{}", self.state, flags(&places))
+            }
             DeltaUpdate::Logged { offset, .. } => format!("logs the updates of {:?} at {offset}", self.state),
         };
         let mut lines = vec![format!("heads: {}, {update}", self.heads)];

@@ -318,6 +318,8 @@ pub enum GemvSkeleton {
     Grouped { warp_tiles: usize },
     /// `skinny_gemm.cuh`: dozens of rows share the weights, and pass through stages in shared memory.
     Skinny { stages: usize },
+    /// `streamed_gemv.cuh`: one row, in a persistent kernel. Warps take the slices in turns, each of `depth` records.
+    Streamed,
 }
 
 /// The matmuls of a prefill step. They are all dense, or all on one route.

@@ -127,7 +127,10 @@ fn tune_times_each_shape_and_keeps_what_it_prints() {
     assert!(output.status.success(), "{output:?}");
     let file = cache.path().join("tuning").read_dir().unwrap().next().unwrap().unwrap().path();
     let kept: Value = serde_json::from_slice(&sinter_device::read_cached(&file).unwrap()).unwrap();
-    let report = String::from_utf8(output.stdout).unwrap();
+    let (report, persistent, kept) =
+        (String::from_utf8(output.stdout).unwrap(), &kept["persistent"], &kept["by_shape"]);
+    let is_kept = persistent.as_object().unwrap().values().next().unwrap() == true;
+    assert!(report.contains(&format!("is {}kept: a step takes", if is_kept { "" } else { "not " })), "{report}");
     let rows = Vec::from_iter(report.lines().filter(|line| line.contains("batch ")));
     assert!(rows.len() > 2 && rows.len() == kept.as_object().unwrap().len(), "{report}");
     for (shape, variant) in kept.as_object().unwrap() {

@@ -58,6 +58,8 @@ const DECISIONS: &[(&[&str], Decision, Decision)] = &[
     (&["--moe-strategy offload", "--moe-strategy hybrid", "--moe-cache-size 4"], Refused, Planned),
     (&["--moe-cache-rate 0.5", "--moe-cache-mem 64KiB", "--layer-split 9"], Refused, Planned),
     (&["--moe-strategy fused", "--moe-cache-auto", "--moe-prefill-hit-d2d", "--pin-limit 1GiB"], Refused, Accepted),
+    (&["--persistent-kernel on"], Refused, Accepted),
+    (&["--persistent-kernel off"], Accepted, Accepted),
     (&["--embed-weights gpu", "--kv-cache-dtype bf16", "--dtype bfloat16", "--no-pass split_k"], Refused, Accepted),
     (&["--target sm_86", "--vram 1GiB", "--record-routing r.npy", "--routing-trace r.npy"], Refused, Accepted),
     (&["--profile", "--profile-trace p.json --profile", "--agents 2 --routing-trace r.npy"], Refused, Accepted),

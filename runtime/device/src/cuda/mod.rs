@@ -16,6 +16,7 @@ use self::pinning::{Pinned, Pinner};
 use self::transfers::Transfers;
 use crate::error::Result;
 use crate::nvrtc::{Nvrtc, Target, Wanted};
+use crate::tasks::join_tasks;
 use crate::{
     Argument, Buffer, Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource,
     Launch, TRANSFER_LANES, Transfer,
@@ -178,10 +179,10 @@ impl Cuda {
 
     /// `notes` has a word for each command, in which a launch notes the time of its end.
     fn enqueue_all(&self, state: &State, commands: &[Command], notes: Option<u64>) -> Result<()> {
-        for (at, command) in commands.iter().enumerate() {
+        for (at, command) in join_tasks(commands) {
             let follows_launch = matches!(commands[..at].last(), Some(Command::Launch(_)));
             let ended_ns = notes.map_or(0, |notes| notes + 8 * at as u64);
-            self.enqueue(state, command, follows_launch, ended_ns)?;
+            self.enqueue(state, &command, follows_launch, ended_ns)?;
         }
         Ok(())
     }
@@ -191,8 +192,14 @@ impl Cuda {
         let kernel = state.kernel(launch.kernel)?;
         // SAFETY: all zeros are a valid attribute.
         let mut attribute: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
-        attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        attribute.value.programmaticStreamSerializationAllowed = 1;
+        if launch.persistent.is_some() {
+            attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+            attribute.value.cooperative = 1;
+        } else {
+            attribute.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            attribute.value.programmaticStreamSerializationAllowed = 1;
+        }
+        let overlaps = launch.dependent && may_overlap && self.has_dependent_launch();
         let config = sys::CUlaunchConfig {
             gridDimX: launch.grid[0],
             gridDimY: launch.grid[1],
@@ -203,7 +210,7 @@ impl Cuda {
             sharedMemBytes: launch.shared_bytes,
             hStream: state.stream.handle,
             attrs: &raw mut attribute,
-            numAttrs: (launch.dependent && may_overlap && self.has_dependent_launch()).into(),
+            numAttrs: (overlaps || launch.persistent.is_some()).into(),
         };
         // An empty struct still has a byte for the driver to read.
         let fields = if launch.args.is_empty() { &[Argument::number(0)][..] } else { &launch.args };
@@ -391,7 +398,11 @@ impl Device for Cuda {
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
-        self.enqueue_launch(&*self.state()?, launch, true, 0)
+        let state = self.state()?;
+        match launch.persistent {
+            Some(_) => self.enqueue_all(&state, &[Command::Launch(launch.clone())], None),
+            None => self.enqueue_launch(&state, launch, true, 0),
+        }
     }
 
     fn capture(&self, commands: &[Command]) -> Result<GraphId> {

@@ -40,6 +40,8 @@ pub enum Call {
     CommitCopies,
     WaitCopies,
     AwaitInputs,
+    SyncThreads,
+    Poll,
 }
 
 #[repr(C)]

@@ -5,7 +5,7 @@
 //! and lanes is random but repeatable. A failing fibre is abandoned, so the frames here own nothing while they switch.
 
 use std::cell::Cell;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
 use super::abi::{Call, Kernel, POISON, STACK_BYTES, STAGGER_BYTES, Thread, WARP, record_address};
@@ -15,6 +15,7 @@ use crate::error::DeviceError;
 use crate::mapping::{GUARD_BYTES, Mapping};
 
 pub const MAX_THREADS: usize = 1024;
+const NAMED_BARRIERS: usize = 4;
 const SHARED_ALIGN: usize = 128;
 
 thread_local! {
@@ -26,7 +27,6 @@ thread_local! {
 struct Fibre {
     thread: Thread,
     context: usize,
-    block: *mut Block,
 }
 
 const _: () = assert!(size_of::<Fibre>() <= STAGGER_BYTES);
@@ -91,7 +91,8 @@ pub struct Block {
     shared: Range<usize>,
     entry: Option<unsafe extern "C" fn(*const u64)>,
     args: usize,
-    /// The context of `run_block` while fibres run.
+    place: [u32; 2],
+    /// The context of `resume` while fibres run.
     host: usize,
     current: usize,
     ready: Vec<u16>,
@@ -100,8 +101,13 @@ pub struct Block {
     live_threads: u32,
     warp_meetings: Vec<Meeting>,
     barrier: Meeting,
+    /// Barriers for some of the warps, each with a bit for those that wait at it.
+    named: [(Meeting, u32); NAMED_BARRIERS],
+    /// The threads that wait for memory to change.
+    polling: Vec<(u16, Site)>,
+    has_moved: bool,
     copies: Vec<Copies>,
-    awaited_inputs: bool,
+    pub awaited_inputs: bool,
     /// Whether a thread has made any call. A block that has not is taken to have had no work.
     is_busy: bool,
     fault: Option<Fault>,
@@ -117,6 +123,7 @@ impl Block {
             shared: 0..0,
             entry: None,
             args: 0,
+            place: [0; 2],
             host: 0,
             current: 0,
             ready: Vec::with_capacity(MAX_THREADS),
@@ -124,6 +131,9 @@ impl Block {
             live_threads: 0,
             warp_meetings: Vec::new(),
             barrier: Meeting::default(),
+            named: Default::default(),
+            polling: Vec::new(),
+            has_moved: false,
             copies: (0..MAX_THREADS).map(|_| Copies::default()).collect(),
             awaited_inputs: false,
             is_busy: false,
@@ -132,8 +142,8 @@ impl Block {
         })
     }
 
-    /// Runs every block of a launch whose sizes have been checked.
-    pub fn run_grid(&mut self, kernel: Kernel, launch: &Launch) -> Result<(), Failure> {
+    /// Makes this a block of a launch, with all its threads ready. The launch must outlive its run.
+    pub fn start(&mut self, kernel: Kernel, launch: &Launch, block: [u32; 2]) {
         // The stacks' guard pages are made on demand, because a process may have only so many mappings.
         while self.guarded_stacks < launch.threads as usize {
             let base = self.stacks.address() as usize + self.guarded_stacks * STACK_BYTES;
@@ -141,29 +151,7 @@ impl Block {
             unsafe { libc::mprotect(base as *mut _, GUARD_BYTES, libc::PROT_NONE) };
             self.guarded_stacks += 1;
         }
-        self.entry = Some(kernel.entry);
-        self.args = launch.args.as_ptr() as usize;
-        let [width, height] = launch.grid.map(u64::from);
-        let blocks = width * height;
-        // A prime above any block count makes the stride a permutation.
-        let (first, stride) = (self.random(), ((1u64 << 61) - 1) % blocks);
-        let mut index = first % blocks;
-        let mut is_ordered = !launch.dependent;
-        for done in 1..=blocks {
-            let block = [(index % width) as u32, (index / width) as u32];
-            self.run_block(launch, block).map_err(|fault| Failure { block, thread: self.current, fault })?;
-            // A dependent launch that never waits would let the next launch overtake the one before it.
-            is_ordered |= self.awaited_inputs;
-            if done == blocks && !is_ordered {
-                let fault = Fault::Message("the launch is dependent, but no block called pdl_wait()".into());
-                return Err(Failure { block, thread: self.current, fault });
-            }
-            index = (index + stride) % blocks;
-        }
-        Ok(())
-    }
-
-    fn run_block(&mut self, launch: &Launch, block: [u32; 2]) -> Result<(), Fault> {
+        (self.entry, self.args, self.place) = (Some(kernel.entry), launch.args.as_ptr() as usize, block);
         let threads = launch.threads as usize;
         let padded_bytes = (launch.shared_bytes as usize).next_multiple_of(SHARED_ALIGN);
         let offset = self.shared_memory.bytes().len() - padded_bytes;
@@ -181,39 +169,56 @@ impl Block {
             copies.queue.clear();
             copies.groups = 0;
         }
+        self.named = Default::default();
         self.ready.clear();
-        self.wake_block();
+        self.polling.clear();
+        self.wake_warps(u32::MAX);
 
+        for index in 0..launch.threads {
+            let fibre = self.fibre(index as usize);
+            let thread = Thread { call, shared, pointers: [0; 2], words: [0; 10], index, block, blocks: launch.grid };
+            // SAFETY: each record and frame lies in its own stack.
+            unsafe { fibre.write(Fibre { thread, context: context::prepare(fibre as usize, start) }) };
+        }
+    }
+
+    /// Runs the threads until all wait or poll. Returns whether any did more than poll.
+    pub fn resume(&mut self) -> Result<bool, Failure> {
+        self.ready.extend(self.polling.drain(..).map(|(thread, _)| thread));
+        self.has_moved = false;
         let this: *mut Block = self;
-        // SAFETY: each record and frame lies in its own stack. While fibres run, the block is reached only by `this`.
-        unsafe {
-            for index in 0..launch.threads {
-                let fibre = (*this).fibre(index as usize);
-                let thread =
-                    Thread { call, shared, pointers: [0; 2], words: [0; 10], index, block, blocks: launch.grid };
-                fibre.write(Fibre { thread, context: context::prepare(fibre as usize, start), block: this });
-            }
-            RUNNING.set(this);
-            hand_over(this, &raw mut (*this).host);
-            RUNNING.set(std::ptr::null_mut());
-        }
+        RUNNING.set(this);
+        // SAFETY: while fibres run, the block is reached only by `this`.
+        unsafe { hand_over(this, &raw mut (*this).host) };
+        RUNNING.set(std::ptr::null_mut());
+        let failure = |fault| Failure { block: self.place, thread: self.current, fault };
+        self.fault.take().map_or(Ok(self.has_moved), |fault| Err(failure(fault)))
+    }
 
-        if let Some(fault) = self.fault.take() {
-            return Err(fault);
-        }
-        let problem = if self.live_threads > 0 {
-            let sites = self.warp_meetings.iter().chain([&self.barrier]).filter_map(|meeting| meeting.site);
-            let mut sites: Vec<_> = sites.map(|(call, line)| format!("{call:?} on line {line}")).collect();
-            sites.dedup();
-            format!("deadlock: {} threads wait at {}", self.live_threads, sites.join(" and "))
-        } else if self.shared_memory.bytes()[offset + self.shared.len()..].iter().any(|&byte| byte != POISON) {
-            format!("the block wrote beyond its {} bytes of shared memory", self.shared.len())
+    pub fn has_live_threads(&self) -> bool {
+        self.live_threads > 0
+    }
+
+    /// For a block that can run no further.
+    pub fn check_end(&self, launch: &Launch) -> Result<(), Failure> {
+        let beyond = &self.shared_memory.bytes()[self.shared.end - self.shared_memory.address() as usize..];
+        if self.has_live_threads() {
+            let meetings = self.warp_meetings.iter().chain([&self.barrier]).chain(self.named.iter().map(|own| &own.0));
+            let sites = meetings.filter_map(|meeting| meeting.site).chain(self.polling.iter().map(|own| own.1));
+            let sites = BTreeSet::from_iter(sites.map(|(call, line)| format!("{call:?} on line {line}")));
+            let sites = Vec::from_iter(sites).join(" and ");
+            Err(self.failure(format!("deadlock: {} threads wait at {sites}", self.live_threads)))
+        } else if beyond.iter().any(|&byte| byte != POISON) {
+            Err(self.failure(format!("the block wrote beyond its {} bytes of shared memory", self.shared.len())))
         } else if launch.dependent && self.is_busy && !self.awaited_inputs {
-            "the launch is dependent, but the block never called pdl_wait()".into()
+            Err(self.failure("the launch is dependent, but the block never called pdl_wait()"))
         } else {
-            return Ok(());
-        };
-        Err(Fault::Message(problem))
+            Ok(())
+        }
+    }
+
+    pub fn failure(&self, message: impl Into<String>) -> Failure {
+        Failure { block: self.place, thread: self.current, fault: Fault::Message(message.into()) }
     }
 
     pub fn shared(&self) -> Range<usize> {
@@ -224,7 +229,7 @@ impl Block {
         record_address(self.stacks.address() as usize + thread * STACK_BYTES) as *mut Fibre
     }
 
-    fn random(&mut self) -> u64 {
+    pub fn random(&mut self) -> u64 {
         self.random ^= self.random << 13;
         self.random ^= self.random >> 7;
         self.random ^= self.random << 17;
@@ -242,14 +247,15 @@ impl Block {
         }
     }
 
-    fn wake_block(&mut self) {
+    /// `chosen` has a bit for each.
+    fn wake_warps(&mut self, chosen: u32) {
         let mut order = [0; MAX_THREADS / WARP];
         let warps = self.live_lanes.len();
         for warp in 0..warps {
             order[warp] = warp;
             order.swap(warp, self.random() as usize % (warp + 1));
         }
-        order[..warps].iter().for_each(|&warp| self.wake_warp(warp));
+        order[..warps].iter().filter(|&&warp| chosen >> warp & 1 == 1).for_each(|&warp| self.wake_warp(warp));
     }
 
     /// Its large frame would make every call touch more of its fibre's stack.
@@ -277,7 +283,7 @@ impl Block {
         }
         if self.barrier.site.is_some() && self.barrier.arrived == self.live_threads {
             self.barrier = Meeting::default();
-            self.wake_block();
+            self.wake_warps(u32::MAX);
         }
         Ok(())
     }
@@ -298,17 +304,40 @@ impl Block {
         let warp = self.current / WARP;
         match site.0 {
             Call::SyncBlock => self.barrier.join_quickly(site, self.live_threads),
-            Call::LoadMatrices | Call::LoadMatricesTransposed => false,
+            Call::LoadMatrices | Call::LoadMatricesTransposed | Call::SyncThreads | Call::Poll => false,
             _ => self.warp_meetings[warp].join_quickly(site, self.live_lanes[warp].count_ones()),
         }
     }
 
     /// Returns whether the current thread must give way.
     #[inline(never)]
-    fn serve(&mut self, site: Site, [shared, global]: [usize; 2], operand: u32) -> Result<bool, String> {
+    fn serve(
+        &mut self,
+        site: Site,
+        [shared, global]: [usize; 2],
+        [operand, threads]: [u32; 2],
+    ) -> Result<bool, String> {
         let warp = self.current / WARP;
         self.is_busy = true;
+        self.has_moved |= site.0 != Call::Poll;
         match site.0 {
+            Call::Poll => {
+                self.polling.push((self.current as u16, site));
+                return Ok(true);
+            }
+            Call::SyncThreads => {
+                let (meeting, warps) = self.named.get_mut(operand as usize).ok_or("there is no such barrier")?;
+                meeting.join(site)?;
+                *warps |= 1 << warp;
+                if meeting.arrived == threads {
+                    let (_, warps) = std::mem::take(&mut self.named[operand as usize]);
+                    if warps.count_ones() * WARP as u32 != threads {
+                        return Err(format!("the barrier on line {} was met by parts of warps", site.1));
+                    }
+                    self.wake_warps(warps);
+                }
+                return Ok(true);
+            }
             Call::AwaitInputs => self.awaited_inputs = true,
             Call::CopyAsync => {
                 self.check_shared(shared, site)?;
@@ -375,7 +404,7 @@ unsafe fn hand_over(block: *mut Block, save: *mut usize) {
 pub fn abandon(fault: Fault) {
     let block = RUNNING.get();
     if !block.is_null() {
-        // SAFETY: the host is suspended in `run_block`, and the frames left behind are never resumed.
+        // SAFETY: the host is suspended in `resume`, and the frames left behind are never resumed.
         unsafe {
             (*block).fault = Some(fault);
             context::switch(&mut 0, (*block).host);
@@ -387,8 +416,8 @@ unsafe extern "C" fn call(thread: *mut Thread, call: Call, line: i32) {
     let fibre = thread.cast::<Fibre>();
     // SAFETY: kernels pass their own record, which begins a `Fibre` of the running block.
     unsafe {
-        let block = (*fibre).block;
-        let serve = || (*block).serve((call, line), (*thread).pointers, (*thread).words[0]);
+        let block = RUNNING.get();
+        let serve = || (*block).serve((call, line), (*thread).pointers, [(*thread).words[0], (*thread).words[1]]);
         if (*block).serve_quickly((call, line)) || serve().map_err(|why| abandon(Fault::Message(why))) == Ok(true) {
             hand_over(block, &raw mut (*fibre).context);
         }
@@ -397,7 +426,7 @@ unsafe extern "C" fn call(thread: *mut Thread, call: Call, line: i32) {
 
 extern "C" fn start() -> ! {
     let block = RUNNING.get();
-    // SAFETY: fibres start only under `run_block`, which has set the block, the entry and the arguments.
+    // SAFETY: fibres start only under `resume`, once the block, the entry and the arguments are set.
     unsafe {
         let thread = (*block).current;
         if let Some(entry) = (*block).entry {
@@ -406,6 +435,7 @@ extern "C" fn start() -> ! {
         let state = &mut *block;
         state.live_lanes[thread / WARP] &= !(1 << (thread % WARP));
         state.live_threads -= 1;
+        state.has_moved = true;
         if let Err(why) = state.release(thread / WARP) {
             abandon(Fault::Message(why));
         }

@@ -69,12 +69,15 @@ pub fn compile(headers: &Headers, kernels: &[KernelSource]) -> Result<Vec<Loaded
             .is_ok_and(|file| *whole_by_inode.entry(file.ino()).or_insert_with(|| cache::read(path).is_some()))
     };
     let missing: Vec<_> = kernels.iter().zip(&paths).filter(|(_, path)| !is_whole(path)).collect();
-    let batches =
-        missing.len().div_ceil(MAX_BATCH_KERNELS).next_multiple_of(rayon::current_num_threads()).min(missing.len());
     let progress = Progress::items("compiling kernels", missing.len());
-    (0..batches).into_par_iter().try_for_each(|first| {
-        let batch: Vec<_> = missing.iter().copied().skip(first).step_by(batches).collect();
-        toolchain.build(&folder, headers, &batch).map(|()| progress.advance(batch.len() as u64))
+    // A text that starts with a definition changes the headers, which it then cannot share.
+    let (alone, alike): (Vec<_>, Vec<_>) =
+        missing.into_iter().partition(|(kernel, _)| kernel.text.starts_with("#define"));
+    let count = alike.len().div_ceil(MAX_BATCH_KERNELS).next_multiple_of(rayon::current_num_threads()).min(alike.len());
+    let shared = (0..count).map(|first| Vec::from_iter(alike.iter().copied().skip(first).step_by(count)));
+    let batches = Vec::from_iter(alone.into_iter().map(|own| vec![own]).chain(shared));
+    batches.par_iter().with_max_len(1).try_for_each(|batch| {
+        toolchain.build(&folder, headers, batch).map(|()| progress.advance(batch.len() as u64))
     })?;
     kernels.iter().zip(&paths).map(|(kernel, path)| load(&kernel.name, path)).collect()
 }

@@ -6,6 +6,7 @@ mod abi;
 mod block;
 mod compiler;
 mod context;
+mod grid;
 mod signals;
 mod warp;
 
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use self::block::{Block, Failure, Fault, MAX_THREADS};
 use crate::error::{OUT_OF_MEMORY, Result};
 use crate::mapping::Mapping;
+use crate::tasks::join_tasks;
 use crate::{
     Buffer, Command, Device, DeviceError, DeviceInfo, GraphId, Headers, HostMemory, KernelId, KernelSource, Launch,
     Transfer,
@@ -24,6 +26,7 @@ use crate::{
 /// What the smallest supported card gives a block.
 const SHARED_BYTES: u32 = 99 << 10;
 const SM_90_SHARED_BYTES: u32 = 227 << 10;
+const MULTIPROCESSORS: u32 = 4;
 const MAX_GRID: [u32; 2] = [i32::MAX as u32, 65535];
 const DEFAULT_MEMORY_BYTES: u64 = 8 << 30;
 const ALIGN: usize = 16;
@@ -42,7 +45,8 @@ struct State {
     used_bytes: u64,
     kernels: Vec<compiler::Loaded>,
     graphs: Vec<Arc<[Command]>>,
-    block: Option<Box<Block>>,
+    /// Only a persistent kernel needs more than one.
+    blocks: Vec<Block>,
     /// The pending transfers of each lane. Their targets hold poison until they are awaited.
     transfers: BTreeMap<usize, Vec<Transfer>>,
     /// As `Device::limit_transfers`.
@@ -93,6 +97,29 @@ impl Emulator {
         if self.sm == 90 { SM_90_SHARED_BYTES } else { SHARED_BYTES }
     }
 
+    /// Requires that its tasks have been joined.
+    fn run_joined(&self, command: &Command) -> Result<()> {
+        if let Command::Launch(launch) = command { self.run_grid(launch) } else { self.run(command) }
+    }
+
+    fn run_grid(&self, launch: &Launch) -> Result<()> {
+        let state = &mut *self.state();
+        let loaded =
+            state.kernels.get(launch.kernel.0).ok_or_else(|| DeviceError("the kernel is another device's".into()))?;
+        let refuse = |why: String| DeviceError(format!("kernel {}: {why}", loaded.name));
+        check_sizes(&loaded.kernel, launch, self.shared_bytes()).map_err(refuse)?;
+        signals::install();
+        let at_once = launch.persistent.map_or(1, |_| launch.grid[0] as usize);
+        while state.blocks.len() < at_once {
+            state.blocks.push(Block::new(self.shared_bytes())?);
+        }
+        let outcome = match launch.persistent {
+            None => grid::run_in_turn(&mut state.blocks[0], loaded.kernel, launch),
+            Some(_) => grid::run_together(&mut state.blocks[..at_once], loaded.kernel, launch),
+        };
+        outcome.map_err(|failure| refuse(state.explain(failure)))
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         state.regions.retain(|_, region| !matches!(region, Region::Host { alive, .. } if alive.strong_count() == 0));
@@ -113,7 +140,7 @@ impl State {
 
     /// Describes an address by the nearest allocation.
     fn locate(&self, address: u64) -> String {
-        let shared = self.block.iter().map(|block| block.shared());
+        let shared = self.blocks.iter().map(|block| block.shared());
         let shared = shared.map(|range| ("shared memory", range.start as u64, range.len() as u64));
         let regions = self.regions.iter().map(|(&start, region)| ("an allocation", start, region.bytes()));
         let distance =
@@ -142,7 +169,7 @@ impl Device for Emulator {
         Ok(DeviceInfo {
             name: "emulator".into(),
             sm: self.sm,
-            multiprocessors: 4,
+            multiprocessors: MULTIPROCESSORS,
             shared_bytes: self.shared_bytes(),
             free_bytes: self.memory_bytes - self.state().used_bytes,
             total_bytes: self.memory_bytes,
@@ -249,22 +276,12 @@ impl Device for Emulator {
     }
 
     fn launch(&self, launch: &Launch) -> Result<()> {
-        let state = &mut *self.state();
-        let loaded =
-            state.kernels.get(launch.kernel.0).ok_or_else(|| DeviceError("the kernel is another device's".into()))?;
-        let refuse = |why: String| DeviceError(format!("kernel {}: {why}", loaded.name));
-        check_sizes(&loaded.kernel, launch, self.shared_bytes()).map_err(refuse)?;
-        signals::install();
-        let block = match &mut state.block {
-            Some(block) => block,
-            none => none.insert(Box::new(Block::new(self.shared_bytes())?)),
-        };
-        block.run_grid(loaded.kernel, launch).map_err(|failure| refuse(state.explain(failure)))
+        join_tasks(&[Command::Launch(launch.clone())]).iter().try_for_each(|(_, command)| self.run_joined(command))
     }
 
     fn capture(&self, commands: &[Command]) -> Result<GraphId> {
         let mut state = self.state();
-        state.graphs.push(commands.into());
+        state.graphs.push(join_tasks(commands).into_iter().map(|(_, command)| command).collect());
         Ok(GraphId(state.graphs.len() - 1))
     }
 
@@ -273,7 +290,7 @@ impl Device for Emulator {
         commands
             .ok_or_else(|| DeviceError("the graph is another device's".into()))?
             .iter()
-            .try_for_each(|command| self.run(command))
+            .try_for_each(|command| self.run_joined(command))
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -294,6 +311,8 @@ fn check_sizes(kernel: &abi::Kernel, launch: &Launch, max_shared_bytes: u32) -> 
     let max_threads = kernel.threads.min(MAX_THREADS as u64);
     if grid.iter().zip(MAX_GRID).any(|(&blocks, most)| blocks == 0 || blocks > most) {
         Err(format!("the grid {grid:?} is empty or exceeds {MAX_GRID:?}"))
+    } else if launch.persistent.is_some() && (grid[0] > MULTIPROCESSORS || grid[1] > 1) {
+        Err(format!("the blocks of the grid {grid:?} cannot all run at once"))
     } else if threads == 0 || u64::from(threads) > max_threads {
         Err(format!("it takes 1 to {max_threads} threads, not {threads}"))
     } else if shared_bytes > max_shared_bytes {

@@ -15,6 +15,9 @@ fn faults_are_errors_that_name_the_kernel_and_leave_the_emulator_usable() {
         ("u32 m[4]; load_matrices(m, shared + 2);", "misaligned"),
         ("if (t < 32) sync_block();\nelse sync_block();", "divergent barrier"),
         ("if (t == 5) sync_block(); else sync_warp();", "deadlock"),
+        ("if (t < 32) sync_threads<1>(64);", "deadlock: 32 threads wait at SyncThreads"),
+        ("if (t % 2 == 0) sync_threads<1>(32);", "parts of warps"),
+        ("await_count(in, 1);", "deadlock: 64 threads wait at Poll"),
         ("if (t == 5) return; float c[4] = {}; u32 a[4] = {}; mma(c, a, 0, 0);", "needs all 32 lanes"),
     ];
     let emulator = Emulator::new();

@@ -47,6 +47,7 @@ fn launch(kernel: KernelId, blocks: u32, threads: u32, input: Buffer, output: Bu
         shared_bytes: 1024,
         args: vec![input.into(), output.into()],
         dependent: false,
+        persistent: None,
     }
 }
 

@@ -151,6 +151,7 @@ impl Compiled {
             replay_routing: options.routing_trace.is_some(),
             cut_layers: machines.len() > 1,
             disabled_passes: options.disabled_passes.clone(),
+            persistent: options.persistent,
             tuning: options.tuning.clone().unwrap_or_default(),
         };
         let compile = |cpu_experts| {

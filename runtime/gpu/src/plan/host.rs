@@ -30,6 +30,8 @@ pub struct HostPlan {
     /// As `planes_to_hold` gives them.
     pub held_planes: Vec<(MatrixId, usize, usize)>,
     pub room: HostRoom,
+    /// Host memory holds only the experts that the GPU lacks.
+    pub writes_back: bool,
     /// What is left of `--pin-limit`.
     pub spare_pinned_bytes: u64,
 }
@@ -88,8 +90,9 @@ pub fn plan_host(
     let pinned = (fitting(banks, pinnable - fixed)..banks.len()).find(leaves_room).unwrap_or(banks.len());
     let own_pinned = |(stage, own): (&Candidate, &&[Bank])| pinned.saturating_sub(stage.first_bank).min(own.len());
     let pinned_banks = Vec::from_iter(stages.iter().zip(&offloaded).map(own_pinned));
+    let writes_back = pinned == banks.len() && !pins_all;
     let wanted = Vec::from_iter((0..stages.len()).map(|at| match caches[at] {
-        Some(cache) if pinned == banks.len() && !pins_all => uncached_bytes(&stages[at], cache),
+        Some(cache) if writes_back => uncached_bytes(&stages[at], cache),
         _ => bytes_of(&offloaded[at][..pinned_banks[at]]),
     }));
     let (wanted_bytes, mut pinned_bytes) = (wanted.iter().sum::<u64>(), 0);
@@ -130,7 +133,8 @@ pub fn plan_host(
     let [max_bytes, default_bytes] = [max_bytes, default_bytes].map(|bytes| bytes.try_into().unwrap_or(usize::MAX));
     let spare_pinned_bytes = options.pinned_bytes.unwrap_or(u64::MAX) - fixed - pinned_bytes;
     let room = HostRoom { max_bytes, default_bytes };
-    let plan = |(host_experts, held_planes)| HostPlan { host_experts, held_planes, room, spare_pinned_bytes };
+    let plan =
+        |(host_experts, held_planes)| HostPlan { host_experts, held_planes, room, writes_back, spare_pinned_bytes };
     let plans = counts.into_iter().zip(held_planes).map(plan);
     Ok((plans.collect(), needs.parts(Kind::Host).collect()))
 }

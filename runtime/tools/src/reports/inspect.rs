@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use sinter_engine::{EngineError, PlanSummary, Projection, StageSummary, size};
+use sinter_engine::{EngineError, PlanSummary, ProjectedRound, Projection, StageSummary, size};
 use sinter_ir::{Cache, MatrixId, Op, SequenceOp};
 use sinter_weights::Model;
 
@@ -96,11 +96,18 @@ pub fn tables(model: &Model, (machine, plan, projection): &Plan) -> String {
     lines.push(field("context", format!("{} tokens, and {all_tokens} for all requests", limits.context_tokens)));
     lines.push(field("prefill chunk", format!("{} tokens", limits.chunk_tokens)));
     lines.extend(projection.map(|projection| field("projected decoding", describe(projection))));
+    lines.extend(projection.and_then(|own| own.round).map(|ProjectedRound { drafts, assumed_tokens, seconds }| {
+        let speed = assumed_tokens / seconds;
+        field(
+            "projected with drafts",
+            format!("{speed:.0} tok/s, if a round of {drafts} gives {assumed_tokens:.1} tokens"),
+        )
+    }));
     lines.extend(warnings.iter().map(|warning| field("slow", warning.clone())));
     lines.join("\n")
 }
 
-fn describe(Projection { step_seconds, bandwidth, miss_share, link, cpu }: Projection) -> String {
+fn describe(Projection { step_seconds, bandwidth, miss_share, link, cpu, .. }: Projection) -> String {
     let rates = [("GPU memory", Some(bandwidth)), ("PCIe", link), ("the CPU", cpu)];
     let rates =
         Vec::from_iter(rates.iter().filter_map(|&(name, rate)| Some(format!("{name} {:.0} GB/s", rate? / 1e9))));
@@ -152,6 +159,9 @@ pub fn as_json(model: &Model, (machine, plan, projection): &Plan) -> Value {
             json!({
                 "decode_1": own.step_seconds.recip(), "miss_share": own.miss_share,
                 "bandwidth_gb_s": bandwidth, "pcie_gb_s": link, "cpu_gb_s": cpu,
+                "round": own.round.map(|ProjectedRound { drafts, assumed_tokens, seconds }| {
+                    json!({"drafts": drafts, "assumed_tokens": assumed_tokens, "decode_1": assumed_tokens / seconds})
+                }),
             })
         }),
         "error": plan.as_ref().err().map(|refusal| &refusal.0),

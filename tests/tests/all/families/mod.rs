@@ -281,3 +281,19 @@ fn kernels_match_transformers_with_experts_offloaded_and_through_a_prefix_cache_
         }
     });
 }
+
+#[test]
+#[ignore = "a sweep, which CI runs"]
+fn persistent_kernels_match_the_interpreter() {
+    for_each_family(|_, folder| {
+        let model = open(folder, &[]);
+        for device in devices() {
+            let options = EngineOptions { persistent: Some(true), ..options(device) };
+            crate::persistent::assert_tasks_match(
+                &model,
+                &mut *sinter_backend::load_unchecked(&model, &options).unwrap(),
+                20,
+            );
+        }
+    });
+}

@@ -85,8 +85,9 @@ fn a_projection_charges_the_misses_to_the_link() {
     let model = model();
     let project = |strategy, slots| {
         let devices: [Box<dyn sinter_device::Device>; 1] = [Box::new(sinter_device::Emulator::new())];
-        let (options, slowest) = (options(Device::Emulator, strategy, slots), Some(1e3));
-        sinter_gpu::project(&devices, &model, &options, (&[machine()], slowest)).unwrap()
+        let (options, assumed) =
+            (options(Device::Emulator, strategy, slots), sinter_gpu::Assumed { drafts: 3, max_link: Some(1e3) });
+        sinter_gpu::plan_and_project(&devices, &model, &options, &[machine()], assumed).unwrap().1.unwrap()
     };
     let (resident, offloaded) = (project(MoeStrategy::Fused, None), project(MoeStrategy::Offload, Some(32)));
     assert!(resident.link.is_none() && resident.step_seconds > 0.0, "{resident:?}");
@@ -128,6 +129,17 @@ fn the_smallest_cache_writes_back_and_the_coldest_experts_stay_in_the_files() {
             assert_close(&run(&model, &shared, Some(10.0 * SLOW_LINK)).0, &expected);
         }
         assert!(disk_reads[0] > disk_reads[3] && disk_reads[3] > 0, "{disk_reads:?}");
+    }
+}
+
+#[test]
+fn a_persistent_kernel_shares_misses_with_the_cpu_and_writes_back() {
+    let model = model();
+    for device in devices() {
+        let shared = EngineOptions { persistent: Some(true), ..options(device, MoeStrategy::Hybrid, Some(48)) };
+        let (found, counts) = run(&model, &holding(12, &model, shared), Some(SLOW_LINK));
+        assert_close(&found, &resident(&model, device));
+        assert!(counts.cpu_misses > 0 && counts.write_backs > 0, "{counts:?}");
     }
 }
 
@@ -253,8 +265,12 @@ fn a_worker_that_dies_or_stalls_or_cannot_read_fails_its_step_alone() {
     let faults = [(FAILING, "the disk is gone"), (PANICKING, "panicked"), (STALLING, "no answer")];
     for device in devices() {
         let expected = resident(&sound, device);
-        for (strategy, faults) in [(MoeStrategy::Offload, &faults[..2]), (MoeStrategy::Hybrid, &faults)] {
-            let executor = &mut *load(&model, &holding(4, &model, options(device, strategy, Some(8)))).unwrap();
+        let (offload, hybrid) = (MoeStrategy::Offload, MoeStrategy::Hybrid);
+        for (strategy, persistent, faults) in
+            [(offload, false, &faults[..2]), (hybrid, false, &faults), (hybrid, true, &faults[..2])]
+        {
+            let options = EngineOptions { persistent: Some(persistent), ..options(device, strategy, Some(8)) };
+            let executor = &mut *load(&model, &holding(4, &model, options)).unwrap();
             if strategy == MoeStrategy::Hybrid {
                 executor.limit_link(10.0 * SLOW_LINK).unwrap();
             }
