@@ -158,7 +158,7 @@ DEVICE void finish(const Args& args, Shared<S>& shared) {
   });
   if (to.splits == 1 || !last_block::arrive(args.tickets + to.team, to.splits, shared.last)) return;
   // A batch of splits must fit in registers, and an empty one costs as much arithmetic as a full one.
-  constexpr int BATCH = ceil_div(S::SPLITS, ceil_div(S::SPLITS, SIZE == 4 ? 17 : 22));
+  constexpr int BATCH = ceil_div(S::SPLITS, ceil_div(S::SPLITS, IS_TASK ? 11 : SIZE == 4 ? 17 : 22));
   each_piece([&](int head, int column, Words& result) {
     result = BATCH > 4 && to.splits <= 8 ? merge<Words, 4>(partials, to.splits, head, column)
                                       : merge<Words, BATCH>(partials, to.splits, head, column);

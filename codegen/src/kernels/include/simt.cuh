@@ -24,8 +24,10 @@ DEVICE int lane_index() { return thread_index() % WARP; }
 DEVICE int warp_index() { return thread_index() / WARP; }
 
 #ifdef PERSISTENT
+constexpr bool IS_TASK = true;
 #include "task_block.cuh"
 #else
+constexpr bool IS_TASK = false;
 using namespace own_launch;
 #endif
 

@@ -30,24 +30,25 @@ struct Header {
 
 #define FOR_TASKS(ARGS) \
   NO_UNROLL for (int task = 0, at = 0; ARGS.words[at] != 0; task++, at += 1 + Header{ARGS.words[at]}.arguments())
-#define FOR_OWN_BLOCKS(HEADER) \
-  NO_UNROLL for (int block = own_launch::block_x(); block < HEADER.blocks(); block += own_launch::blocks_x())
 
-DEVICE void enter(Header header, int task, int block) {
-  if (lane_index() == 0) task_block() = {task, block, header.blocks(), (u16)header.threads(), false};
+DEVICE void enter(Header header, int task, int at, int block) {
+  sync_warp();
+  if (lane_index() == 0) task_block() = {block, header.blocks(), (u16)task, (u16)at, (u16)header.threads(), false};
   sync_warp();
 }
 
 template <class Tasks> DEVICE void consume(const Args& args) {
   FOR_TASKS(args) {
-    const Header header = {args.words[at]};
     bool has_ended = false;
-    FOR_OWN_BLOCKS(header) {
+    NO_UNROLL for (int block = own_launch::block_x(); block < Header{args.words[at]}.blocks(); block += own_launch::blocks_x()) {
+      const Header header = {args.words[at]};
       if (block != own_launch::block_x()) sync_threads<BETWEEN_BLOCKS>(CONSUMERS);
-      enter(header, task, block);
+      enter(header, task, at, block);
       if (thread_index() < header.threads()) Tasks::run(header.kind(), &args.words[at + 1]);
       sync_warp();
-      has_ended = task_block().has_ended;
+      // Reading these back leaves the task all registers.
+      const TaskBlock own = task_block();
+      task = own.task, at = own.at, block = own.block, has_ended = own.has_ended;
     }
     // With no block ever more than a task ahead, one count serves all tasks.
     if (has_ended) sync_threads<BETWEEN_BLOCKS>(CONSUMERS);
@@ -60,10 +61,9 @@ template <class Tasks> DEVICE void produce(const Args& args) {
   FOR_TASKS(args) {
     const Header header = {args.words[at]};
     producer.task = task;
-    FOR_OWN_BLOCKS(header) {
-      enter(header, task, block);
+    NO_UNROLL for (int block = own_launch::block_x(); block < header.blocks(); block += own_launch::blocks_x()) {
+      enter(header, task, at, block);
       Tasks::feed(header.kind(), &args.words[at + 1], producer);
-      sync_warp();
     }
   }
   commit_copies();
@@ -84,7 +84,6 @@ DEVICE void watch(const Args& args, u64* ended_ns) {
 }
 
 #undef FOR_TASKS
-#undef FOR_OWN_BLOCKS
 
 template <class Tasks> DEVICE void run(const Args& args, u64* ended_ns) {
   const int own = thread_index();

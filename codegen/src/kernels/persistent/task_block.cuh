@@ -6,8 +6,9 @@
 
 // Each warp has a copy, which spares a barrier.
 struct alignas(16) TaskBlock {
-  int task, block, blocks;
-  u16 threads, has_ended;
+  int block, blocks;
+  // `at` is the place of the task's header among the kernel's words.
+  u16 task, at, threads, has_ended;
 };
 
 // The start of shared memory.
