@@ -31,7 +31,7 @@ pub use sinter_lowering::{CompileOptions, DECODE_ROWS, MAX_WIDE_ROWS, Tuning, Va
 pub use sinter_quant::Layout;
 
 /// The name and text of every file that a kernel may include.
-pub const HEADERS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));
+pub static HEADERS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));
 
 /// Of the weights, it reads only their formats and the integers that index streamed tables.
 pub fn compile(graph: &Graph, weights: &dyn Weights, options: &CompileOptions) -> Result<Program, LoweringError> {

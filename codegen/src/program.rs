@@ -89,8 +89,8 @@ pub struct Task {
 
 impl Task {
     pub(crate) fn header(kind: usize, arguments: usize, launch: &schedule::Launch) -> u64 {
-        assert!(kind < 1 << 16 && arguments < 1 << 8, "a task has a few dozen arguments, and a step a few dozen kinds");
-        (kind | arguments << 16 | launch.warps() << 24 | launch.grid.x << 32) as u64
+        assert!(kind.max(arguments) < 1 << 12, "no kernel that a driver takes has as many");
+        (kind | arguments << 12 | launch.warps() << 24 | launch.grid.x << 32) as u64
     }
 }
 

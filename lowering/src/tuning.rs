@@ -48,6 +48,10 @@ impl Tuning {
         Tuning { otherwise: variant, ..Tuning::default() }
     }
 
+    pub fn has_persistent(&self) -> bool {
+        self.persistent.values().any(|&is_faster| is_faster)
+    }
+
     pub(crate) fn variant(&self, shape: &str) -> Variant {
         self.by_shape.get(shape).copied().unwrap_or(self.otherwise)
     }

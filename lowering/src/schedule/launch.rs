@@ -212,6 +212,8 @@ pub struct PersistentKernel {
     pub slot_bytes: usize,
     /// The most chunks that are on their way to the ring.
     pub in_flight: usize,
+    /// The producer uses `cp.async.bulk`, and otherwise `cp.async`.
+    pub bulk_copies: bool,
 }
 
 impl PersistentKernel {

@@ -43,7 +43,7 @@ pub enum Arg {
     LastSpanRow,
     /// `u32[sequences][pages_per_sequence]`.
     Pages,
-    /// `TICKETS` words, zeroed once; kernels leave them zero.
+    /// `TICKETS` words, zeroed once; kernels leave them zero. A persistent kernel counts in the last.
     Tickets,
     /// `u32[MAX_WIDE_ROWS]`: the sampled tokens.
     Sampled,

@@ -118,6 +118,7 @@ pub fn schedule(
         join_launches(&mut list.commit, join);
     }
 
+    resources.warnings.extend(single.persistent.and_then(|_| persistent::warning(&single.launches)));
     let (memory, warnings) = (std::mem::take(&mut resources.memory), std::mem::take(&mut resources.warnings));
     let max_shared_bytes = options.max_shared_bytes();
     let schedule = Schedule {

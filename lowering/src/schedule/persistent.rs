@@ -4,7 +4,7 @@
 //!
 //! Before: `gemv; delta_step; gemv; sample`. After: `persistent (gemv; delta_step; gemv); sample`.
 
-use super::kernel::Kernel;
+use super::kernel::{GemvSkeleton, Kernel};
 use super::launch::{Launch, PersistentKernel};
 use crate::{CompileOptions, WARP};
 
@@ -52,8 +52,9 @@ pub(super) fn make_tasks(launches: &mut [Launch], options: &CompileOptions) -> O
     let task_bytes = launches.iter().filter(|launch| launch.is_task).map(|launch| launch.shared_bytes).max()?;
     let ring_offset = CONTROL_BYTES + task_bytes.next_multiple_of(128);
     let slots = ((options.max_shared_bytes() - ring_offset) / SLOT_BYTES).min(MAX_SLOTS);
-    // `weight_ring.cuh` says why the bulk copies of sm_90 need slots to spare.
-    let in_flight = MAX_IN_FLIGHT.min(if options.sm == 90 { slots - TASK_WARPS } else { slots });
+    let bulk_copies = options.sm == 90;
+    // `weight_ring.cuh` says why bulk copies need slots to spare.
+    let in_flight = MAX_IN_FLIGHT.min(if bulk_copies { slots - TASK_WARPS } else { slots });
     Some(PersistentKernel {
         warps: TASK_WARPS,
         task_offset: CONTROL_BYTES,
@@ -61,5 +62,17 @@ pub(super) fn make_tasks(launches: &mut [Launch], options: &CompileOptions) -> O
         slots,
         slot_bytes: SLOT_BYTES,
         in_flight,
+        bulk_copies,
     })
+}
+
+/// Names the first launch that splits the kernel, or whose weights do not pass through the ring.
+pub(super) fn warning(launches: &[Launch]) -> Option<String> {
+    let is_slow = |launch: &&Launch| match &launch.kernel {
+        Kernel::Sample(_) => false,
+        Kernel::Gemv(gemv) => gemv.matmuls.iter().any(|own| own.tiling.skeleton != GemvSkeleton::Streamed),
+        _ => !launch.is_task,
+    };
+    let (first, count) = (&launches.iter().find(is_slow)?.name, launches.iter().filter(is_slow).count());
+    Some(format!("{count} launches of a step, such as {first}, fit the persistent kernel only in part or not at all"))
 }

@@ -48,16 +48,17 @@ pub fn check_kernels(device: Box<dyn Device>, kernels: &KernelChoices) -> Result
     let (record, _checking) = (record_of(&identity, kernels)?, Progress::waiting("checking the kernels"));
     // The log would describe the small graph as if it were the user's model.
     let outcome = with_default(NoSubscriber::default(), || run(device, kernels));
-    let Some(fault) =
-        outcome.map_err(|error| EngineError(format!("cannot check the kernels on {identity}: {error}")))?
-    else {
+    let remedy =
+        if kernels.is_persistent { ". This was in a persistent kernel: try --persistent-kernel off" } else { "" };
+    let unchecked = |error| EngineError(format!("cannot check the kernels on {identity}: {error}{remedy}"));
+    let Some(fault) = outcome.map_err(unchecked)? else {
         // Without the record, the next start only checks again.
         _ = std::fs::write(record, identity);
         return Ok(started.elapsed());
     };
     _ = std::fs::remove_file(record);
     Err(EngineError(format!(
-        "kernels compute wrong values on {identity}: {fault}. Update the driver, or set SINTER_NVRTC to another \
+        "kernels compute wrong values on {identity}: {fault}{remedy}. Update the driver, or set SINTER_NVRTC to another \
          release of NVRTC. If that does not help, please report this message; --device cpu needs no kernels"
     )))
 }
@@ -102,7 +103,7 @@ fn run(device: Box<dyn Device>, kernels: &KernelChoices) -> Result<Option<String
     if launches.is_some() {
         return Ok(launches);
     }
-    Ok(check_replay(executor, kernels)?.or(check_tower(&model, &options, executor)?))
+    Ok(check_replay(executor)?.or(check_tower(&model, &options, executor)?))
 }
 
 /// The tower's second entry passes on what the first one computed, so the features are compared with that.
@@ -131,7 +132,7 @@ fn named_format(matrix: &Matrix, formats: &[Format]) -> usize {
 
 /// The comparison with the interpreter runs one launch at a time. Serving replays a CUDA graph instead, in which
 /// launches overlap and the sampler follows.
-fn check_replay(executor: &mut dyn Backend, kernels: &KernelChoices) -> Result<Option<String>, EngineError> {
+fn check_replay(executor: &mut dyn Backend) -> Result<Option<String>, EngineError> {
     let span = Span::new(0, &[1], 0, &[0]);
     executor.trace(&[span], &mut |_| ())?;
     let one_by_one = executor.logits(0)?;
@@ -140,8 +141,7 @@ fn check_replay(executor: &mut dyn Backend, kernels: &KernelChoices) -> Result<O
     let token = executor.step(&[span])?[0].token();
     let largest = one_by_one.iter().copied().reduce(f32::max);
     Ok(if executor.logits(0)? != one_by_one {
-        let remedy = if kernels.is_persistent { "--persistent-kernel off" } else { "--no-pass dependent_launch" };
-        Some(format!("a decode step differs when its launches overlap, which {remedy} prevents"))
+        Some("a decode step differs when its launches overlap, which --no-pass dependent_launch prevents".into())
     } else if one_by_one.get(token as usize).copied() != largest {
         Some(format!("the kernel `sample` chose token {token}, whose logit is not the largest"))
     } else {

@@ -35,7 +35,7 @@ pub fn load(model: &Model, options: &EngineOptions) -> Result<Box<dyn Backend>, 
     let contexts = devices::open(&options)?;
     let options = with_tuning(options, &contexts)?;
     // Only the plan will say whether the tuning gives this model a persistent kernel, so both kinds may need checking.
-    let is_tuned_so = options.tuning.iter().any(|tuning| tuning.persistent.values().any(|&is_faster| is_faster));
+    let is_tuned_so = options.tuning.iter().any(Tuning::has_persistent);
     let kinds =
         options.persistent.map_or(if is_tuned_so { vec![false, true] } else { vec![false] }, |asked| vec![asked]);
     let mut checks = Vec::new();
@@ -113,11 +113,14 @@ pub fn tune(model: &Model, options: &EngineOptions) -> Result<Tuned, EngineError
             Trial::Persistent => {
                 let compiled = compiling.take().map_or(Ok(Ok(())), |thread| thread.join());
                 compiled.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-                // Any load that takes it up checks it first.
                 load_unchecked(model, &as_tasks)
             }
         })
     })?;
+    if options.device == Device::Cuda && tuned.tuning.has_persistent() {
+        let kernels = KernelChoices { is_persistent: true, ..KernelChoices::default() };
+        devices::open(&options)?.into_iter().try_for_each(|gpu| check_kernels_once(gpu, &kernels))?;
+    }
     tuning::add(&*gpu, &tuned.tuning).map(|()| tuned)
 }
 

@@ -184,7 +184,7 @@ pub struct PlanFlags {
     #[arg(long, value_name = "TYPE", default_value = "bf16", action = ArgAction::Set, help_heading = "Memory")]
     #[arg(value_parser = one_of(&[("bf16", false), ("auto", false), ("fp8", true), ("fp8_e4m3", true)]))]
     pub kv_cache_dtype: bool,
-    /// Decode a single stream in one persistent kernel; auto does where `sinter tune` found that faster
+    /// Run steps of one token, without drafts, in a persistent kernel; auto does where `sinter tune` found that faster
     #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = one_of(SWITCHES))]
     pub persistent_kernel: Switch,
     /// Switch an optimisation off; may be repeated

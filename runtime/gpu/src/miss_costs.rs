@@ -17,6 +17,17 @@ pub fn miss_share(cached: f64) -> f64 {
     around.map_or(0.0, |[below, above]| below.1 + (above.1 - below.1) * (cached - below.0) / (above.0 - below.0))
 }
 
+/// The binomial distribution, without its far tails.
+fn likely_misses(picks: usize, share: f64) -> impl Iterator<Item = (usize, f64)> {
+    let log_power = |base: f64, count: usize| if count == 0 { 0.0 } else { count as f64 * base.ln() };
+    let chances = (0..=picks).scan(0.0, move |log_ways: &mut f64, misses| {
+        let chance = (*log_ways + log_power(share, misses) + log_power(1.0 - share, picks - misses)).exp();
+        *log_ways += ((picks - misses) as f64 / (misses + 1) as f64).ln();
+        Some((misses, chance))
+    });
+    chances.filter(|&(_, chance)| chance > 1e-9)
+}
+
 /// In bytes a second.
 #[derive(Clone, Copy)]
 pub struct MissRates {
@@ -32,13 +43,10 @@ impl MissRates {
     /// The first launch reads `first_bytes` of an expert.
     pub fn seconds(&self, bank: &Bank, first_bytes: usize, rows: usize, share: f64) -> f64 {
         let picks = rows * bank.chosen;
-        let by_count = Vec::from_iter((0..=picks).map(|misses| self.best(bank, first_bytes, misses)));
-        let mean = |share: f64, of: fn(&(f64, usize)) -> f64| {
-            let chance = |misses: usize| {
-                let ways: f64 = (0..misses).map(|at| (picks - at) as f64 / (at + 1) as f64).product();
-                ways * share.powi(misses as i32) * (1.0 - share).powi((picks - misses) as i32)
-            };
-            by_count.iter().enumerate().map(|(misses, best)| chance(misses) * of(best)).sum::<f64>()
+        let mean = |share: f64, of: fn((f64, usize)) -> f64| {
+            likely_misses(picks, share)
+                .map(|(misses, chance)| chance * of(self.best(bank, first_bytes, misses)))
+                .sum::<f64>()
         };
         let on_cpu = if self.may_fetch { mean(share, |best| best.1 as f64) / picks as f64 } else { 0.0 };
         mean((share + LATER_MISSES * on_cpu).min(1.0), |best| best.0)
@@ -80,6 +88,7 @@ mod tests {
             (link.seconds(&bank, 600, 1, 0.25), 10.0),
             (link.seconds(&bank, 600, 3, 0.25), 30.0),
             (MissRates { writes_back: true, ..link }.seconds(&bank, 600, 1, 0.25), 12.5),
+            (link.seconds(&Bank { chosen: 256, ..bank.clone() }, 600, 8, 0.125) / 256.0, 10.0),
             (both.seconds(&bank, 1000, 1, 1.0), 20.0),
             (MissRates { may_fetch: false, ..both }.seconds(&bank, 600, 1, 1.0), 40.0),
             // A lone miss is divided, and then comes back now and then.

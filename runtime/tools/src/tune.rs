@@ -48,6 +48,7 @@ fn choose(mut time: impl FnMut(Trial) -> Result<Vec<StepProfile>, EngineError>) 
     }
     let mut tuning = Tuning::default();
     tuning.by_shape.extend(seconds.iter().map(|(shape, times)| (shape.clone(), winner(times))));
+    let persistent = time(Trial::Persistent).map(|steps| steps[0].seconds);
     // The formulas are timed again, since the card was cold for their first turn.
     let (before, after) = (time(Trial::Launches(Tuning::default()))?, time(Trial::Launches(tuning.clone()))?);
     let total = |step: &StepProfile| step.launches.iter().map(|launch| launch.seconds).sum::<f64>();
@@ -59,8 +60,7 @@ fn choose(mut time: impl FnMut(Trial) -> Result<Vec<StepProfile>, EngineError>) 
         }
         steps.push((before.title.clone(), [total(before), total(after)]));
     }
-    let (launched, persistent) =
-        (before[0].seconds.min(after[0].seconds), time(Trial::Persistent).map(|own| own[0].seconds));
+    let launched = before[0].seconds.min(after[0].seconds);
     let is_faster = persistent.as_ref().is_ok_and(|&own| own < (1.0 - MIN_PERSISTENT_GAIN) * launched);
     tuning.persistent.extend(before[0].launches.iter().filter_map(|launch| Some((launch.shape.clone()?, is_faster))));
     Ok(Tuned { seconds, steps, one_stream: (launched, persistent), tuning })
@@ -83,7 +83,7 @@ impl fmt::Display for Tuned {
         self.steps.iter().try_for_each(|(title, [before, after])| {
             write!(out, "\n{title}: {:.3} ms with the formulas, {:.3} with the fastest", 1e3 * before, 1e3 * after)
         })?;
-        let kept = if self.tuning.persistent.values().any(|&is_faster| is_faster) { "kept" } else { "not kept" };
+        let kept = if self.tuning.has_persistent() { "kept" } else { "not kept" };
         match &self.one_stream {
             (launched, Ok(own)) => write!(
                 out,

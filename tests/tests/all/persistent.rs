@@ -65,6 +65,23 @@ fn the_tuning_decides_unless_the_options_do() {
     assert_eq!(cases.map(tasks), [0, all_but_the_sampler, 0, all_but_the_sampler]);
 }
 
+#[test]
+fn a_task_may_have_hundreds_of_arguments_and_what_is_not_streamed_is_named() {
+    let many =
+        String::from_iter((0..140).map(|at| format!(r#""y{at}": Linear(x: "e", at: "{at}", out: "[{}]"),"#, 16 + at)));
+    let sum = Vec::from_iter((0..140).map(|at| format!("slice(y{at}, 0, 16)"))).join(", ");
+    let text = format!(
+        r#"Model(version: 1, main: {{ "e": Gather(index: "token", at: "embed", table: "[32, 64]"), {many}
+            "wide": Linear(x: "concat([{sum}])", at: "wide", out: "[32768]"),
+            "logits": Linear(x: "wide", at: "logits", out: "[64]") }})"#
+    );
+    let model = Model::standalone_text(&text, 0, |_, _| 0).unwrap();
+    let sizes = CompileOptions { multiprocessors: 4, chunk_tokens: 8, context_tokens: 8, ..Default::default() };
+    let program = compile(&model.graph, &*model.weights, &CompileOptions { persistent: Some(true), ..sizes }).unwrap();
+    assert!(program.single.launches.iter().any(|own| own.task.is_some() && own.args.len() > 256));
+    assert!(program.warnings.iter().any(|warning| warning.contains("such as logits")), "{:?}", program.warnings);
+}
+
 fn assert_format_streams(format: usize) {
     let model = Model::standalone_text(LONG_ROWS, 0, |_, formats| format % formats.len()).unwrap();
     let sm = [89, 90][format % 2];

@@ -61,6 +61,8 @@ DEVICE bool poll_host(ExpertCache* cache, u32 number) {
     if (words.w[1] || clock_ns() - start_ns > HOST_WAIT_SECONDS * 1000000000ull) break;
     if ((int)(words.w[0] - number) < 0) continue;
     cache->cpu_cost = bits_float(words.w[2]);
+    // No launch ends between here and the reading of the experts that the host has moved.
+    if (IS_TASK) fence_system();
     return true;
   }
   store_volatile(&cache->failed, 1);

@@ -11,8 +11,8 @@
 
 template <class Shape> struct StreamedTiles : Gemv<Shape> {
   using Base = Gemv<Shape>;
-  static constexpr int MOST_TILES = Shape::BLOCK_GROUPS * Shape::GROUP_TILES, DEPTH = Shape::DEPTH, SLICES = Shape::SLICES;
-  static_assert(MOST_TILES * TILE_ROWS <= Shape::THREADS && DEPTH % Base::SPAN == 0, "");
+  static constexpr int MAX_TILES = Shape::BLOCK_GROUPS * Shape::GROUP_TILES, DEPTH = Shape::DEPTH, SLICES = Shape::SLICES;
+  static_assert(MAX_TILES * TILE_ROWS <= Shape::THREADS && DEPTH % Base::SPAN == 0, "");
 
   int tiles;  // of the block
 
@@ -48,7 +48,7 @@ template <class Shape> struct StreamedGemv : StreamedTiles<Shape> {
   using Base = StreamedTiles<Shape>;
   using Format = typename Shape::Format;
   using Base::DEPTH, Base::SLICES;
-  static constexpr int MOST_CHUNKS = Base::MOST_TILES * SLICES;
+  static constexpr int MAX_CHUNKS = Base::MAX_TILES * SLICES;
 
   // What the warp that takes a chunk must know of its tile. These follow the sums.
   struct Tile {
@@ -65,8 +65,8 @@ template <class Shape> struct StreamedGemv : StreamedTiles<Shape> {
   // `x` is the staged vector of the thread's tile. `multiply(records, count, inputs, sums)` gives a chunk's two sums to
   // the first lane of each four.
   template <class Multiply> DEVICE void take_chunks(const bf16* x, Multiply multiply) {
-    Tile* tiles = (Tile*)&Base::sum_of(MOST_CHUNKS, 0, 0);
-    if (thread_index() < Base::MOST_TILES * TILE_ROWS) {
+    Tile* tiles = (Tile*)&Base::sum_of(MAX_CHUNKS, 0, 0);
+    if (thread_index() < Base::MAX_TILES * TILE_ROWS) {
       tiles[thread_index() / TILE_ROWS].outer[thread_index() % TILE_ROWS] = own_outer;
       if (thread_index() % TILE_ROWS == 0) tiles[thread_index() / TILE_ROWS].input = (int)(x - Base::staged());
     }
@@ -77,7 +77,7 @@ template <class Shape> struct StreamedGemv : StreamedTiles<Shape> {
     if (thread_index() == 0) control().earlier_chunks = earlier + chunks;
     // A scheduler favours some of its warps. With fixed turns, the others' chunks would hold up the ring.
     const auto next_chunk = [] { return shuffle(lane_index() == 0 ? atomic_add(&control().next_chunk, 1u) : 0u, 0); };
-    NO_UNROLL for (u32 chunk = warp_index(); chunk < chunks; chunk = MOST_CHUNKS > Persistent::WARPS ? next_chunk() : chunks) {
+    NO_UNROLL for (u32 chunk = warp_index(); chunk < chunks; chunk = MAX_CHUNKS > Persistent::WARPS ? next_chunk() : chunks) {
       const Tile& tile = tiles[chunk / SLICES];
       const int slice = chunk % SLICES, count = Base::records_of(slice);
       const bf16* inputs = Base::staged() + tile.input + slice * DEPTH * RECORD_COLS;

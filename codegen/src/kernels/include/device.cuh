@@ -237,10 +237,11 @@ DEVICE void await_phase(u64* barrier, u32 parity) {
 }
 #undef TEST_PHASE
 
-// A warp copies what each of its lanes from `first` to `end` names: up to MOST bytes that are read once, in aligned
+// A warp copies what each of its lanes from `first` to `end` names: up to MAX_BYTES bytes that are read once, in aligned
 // pieces of 16. BULK_ARRIVALS at the lane's `barrier` follow them. A fence must come between ordinary writes, to the
-// source or the barrier, and the copy.
-#if __CUDA_ARCH__ == 900
+// source or the barrier, and the copy. BULK_COPIES needs sm_90. The other form has no cache hint, which some releases
+// of the assembler get wrong.
+#ifdef BULK_COPIES
 constexpr bool BULK_IN_ORDER = false;
 constexpr int BULK_ARRIVALS = 1;
 DEVICE void fence_for_bulk_copy() { asm volatile("fence.proxy.async;" ::: "memory"); }
@@ -249,14 +250,14 @@ constexpr bool BULK_IN_ORDER = true;
 constexpr int BULK_ARRIVALS = 32;
 DEVICE void fence_for_bulk_copy() {}
 #endif
-template <int MOST>
+template <int MAX_BYTES>
 DEVICE void copy_bulk(int first, int end, u8* shared, const u8* global, int bytes, u64* barrier) {
   const int lane = threadIdx.x % 32;
   const u32 to = shared_address(shared), at = shared_address(barrier);
+#ifdef BULK_COPIES
+  if (lane < first || lane >= end) return;
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-#if __CUDA_ARCH__ == 900
-  if (lane < first || lane >= end) return;
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                :: "r"(to), "l"(global), "r"(bytes), "r"(at), "l"(policy) : "memory");
@@ -265,9 +266,9 @@ DEVICE void copy_bulk(int first, int end, u8* shared, const u8* global, int byte
     const u32 own_to = shuffle(to, other) + 16 * lane, own_at = shuffle(at, other);
     const u8* from = (const u8*)__shfl_sync(~0u, (u64)global, other) + 16 * lane;
     const int left = (int)shuffle((u32)bytes, other) - 16 * lane;
-    UNROLL for (int piece = 0; piece < MOST; piece += 512)
-      asm volatile("{ .reg .pred p; setp.gt.s32 p, %3, %4; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2; }"
-                   :: "r"(own_to + piece), "l"(from + piece), "l"(policy), "r"(left), "r"(piece) : "memory");
+    UNROLL for (int piece = 0; piece < MAX_BYTES; piece += 512)
+      asm volatile("{ .reg .pred p; setp.gt.s32 p, %2, %3; @p cp.async.cg.shared.global [%0], [%1], 16; }"
+                   :: "r"(own_to + piece), "l"(from + piece), "r"(left), "r"(piece) : "memory");
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(own_at) : "memory");
   }
 #endif

@@ -239,13 +239,17 @@ EMULATED void await_phase(u64* barrier, u32 parity, CALLER) {
   while (!phase_has_ended(barrier, parity)) emulator::call(emulator::POLL, line);
 }
 
+#ifdef BULK_COPIES
+constexpr bool BULK_IN_ORDER = false;
+#else
 constexpr bool BULK_IN_ORDER = true;
+#endif
 constexpr int BULK_ARRIVALS = 1;
 DEVICE void fence_for_bulk_copy() {}
-template <int MOST>
+template <int MAX_BYTES>
 DEVICE void copy_bulk(int first, int end, u8* shared, const u8* global, int bytes, u64* barrier) {
   if (thread_index() % 32 < first || thread_index() % 32 >= end) return;
-  for (int at = 0; at < bytes && at < MOST; at += 16) *(Words4*)(shared + at) = *(const Words4*)(global + at);
+  for (int at = 0; at < bytes && at < MAX_BYTES; at += 16) *(Words4*)(shared + at) = *(const Words4*)(global + at);
   arrive_at(barrier);
 }
 

@@ -16,8 +16,9 @@ pub(crate) fn write(kernel: &PersistentKernel, tasks: &[KernelText]) -> KernelTe
         ("RING_AT", kernel.ring_offset),
         ("WORDS", PERSISTENT_WORDS),
     ]);
+    let bulk = if kernel.bulk_copies { "#define BULK_COPIES\n" } else { "" };
     let mut text = KernelText {
-        preamble: format!("#define PERSISTENT\nstruct Persistent {{\n{sizes}}};\n"),
+        preamble: format!("#define PERSISTENT\n{bulk}struct Persistent {{\n{sizes}}};\n"),
         includes: vec!["persistent.cuh".into()],
         code: String::new(),
     };

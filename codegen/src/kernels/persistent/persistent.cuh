@@ -22,8 +22,8 @@ struct Args {
 struct Header {
   u64 word;
 
-  DEVICE int kind() const { return (u16)word; }
-  DEVICE int arguments() const { return (u8)(word >> 16); }
+  DEVICE int kind() const { return (int)word & 0xFFF; }
+  DEVICE int arguments() const { return (int)word >> 12 & 0xFFF; }
   DEVICE int threads() const { return (u8)(word >> 24) * WARP; }
   DEVICE int blocks() const { return (int)(word >> 32); }
 };

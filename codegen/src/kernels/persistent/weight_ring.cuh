@@ -41,8 +41,8 @@ struct Producer {
 
   // Each of the first `count` lanes names a chunk. Taken one by one, the tests alone would limit the rate. More bytes in
   // flight would only queue in front of the loads that tasks wait for.
-  template <int MOST> DEVICE void request(int count, const u8* from, int bytes) {
-    static_assert(MOST <= Persistent::SLOT_BYTES && Persistent::IN_FLIGHT <= Persistent::SLOTS, "");
+  template <int MAX_BYTES> DEVICE void request(int count, const u8* from, int bytes) {
+    static_assert(MAX_BYTES <= Persistent::SLOT_BYTES && Persistent::IN_FLIGHT <= Persistent::SLOTS, "");
     const u32 own = chunks + lane_index();
     // A slot's phase before its first counts as ended.
     const RingSlot next(own), oldest(own + 2 * Persistent::SLOTS - Persistent::IN_FLIGHT);
@@ -51,7 +51,7 @@ struct Producer {
       const bool is_ready = phase_has_ended(arrived, oldest.parity) & phase_has_ended(freed, next.parity ^ 1);
       const u32 unready = ballot(!is_ready && lane_index() >= first);
       const int end = lesser(count, count_ones(~unready & (unready - 1)));
-      if (end > first) copy_bulk<MOST>(first, end, next.bytes(), from, bytes, &control().filled[next.slot]);
+      if (end > first) copy_bulk<MAX_BYTES>(first, end, next.bytes(), from, bytes, &control().filled[next.slot]);
       else if (lane_index() == first) await_phase(arrived, oldest.parity), await_phase(freed, next.parity ^ 1);
       sync_warp();
       first = end;

@@ -1,6 +1,6 @@
 //! Shares the matmul groups of a one-row launch out among the blocks of a persistent kernel, for `streamed_gemv.cuh`.
 //!
-//! The order of a sum follows from its format and length alone, so it is the same on any card and with any cache.
+//! The groups of a block have no part in the order of a sum, so the room for an expert cache's copies changes no result.
 
 use sinter_quant::SPAN_RECORDS;
 

@@ -318,7 +318,7 @@ pub enum GemvSkeleton {
     Grouped { warp_tiles: usize },
     /// `skinny_gemm.cuh`: dozens of rows share the weights, and pass through stages in shared memory.
     Skinny { stages: usize },
-    /// `streamed_gemv.cuh`: one row, in a persistent kernel. Warps take the slices in turns, each of `depth` records.
+    /// `streamed_gemv.cuh`: one row, in a persistent kernel. A free warp takes the next slice, of `depth` records.
     Streamed,
 }
 
