@@ -9,8 +9,8 @@ const MISSES_BY_CACHED: [(f64, f64); 6] =
     [(0.0, 1.0), (0.1, 0.322), (0.22, 0.16), (0.33, 0.096), (0.5, 0.063), (1.0, 0.0)];
 /// The further misses of an expert that the CPU took, as it stays out of the cache. This is under synthetic routing.
 const LATER_MISSES: f64 = 0.25;
-/// How much longer a fetch takes while the evicted expert crosses the other way.
-const WRITE_BACK_COST: f64 = 1.25;
+/// On an H100, a kernel's reads over PCIe hardly overlap its writes of the evicted expert.
+const WRITE_BACK_COST: f64 = 2.0;
 
 pub fn miss_share(cached: f64) -> f64 {
     let around = MISSES_BY_CACHED.array_windows().find(|[_, above]| cached <= above.0);
@@ -87,7 +87,7 @@ mod tests {
         let cases = [
             (link.seconds(&bank, 600, 1, 0.25), 10.0),
             (link.seconds(&bank, 600, 3, 0.25), 30.0),
-            (MissRates { writes_back: true, ..link }.seconds(&bank, 600, 1, 0.25), 12.5),
+            (MissRates { writes_back: true, ..link }.seconds(&bank, 600, 1, 0.25), 20.0),
             (link.seconds(&Bank { chosen: 256, ..bank.clone() }, 600, 8, 0.125) / 256.0, 10.0),
             (both.seconds(&bank, 1000, 1, 1.0), 20.0),
             (MissRates { may_fetch: false, ..both }.seconds(&bank, 600, 1, 1.0), 40.0),

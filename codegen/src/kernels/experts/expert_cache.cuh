@@ -106,7 +106,7 @@ DEVICE void assign_slots(ExpertCache* shared_cache, const u64* bank, Route route
   MissShares shares = {most, 0};
   if constexpr (WITH_CPU) {
     const int most_divided = cache.is_frozen || misses > THREADS ? 0 : Landing::EXPERTS;
-    const MissCosts costs = {(float)Landing::FIRST_BYTES / EXPERT_BYTES, tally.cpu_cost, cache.trip_bytes / EXPERT_BYTES};
+    const MissCosts costs = {(float)Landing::FIRST_BYTES / EXPERT_BYTES, tally.cpu_cost, cache.trip_bytes / EXPERT_BYTES, first_host_address == 0};
     shares = share_misses(misses, {most, most_divided}, costs, now);
   }
   const int fetches = shares.fetches, divided = shares.divided, whole = WITH_CPU ? fetches : misses, over_link = whole + divided;

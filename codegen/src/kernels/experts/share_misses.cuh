@@ -19,12 +19,14 @@ struct MissShares { int fetches, divided; };
 struct MissCosts {
   // The part of an expert that the first launch reads, the CPU's time for an expert, and that of a request by itself.
   float first_part, cpu, trip;
+  // The evicted expert crosses too, or the host stages the new one. Reads and writes take the link in turns.
+  bool fetches_twice;
 
   DEVICE float time(int misses, MissShares shares) const {
     const int first_on_cpu = misses - shares.fetches, later_on_cpu = first_part < 1.0f ? first_on_cpu - shares.divided : 0;
     const auto on_cpu = [&](int experts, float part) { return experts > 0 ? trip + cpu * part * experts : 0.0f; };
     // The CPU's later launches wait for the first one, which ends only with the link's last byte.
-    const float link = shares.fetches + (1.0f - first_part) * shares.divided;
+    const float link = (fetches_twice ? 2 : 1) * shares.fetches + (1.0f - first_part) * shares.divided;
     return greater(link, on_cpu(first_on_cpu, first_part)) + on_cpu(later_on_cpu, 1.0f - first_part);
   }
 };

@@ -87,7 +87,7 @@ DEVICE void watch(const Args& args, u64* ended_ns) {
 
 template <class Tasks> DEVICE void run(const Args& args, u64* ended_ns) {
   const int own = thread_index();
-  if (own < Persistent::SLOTS) init_barrier(&control().filled[own], BULK_ARRIVALS), init_barrier(&control().freed[own], 1);
+  if (own < Persistent::SLOTS) init_barrier(&control().filled[own], BULK_ARRIVALS), init_barrier(&control().freed[own], WARP);
   if (own == 0) init_barrier(&control().inputs, 1), control().earlier_chunks = 0;
   fence_for_bulk_copy();
   own_launch::sync_block();

@@ -17,11 +17,8 @@ struct RingSlot {
   DEVICE u8* bytes() const { return own_launch::shared_memory() + Persistent::RING_AT + slot * Persistent::SLOT_BYTES; }
   DEVICE void await_filled() const { await_phase(&control().filled[slot], parity); }
 
-  // Once all lanes have read it.
-  DEVICE void release() const {
-    sync_warp();
-    if (lane_index() == 0) arrive_at(&control().freed[slot]);
-  }
+  // Every lane calls this once it has read the chunk.
+  DEVICE void release() const { arrive_at(&control().freed[slot]); }
 };
 
 // All lanes of the producer's warp call these together.
