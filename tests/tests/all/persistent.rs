@@ -108,7 +108,10 @@ fn every_scheme_goes_round_the_ring() {
     };
     Model::standalone_text(LONG_ROWS, 0, find_firsts).unwrap();
     assert!(firsts.len() > 40);
-    firsts.into_iter().inspect(|format| eprintln!("format {format}")).for_each(assert_format_streams);
+    for format in firsts {
+        eprintln!("format {format}");
+        assert_format_streams(format);
+    }
 }
 
 #[test]
