@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use sinter_codegen::{CompileOptions, HEADERS, Program, Tuning};
-use sinter_device::{Cubin, KernelSource, Nvrtc};
+use sinter_device::{Cubin, Nvrtc};
 use sinter_engine::{MAX_SEQUENCES, MoeStrategy, Speculation, TableBackend};
 use sinter_progress::Progress;
 
@@ -94,10 +94,8 @@ pub fn run(flags: Flags) -> Result<bool> {
     drop(planning);
     let mut cubins = Vec::new();
     if !flags.source_only {
-        let sources =
-            program.kernels.iter().map(|kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() });
-        cubins =
-            Nvrtc::find_or_install(flags.target.sm)?.compile(HEADERS, &Vec::from_iter(sources), flags.target.sm)?;
+        let sources = sinter_gpu::kernel_sources(&program);
+        cubins = Nvrtc::find_or_install(flags.target.sm)?.compile(HEADERS, &sources, flags.target.sm)?;
         let table = resources(&program, &cubins);
         flags.dump.iter().try_for_each(|folder| write(folder, "resources.txt", &table))?;
         terminal::result(table)?;

@@ -48,5 +48,6 @@ mod upload;
 mod watching;
 
 pub use load::{compile_ahead, load};
+pub use loaded::kernel_sources;
 pub use plan::{Machine, plan_for_gpus, short_chunk_tokens};
 pub use projection::{Assumed, plan_and_project};

@@ -9,7 +9,7 @@ use sinter_weights::Model;
 
 use crate::cpu_share::CpuShare;
 use crate::executor::GpuExecutor;
-use crate::loaded::{Loaded, sources};
+use crate::loaded::{Loaded, kernel_sources};
 use crate::plan::{Machine, plan_with_affordable_head};
 use crate::read_ahead::read_ahead_during;
 use crate::stage::Stage;
@@ -49,5 +49,5 @@ pub fn compile_ahead(
     machines: &[Machine],
 ) -> Result<(), EngineError> {
     let (_, plans) = plan_with_affordable_head(model, options, machines)?;
-    Ok(device.compile(HEADERS, &sources(&plans[0].program)).map(drop)?)
+    Ok(device.compile(HEADERS, &kernel_sources(&plans[0].program)).map(drop)?)
 }

@@ -53,7 +53,7 @@ impl From<Buffer> for Override {
     }
 }
 
-pub fn sources(program: &Program) -> Vec<KernelSource> {
+pub fn kernel_sources(program: &Program) -> Vec<KernelSource> {
     let source = |kernel: &Kernel| KernelSource { name: kernel.name.clone(), text: kernel.text.clone() };
     program.kernels.iter().map(source).collect()
 }
@@ -66,7 +66,7 @@ impl Loaded {
         plan: MemoryPlan,
     ) -> Result<Loaded, EngineError> {
         let start = Instant::now();
-        let sources = sources(&plan.program);
+        let sources = kernel_sources(&plan.program);
         let compile = || Ok::<_, EngineError>((device.compile(HEADERS, &sources)?, start.elapsed()));
         let (compiled, memory, loaded) = std::thread::scope(|scope| {
             let (compiling, memory) = (scope.spawn(compile), Memory::new(&*device, model, options, &plan));

@@ -102,6 +102,14 @@ pub(super) fn input_vectors(scope: Scope, group: &MatmulGroup) -> usize {
     }
 }
 
+/// The shared memory that a prologue uses, from its start.
+pub(super) fn prologue_bytes(group: &MatmulGroup) -> usize {
+    match &group.input {
+        MatmulInput::Prologue(prologue) => reduction_bytes(prologue),
+        MatmulInput::Buffer { .. } => 0,
+    }
+}
+
 /// For `gemv.cuh` and `routed_gemv.cuh`.
 pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
     let (layout, multiprocessors) = (scope.resources.layout(group.matrix()), scope.options.multiprocessors);
@@ -185,10 +193,7 @@ pub(super) fn gemv(scope: Scope, group: &MatmulGroup, block: Block) -> Tiled {
         rows,
         staged: if is_staged { vectors } else { 0 },
     };
-    let sums_offset = match &group.input {
-        MatmulInput::Prologue(prologue) => reduction_bytes(prologue),
-        MatmulInput::Buffer { .. } => 0,
-    };
+    let sums_offset = prologue_bytes(group);
     let input_offset = sums_offset + block.warps * rows * TILE_ROWS * 4;
     let table_offset = input_offset + tiling.staged * records * RECORD_COLS * 2;
     let table_copies = TABLE_BYTES.checked_div(table_bytes).unwrap_or(0);

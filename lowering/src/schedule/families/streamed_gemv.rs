@@ -4,14 +4,13 @@
 
 use sinter_quant::SPAN_RECORDS;
 
-use super::fusion::reduction_bytes;
-use super::gemv_tiling::{TABLE_BYTES, Tiled, input_vectors};
+use super::gemv_tiling::{TABLE_BYTES, Tiled, input_vectors, prologue_bytes};
 use super::matmul::heads;
 use crate::schedule::experts::GEMV_COPY_BLOCKS;
 use crate::schedule::kernel::{GemvSkeleton, GemvTiling, ScaledSums};
 use crate::schedule::persistent::{SLOT_BYTES, TaskLimits};
 use crate::schedule::scope::Scope;
-use crate::{MatmulGroup, MatmulInput, RECORD_COLS, TILE_ROWS};
+use crate::{MatmulGroup, RECORD_COLS, TILE_ROWS};
 
 /// A warp holds a chunk's records in registers.
 const MAX_CHUNK_RECORDS: usize = 8;
@@ -49,10 +48,7 @@ fn tiled(scope: Scope, group: &MatmulGroup, block_groups: usize, limits: TaskLim
     (suits && tiles * TILE_ROWS <= limits.threads).then_some(())?;
     let depth = records.div_ceil(records.div_ceil(most)).next_multiple_of(span);
     let (slices, staged) = (records.div_ceil(depth), input_vectors(scope, group));
-    let sums_offset = match &group.input {
-        MatmulInput::Prologue(prologue) => reduction_bytes(prologue),
-        MatmulInput::Buffer { .. } => 0,
-    };
+    let sums_offset = prologue_bytes(group);
     let input_offset = sums_offset + (tiles * (slices * SUM_BYTES + TILE_BYTES)).next_multiple_of(16);
     let table_offset = input_offset + staged * records * RECORD_COLS * 2;
     let table_bytes = layout.lookup_table().map_or(0, |(entries, entry_bytes)| entries * entry_bytes);
